@@ -1,0 +1,1 @@
+"""A JIT compiler for the `recurrence` op of the keramos model IR."""

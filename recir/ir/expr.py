@@ -1,0 +1,168 @@
+"""Expressions. They are interned, so equal ones are one object and compare by identity.
+
+A chain of `+` may be thousands of nodes deep: walk with `postorder`, never by recursion.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple, Self
+from weakref import WeakValueDictionary
+
+ARITY = {
+    **dict.fromkeys(["neg", "exp", "log", "sqrt", "tanh", "erf", "abs", "sigmoid", "relu"], 1),
+    **dict.fromkeys(["add", "sub", "mul", "div", "pow", "max", "min"], 2),
+    "where": 3,
+    # Gradients only: `gate(g, e)` is +0 if g is zero, else e.
+    "gate": 2,
+}
+ROUNDING_OPS = frozenset(["exp", "log", "tanh", "erf", "sigmoid", "pow"])
+
+
+class Index(NamedTuple):
+    name: str
+    size: int
+
+
+class Subscript(NamedTuple):
+    """`along + offset`, or the constant `offset` when `along` is None."""
+
+    along: Index | None
+    offset: int = 0
+
+    @property
+    def last(self) -> int:
+        """The largest coordinate that it takes; `offset` is the smallest."""
+        return self.offset + (self.along.size - 1 if self.along else 0)
+
+
+_INTERNED: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+
+
+class Expr:
+    """`args` are the operands, and `free` the indices that the value depends on."""
+
+    __slots__ = ("__weakref__", "args", "free")
+    args: tuple[Expr, ...]
+    free: frozenset[Index]
+
+    @classmethod
+    def _intern(cls, args: tuple[Expr, ...], free: Iterable[Index], **fields: Hashable) -> Self:
+        # Operands enter the key by id: a key that held them would free a long chain recursively.
+        key = (cls, *fields.values(), *map(id, args))
+        found = _INTERNED.get(key)
+        if found is None:
+            found = object.__new__(cls)
+            for name, value in {**fields, "args": args, "free": frozenset(free)}.items():
+                object.__setattr__(found, name, value)
+            found = _INTERNED.setdefault(key, found)
+        return found
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("expressions are immutable")
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return self
+
+
+class Const(Expr):
+    """A float32, held as its bits so that -0 is not 0 and no floating-point mode can change it."""
+
+    __slots__ = ("bits",)
+    bits: int
+
+    def __new__(cls, bits: int) -> Self:
+        return cls._intern((), (), bits=bits)
+
+    @classmethod
+    def of(cls, value: float) -> Self:
+        """The constant for a number in float32's normal range, or zero."""
+        return cls(struct.unpack("<I", struct.pack("<f", value))[0])
+
+    @property
+    def value(self) -> float:
+        """The exact value as a Python float."""
+        if self.bits & 0x7F800000:
+            return struct.unpack("<f", struct.pack("<I", self.bits))[0]
+        magnitude = (self.bits & 0x7FFFFF) * 2.0**-149
+        return -magnitude if self.bits >> 31 else magnitude
+
+
+class IndexValue(Expr):
+    """A bare index: its value as a float32."""
+
+    __slots__ = ("index",)
+    index: Index
+
+    def __new__(cls, index: Index) -> Self:
+        return cls._intern((), (index,), index=index)
+
+
+class Read(Expr):
+    """An element of the tensor called `tensor`, or +0 when out of range in any dimension."""
+
+    __slots__ = ("subscripts", "tensor")
+    tensor: str
+    subscripts: tuple[Subscript, ...]
+
+    def __new__(cls, tensor: str, subscripts: tuple[Subscript, ...]) -> Self:
+        free = (s.along for s in subscripts if s.along)
+        return cls._intern((), free, tensor=tensor, subscripts=subscripts)
+
+
+class Op(Expr):
+    """A primitive from `ARITY`, rounded to float32."""
+
+    __slots__ = ("name",)
+    name: str
+
+    def __new__(cls, name: str, *args: Expr) -> Self:
+        return cls._intern(args, frozenset().union(*(arg.free for arg in args)), name=name)
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Op(self.name, *args)
+
+
+class Sum(Expr):
+    """Starts from +0 and adds `body` for each value of `index` in ascending order."""
+
+    __slots__ = ("index",)
+    index: Index
+
+    def __new__(cls, index: Index, body: Expr) -> Self:
+        return cls._intern((body,), body.free - {index}, index=index)
+
+    @property
+    def body(self) -> Expr:
+        return self.args[0]
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Sum(self.index, *args)
+
+
+def postorder(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
+    """Each distinct node once, operands first. It does not look inside a node that `stop` picks."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        expr, expanded = stack.pop()
+        if expanded:
+            yield expr
+        elif expr not in seen:
+            seen.add(expr)
+            stack.append((expr, True))
+            if stop is None or not stop(expr):
+                stack.extend((arg, False) for arg in reversed(expr.args))
+
+
+def reads_of(*roots: Expr) -> list[Read]:
+    return [expr for expr in postorder(*roots) if isinstance(expr, Read)]
+
+
+def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
+    """Applies `rule` to every node, after its operands have been rewritten."""
+    done: dict[Expr, Expr] = {}
+    for expr in postorder(root):
+        done[expr] = rule(expr.with_args(tuple(done[arg] for arg in expr.args)))
+    return done[root]
