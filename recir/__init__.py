@@ -1,1 +1,75 @@
-"""A JIT compiler for the `recurrence` op of the keramos model IR."""
+"""A JIT compiler for the `recurrence` op of the keramos model IR.
+
+The public names are those in `__all__` and the modules `recir.cells`, `recir.torch` and
+`recir.dask`. Every other module is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from recir._version import __version__
+from recir.api.entry import check, compile, infer_sizes
+from recir.api.gradients import Gradients
+from recir.api.layer import Layer
+from recir.api.recurrence import Recurrence
+from recir.api.state import State
+from recir.errors import (
+    CheckpointError,
+    Diagnostic,
+    LimitError,
+    MissingExtraError,
+    RecirError,
+    RecirWarning,
+    SpecError,
+    UsageError,
+)
+from recir.schedule import Schedule
+
+if TYPE_CHECKING:
+    from recir.checkpoint import load_checkpoint
+    from recir.documents import Document, load
+    from recir.tuning import tune
+
+__all__ = [
+    "CheckpointError",
+    "Diagnostic",
+    "Document",
+    "Gradients",
+    "Layer",
+    "LimitError",
+    "MissingExtraError",
+    "RecirError",
+    "RecirWarning",
+    "Recurrence",
+    "Schedule",
+    "SpecError",
+    "State",
+    "UsageError",
+    "__version__",
+    "check",
+    "compile",
+    "infer_sizes",
+    "load",
+    "load_checkpoint",
+    "tune",
+]
+
+_LAZY_MODULES = ("cells", "dask", "torch")
+_LAZY_NAMES = {
+    "Document": "documents",
+    "load": "documents",
+    "load_checkpoint": "checkpoint",
+    "tune": "tuning",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"recir.{name}")
+    if name in _LAZY_NAMES:
+        return getattr(importlib.import_module(f"recir.{_LAZY_NAMES[name]}"), name)
+    raise AttributeError(f"module 'recir' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, "cells"})

@@ -1,0 +1,142 @@
+"""Checks and converts arguments, before anything is computed from them."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from recir.engine.base import Arrays, Tokens
+from recir.errors import LimitError, SpecError, UsageError, breach
+from recir.formats.arrays import as_floats, writable_view
+from recir.ir import Node, Tensor
+
+MAX_THREADS = 256
+
+
+def whole_number(value: Any, what: str, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise UsageError(f"{what} must be an integer of at least {least}, not {value!r}")
+    return int(value)
+
+
+def whole_numbers(values: Any, what: str) -> np.ndarray:
+    try:
+        array = np.asarray(list(values) if isinstance(values, range) else values)
+    except (TypeError, ValueError, RuntimeError):
+        array = np.asarray(None)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise UsageError(f"{what} must be a flat list of integers")
+    return array.astype(np.int64)
+
+
+def unknown_name(name: Any, what: str, known: Iterable[str]) -> UsageError:
+    names = list(known)
+    close = difflib.get_close_matches(str(name), names, 1)
+    hint = f"did you mean '{close[0]}'?" if close else f"there are: {', '.join(names)}"
+    return UsageError(f"{name!r} is not {what}; {hint}")
+
+
+def input_rows(
+    node: Node, inputs: Sequence[Any], dtype: np.dtype, streams: int | None, timed: bool
+) -> list[np.ndarray]:
+    """Each input as `[streams, tokens, width]`, from arrays with the leading axes of the call."""
+    if len(inputs) != len(node.inputs):
+        declared = ", ".join(map(str, node.inputs))
+        raise UsageError(
+            f"the node takes {len(node.inputs)} inputs ({declared}), not {len(inputs)}"
+        )
+    rows = [
+        token_rows(as_floats(value, f"input {tensor}", dtype), tensor, streams, timed, position)
+        for position, (tensor, value) in enumerate(zip(node.inputs, inputs, strict=True))
+    ]
+    if any(row.shape[1] != rows[0].shape[1] for row in rows):
+        counts = (f"{t.name} has {r.shape[1]}" for t, r in zip(node.inputs, rows, strict=True))
+        raise UsageError(f"the inputs differ in their number of tokens: {', '.join(counts)}")
+    return rows
+
+
+def token_rows(
+    array: np.ndarray, tensor: Tensor, streams: int | None, timed: bool, position: int
+) -> np.ndarray:
+    axes = (streams is not None) + timed
+    leading, row, width = array.shape[:axes], array.shape[axes:], tensor.numel
+    # An empty list says nothing of its rows.
+    row_fits = row == (width,) or row == tensor.shape or (not row and 0 in leading)
+    if len(leading) == axes and row_fits and (streams is None or leading[0] == streams):
+        return array.reshape(1 if streams is None else streams, leading[-1] if timed else 1, width)
+    expected = [*([] if streams is None else [str(streams)]), *["T"] * timed, str(width)]
+    problem = f"{tensor} has width {width}, so its shape must be [{', '.join(expected)}]"
+    problem += f", not {list(array.shape)}"
+    if row_fits or array.shape[-1:] == (width,):
+        raise UsageError(
+            f"{problem}: `step` takes one token and `run` a sequence, "
+            "after one more axis if the state was made with `batch=`"
+        )
+    raise SpecError(breach(34, problem, f"inputs[{position}]"))
+
+
+def tokens_of(rows: list[np.ndarray], lengths: Any, threads: Any) -> Tokens:
+    streams, count = rows[0].shape[:2]
+    threads = whole_number(threads, "threads", 1)
+    if threads > MAX_THREADS:
+        raise LimitError(f"threads is {threads}; the limit is {MAX_THREADS}")
+    if lengths is None:
+        return Tokens(rows, [count] * streams, threads)
+    given = whole_numbers([lengths] if isinstance(lengths, int) else lengths, "lengths")
+    if len(given) != streams:
+        raise UsageError(f"lengths has {len(given)} entries for {streams} streams")
+    if ((given < 0) | (given > count)).any():
+        raise UsageError(f"lengths must be between 0 and the {count} tokens given: {given}")
+    return Tokens(rows, given.tolist(), threads)
+
+
+def output_view(out: Any, tensor: Tensor, leading: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    view = writable_view(out, "out", dtype)
+    flat = (*leading, tensor.numel)
+    if view.shape != flat and view.shape != (*leading, *tensor.shape):
+        raise UsageError(f"out must have the shape {list(flat)}, not {list(view.shape)}")
+    return view
+
+
+def is_direct(view: np.ndarray, others: Iterable[np.ndarray]) -> bool:
+    """Whether a kernel can write straight to `view` while it reads `others`."""
+    flags = view.flags
+    return (
+        flags.c_contiguous
+        and flags.aligned
+        and not any(np.may_share_memory(view, other) for other in others)
+    )
+
+
+def state_values(node: Node, values: Any, streams: int | None, dtype: np.dtype) -> Arrays:
+    """Named state tensors as `[streams, *shape]`, or `[1, *shape]` if all streams get the same."""
+    if not isinstance(values, Mapping):
+        raise UsageError(f"state values must be a mapping by name, not {type(values).__name__}")
+    tensors = {tensor.name: tensor for tensor in node.states}
+    arrays = {}
+    for name, value in values.items():
+        if name not in tensors:
+            raise unknown_name(name, "a state tensor", tensors)
+        tensor, array = tensors[name], as_floats(value, f"state '{name}'", dtype)
+        if _holds(array.shape, tensor):
+            arrays[name] = array.reshape(1, *tensor.shape)
+        elif array.shape[:1] == (streams,) and _holds(array.shape[1:], tensor):
+            arrays[name] = array.reshape(len(array), *tensor.shape)
+        else:
+            batched = "" if streams is None else f" or {[streams, *tensor.shape]}"
+            raise UsageError(
+                f"state '{name}' must have the shape {list(tensor.shape)}{batched}, "
+                f"not {list(array.shape)}"
+            )
+    return arrays
+
+
+def _holds(shape: tuple[int, ...], tensor: Tensor) -> bool:
+    """Whether `shape` is the tensor's own or its flat one, give or take axes of size 1."""
+    sizes = [size for size in shape if size != 1]
+    declared = [size for size in tensor.shape if size != 1]
+    return sizes in (declared, [math.prod(declared)])

@@ -1,0 +1,107 @@
+"""`Recurrence.init` and `Recurrence.step`: the caller owns every array."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from recir.api import arguments
+from recir.engine.base import Engine
+from recir.errors import SpecError, UsageError, breach
+from recir.formats.arrays import as_floats, writable_view
+from recir.formats.tensors import fill
+
+
+class Buffers:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        node = self._node = engine.node
+        self._inputs = _Group(
+            "inputs", [t.name for t in node.inputs], [t.value for t in node.inputs]
+        )
+        self._weights = _Group(
+            "weights",
+            [t.name for t in node.weights],
+            [t.tensor for t in node.weights],
+            [fill(t.tensor, 0) for t in node.weights],
+        )
+        self._state = _Group("state", [t.name for t in node.states])
+
+    def init(self, weights: Any, state: Any) -> None:
+        engine = self._engine
+        arrays = self._checked_weights(self._weights.listed(weights))
+        views = self._checked_state(self._state.listed(state))
+        _refuse_overlap(views)
+        named = {
+            t.name: a.reshape(t.shape) for t, a in zip(self._node.weights, arrays, strict=True)
+        }
+        block = engine.bind(named).initial()[None]
+        for tensor, view in zip(self._node.states, views, strict=True):
+            view[...] = engine.read_state(block, tensor).reshape(view.shape)
+
+    def step(self, inputs: Any, weights: Any, state: Any, out: Any) -> None:
+        inputs = self._inputs.listed(inputs)
+        weights = self._weights.listed(weights)
+        state = self._state.listed(state)
+        engine = self._engine
+        if engine.try_step_buffers((*inputs, *weights, *state), out):
+            return
+        rows = arguments.input_rows(self._node, inputs, engine.dtype, None, timed=False)
+        read = [*(row.ravel() for row in rows), *self._checked_weights(weights)]
+        written = self._checked_state(state)
+        written.append(arguments.output_view(out, self._node.readout.target, (), engine.dtype))
+        _refuse_overlap(written)
+        copies = [view.flatten().view(engine.dtype) for view in written]
+        engine.step_buffers([*read, *copies[:-1]], copies[-1])
+        for view, copy in zip(written, copies, strict=True):
+            view[...] = copy.reshape(view.shape)
+
+    def _checked_weights(self, values: Sequence[Any]) -> list[np.ndarray]:
+        arrays = []
+        for tensor, value in zip(self._node.weights, values, strict=True):
+            array = as_floats(value, f"weight {tensor}", self._engine.dtype)
+            if array.size != tensor.numel:
+                problem = f"{tensor} declares {tensor.numel} elements, but got {array.size}"
+                raise SpecError(breach(34, problem, "weights"))
+            arrays.append(array.ravel())
+        return arrays
+
+    def _checked_state(self, values: Sequence[Any]) -> list[np.ndarray]:
+        views = []
+        for tensor, value in zip(self._node.states, values, strict=True):
+            view = writable_view(value, f"state '{tensor.name}'", self._engine.dtype)
+            if view.size != tensor.numel:
+                raise UsageError(f"state {tensor} has {tensor.numel} elements, not {view.size}")
+            views.append(view)
+        return views
+
+
+class _Group:
+    """Arrays given as a list, or as a mapping under the first naming that it covers."""
+
+    def __init__(self, what: str, *namings: list[str]) -> None:
+        self._what, self._namings, self._count = what, namings, len(namings[0])
+
+    def listed(self, given: Any) -> Sequence[Any]:
+        if isinstance(given, list | tuple) and len(given) == self._count:
+            return given
+        if given is None and not self._count:
+            return ()
+        expected = f"{self._what} must be a list or mapping of {self._count} arrays"
+        expected += f" ({', '.join(self._namings[0])})"
+        if not isinstance(given, Mapping):
+            found = len(given) if isinstance(given, list | tuple) else type(given).__name__
+            raise UsageError(f"{expected}, not {found}")
+        for names in self._namings:
+            if all(name in given for name in names):
+                return [given[name] for name in names]
+        missing = min(([n for n in names if n not in given] for names in self._namings), key=len)
+        raise UsageError(f"{expected}; it lacks {', '.join(missing)}")
+
+
+def _refuse_overlap(views: list[np.ndarray]) -> None:
+    if any(np.shares_memory(a, b) for a, b in itertools.combinations(views, 2)):
+        raise UsageError("the state tensors and out must not overlap one another")

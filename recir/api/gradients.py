@@ -1,0 +1,109 @@
+"""The caller's side of `Layer.vjp`: what is asked for, and the shapes that it comes back in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from recir.api import arguments
+from recir.api.state import State
+from recir.engine.base import Adjoints, Arrays, Pullback
+from recir.errors import UsageError
+from recir.formats.arrays import as_floats
+from recir.fpmode import ieee_mode
+from recir.ir import Node
+
+if TYPE_CHECKING:
+    from recir.api.layer import Layer
+
+
+class Gradients(NamedTuple):
+    """What a pullback returns. An input that `wrt` left out is None; other tensors are absent."""
+
+    inputs: list[np.ndarray | None]  # in order, as flat rows
+    weights: dict[str, np.ndarray]  # by tensor name, in the shape that was bound
+    state: dict[str, np.ndarray]  # of the state before the first token
+
+
+def batch_of(node: Node, inputs: Sequence[Any], dtype: np.dtype) -> int | None:
+    """The number of streams in inputs that come without a state to say it."""
+    batch = None
+    for tensor, value in zip(node.inputs, inputs, strict=False):
+        shape = (
+            np.shape(value) if hasattr(value, "shape") else as_floats(value, "input", dtype).shape
+        )
+        if shape[2:] not in ((tensor.numel,), tensor.shape):
+            return None
+        batch = shape[0]
+    return batch
+
+
+class Request:
+    def __init__(self, layer: Layer, wrt: Iterable[str] | None) -> None:
+        self._layer, self._node = layer, layer._rec._ir
+        meanings = self._meanings()
+        words = meanings if wrt is None else [wrt] if isinstance(wrt, str) else wrt
+        if not isinstance(words, Iterable):
+            raise UsageError(f"wrt must be a list of names, not {type(wrt).__name__}")
+        wanted: set[str] = set()
+        for word in words:
+            if not isinstance(word, str) or word not in meanings:
+                raise arguments.unknown_name(word, "something that has a gradient", meanings)
+            wanted |= meanings[word]
+        self.wanted = frozenset(wanted)
+
+    def _meanings(self) -> dict[str, set[str]]:
+        """The local names that each word of `wrt` stands for."""
+        node = self._node
+        meanings: dict[str, set[str]] = {"inputs": set(), "weights": set(), "state": set()}
+        pairs = [(word, t.name) for t in node.inputs for word in ("inputs", t.name, t.value)]
+        pairs += [(word, t.name) for t in node.states for word in ("state", t.name)]
+        for weight in node.weights:
+            # A tensor's gradient is the sum over all of the declarations that name it.
+            tensor = self._layer._tensor_name(weight.tensor)
+            twins = (t.name for t in node.weights if self._layer._tensor_name(t.tensor) == tensor)
+            pairs += [(word, weight.name) for word in ("weights", tensor, *twins)]
+        for word, name in pairs:
+            meanings.setdefault(word, set()).add(name)
+        return meanings
+
+    def checked(self, work: Pullback, batch: int | None, count: int) -> Callable[..., Gradients]:
+        node, dtype = self._node, self._layer._dtype
+        leading = () if batch is None else (batch,)
+        streams, readout = 1 if batch is None else batch, node.readout.target
+
+        def pullback(dy: Any, dstate: Any = None) -> Gradients:
+            """The gradients, given those of the rows and, by name, of the final state."""
+            rows = as_floats(dy, "dy", dtype)
+            flat = (*leading, count, readout.numel)
+            if rows.shape not in (flat, (*leading, count, *readout.shape)):
+                raise UsageError(f"dy must have the shape {list(flat)}, not {list(rows.shape)}")
+            named = dstate.to_dict() if isinstance(dstate, State) else dstate
+            given = arguments.state_values(node, {} if named is None else named, batch, dtype)
+            final = {n: np.broadcast_to(a, (streams, *a.shape[1:])) for n, a in given.items()}
+            with ieee_mode(), np.errstate(all="ignore"):
+                found = work(rows.reshape(streams, count, readout.numel), final)
+                return self._shaped(found, leading, count)
+
+        return pullback
+
+    def _shaped(self, found: Adjoints, leading: tuple[int, ...], count: int) -> Gradients:
+        node, wanted = self._node, self.wanted
+        inputs = [
+            found.inputs[t.name].reshape(*leading, count, t.numel) if t.name in wanted else None
+            for t in node.inputs
+        ]
+        weights: Arrays = {}
+        for weight in sorted(node.weights, key=lambda tensor: tensor.name):
+            if weight.name in wanted:
+                name = self._layer._tensor_name(weight.tensor)
+                gradient = found.weights[weight.name].reshape(self._layer.weights[name].shape)
+                weights[name] = weights[name] + gradient if name in weights else gradient
+        state = {
+            t.name: found.state[t.name].reshape(*leading, *t.shape)
+            for t in node.states
+            if t.name in wanted
+        }
+        return Gradients(inputs, weights, state)

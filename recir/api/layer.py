@@ -1,0 +1,219 @@
+"""A recurrence with its weights."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from recir.api import arguments, gradients
+from recir.api.state import State
+from recir.engine.base import Arrays, Stepper, Tokens, Workspace
+from recir.errors import UsageError
+from recir.formats.arrays import aligned_empty
+from recir.formats.tensors import fill
+
+if TYPE_CHECKING:
+    from recir.api.recurrence import Recurrence
+
+_LAYERS_PER_STATE = 8  # steppers that a state keeps; each holds its layer's weights alive
+
+
+class Layer:
+    """Immutable, picklable and safe to share between threads. Make one with `Recurrence.bind`."""
+
+    __slots__ = ("__weakref__", "_application", "_bound", "_dtype", "_rec", "_weights")
+
+    def __init__(self, recurrence: Recurrence, weights: Arrays, application: int) -> None:
+        self._rec, self._application = recurrence, application
+        self._dtype = recurrence._engine.dtype
+        self._weights = {name: np.array(array, self._dtype) for name, array in weights.items()}
+        for array in self._weights.values():
+            array.flags.writeable = False
+        self._bound = recurrence._engine.bind(
+            {
+                weight.name: self._weights[self._tensor_name(weight.tensor)].reshape(weight.shape)
+                for weight in recurrence._ir.weights
+            }
+        )
+
+    @property
+    def recurrence(self) -> Recurrence:
+        return self._rec
+
+    @property
+    def application(self) -> int:
+        """The number that filled `{i}` in the tensor names."""
+        return self._application
+
+    @property
+    def weights(self) -> Mapping[str, np.ndarray]:
+        """Read-only arrays by tensor name, in the shapes that were bound."""
+        return MappingProxyType(self._weights)
+
+    def init(self, values: Mapping[str, Any] | None = None, batch: int | None = None) -> State:
+        """A new state: `values` for the tensors that it names, the `init` bodies for the rest."""
+        state = State(
+            self._rec, None if batch is None else arguments.whole_number(batch, "batch", 0)
+        )
+        state._block[...] = self._bound.initial()
+        if values is not None:
+            state._assign(values)
+        return state
+
+    def reset(self, state: State, rows: Any = None) -> None:
+        """Puts all streams, or those in `rows`, back to the initial state."""
+        self._check(state)
+        state._block[slice(None) if rows is None else state._rows(rows)] = self._bound.initial()
+
+    def step(self, state: State, *inputs: Any, out: Any = None, threads: int = 1) -> np.ndarray:
+        """Advances `state` by one token and returns its output row, or `[B, w]` for a batch."""
+        try:
+            stepper = state._steppers[self]
+        except (KeyError, AttributeError):
+            stepper = self._new_stepper(state)
+        if out is None:
+            out = np.empty(state._row_shape, self._dtype)
+        if threads == 1 and stepper(inputs, out):
+            return out
+        tokens = self._tokens(state, inputs, None, threads, timed=False)
+        return self._advance(self._bound.step, state, tokens, out, state._leading)
+
+    def run(
+        self, state: State, *inputs: Any, out: Any = None, lengths: Any = None, threads: int = 1
+    ) -> np.ndarray:
+        """Advances `state` over `[T, w]` inputs, or `[B, T, w]` for a batch, and returns the rows.
+
+        A stream stops after `lengths[b]` tokens: the rest is not read, and its rows are 0.
+        """
+        tokens = self._tokens(state, inputs, lengths, threads)
+        return self._advance(self._bound.run, state, tokens, out, (*state._leading, tokens.count))
+
+    def trace(
+        self, state: State, *inputs: Any, names: Iterable[str] | None = None, lengths: Any = None
+    ) -> dict[str, np.ndarray]:
+        """Like `run`, but returns each let, each state tensor after the token, and the readout.
+
+        The arrays are `[T, *shape]`, or `[B, T, *shape]` for a batch. `names` picks some of them.
+        """
+        node = self._rec._ir
+        tokens = self._tokens(state, inputs, lengths, 1)
+        computed = {a.target.name: a.target for a in (*node.lets, *node.updates, node.readout)}
+        chosen = list(computed if names is None else [names] if isinstance(names, str) else names)
+        for name in chosen:
+            if name not in computed:
+                raise arguments.unknown_name(name, "a let, a state or the readout", computed)
+        outs = {name: self._new_rows(tokens, computed[name].numel) for name in chosen}
+        for rows in outs.values():
+            _clear_padding(rows, tokens)
+        self._bound.trace(state._block, tokens, outs, state._workspace)
+        leading = (*state._leading, tokens.count)
+        return {name: rows.reshape(*leading, *computed[name].shape) for name, rows in outs.items()}
+
+    def vjp(
+        self,
+        state: State | None,
+        *inputs: Any,
+        lengths: Any = None,
+        threads: int = 1,
+        wrt: Iterable[str] | None = None,
+    ) -> tuple[np.ndarray, State, Callable[..., gradients.Gradients]]:
+        """Returns the rows of `run`, the final state and `pullback(dy, dstate=None)`.
+
+        `state` is left alone; None starts from the `init` bodies and differentiates through them.
+        The pullback reads `inputs` again, so do not change them before it is called.
+        """
+        request = gradients.Request(self, wrt)
+        if state is None:
+            final = self.init(batch=gradients.batch_of(self._rec._ir, inputs, self._dtype))
+        else:
+            self._check(state)
+            final = state.copy()
+        tokens = self._tokens(final, inputs, lengths, threads)
+        rows = self._new_rows(tokens, self._rec.out_width)
+        _clear_padding(rows, tokens)
+        pullback = self._bound.vjp(final._block, tokens, rows, request.wanted, state is None)
+        shaped = rows.reshape(*final._leading, *rows.shape[1:])
+        return shaped, final, request.checked(pullback, final.batch, tokens.count)
+
+    def save(self, path: str | os.PathLike[str], state: State | None = None) -> None:
+        """Writes the node, the weights and optionally a state, for `recir.load_checkpoint`."""
+        from recir import checkpoint
+
+        checkpoint.save_layer(self, path, state)
+
+    def _tensor_name(self, pattern: str) -> str:
+        return fill(pattern, self._application)
+
+    def _check(self, state: State) -> None:
+        if not isinstance(state, State):
+            raise UsageError(f"expected a State from `layer.init()`, not {type(state).__name__}")
+        theirs, ours = state._rec, self._rec
+        if theirs is ours:
+            return
+        if theirs._fingerprint != ours._fingerprint:
+            raise UsageError("this state belongs to another recurrence")
+        if theirs._engine.state_format != ours._engine.state_format:
+            raise UsageError(
+                "this state is laid out for another backend or schedule; "
+                "move it with `layer.init(values=state.to_dict(), batch=state.batch)`"
+            )
+
+    def _new_stepper(self, state: State) -> Stepper:
+        self._check(state)
+        stepper = self._bound.stepper(state._block, state.batch is not None, state._workspace)
+        if len(state._steppers) >= _LAYERS_PER_STATE:
+            state._steppers.clear()
+        state._steppers[self] = stepper
+        return stepper
+
+    def _tokens(
+        self, state: State, inputs: tuple[Any, ...], lengths: Any, threads: int, timed: bool = True
+    ) -> Tokens:
+        self._check(state)
+        rows = arguments.input_rows(self._rec._ir, inputs, self._dtype, state.batch, timed)
+        return arguments.tokens_of(rows, lengths, threads)
+
+    def _new_rows(self, tokens: Tokens, width: int) -> np.ndarray:
+        streams = len(tokens.lengths)
+        flat = aligned_empty(streams * tokens.count * width, self._dtype)
+        return flat.reshape(streams, tokens.count, width)
+
+    def _advance(
+        self,
+        work: Callable[[np.ndarray, Tokens, np.ndarray, Workspace], None],
+        state: State,
+        tokens: Tokens,
+        out: Any,
+        leading: tuple[int, ...],
+    ) -> np.ndarray:
+        readout, width = self._rec._ir.readout.target, self._rec.out_width
+        view = None if out is None else arguments.output_view(out, readout, leading, self._dtype)
+        direct = view is not None and arguments.is_direct(view, tokens.rows)
+        if view is not None and direct:
+            rows = view.reshape(len(tokens.lengths), tokens.count, width)
+        else:
+            rows = self._new_rows(tokens, width)
+        work(state._block, tokens, rows, state._workspace)
+        _clear_padding(rows, tokens)
+        if view is None:
+            return rows.reshape(*leading, width)
+        if not direct:
+            view[...] = rows.reshape(view.shape)
+        return out
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layer, (self._rec, self._weights, self._application)
+
+    def __repr__(self) -> str:
+        return f"<Layer of {self._rec!r}>"
+
+
+def _clear_padding(rows: np.ndarray, tokens: Tokens) -> None:
+    count = tokens.count
+    for stream, length in enumerate(tokens.lengths):
+        if length < count:
+            rows[stream, length:] = 0

@@ -1,0 +1,92 @@
+"""The options of `recir.compile`, and the engine that they select."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from recir.api import arguments
+from recir.engine.base import Engine
+from recir.engine.interpreted import InterpretedEngine
+from recir.errors import RecirWarning, UsageError
+from recir.ir import Node
+from recir.schedule import Schedule
+
+if TYPE_CHECKING:
+    from recir.engine.kernels import Kernels
+
+BACKENDS = ("numba", "reference")
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str
+    schedule: Schedule
+    cache: bool
+    flush_subnormals: bool
+    dtype: str
+
+    @classmethod
+    def checked(
+        cls, backend: Any, schedule: Any, cache: Any, flush_subnormals: Any, dtype: Any
+    ) -> Options:
+        if backend not in BACKENDS:
+            raise arguments.unknown_name(backend, "a backend", BACKENDS)
+        if isinstance(schedule, str | os.PathLike):
+            schedule = Schedule.load(schedule)
+        if not isinstance(schedule, Schedule | None):
+            raise UsageError(
+                f"schedule must be a Schedule or a path, not {type(schedule).__name__}"
+            )
+        precision = _precision(dtype)
+        if backend == "numba" and precision != "float32":
+            raise UsageError('float64 needs backend="reference"')
+        if backend == "reference" and flush_subnormals:
+            raise UsageError('flush_subnormals needs backend="numba"')
+        if backend == "numba" and os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
+            message = "NUMBA_DISABLE_JIT is set, so recir uses its slow reference backend"
+            warnings.warn(message, RecirWarning, stacklevel=3)
+            backend = "reference"
+        return cls(backend, schedule or Schedule(), bool(cache), bool(flush_subnormals), precision)
+
+    def engine_for(self, node: Node, fingerprint: str) -> Engine:
+        self._check_schedule(node, fingerprint)
+        if self.backend == "reference":
+            return InterpretedEngine(node, np.dtype(self.dtype))
+        from recir.engine.compiled import CompiledEngine
+
+        return CompiledEngine(self.kernels_for(node))
+
+    def kernels_for(self, node: Node) -> Kernels:
+        from recir.engine.kernels import Kernels
+
+        return Kernels(node, self.schedule, self.cache, self.flush_subnormals)
+
+    def _check_schedule(self, node: Node, fingerprint: str) -> None:
+        schedule = self.schedule
+        if schedule.node not in (None, fingerprint):
+            raise UsageError(
+                "the schedule was tuned for another node, or for other sizes; tune again, or drop "
+                'its "node" field to use it anyway'
+            )
+        per_token = (*node.lets, *node.updates, node.readout)
+        free = sorted({index.name for a in per_token for index in a.target.indices})
+        if schedule.lane is not None and schedule.lane not in free:
+            raise UsageError(
+                f"the schedule's lane '{schedule.lane}' is not a free index of any let, update or "
+                f"readout, and a sum may not be reordered; this node has: {', '.join(free)}"
+            )
+
+
+def _precision(dtype: Any) -> str:
+    try:
+        name = np.dtype(dtype).name
+    except TypeError:
+        name = None
+    if name not in ("float32", "float64"):
+        raise UsageError(f"dtype must be float32 or float64, not {dtype!r}")
+    return name

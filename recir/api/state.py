@@ -1,0 +1,128 @@
+"""The state of one stream or of a batch."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from recir.api import arguments
+from recir.engine.base import Arrays, Stepper, Workspace
+from recir.errors import LimitError, UsageError
+
+if TYPE_CHECKING:
+    from recir.api.recurrence import Recurrence
+    from recir.checkpoint import LoadReport
+
+MAX_BATCH_ELEMENTS = 2**32
+
+
+class State:
+    """What a recurrence remembers. Make one with `Layer.init`; use it from one thread at a time."""
+
+    __slots__ = ("__weakref__", "_batch", "_block", "_rec", "_row_shape", "_steppers", "_workspace")
+
+    def __init__(self, recurrence: Recurrence, batch: int | None) -> None:
+        engine = recurrence._engine
+        if (batch or 1) * engine.state_size > MAX_BATCH_ELEMENTS:
+            raise LimitError(
+                f"a batch of {batch} needs a state of {(batch or 1) * engine.state_size} elements; "
+                f"the limit is {MAX_BATCH_ELEMENTS}"
+            )
+        self._rec, self._batch = recurrence, batch
+        # Never replaced, since steppers hold its address.
+        self._block = engine.new_block(1 if batch is None else batch)
+        self._row_shape = (*self._leading, recurrence.out_width)
+        self._workspace = Workspace()
+        self._steppers: dict[object, Stepper] = {}
+
+    @property
+    def recurrence(self) -> Recurrence:
+        return self._rec
+
+    @property
+    def batch(self) -> int | None:
+        """The number of streams, or None for a single stream without a batch axis."""
+        return self._batch
+
+    def to_dict(self) -> dict[str, np.ndarray]:
+        """Row-major copies of the state tensors, by name."""
+        read = self._rec._engine.read_state
+        return {
+            tensor.name: read(self._block, tensor).reshape(*self._leading, *tensor.shape)
+            for tensor in self._rec._ir.states
+        }
+
+    def copy(self) -> State:
+        """An independent snapshot."""
+        twin = State(self._rec, self._batch)
+        twin._block[...] = self._block
+        return twin
+
+    def take(self, rows: Any) -> State:
+        """A new batch made of the streams `rows`, in that order. A stream may be taken twice."""
+        chosen = self._rows(rows)
+        taken = State(self._rec, len(chosen))
+        np.take(self._block, chosen, axis=0, out=taken._block, mode="wrap")
+        return taken
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint, atomically."""
+        from recir import checkpoint
+
+        checkpoint.save_state(self, path)
+
+    def load(self, path: str | os.PathLike[str], strict: bool = True) -> LoadReport:
+        """Replaces this state by a checkpoint's, or with `strict=False` by what matches in it."""
+        from recir import checkpoint
+
+        return checkpoint.load_state(self, path, strict=strict)
+
+    @property
+    def _leading(self) -> tuple[int, ...]:
+        return () if self._batch is None else (self._batch,)
+
+    def _rows(self, rows: Any) -> np.ndarray:
+        """Stream numbers, from a list of them, one of them or a mask."""
+        streams = len(self._block)
+        if isinstance(rows, int | np.integer) and not isinstance(rows, bool):
+            rows = [rows]
+        elif _is_mask(rows, streams):
+            rows = np.flatnonzero(np.asarray(rows))
+        chosen = arguments.whole_numbers(rows, "rows")
+        outside = chosen[(chosen < -streams) | (chosen >= streams)]
+        if outside.size:
+            raise UsageError(f"row {outside[0]} is out of range for {streams} streams")
+        return chosen
+
+    def _assign(self, values: Any) -> None:
+        engine = self._rec._engine
+        arrays = arguments.state_values(engine.node, values, self._batch, engine.dtype)
+        for name, array in arrays.items():
+            engine.write_state(self._block, engine.node.tensors[name], array)
+
+    def __copy__(self) -> State:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # By value, because the layout belongs to this CPU.
+        return _restored, (self._rec, self._batch, self.to_dict())
+
+    def __repr__(self) -> str:
+        tensors = ", ".join(f"{t.name}{list(t.shape)}" for t in self._rec._ir.states)
+        return f"<State {tensors}{'' if self._batch is None else f', batch={self._batch}'}>"
+
+
+def _is_mask(rows: Any, streams: int) -> bool:
+    try:
+        mask = np.asarray(rows)
+    except (TypeError, ValueError, RuntimeError):
+        return False
+    return mask.dtype == bool and mask.shape == (streams,)
+
+
+def _restored(recurrence: Recurrence, batch: int | None, values: Arrays) -> State:
+    state = State(recurrence, batch)
+    state._assign(values)
+    return state

@@ -1,0 +1,1 @@
+"""The backends behind the API. They take arguments that are already checked."""

@@ -1,0 +1,137 @@
+"""The reference interpreter as a backend."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from recir import reference
+from recir.engine.base import (
+    Adjoints,
+    Arrays,
+    Bound,
+    Engine,
+    Pullback,
+    Stepper,
+    Tokens,
+    Workspace,
+)
+from recir.engine.interrupts import uninterrupted
+from recir.ir import Node, Tensor
+
+
+class InterpretedEngine(Engine):
+    """A block's row is the state tensors one after another."""
+
+    def __init__(self, node: Node, dtype: np.dtype) -> None:
+        self.node, self.dtype = node, dtype
+        ends = list(itertools.accumulate(tensor.numel for tensor in node.states))
+        self._spans = {
+            tensor.name: slice(end - tensor.numel, end)
+            for tensor, end in zip(node.states, ends, strict=True)
+        }
+        self.state_size = ends[-1]
+        self.state_format = ("reference", dtype.name, *self._spans)
+
+    def read_state(self, block: np.ndarray, tensor: Tensor) -> np.ndarray:
+        return block[:, self._spans[tensor.name]].reshape(len(block), *tensor.shape).copy()
+
+    def write_state(self, block: np.ndarray, tensor: Tensor, value: np.ndarray) -> None:
+        block[:, self._spans[tensor.name]] = value.reshape(len(value), tensor.numel)
+
+    def unpacked(self, row: np.ndarray) -> Arrays:
+        return {tensor.name: self.read_state(row[None], tensor)[0] for tensor in self.node.states}
+
+    def packed(self, values: Arrays) -> np.ndarray:
+        return np.concatenate([values[name].ravel() for name in self._spans])
+
+    def bind(self, weights: Arrays) -> Bound:
+        return _InterpretedBound(self, weights)
+
+    def try_step_buffers(self, arrays: Sequence[object], out: object) -> bool:
+        return False
+
+    def step_buffers(self, arrays: Sequence[np.ndarray], out: np.ndarray) -> None:
+        node = self.node
+        tensors = (*node.inputs, *node.weights, *node.states)
+        views = {t.name: a.reshape(t.shape) for t, a in zip(tensors, arrays, strict=True)}
+        weights = {tensor.name: views[tensor.name] for tensor in node.weights}
+        state = {tensor.name: views[tensor.name].copy() for tensor in node.states}
+        values = reference.step(node, weights, state, arrays[: len(node.inputs)], self.dtype)
+        for name in state:
+            views[name][...] = values[name]
+        out[:] = values[node.readout.target.name].ravel()
+
+
+class _InterpretedBound(Bound):
+    def __init__(self, engine: InterpretedEngine, weights: Arrays) -> None:
+        self._engine, self._node, self._weights = engine, engine.node, weights
+
+    def initial(self) -> np.ndarray:
+        return self._engine.packed(reference.init(self._node, self._weights, self._engine.dtype))
+
+    def stepper(self, block: np.ndarray, batched: bool, workspace: Workspace) -> Stepper:
+        return lambda inputs, out: False
+
+    def run(self, block: np.ndarray, tokens: Tokens, out: np.ndarray, workspace: Workspace) -> None:
+        self.trace(block, tokens, {self._node.readout.target.name: out}, workspace)
+
+    def trace(self, block: np.ndarray, tokens: Tokens, outs: Arrays, workspace: Workspace) -> None:
+        engine = self._engine
+        for token in range(max(tokens.lengths, default=0)):
+            results = {
+                stream: reference.step(
+                    self._node,
+                    self._weights,
+                    engine.unpacked(block[stream]),
+                    [rows[stream, token] for rows in tokens.rows],
+                    engine.dtype,
+                )
+                for stream, length in enumerate(tokens.lengths)
+                if token < length
+            }
+            with uninterrupted(len(results) > 1):
+                for stream, values in results.items():
+                    for name, out in outs.items():
+                        out[stream, token] = values[name].ravel()
+                    block[stream] = engine.packed(values)
+
+    def vjp(
+        self,
+        block: np.ndarray,
+        tokens: Tokens,
+        out: np.ndarray,
+        wanted: frozenset[str],
+        through_init: bool,
+    ) -> Pullback:
+        node, engine = self._node, self._engine
+        starts = [None if through_init else engine.unpacked(row) for row in block]
+        self.run(block, tokens, out, Workspace())
+
+        def pullback(dy: np.ndarray, dstate: Arrays) -> Adjoints:
+            found = Adjoints(
+                {t.name: np.zeros_like(r) for t, r in zip(node.inputs, tokens.rows, strict=True)},
+                {t.name: np.zeros(t.shape, engine.dtype) for t in node.weights},
+                {t.name: np.zeros((len(starts), *t.shape), engine.dtype) for t in node.states},
+            )
+            for stream, length in enumerate(tokens.lengths):
+                inputs, weights, state = reference.vjp(
+                    node,
+                    self._weights,
+                    starts[stream],
+                    [rows[stream, :length] for rows in tokens.rows],
+                    dy[stream, :length],
+                    {name: value[stream] for name, value in dstate.items()},
+                    engine.dtype,
+                )
+                for total, gradient in zip(found.inputs.values(), inputs, strict=True):
+                    total[stream, :length] = gradient
+                for name, gradient in weights.items():
+                    found.weights[name] += gradient
+                for name, gradient in state.items():
+                    found.state[name][stream] = gradient
+            return found
+
+        return pullback
