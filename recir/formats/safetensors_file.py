@@ -1,0 +1,54 @@
+"""The safetensors format."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from typing import IO, Any
+
+import numpy as np
+
+from recir.errors import UsageError
+from recir.formats.source import FileSource, Shape
+
+_READABLE = ("F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64")
+
+
+class SafetensorsSource(FileSource):
+    format = "safetensors"
+    metadata: dict[str, str]
+
+    def _read_shapes(self) -> dict[str, Shape]:
+        with self._open() as file:
+            self.metadata = file.metadata() or {}
+            names = file.keys()
+            return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+
+    def _read_values(self, name: str) -> np.ndarray:
+        with self._open() as file:
+            dtype = file.get_slice(name).get_dtype()
+            if dtype not in _READABLE:
+                raise UsageError(
+                    f"tensor {name!r} of {self.label} is {dtype}; "
+                    "recir reads F32, F16, BF16, F64 and integers"
+                )
+            if dtype != "BF16":
+                return file.get_tensor(name)
+            importlib.import_module("ml_dtypes")  # teaches NumPy the name "bfloat16"
+            return file.get_tensor(name).astype(np.float32)
+
+    def _open(self) -> Any:
+        from safetensors import safe_open
+
+        return safe_open(self.path, framework="numpy")
+
+
+def write_safetensors(
+    file: IO[bytes], arrays: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None
+) -> None:
+    from safetensors.numpy import save
+
+    if "__metadata__" in arrays:
+        raise UsageError("safetensors reserves the name '__metadata__'; write an .npz instead")
+    # The library copies raw memory without looking at strides.
+    file.write(save({name: np.asarray(a, order="C") for name, a in arrays.items()}, metadata))
