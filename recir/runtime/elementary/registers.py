@@ -18,6 +18,8 @@ def per_register(function: Callable[..., Lanes], *operands: Lanes) -> Lanes:
     """Applies the function to each register of the operands, and joins the results."""
     first = operands[0]
     width = register_lanes(first)
+    if width in (0, first.count):
+        return function(*operands)
 
     def shuffle(low: Lanes, high: Lanes, start: int, count: int) -> Lanes:
         order = ir.Constant(ir.VectorType(I32, count), list(range(start, start + count)))
