@@ -1,0 +1,156 @@
+"""The meaning of a node (IR_SPEC 6.10.3)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from recir import ir
+from recir.fpmode import ieee_mode
+from recir.reference.blocks import Block, cover
+from recir.reference.primitives import VALUES, Array
+
+Tensors = dict[str, np.ndarray]
+_WIDE_TERM = 128  # from this many elements, a Python loop over terms beats ufunc.accumulate
+
+
+def init(node: ir.Node, weights: Mapping[str, Any], dtype: DTypeLike = np.float32) -> Tensors:
+    """The state before the first token."""
+    with quiet_ieee():
+        scope = Scope(shaped(node.weights, weights, dtype), dtype)
+        state = {tensor.name: np.zeros(tensor.shape, dtype) for tensor in node.states}
+        return state | scope.assign_all(node.init)
+
+
+def step(
+    node: ir.Node,
+    weights: Mapping[str, Any],
+    state: Mapping[str, Any],
+    inputs: Sequence[Any],
+    dtype: DTypeLike = np.float32,
+) -> Tensors:
+    """Every let, new state tensor and the readout of one token, by local name."""
+    with quiet_ieee():
+        scope = token_scope(node, weights, state, inputs, dtype)
+        computed: Tensors = {}
+        for let in node.lets:
+            computed |= scope.assign_all([let])
+        return computed | scope.assign_all(node.updates) | scope.assign_all([node.readout])
+
+
+def run(
+    node: ir.Node,
+    weights: Mapping[str, Any],
+    state: Mapping[str, Any],
+    inputs: Sequence[Any],
+    dtype: DTypeLike = np.float32,
+) -> tuple[np.ndarray, Tensors]:
+    """The `[T, w]` output rows and the final state. `state` is left as it is."""
+    with quiet_ieee():
+        weights = shaped(node.weights, weights, dtype)
+        current = {name: array.copy() for name, array in shaped(node.states, state, dtype).items()}
+    rows = np.empty((len(inputs[0]), node.readout.target.numel), dtype)
+    for row, *token in zip(rows, *inputs, strict=True):
+        computed = step(node, weights, current, token, dtype)
+        row[:] = computed[node.readout.target.name].ravel()
+        current = {name: computed[name] for name in current}
+    return rows, current
+
+
+def tabulate(indices: tuple[ir.Index, ...], body: ir.Expr) -> np.ndarray:
+    """The float32 values, over `indices`, of an expression that reads no tensor."""
+    with quiet_ieee():
+        return Scope({}, np.float32).compute(indices, body)
+
+
+@contextmanager
+def quiet_ieee() -> Iterator[None]:
+    with ieee_mode(), np.errstate(all="ignore"):
+        yield
+
+
+def shaped(tensors: Iterable[ir.Tensor], arrays: Mapping[str, Any], dtype: DTypeLike) -> Tensors:
+    return {t.name: np.ascontiguousarray(arrays[t.name], dtype).reshape(t.shape) for t in tensors}
+
+
+def token_scope(
+    node: ir.Node,
+    weights: Mapping[str, Any],
+    state: Mapping[str, Any],
+    inputs: Sequence[Any],
+    dtype: DTypeLike,
+) -> Scope:
+    rows = {tensor.name: row for tensor, row in zip(node.inputs, inputs, strict=True)}
+    given = shaped(node.inputs, rows, dtype) | shaped(node.weights, weights, dtype)
+    return Scope(given | shaped(node.states, state, dtype), dtype)
+
+
+class Scope:
+    """The tensors that a body reads."""
+
+    def __init__(self, tensors: Tensors, dtype: DTypeLike) -> None:
+        self.tensors = tensors
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+
+    def assign_all(self, assignments: Iterable[ir.Assignment]) -> Tensors:
+        """Computes all the targets, and only then lets bodies see them."""
+        new = {a.target.name: self.compute(a.target.indices, a.body) for a in assignments}
+        self.tensors |= new
+        return new
+
+    def compute(self, indices: tuple[ir.Index, ...], body: ir.Expr) -> np.ndarray:
+        result = np.empty([index.size for index in indices], self.dtype)
+        for block in cover(indices, body):
+            block.part_of(result)[...] = self.evaluate(body, block)[body]
+        return result
+
+    def evaluate(self, body: ir.Expr, block: Block) -> dict[ir.Expr, Array]:
+        """The value of each expression in `body`, operands first, but not of those inside sums."""
+        values: dict[ir.Expr, Array] = {}
+        for expr in _outside_sums(body):
+            if isinstance(expr, ir.Op):
+                values[expr] = VALUES[expr.name](*(values[arg] for arg in expr.args))
+            elif isinstance(expr, ir.Read):
+                values[expr] = self._read(expr, block)
+            elif isinstance(expr, ir.Const):
+                values[expr] = self.dtype.type(expr.value)
+            elif isinstance(expr, ir.Sum):
+                values[expr] = self._sum(expr, block)
+            elif isinstance(expr, ir.IndexValue):
+                span = block.spans[expr.index]
+                counted = np.arange(span.start, span.stop).astype(self.dtype)
+                values[expr] = counted.reshape(block.shape_of(expr.free))
+        return values
+
+    def _read(self, read: ir.Read, block: Block) -> Array:
+        window = block.window(read, self.tensors[read.tensor])
+        shape = block.shape_of(read.free)
+        if window and window[1].shape == shape:
+            return window[1]
+        padded = np.zeros(shape, self.dtype)
+        if window:
+            padded[window[0]] = window[1]
+        return padded
+
+    def _sum(self, expr: ir.Sum, block: Block) -> Array:
+        total = np.zeros(block.shape_of(expr.free), self.dtype)
+        for inner in block.terms_of(expr):
+            values = self.evaluate(expr.body, inner)[expr.body]
+            terms = np.broadcast_to(values, (len(inner.spans[expr.index]), *total.shape))
+            if total.size >= _WIDE_TERM:
+                for term in terms:
+                    total += term
+            else:
+                # Unlike np.sum, accumulate adds strictly in order.
+                total = np.add.accumulate(np.concatenate([total[None], terms]))[-1, ...]
+        return total
+
+
+@lru_cache(maxsize=1024)
+def _outside_sums(body: ir.Expr) -> tuple[ir.Expr, ...]:
+    return tuple(ir.postorder(body, stop=lambda expr: isinstance(expr, ir.Sum)))
