@@ -3,15 +3,19 @@
 from recir.frontend.checker import build, diagnose
 from recir.frontend.fingerprint import fingerprint
 from recir.frontend.outline import fill_sizes
+from recir.frontend.sizes import infer_sizes
 from recir.frontend.slots import slot_diagnostics
 from recir.frontend.source import parse_json, read_json
+from recir.frontend.warnings import stored_shape_warnings
 
 __all__ = [
     "build",
     "diagnose",
     "fill_sizes",
     "fingerprint",
+    "infer_sizes",
     "parse_json",
     "read_json",
     "slot_diagnostics",
+    "stored_shape_warnings",
 ]

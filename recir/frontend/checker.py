@@ -11,9 +11,11 @@ from recir.errors import Diagnostic, LimitError, SpecError
 from recir.frontend import limits
 from recir.frontend.bodies import BodyChecker
 from recir.frontend.namespace import Namespace
-from recir.frontend.outline import Statement, fill_sizes, read_outline
+from recir.frontend.outline import Outline, Statement, fill_sizes, read_outline
 from recir.frontend.report import Report, listed, shown
+from recir.frontend.source import plain_copy
 from recir.frontend.syntax import Word
+from recir.frontend.warnings import node_warnings
 
 
 def build(
@@ -38,18 +40,25 @@ def diagnose(
         checker = _Checker(filled, weight_index)
         if checker.errors:
             return checker.errors
-        checker.node()
+        return node_warnings(checker.node(), filled, checker.columns)
     except SpecError as error:
         return [error.diagnostic]
     except LimitError as error:
         return [Diagnostic("error", None, None, None, None, str(error))]
-    return []
+
+
+def open_outline(raw: Any) -> Outline:
+    """The outline of a node whose only fault may be open indices. Raises any other."""
+    checker = _Checker(plain_copy(raw), weight_index=True, allow_open=True)
+    if checker.errors:
+        raise SpecError(checker.errors[0])
+    return checker.outline
 
 
 class _Checker:
-    def __init__(self, node: Any, weight_index: bool) -> None:
+    def __init__(self, node: Any, weight_index: bool, allow_open: bool = False) -> None:
         self.report = Report()
-        self.outline = read_outline(node, self.report, weight_index=weight_index)
+        self.outline = read_outline(node, self.report, weight_index, allow_open)
         self.names = Namespace(self.outline, self.report)
         self.indices: dict[Statement, tuple[ir.Index, ...]] = {}
         self.bodies: dict[Statement, ir.Expr] = {}

@@ -71,9 +71,7 @@ def fill_sizes(raw: Any, sizes: Mapping[str, int] | None) -> Any:
     return node
 
 
-def read_outline(
-    node: Any, report: Report, *, weight_index: bool = False, allow_open: bool = False
-) -> Outline:
+def read_outline(node: Any, report: Report, weight_index: bool, allow_open: bool) -> Outline:
     """`node` holds plain JSON values. Raises LimitError if it is too large to parse."""
     if not isinstance(node, dict):
         report.add(31, f"a node is a JSON object, not {shown(node)}")
