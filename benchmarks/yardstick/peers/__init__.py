@@ -1,0 +1,63 @@
+"""The table of peers. Each module has `build(workload, tokens)`, giving a Runner or None."""
+
+import importlib
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..runner import Absent, Runner
+from ..workloads import Workload
+
+
+@dataclass(frozen=True)
+class Peer:
+    kind: Literal["recir", "library", "c", "floor"]
+    module: str
+    summary: str
+    options: dict[str, Any] = field(default_factory=dict)
+    by_default: bool = True
+
+    def _import(self) -> Any:
+        try:
+            return importlib.import_module(f".{self.module}", __name__)
+        except ModuleNotFoundError as error:
+            raise Absent(f"{error.name} is not installed") from error
+
+    def version(self) -> str:
+        """Raises Absent if the peer cannot run here."""
+        return self._import().version()
+
+    def build(self, workload: Workload, tokens: int) -> Runner | None:
+        """None where the peer has nothing for the workload, or for that many tokens."""
+        return self._import().build(workload, tokens, **self.options)
+
+
+PEERS = {
+    "recir": Peer("recir", "recir_layer", "Layer.step and Layer.run"),
+    "recir_buffers": Peer("recir", "recir_buffers", "Recurrence.step on row-major buffers"),
+    "ggml": Peer(
+        "library",
+        "ggml",
+        "the op alone, state in place; without Mamba's D * x and conv1d's bias and shift",
+    ),
+    "ggml_full": Peer(
+        "library", "ggml", "the whole cell as a graph, state copied back", {"whole_cell": True}
+    ),
+    "ort": Peer(
+        "library",
+        "onnx_runtime",
+        "ONNX Runtime's fused ops; without mamba2's softplus, x * delta and D * x",
+    ),
+    "ort_gdn": Peer(
+        "library",
+        "onnx_runtime",
+        "ONNX Runtime's GatedDeltaNet; runs only when named",
+        {"gated_delta_net": True},
+        by_default=False,
+    ),
+    "jax": Peer("library", "jax", "a jitted step with donated state; lax.scan"),
+    "torch": Peer("library", "torch", "eager; oneDNN for the LSTM prefill"),
+    "numpy": Peer("library", "numpy", "updates in place, matmul for contractions"),
+    "c": Peer("c", "c", "loops.c, strict: -O3, no FMA, libm", {"flags": "-O3 -ffp-contract=off"}),
+    "c_fast": Peer("c", "c", "loops.c, -Ofast: FMA, reordered sums, libmvec", {"flags": "-Ofast"}),
+    "floor": Peer("floor", "floor", "one read and one write of the state, in C"),
+}
