@@ -7,7 +7,6 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -107,8 +106,6 @@ def stored_names(
     tensors: list[str], application: int = 0, prefix: str = "", rename: Rename = None
 ) -> dict[str, str]:
     """Each of a node's tensor names, `{i}` filled in, to the name that it is stored under."""
-    if isinstance(application, bool) or not isinstance(application, Integral) or application < 0:
-        raise UsageError(f"application must be an integer from 0 up, got {application!r}")
     if not isinstance(prefix, str):
         raise UsageError(f"prefix must be a string, got {prefix!r}")
     if isinstance(rename, Mapping):
@@ -176,6 +173,8 @@ def _listed(names: list[str], most: int = 5) -> str:
 
 
 def _first_bytes(path: str | os.PathLike[str]) -> bytes:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"expected the path of a file, not {type(path).__name__}")
     try:
         with open(path, "rb") as file:
             return file.read(32)
