@@ -1,0 +1,58 @@
+"""Thirty published cells, each a function from sizes to a node.
+
+The sizes default to those of a production model. A size that no formula depends on may be None,
+which leaves its indices open for `recir.infer_sizes`.
+"""
+
+from recir.cells._attention import (
+    delta_rule,
+    gated_delta_rule,
+    gla,
+    kda,
+    linear_attention,
+    mlstm,
+    retention,
+    sliding_window_attention,
+)
+from recir.cells._filters import biquad, biquad_cascade, conv1d_causal, ema, iir, kalman, rls
+from recir.cells._gated import elman, gru, hgrn, lstm, min_gru, rg_lru
+from recir.cells._library import default_sizes, example_data, get, names
+from recir.cells._rwkv import rwkv4, rwkv6, rwkv7
+from recir.cells._state_space import lru, mamba1, mamba2, mamba2_grouped, s4d, ssm_scan
+
+__all__ = [
+    "biquad",
+    "biquad_cascade",
+    "conv1d_causal",
+    "default_sizes",
+    "delta_rule",
+    "elman",
+    "ema",
+    "example_data",
+    "gated_delta_rule",
+    "get",
+    "gla",
+    "gru",
+    "hgrn",
+    "iir",
+    "kalman",
+    "kda",
+    "linear_attention",
+    "lru",
+    "lstm",
+    "mamba1",
+    "mamba2",
+    "mamba2_grouped",
+    "min_gru",
+    "mlstm",
+    "names",
+    "retention",
+    "rg_lru",
+    "rls",
+    "rwkv4",
+    "rwkv6",
+    "rwkv7",
+    "s4d",
+    "sliding_window_attention",
+    "ssm_scan",
+]

@@ -1,0 +1,176 @@
+"""Filters and estimators."""
+
+from __future__ import annotations
+
+from recir.cells._cell import Cell, Size, cell
+from recir.cells._draws import (
+    fan_in,
+    log_uniform,
+    low_pass_polynomials,
+    low_pass_sections,
+    normal,
+    orthogonal,
+    positive_definite,
+    uniform,
+)
+from recir.errors import LimitError, UsageError
+
+_MOST_SECTIONS = 256
+
+
+@cell
+def ema(*, channels: Size = 1024) -> Cell:
+    """Exponential moving average with one smoothing factor per channel."""
+    return Cell(
+        index={"c": channels},
+        inputs={"x[c]": normal()},
+        weights={"alpha[c]": ("alpha", log_uniform(0.01, 0.5))},
+        update=["m[c] = (1 - alpha[c]) * m[c] + alpha[c] * x[c]"],
+        readout="y[c] = m[c]",
+    )
+
+
+@cell
+def conv1d_causal(*, channels: Size = 1536, kernel: int = 4) -> Cell:
+    """Depthwise causal convolution, Mamba's short one. Binds torch Conv1d(groups=C) tensors."""
+    if kernel < 2:
+        raise UsageError("kernel of conv1d_causal must be 2 or more, or there is no state to keep")
+    return Cell(
+        index={"c": channels, "k": kernel, "r": kernel - 1},
+        inputs={"u[c]": normal()},
+        weights={"W[c,k]": ("weight", fan_in(1)), "Bias[c]": ("bias", normal(std=0.1))},
+        let=[f"xx[k,c] = where(k - {kernel - 1.5}, u[c], x[k,c])"],
+        update=["x[r,c] = xx[r + 1,c]"],
+        readout="y[c] = sum(k, W[c,k] * xx[k,c]) + Bias[c]",
+    )
+
+
+def _section(row: object, x: str, suffix: str, first: str, second: str) -> tuple[str, list[str]]:
+    """The output and the two delays of a biquad in transposed direct form II."""
+    output = f"o{suffix}[c]"
+    return f"{output} = K[{row},0] * {x} + {first}[c]", [
+        f"{first}[c] = K[{row},1] * {x} - K[{row},4] * {output} + {second}[c]",
+        f"{second}[c] = K[{row},2] * {x} - K[{row},5] * {output}",
+    ]
+
+
+@cell
+def biquad(*, channels: Size = 64) -> Cell:
+    """One biquad per channel. Each row of sos is SciPy's (b0, b1, b2, 1, a1, a2)."""
+    output, delays = _section("c", "x[c]", "", "z1", "z2")
+    return Cell(
+        index={"c": channels, "p": 6},
+        inputs={"x[c]": normal()},
+        weights={"K[c,p]": ("sos", low_pass_sections)},
+        let=[output],
+        update=delays,
+        readout="y[c] = o[c]",
+    )
+
+
+@cell
+def biquad_cascade(*, channels: Size = 2, sections: int = 4) -> Cell:
+    """A cascade of biquads, as scipy.signal.sosfilt; all channels share the sos array.
+
+    A let cannot read its own previous element, so the sections are written out one by one.
+    """
+    if sections > _MOST_SECTIONS:
+        raise LimitError(f"sections of biquad_cascade is above the limit of {_MOST_SECTIONS}")
+    chain = [
+        _section(n, f"o{n - 1}[c]" if n else "x[c]", str(n), f"za{n}", f"zb{n}")
+        for n in range(sections)
+    ]
+    return Cell(
+        index={"c": channels, "s": sections, "p": 6},
+        inputs={"x[c]": normal()},
+        weights={"K[s,p]": ("sos", low_pass_sections)},
+        let=[output for output, _ in chain],
+        update=[delay for _, delays in chain for delay in delays],
+        readout=f"y[c] = o{sections - 1}[c]",
+    )
+
+
+@cell
+def iir(*, channels: Size = 8, order: Size = 4) -> Cell:
+    """scipy.signal.lfilter on each channel; ba stacks b over a, with a[0] = 1.
+
+    The last delay reads past the state on purpose.
+    """
+    return Cell(
+        index={"c": channels, "r": order, "k": None if order is None else order + 1, "p": 2},
+        inputs={"x[c]": normal()},
+        weights={"K[p,k]": ("ba", low_pass_polynomials)},
+        let=["o[c] = z[0,c] + K[0,0] * x[c]"],
+        update=["z[r,c] = z[r + 1,c] + x[c] * K[0,r + 1] - o[c] * K[1,r + 1]"],
+        readout="y[c] = o[c]",
+        quiet=["z"] if order in (None, 1) else [],  # the only delay is also the last
+    )
+
+
+@cell
+def kalman(*, trackers: Size = 64, state_size: Size = 4) -> Cell:
+    """A bank of Kalman trackers with two measurements each.
+
+    The 2x2 inverse is written out, and the covariance update is in Joseph form.
+    """
+    return Cell(
+        index={"t": trackers, "i": state_size, "j": state_size, "l": state_size, "a": 2, "b": 2},
+        inputs={"z[t,a]": normal()},
+        weights={
+            "F[i,j]": ("F", orthogonal(0.98)),
+            "H[a,i]": ("H", normal()),
+            "Q[i,j]": ("Q", positive_definite(0.1)),
+            "R[a,b]": ("R", positive_definite(1.0)),
+            "x0[i]": ("x0", normal()),
+            "P0[i,j]": ("P0", positive_definite(1.0)),
+        },
+        init=["x[t,i] = x0[i]", "P[t,i,j] = P0[i,j]"],
+        let=[
+            "xp[t,i] = sum(j, F[i,j] * x[t,j])",
+            "FP[t,i,j] = sum(l, F[i,l] * P[t,l,j])",
+            "Pp[t,i,j] = sum(l, FP[t,i,l] * F[j,l]) + Q[i,j]",
+            "PH[t,i,a] = sum(j, Pp[t,i,j] * H[a,j])",
+            "S[t,a,b] = sum(i, H[a,i] * PH[t,i,b]) + R[a,b]",
+            "det[t] = S[t,0,0] * S[t,1,1] - S[t,0,1] * S[t,1,0]",
+            "Si[t,a,b] = where(abs(a - b), -S[t,a,b], where(a, S[t,0,0], S[t,1,1])) / det[t]",
+            "K[t,i,a] = sum(b, PH[t,i,b] * Si[t,b,a])",
+            "res[t,a] = z[t,a] - sum(i, H[a,i] * xp[t,i])",
+            "M[t,i,j] = where(abs(i - j), 0, 1) - sum(a, K[t,i,a] * H[a,j])",
+            "MP[t,i,j] = sum(l, M[t,i,l] * Pp[t,l,j])",
+        ],
+        update=[
+            "x[t,i] = xp[t,i] + sum(a, K[t,i,a] * res[t,a])",
+            "P[t,i,j] = sum(l, MP[t,i,l] * M[t,j,l])"
+            " + sum(a, sum(b, K[t,i,a] * R[a,b] * K[t,j,b]))",
+        ],
+        readout="y[t,i] = x[t,i]",
+    )
+
+
+@cell
+def rls(*, taps: Size = 32) -> Cell:
+    """Recursive least squares with forgetting; the output is the error before the update.
+
+    P is updated with Px[i] * Px[j], which keeps it symmetric to the bit.
+    """
+    # The filter's memory, 1 / (1 - lambda), has to outlast its taps.
+    stretch = max(1, (taps or 0) / 32)
+    return Cell(
+        index={"i": taps, "j": taps, "o": 1},
+        inputs={"x[i]": normal(), "d[o]": normal()},
+        weights={
+            "lam[o]": ("lambda", uniform(1 - 0.02 / stretch, 1 - 0.001 / stretch)),
+            "eps[o]": ("eps", uniform(0.5, 1)),
+        },
+        init=["P[i,j] = where(abs(i - j), 0, 1 / eps[0])"],
+        let=[
+            "Px[i] = sum(j, P[i,j] * x[j])",
+            "den[o] = lam[0] + sum(i, x[i] * Px[i])",
+            "err[o] = d[0] - sum(i, w[i] * x[i])",
+        ],
+        update=[
+            "w[i] = w[i] + Px[i] / den[0] * err[0]",
+            "P[i,j] = (P[i,j] - Px[i] * Px[j] / den[0]) / lam[0]",
+        ],
+        readout="y[o] = err[0]",
+    )
