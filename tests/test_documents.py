@@ -124,6 +124,8 @@ def test_a_document_replaces_the_one_in_a_gguf(tmp_path):
 def test_weights_may_come_as_late_as_bind():
     document = load(model())
     assert document.bind("mix", 2, weights=tensors()).weights["blk.2.a"][0] == 3
+    prefixed = {f"m.{name}": array for name, array in tensors().items()}
+    assert document.bind("mix", 1, prefixed, prefix="m.").weights["blk.1.a"][0] == 2
     assert document.bind("total").init().to_dict()["h"].tolist() == [1] * 4
     with pytest.raises(recir.UsageError, match="pass weights="):
         document.bind("mix")

@@ -1,10 +1,13 @@
+import importlib.util
 import os
 import pickle
+import re
 import stat
 import struct
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import gguf
 import ml_dtypes
@@ -287,3 +290,13 @@ def test_a_write_respects_modes_symlinks_and_pipes(tmp_path):
         assert reader.read() == real.read_bytes() == b"new"
     assert link.is_symlink()
     assert stat.S_IMODE(real.stat().st_mode) == 0o640
+
+
+def test_the_silero_example_matches_torch():
+    if not all(map(importlib.util.find_spec, ["silero_vad", "torch"])):
+        pytest.skip("needs silero-vad and torch")
+    command = [sys.executable, "-m", "benchmarks.silero_lstm"]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    assert "{'i': 128, 'j': 128, 'm': 128}" in output
+    assert float(re.search(r"tokens: (\S+)", output)[1]) <= 1e-5
+    assert len(re.findall(r"step on .* us", output)) == 2

@@ -45,7 +45,15 @@ class Document(Mapping[str, Recurrence]):
         """Whether it was loaded with tensors, so that `bind` needs none."""
         return self._tensors is not None
 
-    def bind(self, slot: str, application: int = 0, weights: Any = None) -> Layer:
+    def bind(
+        self,
+        slot: str,
+        application: int = 0,
+        weights: Any = None,
+        *,
+        prefix: str = "",
+        rename: Any = None,
+    ) -> Layer:
         """The layer of one application. `weights` takes the place of the document's own tensors."""
         recurrence = self[slot]
         application = whole_number(application, "application", 0)
@@ -60,7 +68,8 @@ class Document(Mapping[str, Recurrence]):
                 f"slot {slot!r} needs weights, and a JSON document holds none; "
                 "pass weights= to `recir.load` or to `bind`"
             )
-        return recurrence.bind(tensors, self._outline.tensor_number(self._nodes[slot], application))
+        number = self._outline.tensor_number(self._nodes[slot], application)
+        return recurrence.bind(tensors, number, prefix=prefix, rename=rename)
 
     def __getitem__(self, slot: str) -> Recurrence:
         if not isinstance(slot, str) or slot not in self._recurrences:
