@@ -265,6 +265,15 @@ def test_an_npy_file_holds_one_tensor_named_after_it(tmp_path):
     assert os.listdir(tmp_path) == ["x.npy"]
 
 
+def test_names_that_cannot_be_written(tmp_path):
+    for name in ("__metadata__", "\ud800"):
+        with pytest.raises(recir.UsageError, match="cannot hold"):
+            write_tensors(tmp_path / "out.safetensors", {name: W})
+    with pytest.raises(recir.UsageError, match="no file name"):
+        write_tensors(f"{tmp_path}/folder.npz/", TENSORS)
+    assert os.listdir(tmp_path) == []
+
+
 def test_an_interrupted_write_leaves_the_old_file_alone(tmp_path):
     (tmp_path / "f").write_bytes(b"old")
     with pytest.raises(KeyboardInterrupt), atomic_file(tmp_path / "f") as file:

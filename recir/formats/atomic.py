@@ -23,6 +23,8 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise UsageError(f"expected the path of a file to write, got {path!r:.60}")
+    if not os.path.basename(path):
+        raise UsageError(f"cannot write {os.fspath(path)!r}: the path has no file name")
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             with open(path, "wb") as file:

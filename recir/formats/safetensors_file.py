@@ -68,7 +68,8 @@ def write_safetensors(
 ) -> None:
     from safetensors.numpy import save
 
-    if "__metadata__" in arrays:
-        raise UsageError("safetensors reserves the name '__metadata__'; write an .npz instead")
+    for name in arrays:
+        if name == "__metadata__" or name.encode(errors="replace").decode() != name:
+            raise UsageError(f"a safetensors file cannot hold an array called {name!r}")
     # The library copies raw memory without looking at strides.
     file.write(save({name: np.asarray(a, order="C") for name, a in arrays.items()}, metadata))
