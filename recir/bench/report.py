@@ -1,0 +1,84 @@
+"""Measurements as JSON and CSV, and their change from an earlier report."""
+
+from __future__ import annotations
+
+import csv
+import dataclasses
+import io
+import json
+import os
+import platform
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from recir._version import __version__
+from recir.bench.measurement import Measurement
+from recir.errors import UsageError
+from recir.frontend import read_json
+
+_FORMAT, _VERSION = "recir-bench", 1
+_CHANGES = {"step_change": "step_median_us", "prefill_change": "prefill_us_per_token"}
+
+
+def as_json(measurements: Sequence[Measurement]) -> str:
+    report = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "machine": {
+            "recir": __version__,
+            "numba": metadata.version("numba"),
+            "python": platform.python_version(),
+            "platform": platform.platform(),
+            "cpus": os.cpu_count(),
+        },
+        "results": [dataclasses.asdict(measurement) for measurement in measurements],
+    }
+    return json.dumps(report, indent=2) + "\n"
+
+
+def as_csv(measurements: Sequence[Measurement]) -> str:
+    """One row a measurement, with a `size_NAME` column for each size, and no profile."""
+    rows = []
+    for measurement in measurements:
+        fields = dataclasses.asdict(measurement) | {"hazards": " ".join(measurement.hazards)}
+        row = {"name": measurement.name} | {f"size_{k}": v for k, v in measurement.sizes.items()}
+        rows.append(
+            row | {k: v for k, v in fields.items() if k not in ("sizes", "index", "profile")}
+        )
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list({k: None for row in rows for k in row}), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def read_results(path: str) -> list[dict[str, Any]]:
+    report = read_json(Path(path))
+    if not isinstance(report, dict) or report.get("format") != _FORMAT:
+        raise UsageError(f"{path} is not a report of `recir bench --json`")
+    if report.get("version") != _VERSION:
+        raise UsageError(
+            f"{path} has format version {report.get('version')!r}; this recir reads {_VERSION}"
+        )
+    results = report.get("results")
+    if not isinstance(results, list) or not all(map(_has_times, results)):
+        raise UsageError(f"{path} is damaged: each of its results needs positive times")
+    return results
+
+
+def compare(measurement: Measurement, earlier: Sequence[dict[str, Any]]) -> bool:
+    """Fills in the change from the result with the same name, sizes and batch, if there is one."""
+    for old in earlier:
+        if all(old.get(key) == getattr(measurement, key) for key in ("name", "index", "batch")):
+            for change, time in _CHANGES.items():
+                setattr(measurement, change, getattr(measurement, time) / old[time] - 1)
+            return True
+    return False
+
+
+def _has_times(result: Any) -> bool:
+    return isinstance(result, dict) and all(
+        type(result.get(key)) in (int, float) and result[key] > 0 for key in _CHANGES.values()
+    )

@@ -1,0 +1,99 @@
+"""The clocks. Each function warms its kernel up first, and returns seconds."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+
+from recir.api.layer import Layer
+from recir.api.recurrence import Recurrence
+from recir.bench.workload import Workload
+from recir.formats.tensors import fill
+
+_LEAST_SAMPLES = 3
+_STEPS_IN_A_PASS = 512
+
+
+def step_samples(workload: Workload, seconds: float, threads: int = 1) -> np.ndarray:
+    """The time of each call of `step` with `out=`, in passes that begin at the initial state."""
+    layer, state = workload.layer, workload.new_state()
+    tokens = [workload.token(n) for n in range(min(workload.tokens, _STEPS_IN_A_PASS))]
+    out = layer.step(state, *tokens[0], threads=threads)
+    step, clock = layer.step, time.perf_counter
+    samples: list[float] = []
+    deadline = clock() + seconds
+    while True:
+        layer.reset(state)
+        for token in tokens:
+            start = clock()
+            step(state, *token, out=out, threads=threads)
+            stop = clock()
+            samples.append(stop - start)
+            if stop >= deadline and len(samples) >= _LEAST_SAMPLES:
+                return np.array(samples)
+
+
+def prefill_time(workload: Workload, seconds: float, threads: int = 1) -> float:
+    """The median time of a `run` over all of the tokens."""
+    layer, state, out = workload.layer, workload.new_state(), workload.new_rows()
+    layer.run(state, *workload.between(0, 2).inputs, threads=threads)
+    return _median_time(
+        lambda: layer.run(state, *workload.inputs, out=out, threads=threads),
+        seconds,
+        before=lambda: layer.reset(state),
+    )
+
+
+def gradient_time(workload: Workload, seconds: float, threads: int = 1) -> float:
+    """The median time of the forward and the backward pass over all of the tokens."""
+
+    def forward_and_backward(part: Workload, dy: np.ndarray) -> None:
+        part.layer.vjp(None, *part.inputs, threads=threads)[2](dy)
+
+    start, dy = workload.between(0, 2), workload.new_rows() + 1
+    forward_and_backward(start, dy[..., :2, :])
+    return _median_time(lambda: forward_and_backward(workload, dy), seconds)
+
+
+def compile_time(make: Callable[[], Recurrence], backend: str) -> tuple[float, str]:
+    """From a node to the end of its first step, and where the machine code came from.
+
+    Call it before anything else runs the node, since a process keeps its kernels.
+    """
+    before = _kernel_counts(backend)  # also keeps the import of numba off the clock
+    start = time.perf_counter()
+    rec = make()
+    weights = {fill(w.tensor, 0): np.zeros(w.shape, np.float32) for w in rec.weights}
+    layer = Layer(rec, weights, 0)
+    layer.step(layer.init(), *(np.zeros(width, np.float32) for width in rec.input_widths))
+    elapsed, new = time.perf_counter() - start, _kernel_counts(backend) - before
+    if rec.backend != "numba":
+        return elapsed, "interpreted"
+    if new["compiled"]:
+        return elapsed, "partly cached" if new["loaded"] else "cold"
+    return elapsed, "cached"
+
+
+def _kernel_counts(backend: str) -> Counter[str]:
+    if backend != "numba":
+        return Counter()
+    from recir.runtime import jit
+
+    return jit.counts.copy()
+
+
+def _median_time(
+    work: Callable[[], object], seconds: float, before: Callable[[], object] = lambda: None
+) -> float:
+    samples: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while not samples or time.perf_counter() < deadline:
+        before()
+        start = time.perf_counter()
+        work()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples)

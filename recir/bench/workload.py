@@ -1,0 +1,170 @@
+"""A layer with inputs to run it on, given or generated."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from recir.api import arguments
+from recir.api.entry import compile
+from recir.api.layer import Layer
+from recir.api.recurrence import Recurrence
+from recir.api.state import State
+from recir.errors import LimitError
+from recir.formats.arrays import FLOAT32, as_float32
+from recir.formats.tensors import fill
+from recir.ir import Node
+
+MAX_GENERATED_ELEMENTS = 2**30
+_USUAL_TOKENS, _USUAL_ELEMENTS = 512, 2**25
+_TOKENS_BETWEEN_LOOKS = 8
+_RANGES = ((-1.0, 1.0), (0.1, 0.9), (-0.9, -0.1))
+
+
+@dataclass(frozen=True)
+class Workload:
+    layer: Layer
+    inputs: Sequence[np.ndarray]  # [T, w] each, or [B, T, w]
+
+    @classmethod
+    def of(cls, layer: Layer, inputs: Sequence[Any]) -> Workload:
+        """Checks the inputs, and tells a batch from one stream by their shapes."""
+        node = layer.recurrence._ir
+        arrays = [as_float32(value, f"input {n}") for n, value in enumerate(inputs)]
+        arrays = [array[:, None] if array.ndim == 1 else array for array in arrays]
+        batch = _batch_of(node, arrays)
+        rows = arguments.input_rows(node, arrays, FLOAT32, batch, timed=True)
+        return cls(layer, [streams[0] if batch is None else streams for streams in rows])
+
+    @property
+    def batch(self) -> int | None:
+        return len(self.inputs[0]) if self.inputs[0].ndim == 3 else None
+
+    @property
+    def tokens(self) -> int:
+        return self.inputs[0].shape[-2]
+
+    def new_state(self) -> State:
+        return self.layer.init(batch=self.batch)
+
+    def new_rows(self) -> np.ndarray:
+        shape = (*self.inputs[0].shape[:-1], self.layer.recurrence.out_width)
+        return np.zeros(shape, FLOAT32)
+
+    def token(self, number: int) -> list[np.ndarray]:
+        return [np.ascontiguousarray(rows[..., number, :]) for rows in self.inputs]
+
+    def between(self, start: int, stop: int) -> Workload:
+        return Workload(self.layer, [rows[..., start:stop, :] for rows in self.inputs])
+
+    def recompiled(self, **options: Any) -> Workload:
+        """The same data on the same node, compiled with `options`."""
+        layer = self.layer
+        rec = compile(layer.recurrence.node, **options)
+        return Workload(Layer(rec, dict(layer.weights), layer.application), self.inputs)
+
+    def hazards(self) -> Iterator[str]:
+        """NaN, infinity or subnormals, whenever the state holds them. They distort timings."""
+        state = self.new_state()
+        # A running maximum may start at minus infinity, which is not the data's doing.
+        started_finite = {name: np.isfinite(start) for name, start in state.to_dict().items()}
+        for number in range(self.tokens):
+            self.layer.step(state, *self.token(number))
+            if number % _TOKENS_BETWEEN_LOOKS and number != self.tokens - 1:
+                continue
+            for name, values in state.to_dict().items():
+                magnitude = values.view(np.uint32) & 0x7FFFFFFF
+                found = {
+                    "NaN": np.isnan(values),
+                    "infinity": np.isinf(values) & started_finite[name],
+                    "subnormals": (magnitude > 0) & (magnitude < 0x800000),
+                }
+                yield from (hazard for hazard, where in found.items() if where.any())
+
+
+def token_count(rec: Recurrence, tokens: int | None, batch: int | None) -> int:
+    """How many tokens to generate: `tokens` if that many may be, or else as many as is usual."""
+    per_token = (batch or 1) * (sum(rec.input_widths) + rec.out_width)
+    count = max(1, min(_USUAL_TOKENS, _USUAL_ELEMENTS // per_token)) if tokens is None else tokens
+    if count * per_token > MAX_GENERATED_ELEMENTS:
+        raise LimitError(
+            f"{count} tokens of {per_token} values are too many to generate; "
+            f"the limit is {MAX_GENERATED_ELEMENTS} values"
+        )
+    return count
+
+
+def generated(
+    rec: Recurrence,
+    layer: Layer | None = None,
+    inputs: Sequence[Any] | None = None,
+    *,
+    tokens: int | None = None,
+    batch: int | None = None,
+    seed: int = 0,
+) -> Workload:
+    """Draws the weights, the inputs or both, whichever are not given.
+
+    A node does not say which values keep it stable, so a few ranges are tried in turn.
+    """
+    count = token_count(rec, tokens, batch)
+    leading = (count,) if batch is None else (batch, count)
+    random = np.random.default_rng(seed)
+    first = None
+    for input_range, weight_range in itertools.product(
+        _RANGES if inputs is None else _RANGES[:1],
+        _RANGES if layer is None and rec.weights else _RANGES[:1],
+    ):
+        workload = Workload.of(
+            layer or Layer(rec, _drawn_weights(rec, weight_range, random), 0),
+            _drawn_inputs(rec, leading, input_range, random) if inputs is None else inputs,
+        )
+        if not any(workload.between(0, _USUAL_TOKENS).hazards()):
+            return workload
+        first = first or workload
+    assert first is not None
+    return first
+
+
+def _drawn_weights(
+    rec: Recurrence, bounds: tuple[float, float], random: np.random.Generator
+) -> dict[str, np.ndarray]:
+    weights = {}
+    for weight in rec.weights:
+        fan_in = weight.shape[-1] if len(weight.shape) > 1 else 1
+        weights[fill(weight.tensor, 0)] = _drawn(weight.shape, bounds, random) / math.sqrt(fan_in)
+    return weights
+
+
+def _drawn_inputs(
+    rec: Recurrence,
+    leading: tuple[int, ...],
+    bounds: tuple[float, float],
+    random: np.random.Generator,
+) -> list[np.ndarray]:
+    values = {}
+    for tensor in rec.inputs:
+        norm = math.sqrt(tensor.shape[-1]) if len(tensor.shape) > 1 else 1
+        values[tensor.value, tensor.numel] = _drawn((*leading, tensor.numel), bounds, random) / norm
+    return [values[tensor.value, tensor.numel] for tensor in rec.inputs]
+
+
+def _drawn(
+    shape: tuple[int, ...], bounds: tuple[float, float], random: np.random.Generator
+) -> np.ndarray:
+    low, high = bounds
+    return random.random(shape, np.float32) * (high - low) + low
+
+
+def _batch_of(node: Node, arrays: Sequence[np.ndarray]) -> int | None:
+    pairs = list(zip(node.inputs, arrays, strict=False))
+    if any(array.shape[1:] not in ((t.numel,), t.shape) for t, array in pairs):
+        for tensor, array in pairs:
+            if array.shape[2:] in ((tensor.numel,), tensor.shape):
+                return len(array)
+    return None

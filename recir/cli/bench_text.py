@@ -1,0 +1,101 @@
+"""Measurements for a person to read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from recir.bench.measurement import Measurement
+from recir.cli.output import counted, figure, print_table, settings
+
+_COMPILE_REMARKS = {
+    "cold": "cold, from the node to its first step",
+    "partly cached": "partly from the cache; --no-cache times a cold compile",
+    "cached": "from the cache; --no-cache times a cold compile",
+    "interpreted": "the reference backend compiles nothing",
+}
+
+
+def _percent(change: float) -> str:
+    return f"{change:+.1%}"
+
+
+def _times(ratio: float) -> str:
+    return f"{figure(ratio)}x"
+
+
+_COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
+    ("step_median_us", "step us", figure),
+    ("step_change", "change", _percent),
+    ("step_p99_us", "p99 us", figure),
+    ("prefill_us_per_token", "prefill us", figure),
+    ("prefill_change", "change", _percent),
+    ("grad_us_per_token", "grad us", figure),
+    ("reference_ratio", "vs reference", _times),
+    ("compile_s", "compile s", figure),
+    ("compile_from", "", str),
+]
+
+
+def title(found: Measurement) -> str:
+    return f"{found.name} {settings(found.sizes)}".rstrip()
+
+
+def print_each(measurements: Sequence[Measurement]) -> None:
+    for number, found in enumerate(measurements):
+        if number:
+            print()
+        print(f"{title(found)}\n{_conditions(found)}")
+        for label, text in _lines(found):
+            print(f"  {label:<10} {text}")
+        _print_profile(found, "where a step's time goes")
+
+
+def print_sweep(measurements: Sequence[Measurement], swept: Sequence[str]) -> None:
+    first = measurements[0]
+    fixed = {name: size for name, size in first.sizes.items() if name not in swept}
+    print(f"{first.name} {settings(fixed)}".rstrip())
+    print(f"{_conditions(first)}; times are for one token")
+    columns = [c for c in _COLUMNS if any(getattr(m, c[0]) is not None for m in measurements)]
+    rows = [
+        [str(found.sizes[name]) for name in swept]
+        + ["" if (v := getattr(found, key)) is None else spell(v) for key, _, spell in columns]
+        for found in measurements
+    ]
+    headers = [*swept, *(header for _, header, _ in columns)]
+    print_table(headers, rows, words=[len(headers) - 1])
+    for found in measurements:
+        _print_profile(found, title(found))
+
+
+def _conditions(found: Measurement) -> str:
+    parts = [f"{found.backend} backend", found.data, counted(found.tokens, "token")]
+    parts += [] if found.batch is None else [f"{counted(found.batch, 'stream')} at once"]
+    return ", ".join([*parts, counted(found.threads, "thread")])
+
+
+def _lines(found: Measurement) -> list[tuple[str, str]]:
+    def since(change: float | None) -> str:
+        return "" if change is None else f", {_percent(change)} from the earlier run"
+
+    step = f"{figure(found.step_median_us)} us median, {figure(found.step_p99_us)} us p99"
+    prefill = f"{figure(found.prefill_us_per_token)} us a token"
+    lines = [
+        ("compile", f"{figure(found.compile_s)} s ({_COMPILE_REMARKS[found.compile_from]})"),
+        ("step", step + since(found.step_change)),
+        ("prefill", prefill + since(found.prefill_change)),
+    ]
+    if found.grad_us_per_token is not None and found.grad_ratio is not None:
+        both = f"{figure(found.grad_us_per_token)} us a token forward and backward"
+        lines.append(("gradient", f"{both}, {_times(found.grad_ratio)} the prefill"))
+    if found.reference_step_us is not None and found.reference_ratio is not None:
+        slow = f"{figure(found.reference_step_us)} us a step"
+        lines.append(("reference", f"{slow}, {_times(found.reference_ratio)} as long"))
+    return lines
+
+
+def _print_profile(found: Measurement, heading: str) -> None:
+    if found.profile is not None:
+        print(f"\n{heading}")
+        for part in found.profile:
+            print(f"  {part['share']:>6.1%}  {part['part']}")

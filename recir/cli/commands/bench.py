@@ -1,0 +1,130 @@
+"""Time the compiler, the step and the prefill of a node, at one size or over a grid."""
+
+from __future__ import annotations
+
+import itertools
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from recir.bench import report, timing
+from recir.bench.chart import Chart
+from recir.bench.measurement import Measurement, Plan, measure
+from recir.bench.progress import progress_bar
+from recir.cli import bench_text, options, output
+from recir.cli.sources import open_source
+from recir.cli.targets import Target, targets
+from recir.errors import LimitError, UsageError
+from recir.formats.atomic import atomic_file
+
+_MAX_POINTS = 1000
+_WRITERS = {".json": report.as_json, ".csv": report.as_csv}
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_node(parser)
+    options.add_data(parser)
+    add = parser.add_argument_group("what to measure").add_argument
+    add(
+        "--sweep",
+        action="append",
+        type=options.pair(options.comma_separated(options.integer(1))),
+        default=[],
+        metavar="NAME=N,N,...",
+        help="a size to vary; several make a grid",
+    )
+    add("--grad", action="store_true", help="time the forward plus the backward pass too")
+    add("--profile", action="store_true", help="show where a step's time goes")
+    add("--no-reference", action="store_true", help="leave out the ratio to the reference backend")
+    add(
+        "--seconds",
+        type=options.seconds,
+        default=0.5,
+        metavar="S",
+        help="how long to measure each figure (default: 0.5)",
+    )
+    outputs = parser.add_argument_group("outputs")
+    formats = outputs.add_mutually_exclusive_group()
+    options.add_json(formats)
+    formats.add_argument("--csv", action="store_true", help="print CSV")
+    outputs.add_argument("-o", "--out", metavar="FILE", help="write a .json or .csv file too")
+    outputs.add_argument("--plot", metavar="FILE", help="chart a sweep, as .png, .svg or .pdf")
+    outputs.add_argument("--compare", metavar="OLD.json", help="show the change from that run")
+    options.add_compiler(parser)
+
+
+def run(args: Namespace) -> int:
+    swept = [name for name, _ in args.sweep]
+    _check(args, swept)
+    chart = None if args.plot is None else Chart(args.plot)
+    earlier = None if args.compare is None else report.read_results(args.compare)
+    source = open_source(args.node)
+    chosen = [target for sizes in _grid(args) for target in targets(source, sizes, args)]
+
+    measurements: list[Measurement] = []
+    with progress_bar("measuring", len(chosen), None if len(chosen) > 1 else False) as advance:
+        for target in chosen:
+            measurements.append(_measure(target, args))
+            advance(len(measurements))
+    for found in measurements:
+        title = bench_text.title(found)
+        if found.hazards:
+            output.note(
+                f"warning: {title}: on the {found.data} the state reaches "
+                f"{' and '.join(found.hazards)}, so these times may not be typical"
+            )
+        if earlier is not None and not report.compare(found, earlier):
+            output.note(f"warning: {args.compare} has no result for {title} to compare with")
+
+    if args.out is not None:
+        with atomic_file(args.out) as file:
+            text = _WRITERS[Path(args.out).suffix.lower()](measurements)
+            file.write(text.encode(errors="backslashreplace"))
+    if chart is not None:
+        chart.save(measurements, swept)
+    if args.json or args.csv:
+        print(_WRITERS[".json" if args.json else ".csv"](measurements), end="")
+    elif swept:
+        bench_text.print_sweep(measurements, swept)
+    else:
+        bench_text.print_each(measurements)
+    return 0
+
+
+def _check(args: Namespace, swept: list[str]) -> None:
+    for name in swept:
+        if swept.count(name) > 1 or name in dict(args.set):
+            raise UsageError(f"{name} is given twice, in --sweep or --set")
+    if args.plot is not None and not swept:
+        raise UsageError("--plot charts a sweep, such as --sweep heads=8,16,32")
+    if args.out is not None and Path(args.out).suffix.lower() not in _WRITERS:
+        raise UsageError(f"cannot write {args.out}: its name must end in .json or .csv")
+    output.check_destinations(args.out, args.plot)
+
+
+def _grid(args: Namespace) -> list[dict[str, int]]:
+    axes = [[(name, value) for value in dict.fromkeys(values)] for name, values in args.sweep]
+    points = list(itertools.islice(itertools.product(*axes), _MAX_POINTS + 1))
+    if len(points) > _MAX_POINTS:
+        raise LimitError(f"a sweep is limited to {_MAX_POINTS} points")
+    return [dict([*args.set, *point]) for point in points]
+
+
+def _measure(target: Target, args: Namespace) -> Measurement:
+    compiled = timing.compile_time(target.compile, args.backend)
+    rec = target.compile()
+    if args.profile and rec.backend != "numba":
+        raise UsageError("--profile needs the numba backend")
+    workload = target.workload(rec, args)
+    if not workload.inputs[0].size:
+        raise UsageError("a benchmark needs at least one token")
+    plan = Plan(
+        seconds=args.seconds,
+        threads=args.threads,
+        reference=not args.no_reference,
+        grad=args.grad,
+        profile=args.profile,
+    )
+    data = target.data_origin(rec)
+    return measure(
+        workload, plan, name=target.name, sizes=target.sizes, data=data, compiled=compiled
+    )

@@ -1,0 +1,30 @@
+"""Print the generated numba source."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+
+from recir.cli import options
+from recir.cli.targets import one_target
+from recir.formats.atomic import atomic_file
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_node(parser)
+    parser.add_argument(
+        "--kernel",
+        metavar="NAME",
+        help="init, prepare, step, run, batch, buffers or backward (default: init, step and run)",
+    )
+    parser.add_argument("-o", "--out", metavar="FILE", help="write to a file instead")
+    options.add_compiler(parser, backend=False)
+
+
+def run(args: Namespace) -> int:
+    source = one_target(args).compile().source(args.kernel).rstrip("\n")
+    if args.out is None:
+        print(source)
+    else:
+        with atomic_file(args.out) as file:
+            file.write(f"{source}\n".encode())
+    return 0

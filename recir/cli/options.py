@@ -1,0 +1,125 @@
+"""The options that several commands share."""
+
+from __future__ import annotations
+
+import math
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from typing import Any
+
+from recir.api.options import BACKENDS
+from recir.schedule import Schedule
+
+NODE_HELP = "a node's JSON file, a cell's name, a document (.ir.json or GGUF), or - for stdin"
+
+
+def add_node(parser: ArgumentParser) -> None:
+    parser.add_argument("node", metavar="NODE", help=NODE_HELP)
+    add_sizes(parser)
+    add_weights(parser)
+    parser.add_argument("--slot", help="the recurrence of a document, by its slot's name")
+
+
+def add_sizes(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--set",
+        action="extend",
+        type=comma_separated(pair(integer(1))),
+        default=[],
+        metavar="NAME=N",
+        help="a size of a cell, or an open index of a node; may be repeated",
+    )
+
+
+def add_weights(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("weights").add_argument
+    add("-w", "--weights", metavar="FILE", help="a .safetensors, .npz or .gguf file")
+    add("--prefix", default="", help="what precedes the node's tensor names in that file")
+    add(
+        "--rename",
+        action="append",
+        type=pair(str),
+        default=[],
+        metavar="NAME=STORED",
+        help="the stored name of one of the node's tensors; may be repeated",
+    )
+    add(
+        "--application",
+        type=integer(0),
+        default=0,
+        metavar="N",
+        help="the layer's number, which fills {i} in tensor names (default: 0)",
+    )
+
+
+def add_data(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("inputs").add_argument
+    add(
+        "-i",
+        "--inputs",
+        action="append",
+        default=[],
+        metavar="[NAME=]FILE",
+        help="[T, w] or [B, T, w] arrays by the names in `in`, from a .safetensors, .npz or .npy "
+        "file; may be repeated",
+    )
+    add("--tokens", type=integer(0), metavar="T", help="how many tokens to generate, or to take")
+    add("--batch", type=integer(1), metavar="B", help="how many streams to run at once")
+    add("--seed", type=integer(0), default=0, metavar="N", help="for generated data (default: 0)")
+    add("--threads", type=integer(1), default=1, metavar="N", help="default: 1")
+
+
+def add_compiler(parser: ArgumentParser, *, backend: bool = True, tailored: bool = True) -> None:
+    """`tailored` adds the options that suit one node and not a suite of them."""
+    add = parser.add_argument_group("compiler").add_argument
+    parser.set_defaults(backend=BACKENDS[0], schedule=None, flush_subnormals=False, no_cache=False)
+    if backend:
+        add("--backend", choices=BACKENDS, help="default: numba")
+        add("--no-cache", action="store_true", help="neither read nor write compiled kernels")
+    if tailored:
+        add("--schedule", metavar="FILE", help="a schedule, as `recir tune` writes it")
+        add("--flush-subnormals", action="store_true", help="treat subnormals as zero; not exact")
+
+
+def add_json(parser: Any) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def compile_options(args: Namespace) -> dict[str, Any]:
+    return {
+        "backend": args.backend,
+        "schedule": None if args.schedule is None else Schedule.load(args.schedule),
+        "cache": not args.no_cache,
+        "flush_subnormals": args.flush_subnormals,
+    }
+
+
+def integer(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        digits = text.strip()
+        if not digits.isdecimal() or len(digits) > 18 or int(digits) < least:
+            raise ArgumentTypeError(f"expected an integer of at least {least}, not {text!r}")
+        return int(digits)
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    value = float(text)
+    if not 0 <= value < math.inf:
+        raise ArgumentTypeError(f"expected a number of seconds, not {text!r}")
+    return value
+
+
+def comma_separated(item: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: [item(part.strip()) for part in text.split(",")]
+
+
+def pair(value: Callable[[str], Any]) -> Callable[[str], tuple[str, Any]]:
+    def parse(text: str) -> tuple[str, Any]:
+        name, equals, rest = text.partition("=")
+        if not name or not equals:
+            raise ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
+        return name.strip(), value(rest)
+
+    return parse

@@ -1,0 +1,83 @@
+"""Sizes from `--set`, and from the shapes in the given files."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from recir import cells, frontend
+from recir.cli.files import Files
+from recir.cli.sources import Source
+from recir.errors import RecirError, SpecError, UsageError
+from recir.formats.source import Shape
+from recir.ir import Node, Tensor
+
+
+def sized(
+    source: Source, given: Mapping[str, int], files: Files
+) -> tuple[dict[str, Any], dict[str, int]]:
+    """The node of a cell or of a file, and the values of all that `--set` could set in it."""
+    if source.is_cell:
+        sizes = cells.default_sizes(source.name) | _cell_sizes(source.name, given, files)
+        return cells.get(source.name, **sizes), sizes
+    node, sizes = frontend.fill_sizes(source.content, given), dict(given)
+    index = node.get("index")
+    if isinstance(index, dict) and None in index.values() and (shapes := files.shapes(node)):
+        sizes |= frontend.infer_sizes(node, shapes)
+    return frontend.fill_sizes(node, sizes), sizes
+
+
+def _cell_sizes(cell: str, given: Mapping[str, int], files: Files) -> dict[str, int]:
+    """Infers each size that is not given and that shows in a shape; the rest keep their default."""
+    node = cells.get(cell, **given)
+    shapes = files.shapes(node)
+    if not shapes:
+        return dict(given)
+    checked = frontend.build(node)
+    tensors = _declarations(checked, shapes)
+    visible = {index.name for tensor, _ in tensors for index in tensor.indices}
+    owners = {
+        index: size
+        for size in cells.default_sizes(cell)
+        if size not in given
+        for index in _indices_of(cell, size)
+        if index in visible
+    }
+    try:
+        solved = frontend.infer_sizes(
+            node | {"index": node["index"] | dict.fromkeys(owners)}, shapes
+        )
+    except SpecError as error:
+        if all(_fits(tensor, shape, tensor in checked.inputs) for tensor, shape in tensors):
+            return dict(given)
+        if error.rule != 31:
+            raise
+        names = ", ".join(dict.fromkeys(owners.values()))
+        raise UsageError(
+            f"the files do not fit the default sizes of {cell}, and their shapes do not tell all "
+            f"of {names}; give one or more with --set"
+        ) from None
+    return {size: solved[index] for index, size in owners.items()} | dict(given)
+
+
+def _indices_of(cell: str, size: str) -> list[str]:
+    """The indices that equal one of a cell's sizes, found by changing it."""
+    default = cells.default_sizes(cell)[size]
+    usual = cells.get(cell)["index"]
+    try:
+        doubled = cells.get(cell, **{size: 2 * default})["index"]
+    except RecirError:
+        return []
+    return [name for name, n in usual.items() if (n, doubled.get(name)) == (default, 2 * default)]
+
+
+def _declarations(node: Node, shapes: Mapping[str, Shape]) -> list[tuple[Tensor, Shape]]:
+    named = [*((t.value, t) for t in node.inputs), *((t.tensor, t) for t in node.weights)]
+    return [(tensor, shapes[name]) for name, tensor in named if name in shapes]
+
+
+def _fits(tensor: Tensor, shape: Shape, is_input: bool) -> bool:
+    if is_input:
+        return shape[-1:] == (tensor.numel,) or shape[-len(tensor.shape) :] == tensor.shape
+    return math.prod(shape) == tensor.numel

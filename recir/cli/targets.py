@@ -1,0 +1,134 @@
+"""The recurrence that a command works on, with its weights and inputs."""
+
+from __future__ import annotations
+
+import warnings
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from recir import cells, documents, frontend
+from recir.api.entry import compile
+from recir.api.layer import Layer
+from recir.api.recurrence import Recurrence
+from recir.bench.workload import Workload, generated, token_count
+from recir.cli import options
+from recir.cli.files import Files
+from recir.cli.sizing import sized
+from recir.cli.sources import Source, open_source
+from recir.errors import RecirWarning, UsageError
+
+
+@dataclass(frozen=True)
+class Target:
+    source: Source
+    node: dict[str, Any]
+    sizes: dict[str, int]
+    files: Files
+    options: dict[str, Any]  # those of `recir.compile`
+    document: documents.Document | None = None
+
+    @property
+    def name(self) -> str:
+        suffix = "" if self.document is None else f":{self.node['state']}"
+        return self.source.name + suffix
+
+    def compile(self) -> Recurrence:
+        return compile(self.node, **self.options)
+
+    def missing(self, rec: Recurrence) -> list[str]:
+        """Which of the weights and the inputs no file gives."""
+        has_weights = self.files.weights is not None or not rec.weights
+        if self.document is not None:
+            has_weights |= self.document.has_weights
+        given = {"weights": has_weights, "inputs": self.files.has_inputs}
+        return [what for what, is_given in given.items() if not is_given]
+
+    def data_origin(self, rec: Recurrence) -> str:
+        missing = self.missing(rec)
+        if not missing:
+            return "given data"
+        drawn = "example" if self.source.is_cell else "generated"
+        return f"{drawn} {'data' if len(missing) == 2 or not rec.weights else missing[0]}"
+
+    def workload(self, rec: Recurrence, args: Namespace) -> Workload:
+        """What the files give, and generated data for the rest."""
+        missing = self.missing(rec)
+        layer = None if "weights" in missing else self._bind(rec)
+        values = [tensor.value for tensor in rec.inputs]
+        inputs = None if "inputs" in missing else self.files.read_inputs(values)
+        if missing and self.source.is_cell:
+            count = 0 if inputs else token_count(rec, args.tokens, args.batch)
+            weights, drawn = cells.example_data(
+                self.source.name, count, args.seed, args.batch, **self.sizes
+            )
+            layer, inputs = layer or rec.bind(weights), inputs or drawn
+        if layer is None or inputs is None:
+            found = generated(
+                rec, layer, inputs, tokens=args.tokens, batch=args.batch, seed=args.seed
+            )
+        else:
+            found = Workload.of(layer, inputs)
+        return _cut(found, args.tokens, args.batch)
+
+    def _bind(self, rec: Recurrence) -> Layer:
+        files = self.files
+        if self.document is None:
+            return rec.bind(files.weights, files.application, **files.naming)
+        bound = self.document.bind(self.node["state"], files.application)
+        return Layer(rec, dict(bound.weights), bound.application)
+
+
+def one_target(args: Namespace) -> Target:
+    first, *others = targets(open_source(args.node), dict(args.set), args)
+    if others:
+        slots = ", ".join(target.node["state"] for target in (first, *others))
+        raise UsageError(f"the document has several recurrences; pick one with --slot: {slots}")
+    return first
+
+
+def targets(source: Source, sizes: Mapping[str, int], args: Namespace) -> list[Target]:
+    """One for a node or a cell; for a document, one for each slot unless `--slot` picks."""
+    files, chosen = Files(args), options.compile_options(args)
+    if source.is_document:
+        refuse_node_options(sizes, files)
+        # A schedule fits one node alone, so the slots that are not picked must not meet it.
+        document = documents.load(source.content, files.weights, backend="reference")
+        if not document:
+            raise UsageError(f"{source.name} has no recurrence")
+        slots = list(document) if args.slot is None else [args.slot]
+        found = [Target(source, document[s].node, {}, files, chosen, document) for s in slots]
+    elif args.slot is not None:
+        raise UsageError("--slot picks a recurrence of a document, and this is a single node")
+    else:
+        found = [Target(source, *sized(source, sizes, files), files, chosen)]
+    for target in found:
+        frontend.build(target.node)
+        for warning in frontend.diagnose(target.node):
+            warnings.warn(warning.message, RecirWarning, stacklevel=1)
+    return found
+
+
+def refuse_node_options(sizes: Mapping[str, int], files: Files) -> None:
+    if sizes or any(files.naming.values()):
+        raise UsageError(
+            "a document fixes its sizes and tensor names, "
+            "so --set, --sweep, --prefix and --rename do not apply"
+        )
+
+
+def _cut(workload: Workload, tokens: int | None, batch: int | None) -> Workload:
+    """Applies `--tokens` and `--batch` to given inputs. A single stream is repeated."""
+    if tokens is not None:
+        if tokens > workload.tokens:
+            raise UsageError(f"--tokens is {tokens}, but the inputs have {workload.tokens}")
+        workload = workload.between(0, tokens)
+    if batch is not None and workload.batch is None:
+        token_count(workload.layer.recurrence, workload.tokens, batch)
+        return Workload(workload.layer, [np.tile(rows, (batch, 1, 1)) for rows in workload.inputs])
+    if batch not in (None, workload.batch):
+        raise UsageError(f"--batch is {batch}, but the inputs have {workload.batch} streams")
+    return Workload(workload.layer, [np.ascontiguousarray(rows) for rows in workload.inputs])
