@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import chain
 
 from recir import ir
 from recir.frontend import literals
@@ -75,8 +76,6 @@ class BodyChecker:
                 return ir.Sum(self.names.index(term.word, self.statement.place), *args)
 
     def _number(self, word: Word) -> ir.Expr:
-        if word.text[-1] in "eE+-":
-            return self._fault(31, f"the number {shown(word.text)} has an empty exponent", word)
         bits = literals.float32_bits(word.text)
         if bits == literals.INFINITY_BITS:
             return self._fault(31, f"the number {shown(word.text)} is too large for float32", word)
@@ -93,9 +92,9 @@ class BodyChecker:
             kind = self.names.kind(name)
             text = f"{shown(name)} is {kind} and needs subscripts, as in {name}[{indices}]"
             return self._fault(32, text, word)
-        if name in sizes or not sizes:
+        if name in sizes or self.live[name] or not sizes:
             return ir.IndexValue(self._live_index(word))
-        hint = self.names.report.suggest(32, name, [*self.names.tensors, *sizes, "pi"])
+        hint = self.names.report.suggest(32, name, chain(["pi"], self.names.tensors, sizes))
         return self._fault(32, f"nothing declares {shown(name)}{hint}", word)
 
     def _call(self, word: Word, args: list[ir.Expr]) -> ir.Expr:

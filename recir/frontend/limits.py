@@ -10,8 +10,8 @@ from recir.errors import LimitError
 MAX_JSON_BYTES = 1 << 25
 MAX_JSON_DEPTH = 100
 MAX_JSON_VALUES = 1 << 18
-MAX_TEXT = 1 << 17
-MAX_OPERATIONS = 20_000
+MAX_TEXT = 1 << 16
+MAX_OPERATIONS = 10_000
 MAX_TENSORS = 1024
 MAX_RANK = 30  # with a batch and a time axis, the 32 that all of NumPy handles
 MAX_INDEX_SIZE = 1 << 24  # float32 holds every index value exactly

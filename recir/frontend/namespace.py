@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from recir import ir
 from recir.frontend.outline import IDENTIFIER, Outline, Statement
 from recir.frontend.report import Place, Report, listed, shown
@@ -39,6 +41,7 @@ class Namespace:
         for statement in outline.statements:
             if statement.name and statement.section != "init":
                 self._declare(statement, statement.name)
+        self.by_outer_name = {source.outer_name: name for name, source in self.tensors.items()}
 
     def index(self, word: Word, place: Place) -> ir.Index:
         """The declared index. After a fault, a stand-in that lets checking go on."""
@@ -77,14 +80,15 @@ class Namespace:
             return f"{shown(name)} is an index, not a tensor"
         if not self.outline.knows_tensors:
             return None
-        for local, source in self.tensors.items():
-            if source.outer_name == name:
-                return f"{shown(name)} is a name outside the node; did you mean {shown(local)}?"
-        readable = [local for local, source in self.tensors.items() if _may_read(reader, source)]
-        hint = self.report.suggest(32, name, readable)
-        if readable and not hint:
-            hint = f"; this body may read {listed(readable)}"
+        if local := self.by_outer_name.get(name):
+            return f"{shown(name)} is a name outside the node; did you mean {shown(local)}?"
+        hint = self.report.suggest(32, name, self._readable(reader))
+        if not hint and (readable := listed(self._readable(reader))):
+            hint = f"; this body may read {readable}"
         return f"nothing declares {shown(name)}{hint}"
+
+    def _readable(self, reader: Statement) -> Iterator[str]:
+        return (name for name, source in self.tensors.items() if _may_read(reader, source))
 
     def _declare(self, statement: Statement, word: Word) -> None:
         name = word.text

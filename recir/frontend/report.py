@@ -6,6 +6,7 @@ import difflib
 import json
 from collections import Counter
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any, NamedTuple
 
 from recir.errors import Diagnostic, breach
@@ -13,6 +14,8 @@ from recir.errors import Diagnostic, breach
 MAX_PER_RULE = 200
 _WINDOW = 96
 _LONGEST_SUGGESTION = 40
+_SUGGESTIONS_PER_RULE = 16
+_MOST_CANDIDATES = 1024
 
 
 class Place(NamedTuple):
@@ -38,8 +41,8 @@ class Report:
             self._errors.append(breach(rule, message, place.where, column))
 
     def suggest(self, rule: int, word: str, names: Iterable[str]) -> str:
-        """`suggestion`, without the search when the error would be dropped."""
-        return suggestion(word, names) if self._counts[rule] < MAX_PER_RULE else ""
+        """`suggestion`, for the first errors only: the search is slow."""
+        return suggestion(word, names) if self._counts[rule] < _SUGGESTIONS_PER_RULE else ""
 
     def errors(self) -> list[Diagnostic]:
         """Lowest rule first, and in the order found within a rule."""
@@ -64,7 +67,7 @@ def suggestion(word: str, names: Iterable[str]) -> str:
     """`; did you mean "name"?` for the closest of `names`, or nothing."""
     if len(word) > _LONGEST_SUGGESTION:
         return ""
-    folded = {name.lower(): name for name in names if name != word}
+    folded = {name.lower(): name for name in islice(names, _MOST_CANDIDATES) if name != word}
     close = difflib.get_close_matches(word.lower(), folded, n=1)
     return f"; did you mean {shown(folded[close[0]])}?" if close else ""
 
@@ -79,8 +82,8 @@ def shown(value: Any, width: int = 60) -> str:
 
 
 def listed(names: Iterable[str], most: int = 12) -> str:
-    every = list(names)
-    return ", ".join(every[:most]) + (", ..." if len(every) > most else "")
+    every = list(islice(names, most + 1))
+    return _printable(", ".join(every[:most])) + (", ..." if len(every) > most else "")
 
 
 def counted(number: int, noun: str) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 
 from recir.errors import LimitError, SpecError, UsageError, breach
 from recir.frontend.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
-from recir.frontend.report import shown
+from recir.frontend.report import excerpt, shown
 
 # Python refuses to read or print an integer of thousands of digits, and none is of use here.
 _INTEGER_DIGITS = 100
@@ -48,8 +48,10 @@ def parse_json(text: str | bytes | bytearray, origin: str = "the text") -> Any:
     try:
         return json.loads(text, object_pairs_hook=_unique_members, parse_int=_integer)
     except json.JSONDecodeError as error:
+        line = text[error.pos - error.colno + 1 :].partition("\n")[0].rstrip("\r")
         raise UsageError(
             f"{origin} is not valid JSON: line {error.lineno}, column {error.colno}: {error.msg}"
+            + excerpt(line, error.colno)
         ) from None
     except RecursionError:
         raise _too_deep(origin) from None

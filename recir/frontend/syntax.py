@@ -74,7 +74,20 @@ def parse(text: str, start: Literal["declaration", "assignment"]) -> Parsed:
 def _parser() -> Lark:
     grammar = (data_folder("grammar") / "recurrence.lark").read_text(encoding="utf-8")
     # A transformer given to the parser runs at each reduction, so no tree is walked recursively.
-    return Lark(grammar, parser="lalr", start=["declaration", "assignment"], transformer=_Builder())
+    return Lark(
+        grammar,
+        parser="lalr",
+        start=["declaration", "assignment"],
+        transformer=_Builder(),
+        lexer_callbacks={"NUMBER": _well_formed},
+    )
+
+
+def _well_formed(number: Token) -> Token:
+    if number[-1] in "eE+-":
+        reason = f"the number {shown(number.value)} is malformed: its exponent has no digits"
+        raise ParseError(reason, _word(number).column)
+    return number
 
 
 def _word(token: Token, text: str | None = None) -> Word:

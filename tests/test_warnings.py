@@ -1,0 +1,113 @@
+import pytest
+from test_reference import cases
+
+from recir import frontend
+
+NODE = {
+    "in": ["k", "v"],
+    "index": {"d": 4, "e": 6},
+    "inputs": ["k[d]", "v[e]"],
+    "weights": {"W[d,e]": "w"},
+    "update": ["S[d,e] = W[d,e] * S[d,e] + k[d] * v[e]"],
+    "readout": "y[e] = sum(d, S[d,e])",
+}
+
+
+def warnings(term="0", **members):
+    raw = NODE | {"readout": f"{NODE['readout']} + {term}"} | members
+    found = frontend.diagnose(raw)
+    frontend.build(raw)
+    assert all((each.severity, each.rule) == ("warning", None) for each in found)
+    return found
+
+
+@pytest.mark.parametrize("case", cases("cells.json"))
+def test_real_cells_are_quiet(case):
+    assert frontend.diagnose(case["node"]) == []
+
+
+@pytest.mark.parametrize(
+    ("term", "text"),
+    [
+        ("sum(d, S[e,d])", 'the index "e" has size 6, but dimension d of S[d,e] has 4'),
+        ("sum(d, v[d])", "only a part is read"),
+        ("sum(d, v[e])", 'do not depend on its index "d"'),
+        ("S[4,e]", "always out of range"),
+        ("v[e + 6]", "always out of range"),
+        ("v[e - 6]", "always out of range"),
+        ("k[e - 1]", "the excess reads as 0"),
+        ("where(e - 4.5, 1, k[e])", "the excess reads as 0"),
+        ("where(e - 3.5, k[e], 1)", "the excess reads as 0"),
+        ("where(v[e], 1, k[e])", "the excess reads as 0"),
+    ],
+)
+def test_slips(term, text):
+    (found,) = warnings(term)
+    assert text in found.message and found.where == "readout"
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "v[e - 1] + v[e + 5]",
+        "sum(d, v[d + 2])",
+        "sum(d, v[d + 1] - v[d])",
+        "S[3,e]",
+        "where(e - 3.5, 1, k[e])",
+        "where(e, where(5 - e, k[e - 1], 0), 0)",
+        "sum(d, where(abs(d - e), 0, k[e]))",
+    ],
+)
+def test_deliberate_reads_are_quiet(term):
+    assert warnings(term) == []
+
+
+def test_a_warning_points_at_its_read():
+    (found,) = warnings("S[4,e]")
+    assert found.column == 25 and found.message.endswith("S[4,e]\n" + " " * 28 + "^")
+
+
+def test_unused_names():
+    found = warnings(
+        **{"in": ["k", "v", "u"]},
+        index={"d": 4, "e": 6, "n": 2},
+        inputs=["k[d]", "v[e]", "u[e]"],
+        weights={"W[d,e]": "w", "b[e]": "b"},
+        let=["t[e] = 1"],
+        update=[*NODE["update"], "count[e] = count[e] + 1"],
+    )
+    assert [(each.where, each.message.split('"')[1]) for each in found] == [
+        ("index", "n"),
+        ("inputs[2]", "u"),
+        ("weights[1]", "b"),
+        ("let[0]", "t"),
+        ("update[1]", "count"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("quiet", "left"), [(True, 0), (["S", "k"], 0), (["S"], 1), ("e", 1), ([[]], 2), (False, 2)]
+)
+def test_the_prose_key_silences(quiet, left):
+    assert len(warnings("S[4,e] + k[e]", _quiet=quiet)) == left
+
+
+@pytest.mark.parametrize(
+    ("stored", "warns"),
+    [
+        ((4, 6, 20), False),
+        ((24, 20), False),
+        ((480,), False),
+        ((4, 1, 6, 20, 1), False),
+        ((24, 4, 5), False),
+        ((20, 24), True),
+        ((6, 4, 20), True),
+        ((8, 60), True),
+    ],
+)
+def test_stored_shapes(stored, warns):
+    raw = NODE | {"index": {"d": 4, "e": 6, "n": 20}, "weights": {"W[d,e]": "w", "U[d,e,n]": "u"}}
+    node, shapes = frontend.build(raw), {"W": (4, 6), "U": stored}
+    found = frontend.stored_shape_warnings(node, shapes, raw)
+    assert [str(list(stored)) in each.message for each in found] == [True] * warns
+    assert frontend.stored_shape_warnings(node, shapes, raw | {"_quiet": ["U"]}) == []
