@@ -77,6 +77,7 @@ def test_open_sizes_come_from_the_files():
     [
         ("lstm", {"input_size": 5, "hidden_size": 7}),
         ("conv1d_causal", {"channels": 6, "kernel": 3}),
+        ("iir", {"channels": 2, "order": 2}),
     ],
 )
 def test_the_sizes_of_a_cell_come_from_the_files(cell, sizes):

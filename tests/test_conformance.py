@@ -30,7 +30,7 @@ def test_the_bundled_cases_run_by_default_and_none_is_skipped():
     result = cli("conformance", "--json", *REFERENCE)
     report = result.json()
     assert (result.code, report["failed"], report["skipped"]) == (0, 0, 0)
-    assert {"op", "node refusal"} <= {case["kind"] for case in report["cases"]}
+    assert {"op", "gradient", "node refusal"} <= {case["kind"] for case in report["cases"]}
 
 
 def test_a_case_passes_on_the_default_backend(tmp_path):

@@ -37,9 +37,10 @@ def _cell_sizes(cell: str, given: Mapping[str, int], files: Files) -> dict[str, 
     checked = frontend.build(node)
     tensors = _declarations(checked, shapes)
     visible = {index.name for tensor, _ in tensors for index in tensor.indices}
+    defaults = cells.default_sizes(cell)
     owners = {
         index: size
-        for size in cells.default_sizes(cell)
+        for size in defaults
         if size not in given
         for index in _indices_of(cell, size)
         if index in visible
@@ -58,18 +59,20 @@ def _cell_sizes(cell: str, given: Mapping[str, int], files: Files) -> dict[str, 
             f"the files do not fit the default sizes of {cell}, and their shapes do not tell all "
             f"of {names}; give one or more with --set"
         ) from None
-    return {size: solved[index] for index, size in owners.items()} | dict(given)
+    usual = cells.get(cell)["index"]
+    found = {size: defaults[size] + solved[index] - usual[index] for index, size in owners.items()}
+    return found | dict(given)
 
 
 def _indices_of(cell: str, size: str) -> list[str]:
-    """The indices that equal one of a cell's sizes, found by changing it."""
+    """The indices that are one of a cell's sizes plus a constant, found by changing it."""
     default = cells.default_sizes(cell)[size]
     usual = cells.get(cell)["index"]
     try:
         doubled = cells.get(cell, **{size: 2 * default})["index"]
     except RecirError:
         return []
-    return [name for name, n in usual.items() if (n, doubled.get(name)) == (default, 2 * default)]
+    return [name for name, n in usual.items() if doubled.get(name) == n + default]
 
 
 def _declarations(node: Node, shapes: Mapping[str, Shape]) -> list[tuple[Tensor, Shape]]:
