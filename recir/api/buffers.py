@@ -38,7 +38,7 @@ class Buffers:
         named = {
             t.name: a.reshape(t.shape) for t, a in zip(self._node.weights, arrays, strict=True)
         }
-        block = engine.bind(named).initial()[None]
+        block = engine.initial(named)
         for tensor, view in zip(self._node.states, views, strict=True):
             view[...] = engine.read_state(block, tensor).reshape(view.shape)
 

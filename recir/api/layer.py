@@ -11,7 +11,7 @@ import numpy as np
 
 from recir.api import arguments, gradients
 from recir.api.state import State
-from recir.engine.base import Arrays, Stepper, Tokens, Workspace
+from recir.engine.base import Arrays, Stepper, Tokens
 from recir.errors import UsageError
 from recir.formats.arrays import aligned_empty
 from recir.formats.tensors import fill
@@ -25,20 +25,31 @@ _LAYERS_PER_STATE = 8  # steppers that a state keeps; each holds its layer's wei
 class Layer:
     """Immutable, picklable and safe to share between threads. Make one with `Recurrence.bind`."""
 
-    __slots__ = ("__weakref__", "_application", "_bound", "_dtype", "_rec", "_weights")
+    __slots__ = (
+        "__weakref__",
+        "_application",
+        "_bound",
+        "_declared",
+        "_dtype",
+        "_initial_block",
+        "_rec",
+        "_weights",
+    )
 
     def __init__(self, recurrence: Recurrence, weights: Arrays, application: int) -> None:
         self._rec, self._application = recurrence, application
         self._dtype = recurrence._engine.dtype
-        self._weights = {name: np.array(array, self._dtype) for name, array in weights.items()}
+        self._weights = {
+            name: np.array(array, self._dtype, order="C") for name, array in weights.items()
+        }
         for array in self._weights.values():
             array.flags.writeable = False
-        self._bound = recurrence._engine.bind(
-            {
-                weight.name: self._weights[self._tensor_name(weight.tensor)].reshape(weight.shape)
-                for weight in recurrence._ir.weights
-            }
-        )
+        self._declared = {
+            weight.name: self._weights[self._tensor_name(weight.tensor)].reshape(weight.shape)
+            for weight in recurrence._ir.weights
+        }
+        self._bound = recurrence._engine.bind(self._declared)
+        self._initial_block: np.ndarray | None = None
 
     @property
     def recurrence(self) -> Recurrence:
@@ -59,7 +70,7 @@ class Layer:
         state = State(
             self._rec, None if batch is None else arguments.whole_number(batch, "batch", 0)
         )
-        state._block[...] = self._bound.initial()
+        state._block[...] = self._initial()
         if values is not None:
             state._assign(values)
         return state
@@ -67,20 +78,32 @@ class Layer:
     def reset(self, state: State, rows: Any = None) -> None:
         """Puts all streams, or those in `rows`, back to the initial state."""
         self._check(state)
-        state._block[slice(None) if rows is None else state._rows(rows)] = self._bound.initial()
+        state._block[slice(None) if rows is None else state._rows(rows)] = self._initial()
 
     def step(self, state: State, *inputs: Any, out: Any = None, threads: int = 1) -> np.ndarray:
         """Advances `state` by one token and returns its output row, or `[B, w]` for a batch."""
         try:
             stepper = state._steppers[self]
         except (KeyError, AttributeError):
+            stepper = None
+        if stepper is None:
             stepper = self._new_stepper(state)
         if out is None:
             out = np.empty(state._row_shape, self._dtype)
         if threads == 1 and stepper(inputs, out):
             return out
         tokens = self._tokens(state, inputs, None, threads, timed=False)
-        return self._advance(self._bound.step, state, tokens, out, state._leading)
+        if tokens.threads == 1 or state.batch is None:
+            row = np.empty(state._row_shape, self._dtype)
+            view = arguments.output_view(
+                out, self._rec._ir.readout.target, state._leading, self._dtype
+            )
+            if stepper(
+                tuple(rows.reshape(*state._leading, rows.shape[2]) for rows in tokens.rows), row
+            ):
+                view[...] = row.reshape(view.shape)
+                return out
+        return self._advance(state, tokens, out, state._leading)
 
     def run(
         self, state: State, *inputs: Any, out: Any = None, lengths: Any = None, threads: int = 1
@@ -90,7 +113,7 @@ class Layer:
         A stream stops after `lengths[b]` tokens: the rest is not read, and its rows are 0.
         """
         tokens = self._tokens(state, inputs, lengths, threads)
-        return self._advance(self._bound.run, state, tokens, out, (*state._leading, tokens.count))
+        return self._advance(state, tokens, out, (*state._leading, tokens.count))
 
     def trace(
         self, state: State, *inputs: Any, names: Iterable[str] | None = None, lengths: Any = None
@@ -145,6 +168,13 @@ class Layer:
 
         checkpoint.save_layer(self, path, state)
 
+    def _initial(self) -> np.ndarray | float:
+        if not self._rec._ir.init:
+            return 0.0
+        if self._initial_block is None:
+            self._initial_block = self._rec._engine.initial(self._declared)
+        return self._initial_block
+
     def _tensor_name(self, pattern: str) -> str:
         return fill(pattern, self._application)
 
@@ -184,7 +214,6 @@ class Layer:
 
     def _advance(
         self,
-        work: Callable[[np.ndarray, Tokens, np.ndarray, Workspace], None],
         state: State,
         tokens: Tokens,
         out: Any,
@@ -197,7 +226,7 @@ class Layer:
             rows = view.reshape(len(tokens.lengths), tokens.count, width)
         else:
             rows = self._new_rows(tokens, width)
-        work(state._block, tokens, rows, state._workspace)
+        self._bound.run(state._block, tokens, rows, state._workspace)
         _clear_padding(rows, tokens)
         if view is None:
             return rows.reshape(*leading, width)

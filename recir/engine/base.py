@@ -65,21 +65,11 @@ class Bound(ABC):
     """A node with its weights."""
 
     @abstractmethod
-    def initial(self) -> np.ndarray:
-        """One row of a block, holding the `init` bodies' state. Callers do not write to it."""
-
-    @abstractmethod
     def stepper(self, block: np.ndarray, batched: bool, workspace: Workspace) -> Stepper: ...
 
     @abstractmethod
     def run(self, block: np.ndarray, tokens: Tokens, out: np.ndarray, workspace: Workspace) -> None:
         """Advances `block`. Rows of `out` past a stream's length are left alone."""
-
-    def step(
-        self, block: np.ndarray, tokens: Tokens, out: np.ndarray, workspace: Workspace
-    ) -> None:
-        """`run` for a single token."""
-        self.run(block, tokens, out, workspace)
 
     @abstractmethod
     def trace(self, block: np.ndarray, tokens: Tokens, outs: Arrays, workspace: Workspace) -> None:
@@ -116,6 +106,10 @@ class Engine(ABC):
     @abstractmethod
     def write_state(self, block: np.ndarray, tensor: Tensor, value: np.ndarray) -> None:
         """`value` is `[streams, *shape]` or `[1, *shape]`."""
+
+    @abstractmethod
+    def initial(self, weights: Arrays) -> np.ndarray:
+        """A block of one stream, holding what the `init` bodies give."""
 
     @abstractmethod
     def bind(self, weights: Arrays) -> Bound:

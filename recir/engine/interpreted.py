@@ -47,6 +47,9 @@ class InterpretedEngine(Engine):
     def packed(self, values: Arrays) -> np.ndarray:
         return np.concatenate([values[name].ravel() for name in self._spans])
 
+    def initial(self, weights: Arrays) -> np.ndarray:
+        return self.packed(reference.init(self.node, weights, self.dtype))[None]
+
     def bind(self, weights: Arrays) -> Bound:
         return _InterpretedBound(self, weights)
 
@@ -68,9 +71,6 @@ class InterpretedEngine(Engine):
 class _InterpretedBound(Bound):
     def __init__(self, engine: InterpretedEngine, weights: Arrays) -> None:
         self._engine, self._node, self._weights = engine, engine.node, weights
-
-    def initial(self) -> np.ndarray:
-        return self._engine.packed(reference.init(self._node, self._weights, self._engine.dtype))
 
     def stepper(self, block: np.ndarray, batched: bool, workspace: Workspace) -> Stepper:
         return lambda inputs, out: False

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 from recir.ir.expr import ROUNDING_OPS, Expr, Index, Op, postorder
+from recir.lazy import lazy
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,13 @@ class Node:
     def assignments(self) -> tuple[Assignment, ...]:
         return (*self.init, *self.lets, *self.updates, self.readout)
 
-    @cached_property
+    @lazy
     def tensors(self) -> dict[str, Tensor]:
         """Every input, weight, let and state, and the readout, by local name."""
         computed = (*(let.target for let in self.lets), *self.states, self.readout.target)
         return {tensor.name: tensor for tensor in (*self.inputs, *self.weights, *computed)}
 
-    @cached_property
+    @lazy
     def rounding_cause(self) -> tuple[str, str] | None:
         """The first operation that makes the node ROUNDING and where it is; None if EXACT."""
         for assignment in self.assignments:

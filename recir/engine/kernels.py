@@ -1,0 +1,156 @@
+"""A node's kernels. Each is planned, generated and compiled when it is first needed."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+from recir import codegen
+from recir.errors import UsageError
+from recir.ir import Node
+from recir.lazy import lazy
+from recir.passes.choices import Choices
+from recir.passes.nests import Plan
+from recir.passes.pipeline import Planner
+from recir.runtime import jit
+from recir.runtime.launch import Launch, Slot, make_launch
+from recir.runtime.target import host
+from recir.schedule import Schedule
+
+KERNEL_NAMES = ("init", "prepare", "step", "run", "batch", "buffers", "backward")
+
+# Below this much work, giving up the GIL and taking it back can cost more than the call.
+_WORTH_THE_GIL = 100_000
+
+
+def choices_for(schedule: Schedule) -> Choices:
+    given = {k: v for k, v in dataclasses.asdict(schedule).items() if v is not None and k != "node"}
+    return Choices(host().register_file, **{"vector_width": host().vector_width, **given})
+
+
+def schedule_choices(node: Node) -> dict[str, list[Any]]:
+    """The values of each field of `Schedule` that are worth trying for this node on this CPU."""
+    targets = (a.target for a in (*node.lets, *node.updates, node.readout))
+    lanes = dict.fromkeys(i.name for target in targets for i in target.indices if i.size >= 4)
+    width = host().vector_width
+    return {
+        "registers": [2, 8, 1, 3, 6],
+        "lane": list(lanes),
+        "tile_time": [False],
+        "time_block": [8, 16, 64, 128],
+        "unroll": [1, 8, 16],
+        "inline": [False],
+        "alternate": [False],
+        "jam": [2, 3, 4, 6],
+        "fuse": [False],
+        "vector_width": [width // 2] if width > 4 else [],
+        "batch_lanes": [True, False],
+    }
+
+
+class Kernel:
+    def __init__(self, plan: Plan, owner: Kernels, clocked: bool = False) -> None:
+        self.plan, self._owner, self._clocked = plan, owner, clocked
+
+    @lazy
+    def source(self) -> codegen.KernelSource:
+        return codegen.generate(self.plan, self._clocked)
+
+    @lazy
+    def work(self) -> int:
+        """Roughly the scalar instructions for one token of one stream."""
+        plan = self.plan
+        axes = (plan.time.size if plan.time else 1) * (plan.streams.size if plan.streams else 1)
+        return max(1, sum(statement.work for statement in plan.program.statements) // axes)
+
+    @lazy
+    def prepare(self) -> Kernel | None:
+        """The kernel that computes this one's derived weights, if it has any."""
+        program = self.plan.prepare
+        if program is None or not program.statements:
+            return None
+        return Kernel(self._owner.planner.row_major("prepare", program), self._owner)
+
+    @lazy
+    def _address(self) -> int:
+        text = codegen.HEADER + self.source.text
+        return jit.address_of(text, self.source.name, self._owner.use_disk)
+
+    def launch(
+        self, slots: Sequence[Slot], items: int, repeats: int | None, owners: object = None
+    ) -> Launch:
+        """`repeats` is the tokens of all streams that a call does, or None if that varies."""
+        return make_launch(
+            self._address,
+            slots,
+            items,
+            group=self.plan.streams.size if self.plan.streams else 1,
+            release_gil=repeats is None or repeats * self.work >= _WORTH_THE_GIL,
+            flush_subnormals=self._owner.flush_subnormals,
+            use_disk=self._owner.use_disk,
+            owners=owners,
+        )
+
+
+class Kernels:
+    def __init__(
+        self, node: Node, schedule: Schedule, use_disk: bool, flush_subnormals: bool
+    ) -> None:
+        self.node, self.use_disk, self.flush_subnormals = node, use_disk, flush_subnormals
+        self.planner = Planner(node, choices_for(schedule))
+        self._made: dict[Hashable, Kernel] = {}
+
+    @property
+    def init(self) -> Kernel:
+        return self._kernel("init", lambda: self.planner.init)
+
+    @property
+    def step(self) -> Kernel:
+        return self._kernel("step", lambda: self.planner.step)
+
+    @property
+    def run(self) -> Kernel:
+        return self._kernel("run", lambda: self.planner.run)
+
+    @property
+    def batch(self) -> Kernel | None:
+        plan = self.planner.batch
+        return None if plan is None else self._kernel("batch", lambda: plan)
+
+    @property
+    def buffers(self) -> Kernel:
+        return self._kernel("buffers", lambda: self.planner.buffers)
+
+    def clocked_step(self) -> Kernel:
+        return Kernel(self.planner.step, self, clocked=True)
+
+    def trace(self, names: Iterable[str]) -> Kernel:
+        chosen = tuple(sorted(names))
+        return self._kernel(("trace", chosen), lambda: self.planner.trace(chosen))
+
+    def backward(self, wanted: frozenset[str]) -> Kernel:
+        return self._kernel(("backward", wanted), lambda: self.planner.backward(wanted))
+
+    def init_backward(self, wanted: frozenset[str]) -> Kernel:
+        return self._kernel(("init_backward", wanted), lambda: self.planner.init_backward(wanted))
+
+    def module(self, name: str | None) -> str:
+        """The source of one kernel, or of those that `bind`, `init`, `step` and `run` use."""
+        names = ("prepare", "init", "step", "run") if name is None else (name,)
+        kernels = [self._named(name) for name in names]
+        texts = [kernel.source.text for kernel in kernels if kernel is not None]
+        return "\n\n".join([codegen.HEADER, *(texts or [f"# This node needs no {name} kernel.\n"])])
+
+    def _named(self, name: str) -> Kernel | None:
+        if name not in KERNEL_NAMES:
+            raise UsageError(f"{name!r} is not a kernel; there are: {', '.join(KERNEL_NAMES)}")
+        if name == "backward":
+            node = self.node
+            return self.backward(
+                frozenset(t.name for t in (*node.inputs, *node.weights, *node.states))
+            )
+        return self.step.prepare if name == "prepare" else getattr(self, name)
+
+    def _kernel(self, key: Hashable, plan: Callable[[], Plan]) -> Kernel:
+        return self._made.get(key) or self._made.setdefault(key, Kernel(plan(), self))

@@ -1,0 +1,56 @@
+"""The worker threads. Kernels release the GIL, so plain threads run them side by side."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+_idle: list[_Worker] = []
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)  # a child has none of the threads
+
+
+class _Worker:
+    """Handing it a job costs a third of what an executor's future does, which a step would notice."""
+
+    def __init__(self) -> None:
+        self.jobs: SimpleQueue[tuple[Callable[[int], None], int]] = SimpleQueue()
+        self.results: SimpleQueue[BaseException | None] = SimpleQueue()
+        threading.Thread(target=self._serve, name="recir", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            self.results.put(_attempt(*self.jobs.get()))
+
+
+def _attempt(job: Callable[[int], None], number: int) -> BaseException | None:
+    try:
+        job(number)
+    except BaseException as error:
+        return error
+    return None
+
+
+def _idle_worker() -> _Worker:
+    try:
+        return _idle.pop()
+    except IndexError:
+        return _Worker()
+
+
+def in_parallel(job: Callable[[int], None], count: int) -> None:
+    """Runs `job(0)` on this thread and the others on workers, and waits for them all."""
+    if count == 1:
+        job(0)
+        return
+    workers = [_idle_worker() for _ in range(1, count)]
+    for number, worker in enumerate(workers, 1):
+        worker.jobs.put((job, number))
+    errors = [_attempt(job, 0), *(worker.results.get() for worker in workers)]
+    _idle.extend(workers)
+    for error in errors:
+        if error is not None:
+            raise error

@@ -1,0 +1,1 @@
+"""From a checked node to loop nests. One decision a file; `pipeline` puts them in order."""

@@ -1,0 +1,59 @@
+"""Decides where each state's new value goes, and orders the statements to suit.
+
+An update overwrites the state if every other reader of the old value can run before it, and it
+reads no element of its own state but the one that it writes. Otherwise it fills a second buffer,
+which is copied over the state when the old value is no longer needed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from recir.ir import Read
+from recir.ir.text import spell
+from recir.passes import graph
+from recir.passes.program import Buffer, Program, Statement
+
+
+def place_states(program: Program, in_place: bool = True) -> Program:
+    statements = list(program.statements)
+    position = {statement.name: at for at, statement in enumerate(statements)}
+    needs = [
+        graph.bits_of(position[read.tensor] for read in s.reads if read.tensor in position)
+        for s in statements
+    ]
+    buffers: list[Buffer] = []
+    updates, notes = {}, []
+    largest_first = sorted(program.updates, key=lambda state: -program.buffers[state].numel)
+    for state in largest_first:
+        new = program.buffers[program.updates[state]]
+        at = position[new.name]
+        update = statements[at]
+        readers = graph.bits_of(position[reader.name] for reader in program.readers[state])
+        others = readers & ~(1 << at)
+        obstacle = _own_read(update, state) if in_place else "the schedule says so"
+        if obstacle is None and graph.reachable(others, needs) >> at & 1:
+            obstacle = "another statement needs the old value after the new one"
+        if obstacle is None:
+            needs[at] |= others
+            buffers.append(replace(new, home=state))
+            updates[state] = new.name
+            notes.append(f"{state} is updated in place")
+            continue
+        updates[state] = f"{new.name}'"
+        buffers.append(replace(new, name=updates[state], home=state))
+        subscripts = update.target.subscripts
+        lane = update.lane if new.minor is None else subscripts[new.minor].along
+        target = Read(updates[state], subscripts)
+        statements.append(Statement(target, update.target, update.origin, lane=lane))
+        needs.append(readers | 1 << at)
+        notes.append(f"{state} goes through a second buffer: {obstacle}")
+    placed = program.changed((statements[at] for at in graph.ordered(needs)), buffers, notes)
+    return replace(placed, updates={state: updates[state] for state in program.updates})
+
+
+def _own_read(update: Statement, state: str) -> str | None:
+    for read in update.reads:
+        if read.tensor == state and read.subscripts != update.target.subscripts:
+            return f"its update reads {spell(read)}, which another point writes"
+    return None

@@ -1,0 +1,61 @@
+"""Where a buffer's elements lie in memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An element lies at the sum of its coordinates times `strides`.
+
+    The `minor` dimension has stride 1 and room for `extent` elements. The `blocked` one is cut into
+    pieces of `block` elements that lie `block_stride` apart. A stride of 0 means that a loop is done
+    with one value of that dimension before it starts the next, so that they share their memory.
+    """
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    size: int
+    minor: int | None = None
+    extent: int = 0
+    blocked: int | None = None
+    block: int = 0
+    block_stride: int = 0
+    spanned: bool = False  # the first stride is to be multiplied by the caller's number of tokens
+
+    @classmethod
+    def row_major(cls, shape: tuple[int, ...]) -> Layout:
+        strides = tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
+        minor = max((d for d, size in enumerate(shape) if size > 1), default=None)
+        return cls(shape, strides, math.prod(shape), minor, 0 if minor is None else shape[minor])
+
+    def behind(self, size: int, stride: int) -> Layout:
+        """With a leading dimension."""
+        return replace(
+            self._renumbered(1),
+            shape=(size, *self.shape),
+            strides=(stride, *self.strides),
+            size=self.size + (size - 1) * stride,
+        )
+
+    def inner(self) -> Layout:
+        """Without the leading dimension, whose stride is 0."""
+        return replace(self._renumbered(-1), shape=self.shape[1:], strides=self.strides[1:])
+
+    def interleaved(self, lanes: int) -> Layout:
+        """`lanes` of these as a leading dimension, each element beside its peers."""
+        return replace(
+            self._renumbered(1),
+            shape=(lanes, *self.shape),
+            strides=(1, *(stride * lanes for stride in self.strides)),
+            size=self.size * lanes,
+            minor=0,
+            extent=lanes,
+            block_stride=self.block_stride * lanes,
+        )
+
+    def _renumbered(self, by: int) -> Layout:
+        minor, blocked = (None if d is None else d + by for d in (self.minor, self.blocked))
+        return replace(self, minor=minor, blocked=blocked)
