@@ -36,8 +36,8 @@ class NestWriter:
         }
         for inner, places in self._iterations(item, points[0], block):
             inside: list[Point] = [{**point, **place} for point in points for place in places]
-            for access in item.prefetches:
-                self._memory.prefetch(access, inside[0], item.prefetch_distance, inner)
+            for start, length in item.prefetches:
+                self._memory.prefetch(start, length, inside[0], inner)
             for part in item.body:
                 if isinstance(part, Statement) and part in sums:
                     self._accumulate(part, sums[part], inside, inner, item.unrolled)

@@ -88,12 +88,10 @@ class Memory:
         )
         return block.value(f"total({self._place(partials, at)}, {rows})", hint="total", pinned=True)
 
-    def prefetch(self, access: Read, point: Point, tokens: int, block: Block) -> None:
-        at, layout = self._coordinates(access, point), self._layout(access)
-        lane = _lane(at)
-        if lane is not None and is_contiguous(layout, at):
-            ahead = [at[0].shifted(tokens), *at[1:]]
-            block.line(f"prefetch({self._place(access, ahead)}, {lane.valid})")
+    def prefetch(self, start: Read, length: int, point: Point, block: Block) -> None:
+        """Asks for the `length` elements that follow as many from `start`."""
+        place = self._place(start, self._coordinates(start, point))
+        block.line(f"prefetch({place} + {length}, {length})")
 
     def _load(self, read: Read, at: Sequence[Position], point: Point, block: Block) -> Value:
         layout, lane = self._layout(read), _lane(at)

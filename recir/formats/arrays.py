@@ -29,7 +29,7 @@ def as_floats(value: Any, what: str, dtype: np.dtype) -> np.ndarray:
         # ml_dtypes' bfloat16 and its kin have the kind "V", but cast like any float.
         if array.dtype.kind not in "fiub" and not np.can_cast(array.dtype, np.float64):
             raise UsageError(f"{what} must hold real numbers, not {array.dtype}")
-        return np.require(array, dtype, "CAE").view(dtype)
+        return np.require(array, dtype, ["C", "A", "E"]).view(dtype)
 
 
 def writable_view(value: Any, what: str, dtype: np.dtype) -> np.ndarray:

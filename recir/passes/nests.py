@@ -23,8 +23,7 @@ class Loop:
     unrolled: bool = False
     alternates: bool = False  # it runs backwards on every other token
     shared: bool = False  # each thread takes a part of it
-    prefetches: tuple[Read, ...] = ()  # rows to ask for, `prefetch_distance` tokens ahead
-    prefetch_distance: int = 0
+    prefetches: tuple[tuple[Read, int], ...] = ()  # stretches of rows; see `prefetch`
 
     @lazy
     def statements(self) -> list[Statement]:

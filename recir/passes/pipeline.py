@@ -24,6 +24,7 @@ from recir.passes.lanes import choose_lanes, cycles, cycles_along_streams
 from recir.passes.layout import Layout
 from recir.passes.lower import init_program, token_program
 from recir.passes.nests import Plan
+from recir.passes.prefetch import prefetch
 from recir.passes.program import STREAM, TIME, Program, Role
 from recir.passes.scratch import place_scratch, whole_lines
 from recir.passes.split import split
@@ -186,6 +187,8 @@ class Planner:
         if choices.alternate:
             nests = alternate(program, nests, time is not None)
         layouts = arrange(program, nests, {**_row_major(program, _ROWS), **given}, choices)
+        if time is not None and not always:
+            nests = prefetch(program, nests, layouts)
         scratch, size = place_scratch(program, nests, layouts, [n for n in always if n in layouts])
         plan = Plan(
             name, program, nests, layouts, scratch, size, time=time, parts=parts, private=private
