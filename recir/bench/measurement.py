@@ -26,6 +26,7 @@ class Measurement:
     data: str
     compile_s: float
     compile_from: str
+    compile_loaded_numba: bool
     step_median_us: float
     step_p99_us: float
     step_samples: int
@@ -56,7 +57,7 @@ def measure(
     name: str,
     sizes: dict[str, int],
     data: str,
-    compiled: tuple[float, str],
+    compiled: timing.CompileTime,
 ) -> Measurement:
     rec = workload.layer.recurrence
     per_token = _MICROSECONDS / workload.tokens
@@ -71,8 +72,9 @@ def measure(
         threads=plan.threads,
         tokens=workload.tokens,
         data=data,
-        compile_s=compiled[0],
-        compile_from=compiled[1],
+        compile_s=compiled.seconds,
+        compile_from=compiled.origin,
+        compile_loaded_numba=compiled.loaded_numba,
         step_median_us=float(np.median(steps)),
         step_p99_us=float(np.percentile(steps, 99)),
         step_samples=len(steps),

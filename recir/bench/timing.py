@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import statistics
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -59,23 +61,28 @@ def gradient_time(workload: Workload, seconds: float, threads: int = 1) -> float
     return _median_time(lambda: forward_and_backward(workload, dy), seconds)
 
 
-def compile_time(make: Callable[[], Recurrence], backend: str) -> tuple[float, str]:
-    """From a node to the end of its first step, and where the machine code came from.
+class CompileTime(NamedTuple):
+    seconds: float
+    origin: str  # of the machine code: "cold", "partly cached", "cached" or "interpreted"
+    loaded_numba: bool  # which a process does once, and which takes longer than most kernels
+
+
+def compile_time(make: Callable[[], Recurrence], backend: str) -> CompileTime:
+    """From a node to the end of its first step.
 
     Call it before anything else runs the node, since a process keeps its kernels.
     """
-    before = _kernel_counts(backend)  # also keeps the import of numba off the clock
+    before, had_numba = _kernel_counts(backend), "numba" in sys.modules
     start = time.perf_counter()
     rec = make()
     weights = {fill(w.tensor, 0): np.zeros(w.shape, np.float32) for w in rec.weights}
     layer = Layer(rec, weights, 0)
     layer.step(layer.init(), *(np.zeros(width, np.float32) for width in rec.input_widths))
     elapsed, new = time.perf_counter() - start, _kernel_counts(backend) - before
-    if rec.backend != "numba":
-        return elapsed, "interpreted"
+    origin = "cached" if rec.backend == "numba" else "interpreted"
     if new["compiled"]:
-        return elapsed, "partly cached" if new["loaded"] else "cold"
-    return elapsed, "cached"
+        origin = "partly cached" if new["loaded"] else "cold"
+    return CompileTime(elapsed, origin, "numba" in sys.modules and not had_numba)
 
 
 def _kernel_counts(backend: str) -> Counter[str]:

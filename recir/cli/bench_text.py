@@ -9,7 +9,7 @@ from recir.bench.measurement import Measurement
 from recir.cli.output import counted, figure, print_table, settings
 
 _COMPILE_REMARKS = {
-    "cold": "cold, from the node to its first step",
+    "cold": "cold",
     "partly cached": "partly from the cache; --no-cache times a cold compile",
     "cached": "from the cache; --no-cache times a cold compile",
     "interpreted": "the reference backend compiles nothing",
@@ -33,7 +33,6 @@ _COLUMNS: list[tuple[str, str, Callable[[Any], str]]] = [
     ("grad_us_per_token", "grad us", figure),
     ("reference_ratio", "vs reference", _times),
     ("compile_s", "compile s", figure),
-    ("compile_from", "", str),
 ]
 
 
@@ -60,9 +59,10 @@ def print_sweep(measurements: Sequence[Measurement], swept: Sequence[str]) -> No
     rows = [
         [str(found.sizes[name]) for name in swept]
         + ["" if (v := getattr(found, key)) is None else spell(v) for key, _, spell in columns]
+        + [found.compile_from + (", loading numba" if found.compile_loaded_numba else "")]
         for found in measurements
     ]
-    headers = [*swept, *(header for _, header, _ in columns)]
+    headers = [*swept, *(header for _, header, _ in columns), ""]
     print_table(headers, rows, words=[len(headers) - 1])
     for found in measurements:
         _print_profile(found, title(found))
@@ -80,8 +80,10 @@ def _lines(found: Measurement) -> list[tuple[str, str]]:
 
     step = f"{figure(found.step_median_us)} us median, {figure(found.step_p99_us)} us p99"
     prefill = f"{figure(found.prefill_us_per_token)} us a token"
+    first_step = f"{figure(found.compile_s)} s to the first step"
+    first_step += ", loading numba included" if found.compile_loaded_numba else ""
     lines = [
-        ("compile", f"{figure(found.compile_s)} s ({_COMPILE_REMARKS[found.compile_from]})"),
+        ("compile", f"{first_step} ({_COMPILE_REMARKS[found.compile_from]})"),
         ("step", step + since(found.step_change)),
         ("prefill", prefill + since(found.prefill_change)),
     ]

@@ -41,7 +41,7 @@ def open_source(argument: str) -> Source:
         raise UsageError(f"{argument!r} is neither a file nor a cell; {hint}")
     if path.is_file() and reader_for(path) is not None:
         return Source(path.stem, path)
-    return _of_json(path.stem, frontend.read_json(path))
+    return _of_json(path.stem.removesuffix(".ir"), frontend.read_json(path))
 
 
 def _of_json(name: str, raw: Any) -> Source:
