@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from recir.api.recurrence import Recurrence
 
 _LAYERS_PER_STATE = 8  # steppers that a state keeps; each holds its layer's weights alive
+_WORTH_ALIGNING = 4096  # elements
+
+_T = TypeVar("_T")
 
 
 class Layer:
@@ -67,9 +71,8 @@ class Layer:
 
     def init(self, values: Mapping[str, Any] | None = None, batch: int | None = None) -> State:
         """A new state: `values` for the tensors that it names, the `init` bodies for the rest."""
-        state = State(
-            self._rec, None if batch is None else arguments.whole_number(batch, "batch", 0)
-        )
+        streams = None if batch is None else arguments.whole_number(batch, "batch", 0)
+        state = State(self._rec, streams)
         state._block[...] = self._initial()
         if values is not None:
             state._assign(values)
@@ -87,23 +90,13 @@ class Layer:
         except (KeyError, AttributeError):
             stepper = None
         if stepper is None:
-            stepper = self._new_stepper(state)
+            self._check(state)
+            stepper = self._kept(state, state._steppers, self._bound.stepper)
         if out is None:
             out = np.empty(state._row_shape, self._dtype)
         if threads == 1 and stepper(inputs, out):
             return out
-        tokens = self._tokens(state, inputs, None, threads, timed=False)
-        if tokens.threads == 1 or state.batch is None:
-            row = np.empty(state._row_shape, self._dtype)
-            view = arguments.output_view(
-                out, self._rec._ir.readout.target, state._leading, self._dtype
-            )
-            if stepper(
-                tuple(rows.reshape(*state._leading, rows.shape[2]) for rows in tokens.rows), row
-            ):
-                view[...] = row.reshape(view.shape)
-                return out
-        return self._advance(state, tokens, out, state._leading)
+        return self._step_converted(stepper, state, inputs, out, threads)
 
     def run(
         self, state: State, *inputs: Any, out: Any = None, lengths: Any = None, threads: int = 1
@@ -112,6 +105,16 @@ class Layer:
 
         A stream stops after `lengths[b]` tokens: the rest is not read, and its rows are 0.
         """
+        self._check(state)
+        if lengths is None and threads == 1 and (count := _tokens_at_a_glance(state, inputs)):
+            runner = state._runners.get(self) or self._kept(
+                state, state._runners, self._bound.runner
+            )
+            if count <= runner.most:
+                shape = (*state._leading, count, self._rec.out_width)
+                rows = self._new_array(shape) if out is None else out
+                if runner.launch((*inputs, count), rows):
+                    return rows
         tokens = self._tokens(state, inputs, lengths, threads)
         return self._advance(state, tokens, out, (*state._leading, tokens.count))
 
@@ -122,8 +125,8 @@ class Layer:
 
         The arrays are `[T, *shape]`, or `[B, T, *shape]` for a batch. `names` picks some of them.
         """
-        node = self._rec._ir
-        tokens = self._tokens(state, inputs, lengths, 1)
+        self._check(state)
+        node, tokens = self._rec._ir, self._tokens(state, inputs, lengths, 1)
         computed = {a.target.name: a.target for a in (*node.lets, *node.updates, node.readout)}
         chosen = list(computed if names is None else [names] if isinstance(names, str) else names)
         for name in chosen:
@@ -192,25 +195,38 @@ class Layer:
                 "move it with `layer.init(values=state.to_dict(), batch=state.batch)`"
             )
 
-    def _new_stepper(self, state: State) -> Stepper:
-        self._check(state)
-        stepper = self._bound.stepper(state._block, state.batch is not None, state._workspace)
-        if len(state._steppers) >= _LAYERS_PER_STATE:
-            state._steppers.clear()
-        state._steppers[self] = stepper
-        return stepper
+    def _kept(self, state: State, kept: dict[object, _T], make: Callable[..., _T]) -> _T:
+        """A stepper or runner for `state`, which keeps it for the next call."""
+        if len(kept) >= _LAYERS_PER_STATE:
+            kept.clear()
+        made = kept[self] = make(state._block, state.batch, state._workspace)
+        return made
+
+    def _step_converted(
+        self, stepper: Stepper, state: State, inputs: tuple[Any, ...], out: Any, threads: int
+    ) -> np.ndarray:
+        tokens, leading = self._tokens(state, inputs, None, threads, timed=False), state._leading
+        if tokens.threads == 1 or state.batch is None:
+            view = arguments.output_view(out, self._rec._ir.readout.target, leading, self._dtype)
+            row = np.empty(state._row_shape, self._dtype)
+            if stepper(tuple(rows.reshape(*leading, rows.shape[2]) for rows in tokens.rows), row):
+                view[...] = row.reshape(view.shape)
+                return out
+        return self._advance(state, tokens, out, leading)
 
     def _tokens(
         self, state: State, inputs: tuple[Any, ...], lengths: Any, threads: int, timed: bool = True
     ) -> Tokens:
-        self._check(state)
         rows = arguments.input_rows(self._rec._ir, inputs, self._dtype, state.batch, timed)
         return arguments.tokens_of(rows, lengths, threads)
 
     def _new_rows(self, tokens: Tokens, width: int) -> np.ndarray:
-        streams = len(tokens.lengths)
-        flat = aligned_empty(streams * tokens.count * width, self._dtype)
-        return flat.reshape(streams, tokens.count, width)
+        return self._new_array((len(tokens.lengths), tokens.count, width))
+
+    def _new_array(self, shape: tuple[int, ...]) -> np.ndarray:
+        size = math.prod(shape)
+        allocate = np.empty if size < _WORTH_ALIGNING else aligned_empty
+        return allocate(size, self._dtype).reshape(shape)
 
     def _advance(
         self,
@@ -239,6 +255,12 @@ class Layer:
 
     def __repr__(self) -> str:
         return f"<Layer of {self._rec!r}>"
+
+
+def _tokens_at_a_glance(state: State, inputs: tuple[Any, ...]) -> int:
+    """How many tokens there are if the inputs are as they should be; 0 if it is hard to say."""
+    axis, first = len(state._leading), inputs[0] if inputs else None
+    return first.shape[axis] if type(first) is np.ndarray and first.ndim > axis else 0
 
 
 def _clear_padding(rows: np.ndarray, tokens: Tokens) -> None:

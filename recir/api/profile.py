@@ -18,12 +18,14 @@ def profile(layer: Layer, state: State, *rows: Any, repeats: int = 200) -> list[
     bound = layer._bound
     if not isinstance(bound, CompiledBound):
         raise UsageError('a profile needs backend="numba"')
+    layer._check(state)
     tokens = layer._tokens(state, rows, None, 1, timed=False)
     inputs = tuple(row.reshape(*state._leading, -1) for row in tokens.rows)
     out = np.empty(state._row_shape, np.float32)
     kernel = bound.engine.kernels.clocked_step()
     clock = np.zeros(len(kernel.plan.nests) + 1, np.int64)
-    step = bound.stepper_of(kernel, state._block, state._leading, state._workspace, clock)
+    scratch = state._workspace.piece(0, kernel.plan.scratch_size)
+    step = bound.table_of(kernel, state.batch, timed=False).launch(scratch, state._block, clock)
     laps = []
     for _ in range(repeats):
         clock[:] = 0

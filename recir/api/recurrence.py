@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from recir.api.layer import Layer
 from recir.api.options import Options
 from recir.errors import RecirWarning
 from recir.formats.arrays import as_floats
-from recir.formats.tensors import fill, select_weights, stored_names
+from recir.formats.tensors import Rename, fill, select_weights, stored_names
 from recir.ir import Tensor
 from recir.schedule import Schedule
 
@@ -157,7 +157,7 @@ class Recurrence:
         application: int = 0,
         *,
         prefix: str = "",
-        rename: Mapping[str, str] | Callable[[str], str] | None = None,
+        rename: Rename = None,
     ) -> Layer:
         """Checks and copies the weights, from a mapping by tensor name or from a file.
 

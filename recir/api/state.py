@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from recir.api import arguments
-from recir.engine.base import Arrays, Stepper, Workspace
+from recir.engine.base import Arrays, Runner, Stepper, Workspace
 from recir.errors import LimitError, UsageError
 
 if TYPE_CHECKING:
@@ -21,7 +21,17 @@ MAX_BATCH_ELEMENTS = 2**32
 class State:
     """What a recurrence remembers. Make one with `Layer.init`; use it from one thread at a time."""
 
-    __slots__ = ("__weakref__", "_batch", "_block", "_rec", "_row_shape", "_steppers", "_workspace")
+    __slots__ = (
+        "__weakref__",
+        "_batch",
+        "_block",
+        "_leading",
+        "_rec",
+        "_row_shape",
+        "_runners",
+        "_steppers",
+        "_workspace",
+    )
 
     def __init__(self, recurrence: Recurrence, batch: int | None) -> None:
         engine = recurrence._engine
@@ -33,9 +43,11 @@ class State:
         self._rec, self._batch = recurrence, batch
         # Never replaced, since steppers hold its address.
         self._block = engine.new_block(1 if batch is None else batch)
+        self._leading = () if batch is None else (batch,)
         self._row_shape = (*self._leading, recurrence.out_width)
         self._workspace = Workspace()
         self._steppers: dict[object, Stepper] = {}
+        self._runners: dict[object, Runner] = {}
 
     @property
     def recurrence(self) -> Recurrence:
@@ -78,10 +90,6 @@ class State:
         from recir import checkpoint
 
         return checkpoint.load_state(self, path, strict=strict)
-
-    @property
-    def _leading(self) -> tuple[int, ...]:
-        return () if self._batch is None else (self._batch,)
 
     def _rows(self, rows: Any) -> np.ndarray:
         """Stream numbers, from a list of them, one of them or a mask."""

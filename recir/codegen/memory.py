@@ -34,7 +34,10 @@ class Memory:
         at = self._coordinates(read, point)
         if is_outside(self._layout(read).shape, at):
             return Expressions(self._root).constant(0.0)
-        block, key = deepest(self._root, *(position.block for position in at)), (read.tensor, *at)
+        # What a kernel never writes can be loaded as soon as its address is known.
+        written = self._plan.program.buffers[read.tensor].role not in (Role.INPUT, Role.WEIGHT)
+        block = deepest(self._root, *(p.block for p in at if p.variable or written))
+        key = (read.tensor, *at)
         if key not in block.known:
             self.loaded.add(read.tensor)
             block.known[key] = self._load(read, at, point, block)

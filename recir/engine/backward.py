@@ -8,7 +8,7 @@ for its blocks' states, so that memory grows with the square root of the length.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -39,123 +39,116 @@ class Tape:
         wanted: frozenset[str],
         through_init: bool,
     ) -> None:
-        engine = bound.engine
-        self._bound, self._node, self._tokens, self._wanted = bound, engine.node, tokens, wanted
+        self._bound, self._node, self._tokens = bound, bound.engine.node, tokens
         # States whose `init` reads a wanted weight.
         self._initialised = {
             assignment.target.name
             for assignment in (self._node.init if through_init else ())
             if any(read.tensor in wanted for read in reads_of(assignment.body))
         }
-        self._kernel = engine.kernels.backward(wanted | self._initialised)
+        self._wanted = wanted | self._initialised
+        self._kernel = bound.engine.kernels.backward(self._wanted)
         plan = self._kernel.plan
         carried = (name for name in plan.program.updates if plan.program.buffers[name].reverse)
         self._carried = packing.Row({name: plan.layouts[name].inner() for name in carried})
 
         assert plan.time is not None
-        self._block_tokens = plan.time.size
-        longest = max(tokens.lengths, default=0)
-        blocks = -(-longest // self._block_tokens)
-        self._stretch = self._block_tokens * (1 if blocks <= _SHORT else math.isqrt(blocks))
-        self._saved = _states(-(-longest // self._stretch), block.shape)
-        if longest:
-            advance = bound.advance(block, tokens, out, Workspace())
-            for number, saved in enumerate(self._saved):
-                saved[...] = block
-                advance.over(number * self._stretch, (number + 1) * self._stretch)
+        self._size = plan.time.size
+        blocks = -(-max(tokens.lengths, default=0) // self._size)
+        self._stretch = self._size * (1 if blocks <= _SHORT else math.isqrt(blocks))
+        self._start = _states(1, block.shape)[0]
+        self._start[...] = block
+        # The kernel advances the saved states, so a second pullback has to make its own.
+        self._unused = [self._saving(block, tokens, out, self._stretch)]
 
     def pullback(self, dy: np.ndarray, dstate: Arrays) -> Adjoints:
-        node, tokens, streams = self._node, self._tokens, len(dy)
-        names = [gradient_name(tensor.name) for tensor in node.inputs]
-        found = Adjoints(
-            state={
-                t.name: np.zeros((streams, *t.shape), np.float32)
-                for t in node.states
-                if t.name in self._wanted | self._initialised
-            }
-        )
-        arrays = {gradient_name(node.readout.target.name): dy}
-        for tensor, name, rows in zip(node.inputs, names, tokens.rows, strict=True):
-            arrays[tensor.name] = rows
-            if tensor.name in self._wanted:
-                whole = (
-                    name in self._kernel.plan.layouts
-                    and min(tokens.lengths, default=0) == tokens.count
-                )
-                gradient = (aligned_empty if whole else aligned_zeros)(rows.size).reshape(
-                    rows.shape
-                )
-                arrays[name] = found.inputs[tensor.name] = gradient
+        node, streams = self._node, len(dy)
+        try:
+            saved = self._unused.pop()
+        except IndexError:
+            saved = self._saving(self._start.copy(), self._tokens, np.empty_like(dy), self._stretch)
+        found = Adjoints(inputs=self._input_gradients())
+        for tensor in (tensor for tensor in node.states if tensor.name in self._wanted):
+            found.state[tensor.name] = np.empty((streams, *tensor.shape), np.float32)
+        arrays = {t.name: rows for t, rows in zip(node.inputs, self._tokens.rows, strict=True)}
+        outer = {**found.inputs, node.readout.target.name: dy}
+        arrays |= {gradient_name(name): rows for name, rows in outer.items()}
+        for weight in (weight for weight in node.weights if weight.name in self._wanted):
+            found.weights[weight.name] = np.zeros(weight.shape, np.float32)
 
-        # Each stream's weight gradients are added in the streams' order, whatever thread made them.
-        total = aligned_zeros(self._carried.size)[None]
-        count = max(1, min(tokens.threads, streams))
-        carried = aligned_zeros(count * self._carried.size).reshape(count, self._carried.size)
-        workspaces = [Workspace() for _ in range(count)]
+        count = max(1, min(self._tokens.threads, streams))
+        carried, workspace = _states(count, (self._carried.size,)), Workspace()
         for first in range(0, streams, count):
-            wave = carried[: streams - first]
+            wave, chosen = carried[: streams - first], slice(first, first + count)
             wave[...] = 0
             for name, value in dstate.items():
                 if gradient_name(name) in self._carried.starts:
-                    self._carried.write(wave, gradient_name(name), value[first : first + count])
-            in_parallel(
-                lambda n, first=first: self._stream(
-                    first + n, arrays, carried[n : n + 1], workspaces[n]
-                ),
-                len(wave),
-            )  # type: ignore[misc]
+                    self._carried.write(wave, gradient_name(name), value[chosen])
+            in_parallel(partial(self._stream, arrays, saved, wave, workspace, first), len(wave))
             for name, gradient in found.state.items():
-                gradient[first : first + count] = self._carried.read(wave, gradient_name(name))
-            for row in wave:
-                total += row
-        for weight in node.weights:
-            if weight.name in self._wanted:
-                name = gradient_name(weight.name)
-                reached = name in self._carried.starts
-                found.weights[weight.name] = (
-                    self._carried.read(total, name)[0]
-                    if reached
-                    else np.zeros(weight.shape, np.float32)
-                )
+                gradient[chosen] = self._carried.read(wave, gradient_name(name))
+            self._add_weight_gradients(found.weights, wave)
         self._through_init(found)
         return found
 
+    def _saving(self, block: np.ndarray, tokens: Tokens, out: np.ndarray, every: int) -> np.ndarray:
+        """Advances `block`, and returns what it was before every so many tokens."""
+        saved = _states(-(-max(tokens.lengths, default=0) // every), block.shape)
+        if len(saved):
+            advance = self._bound.advance(block, tokens, out, Workspace())
+            for number, state in enumerate(saved):
+                state[...] = block
+                advance.over(number * every, (number + 1) * every)
+        return saved
+
+    def _input_gradients(self) -> Arrays:
+        tokens, gradients = self._tokens, {}
+        padded = any(length < tokens.count for length in tokens.lengths)
+        for tensor, rows in zip(self._node.inputs, tokens.rows, strict=True):
+            if tensor.name in self._wanted:
+                unread = gradient_name(tensor.name) not in self._kernel.plan.layouts
+                allocate = aligned_zeros if padded or unread else aligned_empty
+                gradients[tensor.name] = allocate(rows.size).reshape(rows.shape)
+        return gradients
+
+    def _add_weight_gradients(self, totals: Arrays, wave: np.ndarray) -> None:
+        """In the order of the streams, so that the number of threads changes no bit."""
+        for name, total in totals.items():
+            if gradient_name(name) in self._carried.starts:
+                for gradient in self._carried.read(wave, gradient_name(name)):
+                    total += gradient
+
     def _stream(
-        self, stream: int, arrays: Arrays, carried: np.ndarray, workspace: Workspace
+        self,
+        arrays: Arrays,
+        saved: np.ndarray,
+        wave: np.ndarray,
+        workspace: Workspace,
+        first: int,
+        thread: int,
     ) -> None:
         call = self._bound.call_of(self._kernel, self._carried.starts)
         rows = [arrays[buffer.name] for buffer in call.rows]
-        state = self._bound.engine.new_block(1)
-        blocks = [carried if name in self._carried.starts else state for name in call.states]
-        scratch = workspace.piece(0, self._kernel.plan.scratch_size)
-        length, size = self._tokens.lengths[stream], self._block_tokens
-        inner = _states(self._stretch // size - 1, state.shape)
+        scratch = workspace.piece(thread, self._kernel.plan.scratch_size)
+        stream, carried = slice(first + thread, first + thread + 1), wave[thread : thread + 1]
+        length = self._tokens.lengths[stream.start]
         for start in reversed(range(0, length, self._stretch)):
-            firsts = range(start, min(start + self._stretch, length), size)
-            states = [
-                self._saved[start // self._stretch, stream : stream + 1],
-                *inner[: len(firsts) - 1],
-            ]
-            for first, before, after in zip(firsts, states, states[1:], strict=False):
-                after[...] = before
-                self._run_block(after, stream, first, workspace)
-            for first, before in zip(reversed(firsts), reversed(states), strict=True):
-                state[...] = before
-                call(
-                    rows,
-                    blocks,
-                    scratch,
-                    slice(stream, stream + 1),
-                    slice(first, min(first + size, length)),
-                )
+            blocks = range(start, min(start + self._stretch, length), self._size)
+            states = self._within(saved[start // self._stretch, stream], stream, blocks)
+            for at, state in zip(reversed(blocks), reversed(states), strict=True):
+                held = [carried if name in self._carried.starts else state for name in call.states]
+                call(rows, held, scratch, stream, slice(at, min(at + self._size, length)))
 
-    def _run_block(self, state: np.ndarray, stream: int, first: int, workspace: Workspace) -> None:
-        size = self._block_tokens
-        rows = [rows[stream : stream + 1, first : first + size] for rows in self._tokens.rows]
-        out = np.empty((1, size, self._node.readout.target.numel), np.float32)
-        self._bound.run(
-            state, replace(self._tokens, rows=rows, lengths=[size], threads=1), out, workspace
+    def _within(self, state: np.ndarray, stream: slice, blocks: range) -> list[np.ndarray]:
+        """The state before each block of a stretch, given the one before the first."""
+        count = blocks[-1] - blocks[0]
+        if not count:
+            return [state]
+        tokens = Tokens(
+            [rows[stream, blocks[0] : blocks[-1]] for rows in self._tokens.rows], [count]
         )
+        out = np.empty((1, count, self._node.readout.target.numel), np.float32)
+        return [*self._saving(state, tokens, out, self._size), state]
 
     def _through_init(self, found: Adjoints) -> None:
         if not self._initialised:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,18 @@ from recir.ir import Node, Tensor
 Arrays = dict[str, np.ndarray]
 
 # Runs one token if the arguments can be used exactly as they are, and says whether it did.
-Stepper = Callable[[Sequence[object], object], bool]
+Stepper = Callable[[tuple[object, ...], object], bool]
+
+
+class Runner(NamedTuple):
+    """The same for up to `most` tokens. Their number follows the inputs."""
+
+    launch: Stepper
+    most: int
+
+
+def _refuse(inputs: tuple[object, ...], out: object) -> bool:
+    return False
 
 
 class Workspace:
@@ -64,8 +76,11 @@ Pullback = Callable[[np.ndarray, Arrays], Adjoints]
 class Bound(ABC):
     """A node with its weights."""
 
-    @abstractmethod
-    def stepper(self, block: np.ndarray, batched: bool, workspace: Workspace) -> Stepper: ...
+    def stepper(self, block: np.ndarray, batch: int | None, workspace: Workspace) -> Stepper:
+        return _refuse
+
+    def runner(self, block: np.ndarray, batch: int | None, workspace: Workspace) -> Runner:
+        return Runner(_refuse, 0)
 
     @abstractmethod
     def run(self, block: np.ndarray, tokens: Tokens, out: np.ndarray, workspace: Workspace) -> None:
@@ -116,7 +131,7 @@ class Engine(ABC):
         """`weights` never change afterwards."""
 
     @abstractmethod
-    def try_step_buffers(self, arrays: Sequence[object], out: object) -> bool:
+    def try_step_buffers(self, arrays: tuple[object, ...], out: object) -> bool:
         """A `Stepper` for the caller's inputs, weights and state, in that order."""
 
     @abstractmethod

@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from recir.engine.base import Arrays, Stepper
+from recir.engine.base import Arrays
 from recir.engine.kernels import Kernel
+from recir.engine.packing import Row
 from recir.formats.arrays import aligned_empty, aligned_zeros
-from recir.ir import Node, Tensor
+from recir.ir import Input, Node, Tensor, Weight
 from recir.passes.program import Buffer, Role
 from recir.runtime import abi
-from recir.runtime.launch import Slot
+from recir.runtime.launch import LaunchTable, Slot
 
 _BYTES = 4
 
@@ -33,49 +34,57 @@ def call_once(kernel: Kernel, arrays: Mapping[str, np.ndarray]) -> Arrays:
     items = [
         made[b.name] if b.name in made else arrays[outer_name(b)] for b in kernel.source.buffers
     ]
-    slots = [Slot(abi.CONSTANT, 1), *(Slot(abi.SHARED, item=n) for n in range(len(items) + 1))]
-    kernel.launch(slots, len(items), None)(tuple(items), aligned_zeros(kernel.plan.scratch_size))
+    slots = [Slot(abi.SHARED, item=item) for item in range(len(items) + 1)]
+    launch = kernel.table([Slot(abi.CONSTANT, 1)], slots, len(items)).launch()
+    launch(tuple(items), aligned_zeros(kernel.plan.scratch_size))
     return made
 
 
-def checked_stepper(
+def checked_table(
     kernel: Kernel,
     node: Node,
     given: Sequence[Tensor],
-    fixed: Mapping[str, tuple[np.ndarray, int]],
-    leading: tuple[int, ...] = (),
-) -> Stepper:
-    """One token, on the caller's arrays for `given` and the readout, which the launcher checks.
+    weights: Arrays,
+    row: Row,
+    batch: int | None = None,
+    timed: bool = False,
+) -> LaunchTable:
+    """Takes the caller's arrays for `given` and the readout, which the launcher checks.
 
-    `fixed` has the other arguments, each with the elements from one stream's to the next.
+    If `timed`, the number of tokens follows the arrays for `given`. The bases are the scratch, a
+    block of `row`s for the states that are not given, and the clock if the kernel has one.
     """
-    streams = leading[0] if leading else 1
-    readout = node.readout.target
+    streams, readout = 1 if batch is None else batch, node.readout.target
+    leading = (*([] if batch is None else [batch]), *[abi.ANY] * timed)
     checked = {}
-    for item, tensor in enumerate([*given, readout]):
-        is_row = tensor is readout or tensor in node.inputs
+    for item, tensor in [*enumerate(given), (len(given) + timed, readout)]:
+        is_row = tensor is readout or isinstance(tensor, Input)
         checked[tensor.name] = Slot(
             abi.CHECKED,
             item=item,
             stride=tensor.numel * _BYTES,
-            size=streams * tensor.numel,
-            written=tensor is readout or tensor in node.states,
+            size=streams * tensor.numel * _BYTES,
+            written=not isinstance(tensor, Input | Weight),
             shapes=((*leading, tensor.numel), (*leading, *tensor.shape)) if is_row else None,
         )
-    constants = {
-        name: Slot(abi.CONSTANT, array.ctypes.data, stride=stride * _BYTES)
-        for name, (array, stride) in fixed.items()
-    }
-    numbers = {
-        "tokens": Slot(abi.CONSTANT, 1),
-        "span": Slot(abi.CONSTANT, 1),
+    ours = {name: Slot(abi.CONSTANT, array.ctypes.data) for name, array in weights.items()}
+    for name, start in row.starts.items():
+        ours[name] = Slot(abi.BASED, start * _BYTES, item=1, stride=row.size * _BYTES)
+    tokens = Slot(abi.TOKENS, item=len(given)) if timed else Slot(abi.CONSTANT, 1)
+    extras = {
+        "scratch": Slot(abi.BASED, item=0),
+        "clock": Slot(abi.BASED, item=2),
+        "tokens": tokens,
+        "span": tokens,
         "streams": Slot(abi.COUNT),
+        "part": Slot(abi.CONSTANT, 0),
+        "parts": Slot(abi.CONSTANT, 1),
     }
-    slots = [Slot(abi.CONSTANT, streams)]
-    slots += (checked.pop(b.name, None) or constants[b.name] for b in kernel.source.buffers)
-    slots += (numbers.get(extra) or constants[f"<{extra}>"] for extra in kernel.source.extras)
-    # What the kernel does not read is checked all the same.
-    return kernel.launch([*slots, *checked.values()], len(given), streams, owners=fixed)
+    slots = [(checked if b.name in checked else ours).pop(b.name) for b in kernel.source.buffers]
+    slots += (extras[name] for name in kernel.source.extras)
+    slots += checked.values()  # what the kernel does not read is checked all the same
+    counts = [Slot(abi.CONSTANT, streams), *[tokens] * timed]
+    return kernel.table(counts, slots, len(given) + timed, streams, owners=weights)
 
 
 class SequenceCall:
@@ -92,16 +101,10 @@ class SequenceCall:
         for item, name in enumerate(("tokens", "span", "part", "parts"), len(order) + 1):
             extras[name] = Slot(abi.INTEGER, item=item)
         items = len(order) + 5
-        self._launch = kernel.launch(
-            [
-                Slot(abi.INTEGER, item=items),
-                *(slots[buffer.name] for buffer in kernel.source.buffers),
-                *(extras[name] for name in kernel.source.extras),
-            ],
-            items,
-            None,
-            owners=weights,
-        )
+        arguments = [slots[buffer.name] for buffer in kernel.source.buffers]
+        arguments += (extras[name] for name in kernel.source.extras)
+        streams = Slot(abi.INTEGER, item=items)
+        self._launch = kernel.table([streams], arguments, items, owners=weights).launch()
 
     def __call__(
         self,

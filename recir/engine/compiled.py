@@ -9,14 +9,18 @@ import numpy as np
 
 from recir.engine import packing
 from recir.engine.backward import Tape
-from recir.engine.base import Arrays, Bound, Engine, Pullback, Stepper, Tokens, Workspace
-from recir.engine.calls import SequenceCall, call_once, checked_stepper, outer_name
+from recir.engine.base import Arrays, Bound, Engine, Pullback, Runner, Stepper, Tokens, Workspace
+from recir.engine.calls import SequenceCall, call_once, checked_table, outer_name
 from recir.engine.kernels import Kernel, Kernels
-from recir.engine.sequences import LEAST_GROUP, Advance
+from recir.engine.sequences import Advance, piece_tokens
 from recir.formats.arrays import FLOAT32, aligned_zeros
 from recir.ir import Tensor
 from recir.passes.layout import Layout
 from recir.passes.program import Role
+from recir.runtime.launch import LaunchTable
+
+_LEAST_GROUP = 3  # streams for which a batch kernel beats taking them one by one
+_TABLES = 64  # batch sizes that a layer remembers
 
 
 class CompiledEngine(Engine):
@@ -43,14 +47,17 @@ class CompiledEngine(Engine):
     def bind(self, weights: Arrays) -> Bound:
         return CompiledBound(self, weights)
 
-    def try_step_buffers(self, arrays: Sequence[object], out: object) -> bool:
+    def try_step_buffers(self, arrays: tuple[object, ...], out: object) -> bool:
         try:
             stepper = self._per_thread.stepper
         except AttributeError:
             node, kernel = self.node, self.kernels.buffers
-            scratch = {"<scratch>": (aligned_zeros(kernel.plan.scratch_size), 0)}
-            given = (*node.inputs, *node.weights, *node.states)
-            stepper = self._per_thread.stepper = checked_stepper(kernel, node, given, scratch)
+            table = checked_table(
+                kernel, node, (*node.inputs, *node.weights, *node.states), {}, self.row
+            )
+            stepper = self._per_thread.stepper = table.launch(
+                aligned_zeros(kernel.plan.scratch_size)
+            )
         return stepper(arrays, out)
 
     def step_buffers(self, arrays: Sequence[np.ndarray], out: np.ndarray) -> None:
@@ -64,6 +71,7 @@ class CompiledBound(Bound):
         self._derived: dict[str, Arrays] = {}
         self._packs: dict[tuple[str, str, Layout], np.ndarray] = {}
         self._calls: dict[Kernel, SequenceCall] = {}
+        self._tables: dict[tuple[Kernel, int | None, bool], LaunchTable] = {}
         self.packed_for(self._kernels.step)
 
     def packed_for(self, kernel: Kernel) -> Arrays:
@@ -91,25 +99,26 @@ class CompiledBound(Bound):
             self._calls[kernel] = SequenceCall(kernel, self.packed_for(kernel), places)
         return self._calls[kernel]
 
-    def stepper(self, block: np.ndarray, batched: bool, workspace: Workspace) -> Stepper:
+    def stepper(self, block: np.ndarray, batch: int | None, workspace: Workspace) -> Stepper:
         kernel = self._group_kernel(len(block)) or self._kernels.step
-        return self.stepper_of(kernel, block, (len(block),) if batched else (), workspace)
+        scratch = workspace.piece(0, kernel.plan.scratch_size)
+        return self.table_of(kernel, batch, timed=False).launch(scratch, block)
 
-    def stepper_of(
-        self,
-        kernel: Kernel,
-        block: np.ndarray,
-        leading: tuple[int, ...],
-        workspace: Workspace,
-        clock: np.ndarray | None = None,
-    ) -> Stepper:
-        node, row = self.engine.node, self.engine.row
-        fixed = {name: (array, 0) for name, array in self.packed_for(kernel).items()}
-        fixed |= {name: (block[:, start:], row.size) for name, start in row.starts.items()}
-        fixed["<scratch>"] = (workspace.piece(0, kernel.plan.scratch_size), 0)
-        if clock is not None:
-            fixed["<clock>"] = (clock, 0)
-        return checked_stepper(kernel, node, node.inputs, fixed, leading)
+    def runner(self, block: np.ndarray, batch: int | None, workspace: Workspace) -> Runner:
+        kernel = self._group_kernel(len(block)) or self._kernels.run
+        scratch = workspace.piece(0, kernel.plan.scratch_size)
+        launch = self.table_of(kernel, batch, timed=True).launch(scratch, block)
+        return Runner(launch, piece_tokens(kernel, len(block)))
+
+    def table_of(self, kernel: Kernel, batch: int | None, timed: bool) -> LaunchTable:
+        table = self._tables.get((kernel, batch, timed))
+        if table is None:
+            if len(self._tables) >= _TABLES:
+                self._tables.clear()
+            node, weights = self.engine.node, self.packed_for(kernel)
+            table = checked_table(kernel, node, node.inputs, weights, self.engine.row, batch, timed)
+            self._tables[kernel, batch, timed] = table
+        return table
 
     def run(self, block: np.ndarray, tokens: Tokens, out: np.ndarray, workspace: Workspace) -> None:
         if any(tokens.lengths):
@@ -123,7 +132,9 @@ class CompiledBound(Bound):
         alike = group is not None and min(tokens.lengths) == max(tokens.lengths)
         single = self.call_of(group if group is not None and alike else self._kernels.run)
         arrays = self._arrays(tokens, {self.engine.node.readout.target.name: out})
-        return Advance(single, group and self.call_of(group), arrays, block, tokens, workspace)
+        return Advance(
+            single, self.call_of(group) if group else None, arrays, block, tokens, workspace
+        )
 
     def trace(self, block: np.ndarray, tokens: Tokens, outs: Arrays, workspace: Workspace) -> None:
         call = self.call_of(self._kernels.trace(outs))
@@ -142,7 +153,7 @@ class CompiledBound(Bound):
         return Tape(self, block, tokens, out, wanted, through_init).pullback
 
     def _group_kernel(self, streams: int) -> Kernel | None:
-        return self._kernels.batch if streams >= LEAST_GROUP else None
+        return self._kernels.batch if streams >= _LEAST_GROUP else None
 
     def _arrays(self, tokens: Tokens, outs: Arrays) -> Arrays:
         names = (tensor.name for tensor in self.engine.node.inputs)

@@ -14,7 +14,6 @@ from recir.engine.base import (
     Bound,
     Engine,
     Pullback,
-    Stepper,
     Tokens,
     Workspace,
 )
@@ -53,7 +52,7 @@ class InterpretedEngine(Engine):
     def bind(self, weights: Arrays) -> Bound:
         return _InterpretedBound(self, weights)
 
-    def try_step_buffers(self, arrays: Sequence[object], out: object) -> bool:
+    def try_step_buffers(self, arrays: tuple[object, ...], out: object) -> bool:
         return False
 
     def step_buffers(self, arrays: Sequence[np.ndarray], out: np.ndarray) -> None:
@@ -71,9 +70,6 @@ class InterpretedEngine(Engine):
 class _InterpretedBound(Bound):
     def __init__(self, engine: InterpretedEngine, weights: Arrays) -> None:
         self._engine, self._node, self._weights = engine, engine.node, weights
-
-    def stepper(self, block: np.ndarray, batched: bool, workspace: Workspace) -> Stepper:
-        return lambda inputs, out: False
 
     def run(self, block: np.ndarray, tokens: Tokens, out: np.ndarray, workspace: Workspace) -> None:
         self.trace(block, tokens, {self._node.readout.target.name: out}, workspace)

@@ -14,7 +14,7 @@ from recir.passes.choices import Choices
 from recir.passes.nests import Plan
 from recir.passes.pipeline import Planner
 from recir.runtime import jit
-from recir.runtime.launch import Launch, Slot, make_launch
+from recir.runtime.launch import LaunchTable, Slot
 from recir.runtime.target import host
 from recir.schedule import Schedule
 
@@ -77,16 +77,22 @@ class Kernel:
         text = codegen.HEADER + self.source.text
         return jit.address_of(text, self.source.name, self._owner.use_disk)
 
-    def launch(
-        self, slots: Sequence[Slot], items: int, repeats: int | None, owners: object = None
-    ) -> Launch:
-        """`repeats` is the tokens of all streams that a call does, or None if that varies."""
-        return make_launch(
+    def table(
+        self,
+        counts: Sequence[Slot],
+        arguments: Sequence[Slot],
+        items: int,
+        streams: int | None = None,
+        owners: object = None,
+    ) -> LaunchTable:
+        """If `streams` is given, a call with little work keeps the GIL."""
+        return LaunchTable(
             self._address,
-            slots,
+            counts,
+            arguments,
             items,
             group=self.plan.streams.size if self.plan.streams else 1,
-            release_gil=repeats is None or repeats * self.work >= _WORTH_THE_GIL,
+            tokens_without_gil=-(-_WORTH_THE_GIL // (streams * self.work)) if streams else 0,
             flush_subnormals=self._owner.flush_subnormals,
             use_disk=self._owner.use_disk,
             owners=owners,

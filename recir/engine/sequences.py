@@ -6,108 +6,118 @@ Tokens go in pieces. After each, every stream stands at the same token and Ctrl-
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
-from recir.engine.base import Tokens, Workspace
-from recir.engine.calls import SequenceCall
+from recir.engine.base import Arrays, Tokens, Workspace
+from recir.engine.calls import SequenceCall, outer_name
 from recir.engine.interrupts import uninterrupted
+from recir.engine.kernels import Kernel
 from recir.engine.pool import in_parallel
 
-# In the units of `Kernel.work`: at most a few tenths of a second, even without vectors.
-_PIECE = 400_000_000
-_WORTH_A_THREAD = 1_000_000
-LEAST_GROUP = 3  # streams for which a batch kernel beats taking them one by one
+# In the units of `Kernel.work`.
+_PIECE = 400_000_000  # a few tenths of a second at most, even without vectors
+_WORTH_A_THREAD = 2_000_000
 
 
-@dataclass(frozen=True)
+def piece_tokens(kernel: Kernel, streams: int, threads: int = 1) -> int:
+    tokens = max(1, _PIECE * threads // (kernel.work * max(1, streams)))
+    block = kernel.plan.time.size if kernel.plan.time else 1
+    return tokens - tokens % block or tokens
+
+
 class Advance:
-    """Moves `block` over `tokens`. `rows` are the arrays that `single` and `grouped` take."""
+    """Moves `block` over `tokens`. `arrays` has the rows, in and out, by name.
 
-    single: SequenceCall
-    grouped: SequenceCall | None
-    arrays: dict[str, np.ndarray]
-    block: np.ndarray
-    tokens: Tokens
-    workspace: Workspace
+    Streams go to `grouped`, if there is one, for as long as a whole group of them has tokens.
+    """
+
+    def __init__(
+        self,
+        single: SequenceCall,
+        grouped: SequenceCall | None,
+        arrays: Arrays,
+        block: np.ndarray,
+        tokens: Tokens,
+        workspace: Workspace,
+    ) -> None:
+        self._single, self._grouped, self._block = single, grouped, block
+        self._lengths, self._threads, self._workspace = tokens.lengths, tokens.threads, workspace
+        self._shortest, self._longest = (
+            min(tokens.lengths, default=0),
+            max(tokens.lengths, default=0),
+        )
+        self._rows = {
+            call: [arrays[outer_name(buffer)] for buffer in call.rows]
+            for call in (single, grouped)
+            if call is not None
+        }
 
     def over(self, start: int, stop: int) -> None:
-        lengths, work = self.tokens.lengths, self.single.kernel.work
-        streams, stop = len(lengths), min(stop, max(lengths, default=0))
-        threads = max(
-            1, min(self.tokens.threads, work * streams * (stop - start) // _WORTH_A_THREAD)
-        )
-        piece = max(1, _PIECE * threads // (work * max(1, streams)))
-        time = self.single.kernel.plan.time
-        if time and piece > time.size:
-            piece -= piece % time.size
-        ragged = streams > 1 and min(lengths) < stop
+        kernel, streams, stop = self._single.kernel, len(self._block), min(stop, self._longest)
+        worthwhile = kernel.work * streams * (stop - start) // _WORTH_A_THREAD
+        threads = max(1, min(self._threads, worthwhile, max(streams, kernel.plan.parts)))
+        piece = piece_tokens(kernel, streams, threads)
         for first in range(start, stop, piece):
-            with uninterrupted(threads > 1 or ragged):
-                self._piece(slice(first, min(first + piece, stop)), threads)
+            tokens = slice(first, min(first + piece, stop))
+            if threads == 1 and self._shortest >= tokens.stop:
+                self._call(self._grouped or self._single, slice(0, streams), tokens, 0)
+            else:
+                with uninterrupted():
+                    self._piece(tokens, threads)
 
     def _piece(self, tokens: slice, threads: int) -> None:
-        streams, plan = len(self.block), self.single.kernel.plan
+        streams, plan = len(self._block), self._single.kernel.plan
         uneven = streams % threads and streams < 4 * threads
-        if uneven and min(threads, plan.parts) > 1 and not (self.grouped and streams >= threads):
-            parts = min(threads, plan.parts)
+        if uneven and plan.parts >= threads and self._grouped is None:
             copies = [
-                self.block.copy() if plan.private and part else self.block for part in range(parts)
+                self._block.copy() if plan.private else self._block for _ in range(1, threads)
             ]
-            in_parallel(lambda part: self._part(tokens, part, parts, copies[part]), parts)
+            in_parallel(partial(self._part, tokens, [self._block, *copies]), threads)
         else:
             count = min(threads, streams)
-            ends = [streams * number // count for number in range(count + 1)]
-            in_parallel(lambda n: self._streams(slice(ends[n], ends[n + 1]), tokens, n), count)
+            in_parallel(partial(self._share, tokens, count), count)
 
-    def _part(self, tokens: slice, part: int, parts: int, copy: np.ndarray) -> None:
-        call = self.single
-        scratch = self.workspace.piece(part, call.kernel.plan.scratch_size)
-        blocks = [copy if name in call.kernel.plan.private else self.block for name in call.states]
-        for streams, span in self._runs(slice(0, len(self.block)), tokens):
-            call(
-                self._rows(call),
-                [block[streams] for block in blocks],
-                scratch,
-                streams,
-                span,
-                part,
-                parts,
-            )
+    def _part(self, tokens: slice, copies: list[np.ndarray], part: int) -> None:
+        """One thread's part of every stream."""
+        call, plan = self._single, self._single.kernel.plan
+        scratch = self._workspace.piece(part, plan.scratch_size)
+        blocks = [copies[part] if name in plan.private else self._block for name in call.states]
+        for streams, span in self._runs(slice(0, len(self._block)), tokens):
+            held = [block[streams] for block in blocks]
+            call(self._rows[call], held, scratch, streams, span, part, len(copies))
 
-    def _streams(self, streams: slice, tokens: slice, thread: int) -> None:
-        lengths = self.tokens.lengths
-        if self.grouped is None or min(lengths[streams]) >= tokens.stop:
-            self._call(self.grouped or self.single, streams, tokens, thread)
+    def _share(self, tokens: slice, threads: int, thread: int) -> None:
+        """One thread's share of the streams."""
+        start, stop = (len(self._block) * number // threads for number in (thread, thread + 1))
+        if self._grouped is None or self._shortest >= tokens.stop:
+            self._ragged(self._grouped or self._single, slice(start, stop), tokens, thread)
             return
-        size = self.grouped.kernel.plan.streams
-        assert size is not None
-        for first in range(streams.start, streams.stop, size.size):
-            group = slice(first, min(first + size.size, streams.stop))
-            common = max(tokens.start, min(tokens.stop, *lengths[group]))
-            self._call(self.grouped, group, slice(tokens.start, common), thread)
-            self._call(self.single, group, slice(common, tokens.stop), thread)
+        streams = self._grouped.kernel.plan.streams
+        assert streams is not None
+        for first in range(start, stop, streams.size):
+            group = slice(first, min(first + streams.size, stop))
+            common = max(tokens.start, min(tokens.stop, *self._lengths[group]))
+            self._ragged(self._grouped, group, slice(tokens.start, common), thread)
+            self._ragged(self._single, group, slice(common, tokens.stop), thread)
+
+    def _ragged(self, call: SequenceCall, streams: slice, tokens: slice, thread: int) -> None:
+        for some, span in self._runs(streams, tokens):
+            self._call(call, some, span, thread)
 
     def _call(self, call: SequenceCall, streams: slice, tokens: slice, thread: int) -> None:
-        scratch, rows = (
-            self.workspace.piece(thread, call.kernel.plan.scratch_size),
-            self._rows(call),
-        )
-        for some, span in self._runs(streams, tokens):
-            call(rows, [self.block[some]] * len(call.states), scratch, some, span)
-
-    def _rows(self, call: SequenceCall) -> Sequence[np.ndarray]:
-        return [self.arrays[buffer.source or buffer.name] for buffer in call.rows]
+        scratch = self._workspace.piece(thread, call.kernel.plan.scratch_size)
+        call(self._rows[call], [self._block[streams]] * len(call.states), scratch, streams, tokens)
 
     def _runs(self, streams: slice, tokens: slice) -> Iterator[tuple[slice, slice]]:
         """Neighbouring streams that stop at the same token, and the tokens that they have."""
-        lengths, first = self.tokens.lengths[streams], streams.start
-        if min(lengths) >= tokens.stop > tokens.start:
+        if self._shortest >= tokens.stop > tokens.start:
             yield streams, tokens
             return
-        for stop, alike in itertools.groupby(min(length, tokens.stop) for length in lengths):
+        first, stops = streams.start, (min(n, tokens.stop) for n in self._lengths[streams])
+        for stop, alike in itertools.groupby(stops):
             count = sum(1 for _ in alike)
             if stop > tokens.start:
                 yield slice(first, first + count), slice(tokens.start, stop)

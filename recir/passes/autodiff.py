@@ -54,6 +54,7 @@ class _Reverse:
         self._terms: dict[str, list[Expr]] = {name: [] for name in forward.buffers}
         self._selected: set[str] = set()  # buffers whose gradient may be a selection's zero
         self._weights = {n for n, b in forward.buffers.items() if b.role is Role.WEIGHT}
+        self._summed_over = {statement.over for statement in forward.statements}
         self._at = {statement.name: statement.target.subscripts for statement in forward.statements}
         self._at |= {state: self._at[after] for state, after in forward.updates.items()}
         for name in forward.buffers:
@@ -162,13 +163,18 @@ class _Reverse:
 
     def _reduced(self, statement: Statement, read: Read, summed: list[Index], body: Expr) -> Read:
         kept, lane = indices_of(read), self._lanes.get(statement.name)
-        folds = lane is not None and lane in summed and self._should_fold(lane, read, body)
-        for index in sorted(summed, key=lambda index: -index.size):
-            if not (folds and index == lane):
-                body = Sum(index, body)
-        if not folds:
-            return self._store(read.tensor, kept, body)
-        hint = gradient_name(read.tensor)
+        summed = sorted(summed, key=lambda index: -index.size)
+        if lane is not None and lane in summed and self._should_fold(lane, read, body):
+            summed.remove(lane)
+            # An index that the node never sums over, such as a head, stays whole until the end,
+            # so that the work can still be tiled along it.
+            inner = [index for index in summed if index in self._summed_over]
+            summed = [index for index in summed if index not in inner]
+            body = self._folded(read.tensor, (*summed, *kept), lane, _summed(inner, body))
+        return self._store(read.tensor, kept, _summed(summed, body))
+
+    def _folded(self, name: str, kept: tuple[Index, ...], lane: Index, body: Expr) -> Read:
+        hint = gradient_name(name)
         partials = self._temporaries.named(hint, (*(index.size for index in kept), PARTIALS))
         row = Read(partials, (*identity(kept), Subscript(None)))
         total = self._temporaries.new(hint, kept)
@@ -203,6 +209,11 @@ def _natural_indices(program: Program, name: str) -> list[Index]:
         fitting = (index for index in used if index and index.size == size and index not in indices)
         indices.append(next(fitting, Index(f"{name}#{dimension}", size)))
     return indices
+
+
+def _summed(indices: list[Index], body: Expr) -> Expr:
+    """The first index is summed over first."""
+    return reduce(lambda inner, index: Sum(index, inner), indices, body)
 
 
 def _added(terms: list[Expr]) -> Expr:

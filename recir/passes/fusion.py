@@ -8,6 +8,7 @@ which runs a block of tokens on one part of the state while that part is in the 
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from recir.passes.choices import Choices
 from recir.passes.nests import Loop, Nests
 from recir.passes.program import STREAM, TIME, Kind, Program, Role, Statement, count
 
+_TILE = 8192  # elements of a state that stay in the first-level cache
 _MAX_DEPTH = 12  # Python compiles 20 nested loops, and the code generator needs some of its own
 
 # A loop that a statement could enter next: its index, and whether it steps by vectors.
@@ -130,12 +132,33 @@ class _Fuser:
             offer
             for offer in each[0]
             if all(offer in offers for offers in each)
+            and self._is_worth_tiling(unit, offer, bound)
             and all(offer[0] != s.over or s.kind is Kind.FOLD for s in unit.statements)
             and all(offer[0] != s.across for s in unit.statements)
             and all(dependence.is_pointwise(c, offer[0]) for found in inner for c in found)
             and all(self._carries_pointwise(s, offer[0]) for s in unit.statements)
         ]
         return common or [(time, False)]
+
+    def _is_worth_tiling(self, unit: _Unit, offer: Offer, bound: tuple[Index, ...]) -> bool:
+        index, vector = offer
+        if vector:
+            return self.choices.blocks(index.size).count > 1
+        # What a group leaves for each token is read back token by token, so it should lie that way.
+        largest = max(unit.statements, key=lambda statement: statement.points)
+        leaves_rows = any(
+            s.points == largest.points
+            and s.over is None
+            and s.name not in self.program.state_of
+            and any(reader not in unit.statements for reader in self.program.readers[s.name])
+            for s in unit.statements
+        )
+        sizes = (
+            self.choices.blocks(i.size).width if i == largest.lane else i.size
+            for i in largest.loops
+            if i.name != TIME and (i == largest.lane or i not in bound)
+        )
+        return not leaves_rows or math.prod(sizes) > _TILE
 
     def _carries_pointwise(self, statement: Statement, index: Index) -> bool:
         storage = self.program.buffers[statement.name].storage
@@ -219,8 +242,11 @@ class _Level:
         if not all(dependence.is_pointwise(conflict, index) for conflict in met):
             return False
         unit = self._units[at]
-        if index.name == TIME and unit.reverse is not None:
-            return all(self._units[m].reverse in (None, unit.reverse) for m in graph.members(group))
+        if index.name == TIME:
+            # A stranger gains nothing here, and may have a use for another loop over time.
+            known = any(group >> other & 1 for other, _ in self._conflicts[at])
+            directions = {self._units[m].reverse for m in graph.members(group | 1 << at)}
+            return known and not {True, False} <= directions
         if unit.statements[0].kind is Kind.SUM and unit.statements[0].over == index:
             firsts = (self._units[m].statements[0] for m in graph.members(group))
             return sum(first.over == index for first in firsts) < self._accumulators

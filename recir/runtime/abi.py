@@ -2,38 +2,44 @@
 
 # The header. It ends with things of this process, which compiled code cannot know.
 (
+    BASES,
+    _SECOND_BASE,
+    _THIRD_BASE,
     KERNEL,
     SLOTS,
+    FIRST_ARGUMENT,
     ITEMS,
     GROUP,
     MODE,
     MODE_MASK,
-    RELEASES_GIL,
+    TOKENS_WITHOUT_GIL,
     ARRAY_TYPE,
     FLOAT32,
-    TUPLE_TYPE,
-    TUPLE_HEAD,
     BOOL_FROM_LONG,
     LONG_AS_LONG,
     SAVE_THREAD,
     RESTORE_THREAD,
     HEADER_WORDS,
-) = range(16)
+) = range(18)
 
-# A slot. The first gives the number of streams, and the others the kernel's arguments.
+# A slot. The first gives the number of streams; those from FIRST_ARGUMENT on go to the kernel.
 KIND, VALUE, ITEM, STRIDE, SIZE, WRITTEN, SHAPES, SLOT_WORDS = range(8)
 
 # Kinds of slot.
 (
     CONSTANT,  # VALUE, plus STRIDE bytes for each stream
-    INTEGER,  # an item
+    BASED,  # the same, plus the header's address number ITEM
     COUNT,  # the streams in this group
+    INTEGER,  # an item
+    TOKENS,  # an item that multiplies the SIZE and STRIDE of the checked arrays after it
     SHARED,  # an item that is an array, the same for all streams
     ROWS,  # an item that is an array with a row for each stream, plus VALUE bytes
-    CHECKED,  # an item that may be anything, and has to be a clean array of SIZE elements
-) = range(6)
+    CHECKED,  # an item that may be anything, and has to be a clean array of SIZE bytes
+) = range(8)
 
-# An object's head ends with its type. The fields of a PyArrayObject follow, at these bytes.
-OBJECT_HEAD = object.__basicsize__
+ANY = -1  # as a rank, any shape; as a size, the number of tokens
+
+# An object's head ends with its type. A tuple's length comes next, or a PyArrayObject's fields.
+OBJECT_HEAD, TUPLE_HEAD = object.__basicsize__, tuple.__basicsize__
 DATA, RANK, DIMENSIONS, STRIDES, DTYPE, FLAGS = 0, 8, 16, 24, 40, 48
 CONTIGUOUS_AND_ALIGNED, WRITEABLE = 0x101, 0x400

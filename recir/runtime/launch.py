@@ -14,7 +14,7 @@ from recir.errors import UsageError
 from recir.runtime import abi, jit
 from recir.runtime.target import host
 
-Launch = Callable[[Any, Any], bool]
+Launch = Callable[[tuple[Any, ...], Any], bool]
 
 _FASTCALL = 0x80
 # The control bits of MXCSR or FPCR, their IEEE setting, and the bits that flush subnormals.
@@ -41,7 +41,7 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-class _Table(np.ndarray):
+class _Words(np.ndarray):
     """The launcher's table, which keeps alive the arrays that it points to."""
 
     owners: object
@@ -53,28 +53,45 @@ _new_builtin = ctypes.PYFUNCTYPE(
 _methods: dict[int, _MethodDef] = {}  # builtins point into these for good
 
 
-def make_launch(
-    kernel: int,
-    slots: Sequence[Slot],
-    items: int,
-    *,
-    group: int,
-    release_gil: bool,
-    flush_subnormals: bool,
-    use_disk: bool,
-    owners: object,
-) -> Launch:
-    """A builtin that takes a tuple of `items` items, and one more item."""
-    mask, ieee, flush = _float_modes()
-    words = [kernel, len(slots), items, group, ieee | flush * flush_subnormals, mask, release_gil]
-    words += _process_words()
-    shapes: list[int] = []
-    for slot in slots:
-        words += [*slot[:-1], len(slots) * abi.SLOT_WORDS + len(shapes)]
-        shapes += [-1] if slot.shapes is None else [n for s in slot.shapes for n in (len(s), *s)]
-    table = np.array(words + shapes, np.int64).view(_Table)
-    table.owners = owners
-    return _new_builtin(ctypes.addressof(_method(use_disk)), table, None)
+class LaunchTable:
+    """How to call a kernel with a tuple of `items` items, and one more item.
+
+    `counts` are the slots for the streams and, if the checks need it, for the tokens. `owners` are
+    the arrays whose addresses the slots hold.
+    """
+
+    def __init__(
+        self,
+        kernel: int,
+        counts: Sequence[Slot],
+        arguments: Sequence[Slot],
+        items: int,
+        *,
+        group: int,
+        tokens_without_gil: int,
+        flush_subnormals: bool,
+        use_disk: bool,
+        owners: object,
+    ) -> None:
+        mask, ieee, flush = _float_modes()
+        slots, mode = [*counts, *arguments], ieee | flush * flush_subnormals
+        words = [*[0] * abi.KERNEL, kernel, len(slots), len(counts), items, group, mode, mask]
+        words += [tokens_without_gil, *_process_words()]
+        shapes: list[int] = []
+        for slot in slots:
+            words += [*slot[: abi.SHAPES], len(slots) * abi.SLOT_WORDS + len(shapes)]
+            allowed = slot.shapes
+            shapes += [n for s in allowed for n in (len(s), *s)] if allowed else [abi.ANY]
+        self._words = np.array(words + shapes, np.int64).view(_Words)
+        self._method, self._owners = ctypes.addressof(_method(use_disk)), owners
+
+    def launch(self, *bases: np.ndarray) -> Launch:
+        """The builtin, with the arrays that BASED slots refer to."""
+        words = self._words.copy()
+        words.owners = (self._owners, bases)
+        for number, array in enumerate(bases):
+            words[abi.BASES + number] = array.ctypes.data
+        return _new_builtin(self._method, words, None)
 
 
 @cache
@@ -105,7 +122,5 @@ def _process_words() -> list[int]:
     return [
         id(np.ndarray),
         id(np.dtype(np.float32)),
-        id(tuple),
-        tuple.__basicsize__,
         *(ctypes.cast(getattr(ctypes.pythonapi, f), ctypes.c_void_p).value or 0 for f in functions),
     ]

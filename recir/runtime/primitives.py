@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder as Builder
+from llvmlite.ir import Value
 from numba.core import cgutils, types
 
 from recir.passes.program import PARTIALS
@@ -41,7 +43,6 @@ __all__ = [
 ]
 # fmt: on
 
-Builder, Value = ir.IRBuilder, ir.Value
 Known = tuple[int | None, Value]
 
 
@@ -141,24 +142,18 @@ def transpose(
 def fold(
     builder: Builder, pointer: Value, at: Value, terms: Value, lanes: int, valid: int, start: Value
 ) -> None:
-    """Adds lane k of `terms` to partial sum k % PARTIALS. The sums begin at +0 when `start` is 0."""
+    """Adds lane k of `terms` to partial sum k % PARTIALS. The sums begin when `start` is 0."""
     place = vectors.advance(builder, pointer, at)
-    zero = vectors.filled(PARTIALS, 0)
-    sums = builder.select(
-        builder.icmp_signed("==", start, INT(0)), zero, vectors.load(builder, place, PARTIALS)
-    )
-    for piece, (first, size) in zip(
-        pieces_of(builder, terms, lanes), vectors.spans(lanes), strict=True
-    ):
+    first_block = builder.icmp_signed("==", start, INT(0))
+    sums = builder.select(first_block, _nothing(PARTIALS), vectors.load(builder, place, PARTIALS))
+    pieces = pieces_of(builder, terms, lanes)
+    for piece, (first, size) in zip(pieces, vectors.spans(lanes), strict=True):
         stop = min(first + size, valid)
         for group in range(first - first % PARTIALS, stop, PARTIALS):
-            # A partial sum is never -0, so adding +0 in the other lanes leaves it as it is.
             picks = [
                 k - first if first <= k < stop else size for k in range(group, group + PARTIALS)
             ]
-            sums = builder.fadd(
-                sums, vectors.shuffle(builder, piece, vectors.filled(size, 0), picks)
-            )
+            sums = builder.fadd(sums, vectors.shuffle(builder, piece, _nothing(size), picks))
     vectors.store(builder, place, sums)
 
 
@@ -229,6 +224,11 @@ def next_turn(builder: Builder, scratch: Value) -> Value:
 def lap(builder: Builder, clock: Value, number: int) -> None:
     """Adds the processor's time to the int64 `clock[number]`, so that differences are durations."""
     _add_to(builder, clock, number, vectors.call_intrinsic(builder, "llvm.readcyclecounter", INT))
+
+
+def _nothing(lanes: int) -> Value:
+    """-0, the only number whose addition changes no other."""
+    return ir.Constant(vectors.vector_type(lanes), [-0.0] * lanes)
 
 
 def _add_to(builder: Builder, pointer: Value, number: int, amount: Value) -> Value:

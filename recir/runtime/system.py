@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder as Builder
+from llvmlite.ir import Value
 from numba.core import cgutils, types
 
 from recir.runtime import vectors
 from recir.runtime.dialect import primitive
 from recir.runtime.target import host
 from recir.runtime.vectors import INT, INT32
-
-Builder, Value = ir.IRBuilder, ir.Value
 
 
 @primitive(types.int64)
