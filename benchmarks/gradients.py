@@ -18,7 +18,7 @@ from functools import partial
 import numpy as np
 
 import recir
-from benchmarks.yardstick.report import _layout
+from benchmarks.yardstick.report import table_text
 from benchmarks.yardstick.timing import best_seconds, cpu_name, pin
 from benchmarks.yardstick.workloads import TOKENS, Workload, aligned, workloads
 
@@ -207,10 +207,10 @@ def main() -> None:
     peers = [peer for peer in named if peer in PEERS and peer not in absent]
     if set(args.names) != {"memory"}:
         print(f"Milliseconds for {TOKENS} tokens; the peers' are for forward plus backward:\n")
-        print(_layout(time_table(names, peers, args.rounds), args.markdown), end="\n\n")
+        print(table_text(time_table(names, peers, args.rounds), args.markdown), end="\n\n")
     if not args.names or "memory" in args.names:
         print("Peak memory of gated_delta beyond its inputs and outputs, in MiB:\n")
-        print(_layout(memory_table(workloads()["gated_delta"]), args.markdown), end="\n\n")
+        print(table_text(memory_table(workloads()["gated_delta"]), args.markdown), end="\n\n")
     print(f"CPU: {cpu_name()}; one thread")
     for peer in absent:
         print(f"Skipped {peer}: it is not installed")

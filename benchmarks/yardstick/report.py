@@ -35,7 +35,7 @@ def _ratios(results: Results) -> Rows:
     ]
 
 
-def _layout(rows: Rows, markdown: bool) -> str:
+def table_text(rows: Rows, markdown: bool) -> str:
     widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
     if markdown:
         rows = [rows[0], ["-" * widths[0], *("-" * (w - 1) + ":" for w in widths[1:])], *rows[1:]]
@@ -62,7 +62,7 @@ def as_text(results: Results, markdown: bool) -> str:
         f"Speed-up of recir (above 1 is faster; means leave out {CALL_COST}):": _ratios(results),
     }
     sections = [
-        f"{title}\n\n{_layout(rows, markdown)}" for title, rows in tables.items() if rows[0][1:]
+        f"{title}\n\n{table_text(rows, markdown)}" for title, rows in tables.items() if rows[0][1:]
     ]
     notes = "\n".join(f"- {note}" if markdown else note for note in _notes(results))
     return "\n\n".join([*sections, notes])

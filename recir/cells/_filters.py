@@ -15,7 +15,7 @@ from recir.cells._draws import (
 )
 from recir.errors import LimitError, UsageError
 
-_MOST_SECTIONS = 256
+_MOST_SECTIONS = 64
 
 
 @cell

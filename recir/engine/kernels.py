@@ -8,7 +8,7 @@ from typing import Any
 
 from recir import codegen
 from recir.errors import UsageError
-from recir.ir import Node
+from recir.ir import Node, postorder
 from recir.lazy import lazy
 from recir.passes.choices import Choices
 from recir.passes.nests import Plan
@@ -22,11 +22,17 @@ KERNEL_NAMES = ("init", "prepare", "step", "run", "batch", "buffers", "backward"
 
 # Below this much work, giving up the GIL and taking it back can cost more than the call.
 _WORTH_THE_GIL = 100_000
+# A node with more operations and reads gets narrow vectors, since its code compiles slowly enough.
+_LONG = 1500
 
 
-def choices_for(schedule: Schedule) -> Choices:
-    given = {k: v for k, v in dataclasses.asdict(schedule).items() if v is not None and k != "node"}
-    return Choices(host().register_file, **{"vector_width": host().vector_width, **given})
+def choices_for(node: Node, schedule: Schedule) -> Choices:
+    chosen: dict[str, Any] = {"vector_width": host().vector_width}
+    if sum(1 for _ in postorder(*(a.body for a in node.assignments))) > _LONG:
+        chosen |= {"registers": 1, "unroll": 1}
+    chosen |= {k: v for k, v in dataclasses.asdict(schedule).items() if v is not None}
+    chosen.pop("node", None)
+    return Choices(host().register_file, **chosen)
 
 
 def schedule_choices(node: Node) -> dict[str, list[Any]]:
@@ -104,7 +110,7 @@ class Kernels:
         self, node: Node, schedule: Schedule, use_disk: bool, flush_subnormals: bool
     ) -> None:
         self.node, self.use_disk, self.flush_subnormals = node, use_disk, flush_subnormals
-        self.planner = Planner(node, choices_for(schedule))
+        self.planner = Planner(node, choices_for(node, schedule))
         self._made: dict[Hashable, Kernel] = {}
 
     @property

@@ -12,7 +12,8 @@ MAX_JSON_DEPTH = 100
 MAX_JSON_VALUES = 1 << 18
 MAX_TEXT = 1 << 16
 MAX_OPERATIONS = 10_000
-MAX_TENSORS = 1024
+MAX_TENSORS = 256
+MAX_SUMS = 256
 MAX_RANK = 30  # with a batch and a time axis, the 32 that all of NumPy handles
 MAX_INDEX_SIZE = 1 << 24  # float32 holds every index value exactly
 MAX_TENSOR_SIZE = 1 << 28
@@ -45,6 +46,9 @@ def check_sizes(node: ir.Node) -> None:
     for tensor in node.tensors.values():
         enforce(len(tensor.indices), MAX_RANK, f"the tensor {tensor.name}", "dimensions")
         enforce(tensor.numel, MAX_TENSOR_SIZE, f"the tensor {tensor}", "elements")
+    bodies = (assignment.body for assignment in node.assignments)
+    sums = sum(isinstance(expr, ir.Sum) for expr in ir.postorder(*bodies))
+    enforce(sums, MAX_SUMS, "the node", "different sums")
     total = sum(tensor.numel for tensor in node.tensors.values())
     enforce(total, MAX_TOTAL_SIZE, "the node", "elements in all its tensors")
     enforce(sum(map(_work, node.init)), MAX_WORK, "init", "operations to do")

@@ -32,6 +32,7 @@ from recir.passes.staging import stage_transposes
 from recir.passes.threads import share_loops
 from recir.passes.unroll import unroll
 
+MAX_STATEMENTS = 2048
 MAX_SCRATCH = 2**30  # elements
 
 _GROUP = Index(STREAM, 16)
@@ -197,7 +198,13 @@ class Planner:
 
 
 def _simplify(program: Program) -> Program:
-    return align(split(drop_dead(program)))
+    program = split(drop_dead(program))
+    if len(program.statements) > MAX_STATEMENTS:
+        raise LimitError(
+            f"a kernel for this node has {len(program.statements):,} statements once its sums and "
+            f"invariants have their own; recir's limit is {MAX_STATEMENTS:,}"
+        )
+    return align(program)
 
 
 def _gradient(forward: Program, wanted: Collection[str]) -> Program:

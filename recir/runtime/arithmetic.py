@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 from llvmlite import ir
 
@@ -11,6 +12,9 @@ from recir.runtime import vectors
 from recir.runtime.dialect import elementwise
 from recir.runtime.elementary import FUNCTIONS
 from recir.runtime.target import host
+
+_MOST_INLINED = 64  # calls of exp and its kin in a kernel; more would take long to compile
+_calls: WeakKeyDictionary[ir.Module, int] = WeakKeyDictionary()
 
 elementwise(ir.IRBuilder.fadd, operator.add, operator.iadd)
 elementwise(ir.IRBuilder.fsub, operator.sub)
@@ -29,7 +33,10 @@ def _elementary(name: str) -> Callable[..., ir.Value]:
 
     def lower(builder: ir.IRBuilder, *args: ir.Value) -> ir.Value:
         kind = args[0].type
-        return vectors.call_helper(builder, f"elementary.{name}.{kind.count}", kind, args, define)
+        calls = _calls[builder.module] = _calls.get(builder.module, 0) + 1
+        inline = calls <= _MOST_INLINED
+        helper = f"elementary.{name}.{kind.count}.{inline}"
+        return vectors.call_helper(builder, helper, kind, args, define, inline)
 
     lower.__name__ = name
     return lower

@@ -79,7 +79,8 @@ class LaunchTable:
         words += [tokens_without_gil, *_process_words()]
         shapes: list[int] = []
         for slot in slots:
-            words += [*slot[: abi.SHAPES], len(slots) * abi.SLOT_WORDS + len(shapes)]
+            words += [slot.kind, slot.value, slot.item, slot.stride, slot.size, slot.written]
+            words.append(len(slots) * abi.SLOT_WORDS + len(shapes))
             allowed = slot.shapes
             shapes += [n for s in allowed for n in (len(s), *s)] if allowed else [abi.ANY]
         self._words = np.array(words + shapes, np.int64).view(_Words)

@@ -6,6 +6,7 @@ makes compiling several times quicker, and leaves code that needs nothing of num
 
 from __future__ import annotations
 
+import copy
 import importlib
 from functools import cache
 from typing import Any
@@ -14,7 +15,9 @@ from llvmlite import ir
 from numba.core import callconv, compiler, cpu, funcdesc, lowering, typed_passes, types, typing
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.targetconfig import ConfigStack
+from numba.core.typing import templates
 
+from recir.runtime.dialect import Vector
 from recir.runtime.vectors import INT
 
 ENTRY = "entry"
@@ -22,8 +25,14 @@ ENTRY = "entry"
 
 class _TypingContext(typing.BaseContext):
     def __init__(self) -> None:
-        super().__init__()
         self._resolved: dict[Any, Any] = {}
+        self._functions_only = copy.copy(templates.builtin_registry)
+        self._functions_only.attributes = []
+        super().__init__()
+
+    def install_registry(self, registry: Any) -> None:
+        # Kernels use no attributes, and setting those up would import the whole of numba.
+        super().install_registry(self._functions_only)
 
     def resolve_function_type(self, func: Any, args: Any, kws: Any) -> Any:
         # numba would search every overload of `+` again for each of thousands of additions.
@@ -40,6 +49,15 @@ class _TargetContext(cpu.CPUContext):
 
     def post_lowering(self, module: ir.Module, library: Any) -> None:
         """Kernels allocate nothing, so numba's runtime is not linked in."""
+
+
+class _Lower(lowering.Lower):
+    def lower_binop(self, resty: Any, expr: Any, op: Any) -> Any:
+        """For vectors, without typing the operator a second time."""
+        if not isinstance(resty, Vector):
+            return super().lower_binop(resty, expr, op)
+        implementation = self.context.get_function(op, self.fndesc.calltypes[expr])
+        return implementation(self.builder, [self.loadvar(v.name) for v in (expr.lhs, expr.rhs)])
 
 
 class _Collector:
@@ -93,7 +111,7 @@ def to_llvm(source: str, name: str, framed: bool) -> str:
         )
         collector = _Collector()
         with context.push_code_library(collector), ConfigStack().enter(compiler.Flags()):
-            lowering.Lower(context, collector, description, code, metadata={}).lower()
+            _Lower(context, collector, description, code, metadata={}).lower()
         _add_entry(context, collector.module, description, framed)
     return str(collector.module)
 

@@ -106,5 +106,7 @@ def _turned_fours(builder: ir.IRBuilder, *rows: ir.Value) -> Pieces:
         picks = [k + p % 4 + p // 4 * side for k in range(0, side, 4) for p in pattern]
         return vectors.shuffle(builder, a, b, picks)
 
-    zipped = [[mixed(*rows[k : k + 2], p) for k in (0, 2)] for p in ((0, 4, 1, 5), (2, 6, 3, 7))]
-    return [mixed(*pair, p) for pair in zipped for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    zipped = [
+        [mixed(rows[k], rows[k + 1], p) for k in (0, 2)] for p in ((0, 4, 1, 5), (2, 6, 3, 7))
+    ]
+    return [mixed(a, b, p) for a, b in zipped for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
