@@ -40,9 +40,7 @@ class Schedule:
     inline: bool | None = None  # whether large, cheap lets are recomputed rather than stored
     in_place: bool | None = None  # whether updates overwrite the state where that is safe
     alternate: bool | None = None  # whether every other token walks large tensors backwards
-    tile_time: bool | None = (
-        None  # whether `run` finishes a block of tokens on one part of the state
-    )
+    tile_time: bool | None = None  # whether `run` takes a block of tokens on a part of the state
     batch_lanes: bool | None = None  # whether a batch fills the vectors with its streams
     node: str | None = None  # the fingerprint of the only node that it is meant for
 

@@ -5,6 +5,7 @@
 
 import random
 import sys
+from itertools import pairwise
 
 import numpy as np
 from random_nodes import random_case
@@ -52,9 +53,7 @@ def by_buffers(rec, weights, inputs):
 def by_chunks(layer, inputs, rng):
     state, tokens = layer.init(), len(inputs[0])
     cuts = [0, *sorted(rng.choices(range(tokens + 1), k=2)), tokens]
-    pieces = [
-        layer.run(state, *(x[a:b] for x in inputs)) for a, b in zip(cuts, cuts[1:], strict=False)
-    ]
+    pieces = [layer.run(state, *(x[a:b] for x in inputs)) for a, b in pairwise(cuts)]
     return np.concatenate(pieces), state.to_dict()
 
 

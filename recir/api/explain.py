@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,8 @@ from recir.passes.program import STREAM, TIME, Kind, Statement, count
 
 if TYPE_CHECKING:
     from recir.api.recurrence import Recurrence
+
+LEGEND = "x#1 is a part of x, s' is s after the token, s'' its copy back to s"
 
 _BYTES = 4
 _AXES = {TIME: "token", STREAM: "stream"}
@@ -86,7 +89,7 @@ def explain(rec: Recurrence) -> str:
             f"{sum(traffic.values()):,} bytes: "
             + ", ".join(f"{k} {n:,}" for k, n in traffic.items()),
         ],
-        "Loops of a step (s' is s after the token, and x#1 a part of x)": found["step"]["loops"],
+        f"Loops of a step ({LEGEND})": found["step"]["loops"],
         "Schedule of a step": found["step"]["decisions"],
         "Schedule of a run": [*found["run"]["decisions"], found["batch"]],
     }
@@ -126,7 +129,7 @@ def _outline(nests: Nests, indent: str = "") -> Iterator[str]:
         if isinstance(item, Statement):
             sign = "=" if item.over is None else "+="
             how = " (transposed)" if item.kind is Kind.TRANSPOSE else ""
-            yield f"{indent}{spell(item.target)} {sign} {spell(item.body)}{how}"
+            yield _plain(f"{indent}{spell(item.target)} {sign} {spell(item.body)}{how}")
             continue
         remarks = [
             item.blocks and f"in vectors of {item.blocks.width}",
@@ -190,7 +193,8 @@ def _run_decisions(plan: Plan) -> list[str]:
         names = ", ".join(index.name for index in outer[: outer.index(plan.time)])
         tiled = f"with time inside the loop over {names}" if names else "with time outermost"
         lines.append(f"sequential, {tiled}: {nest_title(nest)}")
-    split = next((n.along.name for n in plan.nests if isinstance(n, Loop) and n.shared), None)
+    loops = (loop for _, path in walk(plan.nests) for loop in path)
+    split = next((loop.along.name for loop in loops if loop.shared), None)
     if split is None:
         return [*lines, "one stream uses one thread: no index splits most of its work"]
     return [*lines, f"one stream can use up to {plan.parts} threads, along {split}"]
@@ -203,6 +207,11 @@ def _batch_decision(plan: Plan | None) -> str:
         return "a batch takes its lanes from its streams"
     names = (s.name for s in plan.program.statements if shares_weights(plan.program, s))
     return f"a batch shares each load of a weight between streams in {', '.join(names)}"
+
+
+def _plain(text: str) -> str:
+    """Without what tells a weight's packings apart, and without the axis of tokens."""
+    return re.sub(rf"@\d+|{TIME},?", "", text)
 
 
 def _index_name(index: Index) -> str:

@@ -1,4 +1,4 @@
-"""From a plan to numba source. It decides nothing, and no text of the node's gets into it but names."""
+"""From a plan to numba source. It decides nothing, and takes only names from the node's text."""
 
 from recir.codegen.kernel import HEADER, KernelSource, generate
 

@@ -92,6 +92,16 @@ def is_contiguous(layout: Layout, at: Sequence[Position]) -> bool:
     return aligned and lane.offset % layout.block + lane.lanes <= layout.block
 
 
+def short_stride(layout: Layout, at: Sequence[Position]) -> int | None:
+    """The distance between lanes that are all in range, if loading all between them is cheap."""
+    lanes = [d for d, position in enumerate(at) if position.lanes]
+    pairs = zip(at, layout.shape, strict=True)
+    if len(lanes) > 1 or any(p.first < 0 or p.last + p.valid > size for p, size in pairs):
+        return None
+    stride = layout.strides[lanes[0]]
+    return stride if lanes[0] != layout.blocked and 1 < stride <= 8 else None
+
+
 def lane_range(layout: Layout, lane: Position) -> tuple[str, str] | None:
     """The lanes that may be touched, unless all may: padding is free to read and to write."""
     assert layout.minor is not None

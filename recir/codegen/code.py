@@ -69,7 +69,7 @@ def deepest(*blocks: Block) -> Block:
 
 
 class Printer:
-    """Names the values that are used twice or elsewhere, and writes the others where they are used."""
+    """Names the values that are used twice or elsewhere, and writes the others in place."""
 
     def __init__(self, root: Block, loaded: set[str], names: Names) -> None:
         self._loaded, self._names = loaded, names

@@ -117,7 +117,7 @@ class _KernelWriter:
         return f"advance({self._parameters[buffer.name]}, start * {self._width(buffer)})"
 
     def _mirror(self, buffers: list[Buffer], role: Role, block: Block, inwards: bool) -> None:
-        """Copies between the caller's arrays and their twins in scratch, which run along streams."""
+        """Copies between the caller's arrays and their twins in scratch, along streams."""
         for buffer in (buffer for buffer in buffers if buffer.role is role):
             lanes, width = buffer.shape[0], self._width(buffer)
             ours = f"{self._pointers[buffer.name]}, {lanes}"

@@ -13,6 +13,7 @@ from recir.codegen.address import (
     is_outside,
     lane_range,
     linear,
+    short_stride,
 )
 from recir.codegen.code import Block, Names, Value, deepest
 from recir.codegen.expressions import Expressions
@@ -99,6 +100,9 @@ class Memory:
     def _load(self, read: Read, at: Sequence[Position], point: Point, block: Block) -> Value:
         layout, lane = self._layout(read), _lane(at)
         hint = self._plan.program.buffers[read.tensor].source or read.tensor
+        if lane is not None and (stride := short_stride(layout, at)):
+            text = f"load_every({self._place(read, at)}, {stride}, {lane.lanes}, {lane.valid})"
+            return block.value(text, hint=hint, pinned=True)
         if lane is not None and not is_contiguous(layout, at):
             loop, one, slot = self._lane_by_lane(read, point, block)
             loop.line(f"store(spill, {slot}, {{}}, 1)", self.load(read, one))

@@ -86,7 +86,8 @@ class Tape:
                     self._carried.write(wave, gradient_name(name), value[chosen])
             in_parallel(partial(self._stream, arrays, saved, wave, workspace, first), len(wave))
             for name, gradient in found.state.items():
-                gradient[chosen] = self._carried.read(wave, gradient_name(name))
+                values = self._carried.read(wave, gradient_name(name))
+                gradient[chosen] = values.reshape(gradient[chosen].shape)
             self._add_weight_gradients(found.weights, wave)
         self._through_init(found)
         return found
@@ -116,7 +117,7 @@ class Tape:
         for name, total in totals.items():
             if gradient_name(name) in self._carried.starts:
                 for gradient in self._carried.read(wave, gradient_name(name)):
-                    total += gradient
+                    total += gradient.reshape(total.shape)
 
     def _stream(
         self,

@@ -32,7 +32,7 @@ class CompiledEngine(Engine):
         self._per_thread = threading.local()
 
     def read_state(self, block: np.ndarray, tensor: Tensor) -> np.ndarray:
-        return self.row.read(block, tensor.name)
+        return self.row.read(block, tensor.name).reshape(len(block), *tensor.shape)
 
     def write_state(self, block: np.ndarray, tensor: Tensor, value: np.ndarray) -> None:
         self.row.write(block, tensor.name, value)

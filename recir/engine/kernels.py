@@ -12,7 +12,7 @@ from recir.ir import Node, postorder
 from recir.lazy import lazy
 from recir.passes.choices import Choices
 from recir.passes.nests import Plan
-from recir.passes.pipeline import Planner
+from recir.passes.pipeline import plan_node
 from recir.runtime import jit
 from recir.runtime.launch import LaunchTable, Slot
 from recir.runtime.target import host
@@ -41,9 +41,9 @@ def schedule_choices(node: Node) -> dict[str, list[Any]]:
     lanes = dict.fromkeys(i.name for target in targets for i in target.indices if i.size >= 4)
     width = host().vector_width
     return {
-        "registers": [2, 8, 1, 3, 6],
+        "registers": [2, 4, 8, 1, 3, 6],
         "lane": list(lanes),
-        "tile_time": [False],
+        "tile_time": [False, True],
         "time_block": [8, 16, 64, 128],
         "unroll": [1, 8, 16],
         "inline": [False],
@@ -110,7 +110,7 @@ class Kernels:
         self, node: Node, schedule: Schedule, use_disk: bool, flush_subnormals: bool
     ) -> None:
         self.node, self.use_disk, self.flush_subnormals = node, use_disk, flush_subnormals
-        self.planner = Planner(node, choices_for(node, schedule))
+        self.planner = plan_node(node, choices_for(node, schedule), schedule.registers is None)
         self._made: dict[Hashable, Kernel] = {}
 
     @property

@@ -58,7 +58,7 @@ def _views(
         )
 
     shape, strides, cut = list(layout.shape), list(layout.strides), layout.blocked
-    value = value.reshape(len(value), *shape)
+    value = value.reshape(len(value), *shape)  # some dimensions may have been merged
     if cut is None:
         yield view(0, shape, strides), value
         return

@@ -14,7 +14,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class _Worker:
-    """Handing it a job costs a third of what an executor's future does, which a step would notice."""
+    """Handing it a job costs a third of an executor's future, which a step would notice."""
 
     def __init__(self) -> None:
         self.jobs: SimpleQueue[tuple[Callable[[int], None], int]] = SimpleQueue()

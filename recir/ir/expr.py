@@ -14,7 +14,7 @@ ARITY = {
     **dict.fromkeys(["neg", "exp", "log", "sqrt", "tanh", "erf", "abs", "sigmoid", "relu"], 1),
     **dict.fromkeys(["add", "sub", "mul", "div", "pow", "max", "min"], 2),
     "where": 3,
-    # For gradients: `gate(g, e)` is +0 if g is zero, else e; `atleast(a, b)` is 1 if a >= b, else 0.
+    # For gradients: `gate(g, e)` is +0 if g is 0, else e; `atleast(a, b)` is 1 if a >= b, else 0.
     "gate": 2,
     "atleast": 2,
 }

@@ -9,7 +9,7 @@ from recir.passes.program import PARTIALS
 
 @dataclass(frozen=True)
 class Blocks:
-    """How a lane index is cut: `full` vectors of `width` lanes, then `rest` elements in one more."""
+    """How a lane index is cut: `full` vectors of `width` lanes, and one of `rest` elements."""
 
     width: int
     full: int

@@ -8,7 +8,6 @@ which runs a block of tokens on one part of the state while that part is in the 
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,10 +16,10 @@ from recir.ir import Index
 from recir.lazy import lazy
 from recir.passes import dependence, graph
 from recir.passes.choices import Choices
+from recir.passes.footprint import FIRST_LEVEL, resident
 from recir.passes.nests import Loop, Nests
 from recir.passes.program import STREAM, TIME, Kind, Program, Role, Statement, count
 
-_TILE = 8192  # elements of a state that stay in the first-level cache
 _MAX_DEPTH = 12  # Python compiles 20 nested loops, and the code generator needs some of its own
 
 # A loop that a statement could enter next: its index, and whether it steps by vectors.
@@ -39,16 +38,16 @@ class _Unit:
         return sum(statement.work for statement in self.statements)
 
 
-def build_nests(program: Program, choices: Choices, time: Index | None, tile_time: bool) -> Nests:
+def build_nests(program: Program, choices: Choices, time: Index | None) -> Nests:
     if time is None:
         units = [_Unit([statement]) for statement in program.statements]
     else:
         units = [_Unit(g, _direction(program, g)) for g in dependence.sequential_groups(program)]
-    return _Fuser(program, choices, tile_time).nest(units, ())
+    return _Fuser(program, choices).nest(units, ())
 
 
 def shares_weights(program: Program, statement: Statement) -> bool:
-    """Whether it is a product with a weight matrix, which several tokens or streams should share."""
+    """Whether it is a product with a weight matrix, which tokens or streams should share."""
     if statement.kind is not Kind.SUM:
         return False
     own = {index for index in statement.loops if index.name not in (TIME, STREAM)}
@@ -67,8 +66,8 @@ def _direction(program: Program, group: list[Statement]) -> bool | None:
 
 
 class _Fuser:
-    def __init__(self, program: Program, choices: Choices, tile_time: bool) -> None:
-        self.program, self.choices, self._tile_time = program, choices, tile_time
+    def __init__(self, program: Program, choices: Choices) -> None:
+        self.program, self.choices = program, choices
 
     def nest(self, units: list[_Unit], bound: tuple[Index, ...]) -> Nests:
         level = _Level(self, units, bound)
@@ -124,7 +123,10 @@ class _Fuser:
         if unit.reverse is None:
             return self._statement_offers(first, bound)
         time = next(index for index in first.free if index.name == TIME)
-        if not self._tile_time or len(bound) >= _MAX_DEPTH - 2:
+        tiles = self.choices.tile_time
+        if len(bound) >= _MAX_DEPTH - 2 or (
+            self._is_led_by_rows(unit) if tiles is None else not tiles
+        ):
             return [(time, False)]
         each = [self._statement_offers(s, (*bound, time)) for s in unit.statements]
         inner = dependence.conflicts(self.program, unit.statements).values()
@@ -140,6 +142,13 @@ class _Fuser:
         ]
         return common or [(time, False)]
 
+    def _is_led_by_rows(self, unit: _Unit) -> bool:
+        """Whether states and weights stay in the cache anyway, so that whole rows matter more."""
+        buffers, time = self.program.buffers, unit.statements[0].free[0]
+        rows = sum(b.numel for b in buffers.values() if b.role in (Role.INPUT, Role.OUTPUT))
+        held = sum(resident(self.program, self.program.statements, {}).values())
+        return time.name == TIME and held <= min(FIRST_LEVEL, 4 * rows // time.size)
+
     def _is_worth_tiling(self, unit: _Unit, offer: Offer, bound: tuple[Index, ...]) -> bool:
         index, vector = offer
         if vector:
@@ -153,12 +162,11 @@ class _Fuser:
             and any(reader not in unit.statements for reader in self.program.readers[s.name])
             for s in unit.statements
         )
-        sizes = (
-            self.choices.blocks(i.size).width if i == largest.lane else i.size
-            for i in largest.loops
-            if i.name != TIME and (i == largest.lane or i not in bound)
+        taken = {i: self.choices.blocks(i.size).width if i == largest.lane else 1 for i in bound}
+        return (
+            not leaves_rows
+            or sum(resident(self.program, unit.statements, taken).values()) > FIRST_LEVEL
         )
-        return not leaves_rows or math.prod(sizes) > _TILE
 
     def _carries_pointwise(self, statement: Statement, index: Index) -> bool:
         storage = self.program.buffers[statement.name].storage

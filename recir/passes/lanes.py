@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from recir.ir import Index, Read
 from recir.passes.program import Kind, Program, Role, Statement, count, dimension_of
@@ -33,7 +34,7 @@ def choose_lanes(
         for name, buffer in program.buffers.items()
     }
 
-    def packed(read: Read, lane: Index | None) -> Read:
+    def packed(lane: Index | None, read: Read) -> Read:
         """A weight is packed once for each dimension that vectors read it along."""
         weight, minor = program.buffers[read.tensor], dimension_of(read, lane)
         if not search.is_packed(read.tensor):
@@ -43,7 +44,7 @@ def choose_lanes(
         return Read(name, read.subscripts)
 
     statements = [
-        replace(statement.map_reads(lambda read, lane=lane: packed(read, lane)), lane=lane)  # type: ignore[misc]
+        replace(statement.map_reads(partial(packed, lane)), lane=lane)
         for statement, lane in zip(program.statements, lanes, strict=True)
     ]
     return program.changed(statements, buffers.values())
@@ -67,7 +68,7 @@ def cycles_along_streams(program: Program) -> float:
 
 
 def crossing(program: Program, access: Read, lane: Index | None, minor: int | None) -> Index | None:
-    """The index that `access` runs along in memory, if a transpose can turn it to run along `lane`."""
+    """The index that `access` runs along in memory, if a transpose can make that `lane`."""
     if minor is None or lane not in access.free or not program.is_plain(access):
         return None
     across = access.subscripts[minor].along
@@ -118,7 +119,9 @@ class _Search:
     def _options(self, statement: Statement) -> list[Index | None]:
         if statement.kind is Kind.FOLD:
             return [statement.over]
-        preferred: list[Index | None] = [i for i in statement.free if i.name == self._preferred]
+        preferred: list[Index | None] = [
+            i for i in statement.free if self._preferred in i.name.split("*")
+        ]
         return preferred or [*reversed(statement.free), None]
 
     def _best_lane(
@@ -170,4 +173,5 @@ class _Search:
         if across is None:
             return one_by_one
         tiles = -(-lane.size // _LANES) * -(-across.size // _LANES)
-        return elements // (lane.size * across.size) * tiles * _TILE
+        each = _TILE if across.size > 4 else _TILE * across.size // _LANES
+        return elements // (lane.size * across.size) * tiles * each

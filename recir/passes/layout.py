@@ -11,8 +11,8 @@ class Layout:
     """An element lies at the sum of its coordinates times `strides`.
 
     The `minor` dimension has stride 1 and room for `extent` elements. The `blocked` one is cut into
-    pieces of `block` elements that lie `block_stride` apart. A stride of 0 means that a loop is done
-    with one value of that dimension before it starts the next, so that they share their memory.
+    pieces of `block` elements that lie `block_stride` apart. A stride of 0 means that a loop is
+    done with one value of that dimension before it starts the next, so that they share memory.
     """
 
     shape: tuple[int, ...]

@@ -53,6 +53,12 @@ def walk(
             yield item, path
 
 
+def taken_by(path: Sequence[Loop]) -> dict[Index, int]:
+    """How many values of its index each of these loops takes at a time."""
+    widths = {loop.along: loop.blocks.width if loop.blocks else 1 for loop in path}
+    return widths | {index: 1 for loop in path for index in loop.merged}
+
+
 @dataclass(frozen=True)
 class Plan:
     name: str

@@ -15,6 +15,7 @@ from recir.passes.autodiff import differentiate
 from recir.passes.axes import add_axis, along_streams
 from recir.passes.choices import Choices
 from recir.passes.dead import drop_dead
+from recir.passes.footprint import overflows_by_weights
 from recir.passes.fusion import build_nests, shares_weights
 from recir.passes.history import record_states
 from recir.passes.hoist import hoist
@@ -23,6 +24,7 @@ from recir.passes.inline import inline
 from recir.passes.lanes import choose_lanes, cycles, cycles_along_streams
 from recir.passes.layout import Layout
 from recir.passes.lower import init_program, token_program
+from recir.passes.merge import merge_indices
 from recir.passes.nests import Plan
 from recir.passes.prefetch import prefetch
 from recir.passes.program import STREAM, TIME, Program, Role
@@ -41,6 +43,14 @@ _BACKWARD_BLOCK = 16
 _CACHED_SCRATCH = 2**16  # elements that a block of tokens may keep, so that they stay in the cache
 _BACKWARD_SCRATCH = 2**24
 _ROWS = (Role.INPUT, Role.OUTPUT)
+
+
+def plan_node(node: Node, choices: Choices, free_width: bool) -> Planner:
+    """If `free_width`, vectors are halved where that keeps a tile's weights in the cache."""
+    planner = Planner(node, choices)
+    if free_width and choices.registers > 1 and node.weights and overflows_by_weights(planner.run):
+        return Planner(node, replace(choices, registers=choices.registers // 2))
+    return planner
 
 
 class Planner:
@@ -84,7 +94,7 @@ class Planner:
         return self.row_major("init", _simplify(init_program(self._node)))
 
     def trace(self, names: Iterable[str]) -> Plan:
-        program = self._inlined(_simplify(token_program(self._node, names)))
+        program = self._inlined(_simplify(merge_indices(token_program(self._node, names))))
         return self._sequence("trace", *hoist(program), _TIME_BLOCK, _CACHED_SCRATCH)
 
     def backward(self, wanted: Collection[str]) -> Plan:
@@ -103,7 +113,7 @@ class Planner:
 
     @lazy
     def _simplified(self) -> Program:
-        return _simplify(token_program(self._node))
+        return _simplify(merge_indices(token_program(self._node)))
 
     @lazy
     def _token(self) -> tuple[Program, Program]:
@@ -180,7 +190,7 @@ class Planner:
         always: Collection[str] = (),
     ) -> Plan:
         choices = self._choices
-        nests = build_nests(program, choices, time, choices.tile_time is not False)
+        nests = build_nests(program, choices, time)
         parts, private = 1, frozenset[str]()
         if name == "run":
             nests, parts, private = share_loops(program, nests)

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from recir.ir import Index, Read, Subscript
 from recir.passes.layout import Layout
-from recir.passes.nests import Loop, Nests
+from recir.passes.nests import Loop, Nests, taken_by
 from recir.passes.program import STREAM, TIME, Program, Role, Statement
 from recir.passes.scratch import LINE
 
@@ -19,23 +19,20 @@ _LONGEST = 512  # elements; the hardware follows a longer stretch by itself
 
 
 def prefetch(program: Program, nests: Nests, layouts: Mapping[str, Layout]) -> Nests:
-    def visit(item: Loop | Statement, outer: dict[Index, int]) -> Loop | Statement:
-        """`outer` has the elements that each enclosing loop takes at a time."""
+    def visit(item: Loop | Statement, path: tuple[Loop, ...]) -> Loop | Statement:
         if isinstance(item, Statement):
             return item
         if item.along.name != TIME:
-            taken = {item.along: item.blocks.width if item.blocks else 1}
-            inside = outer | taken | dict.fromkeys(item.merged, 1)
-            return replace(item, body=tuple(visit(inner, inside) for inner in item.body))
+            return replace(item, body=tuple(visit(inner, (*path, item)) for inner in item.body))
         stretches: dict[Read, int] = {}
         for statement in item.statements if item.jam == 1 else ():
             for access in (statement.target, *statement.reads):
                 buffer = program.buffers[access.tensor]
                 if buffer.role in (Role.INPUT, Role.OUTPUT) and program.is_plain(access):
-                    stretches |= _stretch(access, layouts[buffer.name], outer)
+                    stretches |= _stretch(access, layouts[buffer.name], taken_by(path))
         return replace(item, prefetches=tuple(stretches.items()))
 
-    return tuple(visit(item, {}) for item in nests)
+    return tuple(visit(item, ()) for item in nests)
 
 
 def _stretch(access: Read, layout: Layout, outer: Mapping[Index, int]) -> dict[Read, int]:
@@ -51,5 +48,5 @@ def _stretch(access: Read, layout: Layout, outer: Mapping[Index, int]) -> dict[R
         elif index is not None and index.name == STREAM and index not in outer:
             return {}
         start.append(subscript)
-    worthwhile = tiled and LINE // 2 <= touched and length <= min(2 * touched, _LONGEST)
+    worthwhile = tiled and touched >= LINE // 2 and length <= min(2 * touched, _LONGEST)
     return {Read(access.tensor, tuple(start)): length} if worthwhile else {}

@@ -6,6 +6,7 @@ Whole tiles turn in registers, which is far quicker than loading or storing lane
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from recir.ir import Index, Read
 from recir.passes.lanes import crossing
@@ -32,11 +33,14 @@ def stage_transposes(program: Program) -> Program:
         target, source = (access, copy) if written else (copy, access)
         return Statement(target, source, statement.origin, Kind.TRANSPOSE, lane=lane, across=across)
 
+    def staged(lane: Index | None, read: Read) -> Read:
+        return turned.get((read, lane), read)
+
     for statement in program.statements:
         lane = statement.lane
         if statement.kind is not Kind.TOTAL:
             statements += filter(None, [stage(statement, read, False) for read in statement.reads])
-            statement = statement.map_reads(lambda read, lane=lane: turned.get((read, lane), read))  # type: ignore[misc]
+            statement = statement.map_reads(partial(staged, lane))
         back = stage(statement, statement.target, True)
         if back is None:
             statements.append(statement)

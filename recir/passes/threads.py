@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from recir.passes import dependence
 from recir.passes.nests import Loop, Nests, walk
-from recir.passes.program import Program
+from recir.passes.program import Program, Statement
 
 _MOST_REPEATED = 0.25  # of the work
 
@@ -21,15 +21,13 @@ def share_loops(program: Program, nests: Nests) -> tuple[Nests, int, frozenset[s
     work = [0] * len(nests)
     for at, statement in placed:
         work[at] += statement.work
-    heaviest = nests[work.index(max(work))]
-    if not isinstance(heaviest, Loop) or heaviest.is_dynamic or heaviest.trips < 2:
+    outer = [_outer_loop(nest) for nest in nests]
+    heaviest = outer[work.index(max(work))]
+    if heaviest is None or heaviest.trips < 2:
         return nests, 1, frozenset()
     index = heaviest.along
-    shared = {
-        at
-        for at, nest in enumerate(nests)
-        if isinstance(nest, Loop) and (nest.along, nest.blocks) == (index, heaviest.blocks)
-    }
+    alike = (index, heaviest.blocks)
+    shared = {at for at, loop in enumerate(outer) if loop and (loop.along, loop.blocks) == alike}
     conflicts = dependence.conflicts(program, [statement for _, statement in placed])
     # Backwards, because repeating a nest means repeating what it reads.
     for (earlier, later), found in sorted(conflicts.items(), key=lambda item: -item[0][1]):
@@ -40,8 +38,23 @@ def share_loops(program: Program, nests: Nests) -> tuple[Nests, int, frozenset[s
     if sum(work[at] for at in shared) < (1 - _MOST_REPEATED) * sum(work):
         return nests, 1, frozenset()
     private = (program.state_of.get(s.name) for at, s in placed if at not in shared)
-    marked = (
-        replace(nest, shared=True) if at in shared and isinstance(nest, Loop) else nest
-        for at, nest in enumerate(nests)
-    )
+    marked = (_marked(nest) if at in shared else nest for at, nest in enumerate(nests))
     return tuple(marked), heaviest.trips, frozenset(filter(None, private))
+
+
+def _outer_loop(nest: Loop | Statement) -> Loop | None:
+    """The outermost loop but that over time, if the whole nest is in it."""
+    if isinstance(nest, Statement):
+        return None
+    if nest.is_dynamic:
+        return _outer_loop(nest.body[0]) if len(nest.body) == 1 and nest.jam == 1 else None
+    return None if any(s.over == nest.along for s in nest.statements) else nest
+
+
+def _marked(nest: Loop | Statement) -> Loop:
+    assert isinstance(nest, Loop)
+    return (
+        replace(nest, body=(_marked(nest.body[0]),))
+        if nest.is_dynamic
+        else replace(nest, shared=True)
+    )

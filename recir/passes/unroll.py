@@ -1,4 +1,4 @@
-"""Writes out tiny loops, so that their range checks and index tests fold and values stay in registers."""
+"""Writes out tiny loops, so that range checks and index tests fold and values stay in registers."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Turns generated source into machine code and calls it. Only this package imports numba or LLVM."""
+"""Turns generated source into machine code and calls it. Nothing else imports numba or LLVM."""

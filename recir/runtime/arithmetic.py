@@ -1,4 +1,4 @@
-"""The op's primitives on vectors. No instruction has a fast-math flag, so none is fused or reordered."""
+"""The op's primitives on vectors. With no fast-math flag, nothing is fused or reordered."""
 
 from __future__ import annotations
 

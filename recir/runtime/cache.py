@@ -1,4 +1,4 @@
-"""Object code on disk, one file a kernel. Any trouble with a file or the folder counts as a miss."""
+"""Object code on disk, one file a kernel. Any trouble with a file or the folder is a miss."""
 
 from __future__ import annotations
 

@@ -83,9 +83,9 @@ def _load(code: bytes) -> tuple[int, llvm.ExecutionEngine]:
 
 @cache
 def _toolchain() -> str:
-    """Whatever turns source into code: versions, and the text of this package."""
+    """Whatever turns source into code: versions, and the text of recir itself."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
+    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
         digest.update(path.read_bytes())
     versions = (
         __version__,

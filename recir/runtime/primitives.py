@@ -37,9 +37,9 @@ from recir.runtime.vectors import FLOAT, INT, INT32, Pieces
 # fmt: off
 __all__ = [
     "Floats", "absolute", "advance", "atleast", "erf", "exp", "f32", "fold", "gate", "index",
-    "inside", "kernel", "lap", "least", "load", "load_part", "local", "log", "maximum", "minimum",
-    "mirror", "next_turn", "power", "prefetch", "relu", "sigmoid", "sqrt", "store", "store_part",
-    "tanh", "total", "transpose", "where", "zeros",
+    "inside", "kernel", "lap", "least", "load", "load_every", "load_part", "local", "log",
+    "maximum", "minimum", "mirror", "next_turn", "power", "prefetch", "relu", "sigmoid", "sqrt",
+    "store", "store_part", "tanh", "total", "transpose", "where", "zeros",
 ]
 # fmt: on
 
@@ -95,6 +95,23 @@ def load_part(
     ]
 
 
+@primitive("lanes")
+def load_every(
+    builder: Builder, pointer: Value, at: Value, stride: int, lanes: int, valid: int
+) -> Pieces:
+    """Loads `valid` elements that lie `stride` apart. It reads those between them too."""
+    pieces, start = [], vectors.advance(builder, pointer, at)
+    for first, size in vectors.spans(lanes):
+        wanted = min(size, valid - first)
+        if wanted < 1:
+            pieces.append(vectors.filled(size, 0))
+            continue
+        place = vectors.advance(builder, start, first * stride)
+        dense = vectors.load_first(builder, place, (wanted - 1) * stride + 1)
+        pieces.append(vectors.every_nth(builder, dense, 0, stride, size))
+    return pieces
+
+
 @primitive()
 def store(builder: Builder, pointer: Value, at: Value, value: Value, lanes: int) -> None:
     places = _places(builder, pointer, at, lanes)
@@ -125,17 +142,20 @@ def prefetch(builder: Builder, pointer: Value, at: Value, lanes: int) -> None:
 def transpose(
     builder: Builder,
     target: Value,
-    target_stride: Value,
+    target_stride: Known,
     source: Value,
-    source_stride: Value,
+    source_stride: Known,
     rows: Known,
     columns: Known,
 ) -> None:
     """Copies `rows` rows of `columns` elements from `source`, as the columns of `target`."""
-    places = (target, target_stride, source, source_stride)
-    tiles.transpose(
-        builder, host().vector_width, (rows[0], columns[0]), *places, rows[1], columns[1]
-    )
+    side = host().vector_width
+    if rows[0] and columns[0] and target_stride[0] and source_stride[0]:
+        sizes = (target_stride[0], source_stride[0], rows[0], columns[0])
+        if tiles.transpose_narrow(builder, side, target, source, *sizes):
+            return
+    places = (target, target_stride[1], source, source_stride[1])
+    tiles.transpose(builder, side, (rows[0], columns[0]), *places, rows[1], columns[1])
 
 
 @primitive()
@@ -161,7 +181,7 @@ def fold(
 def total(
     builder: Builder, pointer: Value, at: Value, stride: int, lanes: int, valid: int
 ) -> Pieces:
-    """Each lane is the sum of one row of partial sums: the two halves are added, again and again."""
+    """Each lane is the sum of one row of partial sums, whose halves are added again and again."""
 
     def row(number: int) -> Value:
         place = vectors.advance(builder, pointer, builder.add(at, INT(number * stride)))

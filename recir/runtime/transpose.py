@@ -8,6 +8,8 @@ from numba.core import cgutils
 from recir.runtime import vectors
 from recir.runtime.vectors import INT, Pieces
 
+_NARROW = 4
+
 
 def transpose(
     builder: ir.IRBuilder, side: int, known: tuple[int | None, int | None], *args: ir.Value
@@ -28,6 +30,50 @@ def transpose(
 
     name = f"transpose.{rows}.{columns}"
     vectors.call_helper(builder, name, ir.VoidType(), args, define, inline=None not in known)
+
+
+def transpose_narrow(
+    builder: ir.IRBuilder,
+    side: int,
+    target: ir.Value,
+    source: ir.Value,
+    target_stride: int,
+    source_stride: int,
+    rows: int,
+    columns: int,
+) -> bool:
+    """Does it by shuffles alone, if one side is a few short lines with nothing between them."""
+    if columns == source_stride <= _NARROW:
+        for first in range(0, rows, side):
+            count = min(side, rows - first)
+            place = vectors.advance(builder, source, first * columns)
+            dense = vectors.load_first(builder, place, count * columns)
+            for column in range(columns):
+                line = vectors.every_nth(builder, dense, column, columns, side)
+                _store_first(builder, target, column * target_stride + first, line, count)
+    elif rows == target_stride <= _NARROW:
+        for first in range(0, columns, side):
+            count = min(side, columns - first)
+            places = (
+                vectors.advance(builder, source, r * source_stride + first) for r in range(rows)
+            )
+            lines = [vectors.load_first(builder, place, count) for place in places]
+            length = lines[0].type.count
+            lines += lines[:1] * ((1 << (rows - 1).bit_length()) - rows)
+            both = vectors.concatenate(builder, lines)
+            picks = [k % rows * length + k // rows % length for k in range(both.type.count)]
+            dense = vectors.shuffle(builder, both, both, picks)
+            _store_first(builder, target, first * rows, dense, count * rows)
+    else:
+        return False
+    return True
+
+
+def _store_first(
+    builder: ir.IRBuilder, pointer: ir.Value, at: int, line: ir.Value, count: int
+) -> None:
+    mask = vectors.lanes_between(builder, 0, line.type.count, INT(0), INT(count))
+    vectors.store(builder, vectors.advance(builder, pointer, at), line, mask)
 
 
 def _tiles(

@@ -132,5 +132,19 @@ def store(
         call_intrinsic(builder, name, ir.VoidType(), value, pointer, INT32(4), mask)
 
 
+def load_first(builder: ir.IRBuilder, pointer: ir.Value, count: int) -> ir.Value:
+    """`count` elements, in a vector whose length is the next power of two."""
+    lanes = 1 << (count - 1).bit_length()
+    return load(builder, pointer, lanes, lanes_between(builder, 0, lanes, INT(0), INT(count)))
+
+
+def every_nth(
+    builder: ir.IRBuilder, dense: ir.Value, first: int, stride: int, lanes: int
+) -> ir.Value:
+    """Lanes past the end repeat the last element."""
+    picks = [min(first + lane * stride, dense.type.count - 1) for lane in range(lanes)]
+    return shuffle(builder, dense, dense, picks)
+
+
 def least(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     return builder.select(builder.icmp_signed("<", a, b), a, b)

@@ -1,0 +1,36 @@
+"""Small nodes and data for tests."""
+
+import numpy as np
+
+import recir
+
+
+def node_of(index, inputs, update, readout, **sections):
+    values = [f"v{number}" for number in range(len(inputs))]
+    return {
+        "in": values,
+        "index": index,
+        "inputs": inputs,
+        "update": update,
+        "readout": readout,
+        **sections,
+    }
+
+
+def example(cell, tokens=6, batch=None, sizes=None, **options):
+    """A bundled cell's layer and inputs."""
+    sizes = sizes or {}
+    weights, inputs = recir.cells.example_data(cell, tokens=tokens, batch=batch, **sizes)
+    return recir.compile(recir.cells.get(cell, **sizes), **options).bind(weights), inputs
+
+
+# s' = a * s + x, and y = s' + g: results can be worked out by eye.
+DECAY = node_of(
+    {"r": 2, "c": 3},
+    ["x[r,c]", "g[c]"],
+    ["s[r,c] = a[c] * s[r,c] + x[r,c]"],
+    "y[r,c] = s[r,c] + g[c]",
+    weights={"a[c]": "blk.{i}.decay", "s0[r,c]": "start"},
+    init=["s[r,c] = s0[r,c]"],
+)
+DECAY_WEIGHTS = {"blk.0.decay": np.float32([0.5, 1, 2]), "start": np.full((2, 3), 4, "f4")}

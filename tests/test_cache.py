@@ -1,0 +1,99 @@
+import dataclasses
+import json
+import os
+
+import pytest
+from processes import in_another_process, output_of, start
+
+from recir.runtime import cache, jit
+
+PROGRAM = """
+import json, os, sys
+import recir
+from nodes import node_of
+from recir.runtime import jit
+update = "s[i] = x[i] * " + os.environ.get("FACTOR", "3")
+node = node_of({"i": 2}, ["x[i]"], [update], "y[i] = s[i]")
+layer = recir.compile(node, cache="NO_CACHE" not in os.environ).bind()
+row = layer.step(layer.init(), [1, 2]).tolist()
+print(json.dumps([row, jit.counts["compiled"], "numba" in sys.modules]))
+"""
+KEY = "ab" * 32
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("RECIR_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def outcome(**environment):
+    return json.loads(in_another_process(PROGRAM, **environment))
+
+
+def test_a_second_process_compiles_nothing_unless_the_node_or_cpu_changed(folder):
+    assert outcome() == [[3, 6], 2, True]  # the step and the launcher
+    assert outcome() == [[3, 6], 0, False]
+    assert outcome(FACTOR="5") == [[5, 10], 1, True]
+    assert outcome(NUMBA_CPU_NAME="generic") == [[3, 6], 2, True]
+
+
+def test_cache_false_touches_no_disk(folder):
+    assert outcome(NO_CACHE="1")[0] == [3, 6]
+    assert not folder.exists()
+
+
+def test_processes_that_write_at_once_and_damaged_files_cost_a_compile(folder):
+    for process in [start(PROGRAM) for _ in range(3)]:
+        assert json.loads(output_of(process))[0] == [3, 6]
+    first, second = folder.iterdir()
+    content = first.read_bytes()
+    first.write_bytes(second.read_bytes())
+    second.write_bytes(content[: len(content) // 2])
+    assert outcome() == [[3, 6], 2, True]
+    assert outcome()[1] == 0
+
+
+def test_a_folder_that_cannot_be_written_costs_a_compile(folder):
+    folder.write_text("a file is in the way")
+    assert outcome()[:2] == [[3, 6], 2]
+    assert cache.usage() == (0, 0)
+
+
+def test_any_changed_byte_is_a_miss(folder):
+    cache.write(KEY, b"code")
+    assert cache.read(KEY) == b"code"
+    (path,) = folder.iterdir()
+    content = path.read_bytes()
+    for at in range(len(content)):
+        path.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
+        assert cache.read(KEY) is None
+
+
+def test_the_key_depends_on_the_versions_and_the_cpu(monkeypatch):
+    keys = {jit.cache_key("source"), jit.cache_key("other source")}
+    other_cpu = dataclasses.replace(jit.host(), feature_flags="+sse2")
+    monkeypatch.setattr(jit, "_toolchain", jit._toolchain.__wrapped__)
+    for owner, name, value in [
+        (jit, "__version__", "99"),
+        (jit.importlib.metadata, "version", lambda name: "99"),
+        (jit.llvmlite, "__version__", "99"),
+        (jit, "host", lambda: other_cpu),
+    ]:
+        monkeypatch.setattr(owner, name, value)
+        keys.add(jit.cache_key("source"))
+    assert len(keys) == 6
+
+
+def test_the_least_recently_used_go_first_and_other_files_stay(folder, monkeypatch):
+    monkeypatch.setenv("RECIR_CACHE_MB", "1")
+    keys = [f"{number:064x}" for number in range(4)]
+    for age, key in enumerate(keys[:3]):
+        cache.write(key, bytes(300_000))
+        os.utime(folder / f"{key}.kernel", (age, age))
+    (folder / "notes.txt").write_text("mine")
+    cache.read(keys[0])
+    cache.write(keys[3], bytes(300_000))
+    assert [cache.read(key) is not None for key in keys] == [True, False, True, True]
+    assert cache.clear() == 3
+    assert [path.name for path in folder.iterdir()] == ["notes.txt"]

@@ -1,0 +1,48 @@
+"""Runs each page's examples in order, in an empty folder, and follows its links."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from recir.cli import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXTRAS = {"training.md": ["torch"], "dask.md": ["dask.array", "distributed"]}
+
+
+@pytest.mark.filterwarnings("ignore::recir.RecirWarning")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples(page, tmp_path, monkeypatch):
+    for module in EXTRAS.get(page.name, []):
+        pytest.importorskip(module)
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(
+        r"^```(python|sh)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S
+    )
+    assert blocks
+    namespace = {"__name__": "example"}
+    for language, text in blocks:
+        if language == "python":
+            exec(compile(text, page.name, "exec"), namespace)
+            continue
+        for line in text.replace("\\\n", " ").splitlines():
+            if line.startswith("recir "):
+                if "--plot" in line:
+                    pytest.importorskip("matplotlib")
+                assert main(shlex.split(line, comments=True)[1:]) == 0, line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    prose = re.sub(
+        r"^```.*?^```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.M | re.S
+    )
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]

@@ -1,0 +1,293 @@
+"""What each pass does to a program. `test_agreement` shows that none of it changes a result."""
+
+import itertools
+
+import pytest
+from nodes import node_of
+
+import recir
+from recir import frontend
+from recir.ir import Index, Sum, postorder
+from recir.ir.text import spell
+from recir.passes.align import align
+from recir.passes.choices import Choices
+from recir.passes.dead import drop_dead
+from recir.passes.dependence import sequential_groups
+from recir.passes.history import record_states
+from recir.passes.hoist import hoist
+from recir.passes.in_place import place_states
+from recir.passes.inline import inline
+from recir.passes.lower import token_program
+from recir.passes.merge import merge_indices
+from recir.passes.nests import Loop, walk
+from recir.passes.pipeline import Planner, plan_node
+from recir.passes.program import STREAM, TIME, Kind, Role
+from recir.passes.split import split
+
+
+def program_of(raw):
+    return token_program(frontend.build(raw))
+
+
+def vector_node(update, readout="y[i] = s[i]", **sections):
+    return node_of({"i": 200, "j": 200}, ["x[i]"], update, readout, **sections)
+
+
+def planner_of(cell, **choices):
+    raw = recir.cells.get(cell) if isinstance(cell, str) else cell
+    return Planner(frontend.build(raw), Choices(**choices))
+
+
+def bodies(program):
+    return {statement.name: spell(statement.body) for statement in program.statements}
+
+
+def loops_around(plan, name):
+    (path,) = (path for statement, path in walk(plan.nests) if statement.name == name)
+    return path
+
+
+def loop_names(plan, name):
+    return [loop.along.name for loop in loops_around(plan, name)]
+
+
+def test_lowering_decides_what_is_known():
+    raw = node_of({"i": 4, "o": 1}, ["x[i]"], ["s[i] = x[i + 4] + sum(o, x[o] * o)"], "y[i] = s[i]")
+    assert bodies(program_of(raw)) == {"s'": "0 + (0 + x[0] * 0)", "y": "s'[i]"}
+
+
+def test_dead_lets_are_dropped_and_unread_states_are_not():
+    raw = vector_node(["s[i] = x[i]", "t[i] = a[i]"], let=["a[i] = 1", "b[i] = 2", "c[i] = b[i]"])
+    assert list(bodies(drop_dead(program_of(raw)))) == ["a", "s'", "t'", "y"]
+
+
+def test_indices_that_stay_together_are_merged():
+    def shape_of_state(update):
+        raw = node_of({"h": 5, "e": 3}, ["x[h,e]", "g[h]"], [update], "y[h,e] = s[h,e]")
+        return merge_indices(program_of(raw)).buffers["s"].shape
+
+    assert shape_of_state("s[h,e] = s[h,e] + x[h,e] * g[0]") == (15,)
+    for apart in ("g[h]", "e", "x[h,e + 1]", "s[0,0]", "x[e,h]"):
+        assert shape_of_state(f"s[h,e] = x[h,e] * {apart}") == (5, 3)
+
+
+def test_splitting_leaves_no_sum_inside_a_body():
+    program = split(program_of(recir.cells.kalman()))
+    assert not any(isinstance(e, Sum) for s in program.statements for e in postorder(s.body))
+    assert sum(s.kind is Kind.SUM for s in program.statements) == str(recir.cells.kalman()).count(
+        "sum("
+    )
+
+
+def test_invariants_are_lifted():
+    found = bodies(split(program_of(recir.cells.gla())))
+    assert found["S#1"] == "exp(g[h,d])"
+    assert found["S'"] == "S#1[h,d] * S[h,d,e] + k[h,d] * v[h,e]"
+
+
+def test_common_parts_are_computed_once():
+    raw = vector_node(
+        ["s[i] = exp(x[i]) + sum(j, x[j])", "t[i] = exp(x[i]) * sum(j, x[j])"],
+    )
+    texts = list(bodies(split(program_of(raw))).values())
+    assert sum("exp" in text for text in texts) == 1
+    assert texts.count("x[j]") == 1
+
+
+def test_a_state_sized_let_is_inlined_and_a_costly_one_is_not():
+    found = bodies(inline(split(program_of(recir.cells.gated_delta_rule()))))
+    assert "Sd" not in found
+    assert found["S'"] == "Sd#1[h] * S[h,d,e] + k[h,d] * u[h,e]"
+    costly = vector_node(["s[i,j] = a[i,j]"], "y[i] = s[i,0]", let=["a[i,j] = tanh(s[i,j] + x[i])"])
+    assert "a" in bodies(inline(split(program_of(costly))))
+
+
+def test_weight_only_work_moves_to_bind():
+    prepare, rest = hoist(split(program_of(recir.cells.mamba2())))
+    assert list(bodies(prepare).values()) == ["-exp(A_log[h])"]
+    assert "A_log" not in rest.buffers
+
+
+def test_an_outer_product_of_weights_stays_in_the_step():
+    raw = node_of(
+        {"i": 512, "j": 512},
+        ["x[i]"],
+        ["s[i,j] = a[i] * a[j] + s[i,j] * x[i]"],
+        "y[i] = s[i,0]",
+        weights={"a[i]": "a"},
+    )
+    assert not hoist(split(program_of(raw)))[0].statements
+
+
+def test_indices_are_aligned_with_the_tensor_that_they_walk():
+    raw = vector_node(["s[i] = x[i]"], "y[j] = s[j] * 2")
+    assert bodies(align(program_of(raw)))["y"] == "s'[i] * 2"
+
+
+@pytest.mark.parametrize(
+    ("update", "in_place"),
+    [
+        (["s[i] = s[i] + x[i]"], ["s"]),
+        (["s[i] = s[i - 1] + x[i]"], []),
+        (["s[i] = t[i]", "t[i] = s[i] + x[i]"], ["s"]),
+        (["s[i] = x[i]", "t[i] = s[i + 1]"], ["s", "t"]),
+    ],
+)
+def test_updates_are_in_place_where_that_is_safe(update, in_place):
+    program = place_states(program_of(vector_node(update)))
+    assert [s for s in program.updates if program.buffers[f"{s}'"].home] == in_place
+
+
+def test_readers_of_the_old_state_run_before_it_is_overwritten():
+    program = place_states(program_of(vector_node(["s[i] = x[i]", "t[i] = s[i + 1]"])))
+    assert list(bodies(program)) == ["t'", "s'", "y"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "state", "lane"),
+    [("mamba1", "s", "c"), ("mamba2", "S", "p"), ("rwkv7", "S", "e"), ("kalman", "P", "t")],
+)
+def test_the_lane_index_is_free_in_the_sums(cell, state, lane):
+    assert {
+        s.lane.name for s in planner_of(cell).step.program.statements if s.name == f"{state}'"
+    } == {lane}
+
+
+@pytest.mark.parametrize("cell", recir.cells.names())
+def test_the_main_loops_of_every_cell_are_vectorised(cell):
+    statements = planner_of(cell).step.program.statements
+    wide = [s for s in statements if any(index.size >= 16 for index in s.free)]
+    assert all(s.lane is not None and s.lane != s.over for s in wide)
+    largest = max(s.points for s in statements)
+    assert not any(s.kind is Kind.TRANSPOSE and s.points == largest for s in statements)
+
+
+def test_the_layout_does_not_depend_on_the_spelling():
+    layouts = set()
+    for order in itertools.permutations("hde"):
+        at = ",".join(order)
+        raw = node_of(
+            {"h": 4, "d": 32, "e": 256},
+            ["k[h,d]", "v[h,e]"],
+            [f"S[{at}] = S[{at}] + k[h,d] * v[h,e]"],
+            f"y[h,e] = sum(d, k[h,d] * S[{at}])",
+        )
+        layout = planner_of(raw).step.layouts["S"]
+        layouts.add((frozenset(zip(order, layout.strides, strict=True)), layout.block_stride))
+    assert layouts == {(frozenset({("h", 8192), ("d", 64), ("e", 1)}), 2048)}
+
+
+def test_a_fixed_layout_is_transposed_rather_than_gathered():
+    statements = planner_of("mamba2").buffers.program.statements
+    assert [s.across.name for s in statements if s.kind is Kind.TRANSPOSE] == ["n"]
+
+
+def test_lets_update_and_readout_share_their_loops():
+    plan = planner_of("mamba1").step
+    assert len(plan.nests) == 1
+    assert loops_around(plan, "s'") == loops_around(plan, "y#1")
+    assert len(planner_of("mamba1", fuse=False).step.nests) == len(plan.program.statements)
+
+
+def test_a_read_of_a_neighbour_prevents_fusion():
+    assert len(planner_of(vector_node(["s[i] = x[i]"], "y[i] = s[i + 1]")).step.nests) == 2
+
+
+def test_a_fused_temporary_is_one_vector():
+    assert planner_of("mamba1").step.layouts["delta"].size == 64
+
+
+def test_lets_whose_lifetimes_do_not_overlap_share_scratch():
+    lets = ["a0[i] = x[i] * s[i]", *(f"a{n + 1}[i] = a{n}[i + 1] * 2" for n in range(8))]
+    plan = planner_of(vector_node(["s[i] = a8[i - 1]"], let=lets)).step
+    assert len({plan.scratch[f"a{n}"] for n in range(9)}) == 2
+    assert plan.scratch["a0"] != plan.scratch["a1"]
+
+
+@pytest.mark.parametrize(
+    ("size", "widths"), [(3, [4]), (65, [80]), (130, [48, 48, 48]), (257, [64] * 4 + [1])]
+)
+def test_blocks_are_even(size, widths):
+    blocks = Choices().blocks(size)
+    assert [blocks.width] * blocks.full + [blocks.rest_width] * bool(blocks.rest) == widths
+
+
+def test_tiny_loops_are_unrolled():
+    assert loops_around(planner_of("conv1d_causal").step, "xx")[-1].unrolled
+    assert not loops_around(planner_of("mamba1").step, "s'")[-1].unrolled
+
+
+def test_only_independent_loops_alternate():
+    assert [loop.alternates for loop in loops_around(planner_of("gla").step, "S'")] == [
+        True,
+        True,
+        False,
+    ]
+
+
+def test_an_input_projection_takes_many_tokens_at_once():
+    plan = planner_of("lstm").run
+    projection, recurrent = loops_around(plan, "z#1"), loops_around(plan, "z#2")
+    assert [(loop.along.name, loop.jam) for loop in projection[-2:]] == [(TIME, 4), ("m", 1)]
+    assert recurrent[0].along.name == TIME
+
+
+def test_time_is_tiled_inside_independent_blocks():
+    assert loop_names(planner_of("gla").run, "S'") == ["h", "e", TIME, "d"]
+    assert loop_names(planner_of("gla", tile_time=False).run, "S'")[0] == TIME
+
+
+def test_time_stays_outermost_when_the_state_fits_the_cache_and_threads_still_split_it():
+    plan = planner_of("hgrn").run
+    assert loop_names(plan, "h'") == [TIME, "c"]
+    assert plan.parts == 32
+
+
+def test_vectors_are_halved_where_that_keeps_a_tiles_weights_in_the_cache():
+    def width(cell, state):
+        return (
+            plan_node(frontend.build(recir.cells.get(cell)), Choices(), True)
+            .step.layouts[state]
+            .block
+        )
+
+    assert (width("s4d", "re"), width("mamba1", "s")) == (32, 64)
+
+
+def test_a_tile_prefetches_the_rows_of_the_next():
+    time = loops_around(planner_of("rwkv7").run, "S'")[1]
+    assert {(start.tensor, length) for start, length in time.prefetches} >= {("k", 64), ("y", 64)}
+
+
+def test_a_small_state_does_not_hold_a_large_one_back():
+    program = split(program_of(recir.cells.rg_lru()))
+    together = [{s.name for s in group} for group in sequential_groups(program)]
+    apart = [{s.name for s in group} for group in sequential_groups(record_states(program))]
+    assert any({"h'", "seen'"} <= names for names in together)
+    assert not any({"h'", "seen'"} <= names for names in apart)
+
+
+def test_threads_split_an_independent_index_and_copy_small_states():
+    plan = planner_of("mlstm").run
+    assert (plan.parts, "m" in plan.private, "C" in plan.private) == (8, True, False)
+    assert planner_of("lstm").run.parts == 1
+
+
+def test_a_batch_shares_weights_or_takes_its_lanes_from_the_streams():
+    jammed = [
+        loop for _, path in walk(planner_of("lstm").batch.nests) for loop in path if loop.jam > 1
+    ]
+    assert [loop.along.name for loop in jammed] == [STREAM, STREAM]
+    tiny = planner_of("biquad_cascade").batch
+    assert {s.lane for s in tiny.program.statements} == {Index(STREAM, 16)}
+    assert planner_of("gla").batch is None
+
+
+def test_the_backward_pass_is_vectorised_and_pruned():
+    planner = planner_of("gla")
+    whole = planner.backward({"q", "k", "v", "g", "S"})
+    assert all(s.lane for s in whole.program.statements)
+    assert any(isinstance(nest, Loop) and nest.along.name == "h" for nest in whole.nests)
+    pruned = planner.backward({"q"}).program
+    assert [b.name for b in pruned.buffers.values() if b.role is Role.OUTPUT] == ["d.q"]
+    assert "d.S" not in pruned.buffers
