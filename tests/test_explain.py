@@ -29,7 +29,7 @@ def test_class_state_reads_and_costs():
             ["lifted out of the loop over p, n", "fused over h", "up to 24 threads, along h"],
         ),
         ("lstm", ["it overwrites h[j]", "parallel over tokens", "shares each load of a weight"]),
-        ("iir", ["second buffer: its update reads z[r + 1,c]"]),
+        ("sliding_window_attention", ["for w, backwards:", "V is updated in place"]),
         ("biquad_cascade", ["a batch takes its lanes from its streams"]),
     ],
 )
@@ -42,6 +42,11 @@ def test_the_schedule_in_words(cell, phrases):
 def test_a_neighbour_read_is_named_as_the_obstacle():
     node = node_of({"i": 200}, ["x[i]"], ["s[i] = x[i]"], "y[i] = s[i + 1]")
     assert "y is not fused with s': it reads s'[i + 1]" in recir.compile(node).explain()
+
+
+def test_what_prevents_an_update_in_place_is_named():
+    node = node_of({"i": 200}, ["x[i]"], ["s[i] = s[i - 1] + s[i + 1] + x[i]"], "y[i] = s[i]")
+    assert "second buffer: its update reads s[i + 1]" in recir.compile(node).explain()
 
 
 @pytest.mark.parametrize("cell", recir.cells.names())

@@ -15,6 +15,7 @@ from processes import in_another_process
 
 import recir
 from recir import fpmode
+from recir.engine import sequences
 from recir.runtime import jit
 from recir.runtime.target import host
 
@@ -209,6 +210,27 @@ def test_interleaved_rows(channels, width):
     assert "load_every" in rec.source("step")
     same_results(by_step(rec.bind(), inputs), expected)
     same_results(by_buffers(rec, [], inputs), expected)
+
+
+@pytest.mark.parametrize("lane", ["c", "k"])
+@pytest.mark.parametrize(
+    "shifted", ["s[c,k - 1]", "s[c,k + 2]", "s[c - 1,k + 1] + s[c - 70,k]", "s[c + 1,k - 3]"]
+)
+@pytest.mark.parametrize("sizes", [{"c": 150, "k": 3}, {"c": 131, "k": 170}], ids=str)
+def test_states_that_shift_in_place(sizes, shifted, lane, monkeypatch):
+    monkeypatch.setattr(sequences, "_WORTH_A_THREAD", 1)
+    node = node_of(
+        sizes,
+        ["x[c,k]"],
+        [f"s[c,k] = {shifted} + x[c,k]", "t[c,k] = t[c,k + 1] - s[c,k]"],
+        "y[c] = sum(k, s[c,k] * t[c,k])",
+    )
+    inputs = [np.random.default_rng(0).normal(size=(5, sizes["c"] * sizes["k"])).astype("f4")]
+    expected = by_run(recir.compile(node, "reference").bind(), inputs)
+    rec = recir.compile(node, schedule=recir.Schedule(lane=lane))
+    assert "s is updated in place" in rec.explain()
+    same_results(by_step(rec.bind(), inputs), expected)
+    same_results(by_run(rec.bind(), inputs, threads=2), expected)
 
 
 def test_a_step_with_out_allocates_nothing():

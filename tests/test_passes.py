@@ -128,14 +128,28 @@ def test_indices_are_aligned_with_the_tensor_that_they_walk():
     ("update", "in_place"),
     [
         (["s[i] = s[i] + x[i]"], ["s"]),
-        (["s[i] = s[i - 1] + x[i]"], []),
+        (["s[i] = s[i - 1] + s[i - 2] + x[i]"], ["s"]),
+        (["s[i] = s[i - 1] + s[i + 1]"], []),
+        (["s[i] = s[0] + x[i]"], []),
+        (["s[i,j] = s[j,i]", "t[i] = x[i]"], ["t"]),
         (["s[i] = t[i]", "t[i] = s[i] + x[i]"], ["s"]),
         (["s[i] = x[i]", "t[i] = s[i + 1]"], ["s", "t"]),
     ],
 )
 def test_updates_are_in_place_where_that_is_safe(update, in_place):
-    program = place_states(program_of(vector_node(update)))
+    program = place_states(program_of(vector_node(update, "y[i] = x[i]")))
     assert [s for s in program.updates if program.buffers[f"{s}'"].home] == in_place
+
+
+def test_a_shift_in_place_decides_which_way_its_loop_runs():
+    def plan_for(shifted):
+        update = [f"s[i,j] = where(j, s[i,{shifted}], x[i])"]
+        return planner_of(vector_node(update, "y[i] = sum(j, s[i,j])")).step
+
+    ahead, behind = plan_for("j + 1"), plan_for("j - 1")
+    assert loops_around(ahead, "s'") == loops_around(ahead, "y")
+    assert [loop.reverse for loop in loops_around(behind, "s'")] == [False, True]
+    assert [loop.reverse for loop in loops_around(behind, "y")] == [False, False]
 
 
 def test_readers_of_the_old_state_run_before_it_is_overwritten():
@@ -151,6 +165,18 @@ def test_the_lane_index_is_free_in_the_sums(cell, state, lane):
     assert {
         s.lane.name for s in planner_of(cell).step.program.statements if s.name == f"{state}'"
     } == {lane}
+
+
+def test_each_state_gets_the_lane_index_that_suits_it():
+    raw = node_of(
+        {"m": 64, "d": 128, "e": 128},
+        ["k[d]", "v[e]", "a[m]"],
+        ["K[m,d] = a[m] * K[m,d] + k[d]", "V[m,e] = a[m] * V[m,e] + v[e]"],
+        "y[e] = sum(m, p[m] * V[m,e])",
+        let=["p[m] = exp(sum(d, K[m,d] * k[d]))"],
+    )
+    lanes = {s.name: s.lane.name for s in planner_of(raw).step.program.statements}
+    assert (lanes["K'"], lanes["V'"]) == ("m", "e")
 
 
 @pytest.mark.parametrize("cell", recir.cells.names())

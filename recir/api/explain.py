@@ -135,6 +135,7 @@ def _outline(nests: Nests, indent: str = "") -> Iterator[str]:
             item.blocks and f"in vectors of {item.blocks.width}",
             item.jam > 1 and f"{item.jam} at a time",
             item.unrolled and not item.blocks and "unrolled",
+            item.reverse and "backwards",
             item.alternates and "backwards on every other token",
         ]
         names = ", ".join(map(_index_name, (item.along, *item.merged)))
@@ -171,6 +172,8 @@ def _obstacle(
             if write is second.target:
                 return f"it overwrites {spell(read)}, which every {index.name} has to read first"
             return f"it reads {spell(read)}, which may come from any {index.name}"
+    if {first.descends(index), second.descends(index)} == {True, False}:
+        return f"one of them shifts a state in place, for which {index.name} has to descend"
     if index not in second.free:
         return f"it sums over {index.name}"
     if (index == first.lane) != (index == second.lane):

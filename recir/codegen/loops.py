@@ -102,21 +102,30 @@ class NestWriter:
         index, blocks = loop.along, loop.blocks
         lanes, trips = (blocks.width, blocks.full) if blocks else (0, index.size)
         step = lanes or 1
+        if loop.reverse:
+            yield from self._rest(loop, block)
         if loop.is_dynamic:
             yield from self._dynamic(loop, block)
         elif loop.merged:
             yield from self._merged((index, *loop.merged), block)
         elif loop.unrolled or (trips <= 1 and not loop.shared):
-            for trip in range(trips):
+            for trip in reversed(range(trips)) if loop.reverse else range(trips):
                 yield block, [{index: Position(None, trip * step, block, lanes=lanes, valid=step)}]
         else:
             with self._counted(loop, trips, step, point, block) as (inner, variable):
                 last = (trips - 1) * step
                 yield inner, [{index: Position(variable, 0, inner, 0, last, step, lanes, step)}]
+        if not loop.reverse:
+            yield from self._rest(loop, block)
+
+    def _rest(self, loop: Loop, block: Block) -> Iterator[tuple[Block, list[Point]]]:
+        """The vector after the full ones, if there is one."""
+        blocks = loop.blocks
         if blocks and blocks.rest:
             tail = block.inner("if part == parts - 1:") if loop.shared else block
-            rest = Position(None, trips * step, tail, lanes=blocks.rest_width, valid=blocks.rest)
-            yield tail, [{index: rest}]
+            start = blocks.full * blocks.width
+            rest = Position(None, start, tail, lanes=blocks.rest_width, valid=blocks.rest)
+            yield tail, [{loop.along: rest}]
             if tail is not block:
                 block.items.append(tail)
 
@@ -135,6 +144,8 @@ class NestWriter:
         elif loop.shared:
             start, stop = (f"{trips} * {part} // parts{scaled}" for part in ("part", "(part + 1)"))
             inner = block.inner(f"for {variable} in range({start}, {stop}{stepping}):")
+        elif loop.reverse:
+            inner = block.inner(f"for {variable} in range({(trips - 1) * step}, -1, -{step}):")
         else:
             inner = block.inner(f"for {variable} in range(0, {trips * step}{stepping}):")
         yield inner, variable

@@ -23,12 +23,10 @@ def alternate(program: Program, nests: Nests, timed: bool) -> Nests:
             return item
         path, inside = (*path, item), per_token or item.along.name == TIME
         body = tuple(visit(inner, path, inside) for inner in item.body)
-        independent = all(statement.over != item.along for statement in item.statements)
         plain = not (item.is_dynamic or item.shared or item.merged or item.unrolled)
         walked = resident(program, item.statements, taken_by(path))
         moving = sum(size for access, size in walked.items() if item.along in access.free)
-        return replace(
-            item, body=body, alternates=per_token and independent and plain and moving >= _PIECE
-        )
+        turns = per_token and item.is_independent and plain and moving >= _PIECE
+        return replace(item, body=body, alternates=turns)
 
     return tuple(visit(item, (), not timed) for item in nests)

@@ -37,6 +37,12 @@ class _Unit:
     def work(self) -> int:
         return sum(statement.work for statement in self.statements)
 
+    def descends(self, index: Index) -> bool | None:
+        if index.name == TIME:
+            return self.reverse
+        ways = (statement.descends(index) for statement in self.statements)
+        return next((way for way in ways if way is not None), None)
+
 
 def build_nests(program: Program, choices: Choices, time: Index | None) -> Nests:
     if time is None:
@@ -92,7 +98,7 @@ class _Fuser:
         index, vector = offer
         first = units[0].statements[0]
         jams = len(units) == 1 and units[0].reverse is None and self.jam_axis(first, bound) == index
-        reverse = index.name == TIME and any(unit.reverse for unit in units)
+        reverse = any(unit.descends(index) for unit in units)
         if index.name == TIME:
             units = [_Unit([statement]) for unit in units for statement in unit.statements]
         merged: tuple[Index, ...] = ()
@@ -156,11 +162,11 @@ class _Fuser:
         # What a group leaves for each token is read back token by token, so it should lie that way.
         largest = max(unit.statements, key=lambda statement: statement.points)
         leaves_rows = any(
-            s.points == largest.points
-            and s.over is None
-            and s.name not in self.program.state_of
-            and any(reader not in unit.statements for reader in self.program.readers[s.name])
+            (s.points == largest.points and s.over is None) or reader.over == index
             for s in unit.statements
+            if s.name not in self.program.state_of
+            for reader in self.program.readers[s.name]
+            if reader not in unit.statements
         )
         taken = {i: self.choices.blocks(i.size).width if i == largest.lane else 1 for i in bound}
         return (
@@ -250,11 +256,12 @@ class _Level:
         if not all(dependence.is_pointwise(conflict, index) for conflict in met):
             return False
         unit = self._units[at]
+        ways = {self._units[m].descends(index) for m in graph.members(group | 1 << at)}
+        if {True, False} <= ways:
+            return False
         if index.name == TIME:
             # A stranger gains nothing here, and may have a use for another loop over time.
-            known = any(group >> other & 1 for other, _ in self._conflicts[at])
-            directions = {self._units[m].reverse for m in graph.members(group | 1 << at)}
-            return known and not {True, False} <= directions
+            return any(group >> other & 1 for other, _ in self._conflicts[at])
         if unit.statements[0].kind is Kind.SUM and unit.statements[0].over == index:
             firsts = (self._units[m].statements[0] for m in graph.members(group))
             return sum(first.over == index for first in firsts) < self._accumulators

@@ -1,18 +1,20 @@
 """Decides where each state's new value goes, and orders the statements to suit.
 
-An update overwrites the state if every other reader of the old value can run before it, and it
-reads no element of its own state but the one that it writes. Otherwise it fills a second buffer,
-which is copied over the state when the old value is no longer needed.
+An update overwrites the state if every other reader of the old value can run before it, and its
+loops can run so that it reads each element of its own state before it writes it. Otherwise it fills
+a second buffer, which is copied over the state when the old value is no longer needed.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from recir.ir import Read
+from recir.ir import Index, Read
 from recir.ir.text import spell
 from recir.passes import graph
 from recir.passes.program import Buffer, Program, Statement
+
+_DEEPEST_SHIFT = 6  # dimensions; the loops of a much deeper nest are merged, and always ascend
 
 
 def place_states(program: Program, in_place: bool = True) -> Program:
@@ -31,11 +33,12 @@ def place_states(program: Program, in_place: bool = True) -> Program:
         update = statements[at]
         readers = graph.bits_of(position[reader.name] for reader in program.readers[state])
         others = readers & ~(1 << at)
-        obstacle = _own_read(update, state) if in_place else "the schedule says so"
+        shifts, obstacle = _shifts(update, state) if in_place else ({}, "the schedule says so")
         if obstacle is None and graph.reachable(others, needs) >> at & 1:
             obstacle = "another statement needs the old value after the new one"
         if obstacle is None:
             needs[at] |= others
+            statements[at] = replace(update, shifts=tuple(shifts.items()))
             buffers.append(replace(new, home=state))
             updates[state] = new.name
             notes.append(f"{state} is updated in place")
@@ -52,8 +55,16 @@ def place_states(program: Program, in_place: bool = True) -> Program:
     return replace(placed, updates={state: updates[state] for state in program.updates})
 
 
-def _own_read(update: Statement, state: str) -> str | None:
-    for read in update.reads:
-        if read.tensor == state and read.subscripts != update.target.subscripts:
-            return f"its update reads {spell(read)}, which another point writes"
-    return None
+def _shifts(update: Statement, state: str) -> tuple[dict[Index, bool], str | None]:
+    """Whether each index that the state moves along must descend, or why no order will do."""
+    shifts: dict[Index, bool] = {}
+    for read in (read for read in update.reads if read.tensor == state):
+        for (along, offset), own in zip(read.subscripts, update.target.subscripts, strict=True):
+            if (along, offset) != own and (
+                along is None
+                or along != own.along
+                or shifts.setdefault(along, offset < 0) != (offset < 0)
+                or len(update.free) > _DEEPEST_SHIFT
+            ):
+                return {}, f"its update reads {spell(read)}, which another point writes"
+    return shifts, None

@@ -20,6 +20,7 @@ _REGISTERS = 4
 _TILE = 160  # the cost of transposing _LANES vectors
 _STARTS = 6
 
+Lanes = list[Index | None]
 Minors = dict[str, int | None]
 
 
@@ -28,7 +29,7 @@ def choose_lanes(
 ) -> Program:
     """`fixed` has the minor dimension of each buffer whose layout is not ours to choose."""
     search = _Search(program, fixed, preferred)
-    lanes, minors = min(map(search.improved, search.starts()), key=lambda pair: search.total(*pair))
+    lanes, minors = search.best()
     buffers = {
         name: replace(buffer, minor=minors.get(search.owner(name)))
         for name, buffer in program.buffers.items()
@@ -92,44 +93,46 @@ class _Search:
     def is_packed(self, name: str) -> bool:
         return self._program.buffers[name].role is Role.WEIGHT and name not in self._fixed
 
-    def starts(self) -> list[Index | None]:
+    def best(self) -> tuple[Lanes, Minors]:
+        statements, starts = self._program.statements, self._starts()
+        alone = [self._best_lane(s, self._options(s), self._fixed) for s in statements]
+        found = [self._improved(alone, start) for start in starts]
+        # States with different needs each get their way if one start is laid over another.
+        leader, _ = min(found, key=lambda pair: self.total(*pair))
+        found += (self._improved(leader, start) for start in starts)
+        return min(found, key=lambda pair: self.total(*pair))
+
+    def _starts(self) -> Lanes:
         work: Counter[Index] = Counter()
         for statement in sorted(self._program.statements, key=lambda s: -s.work):
             for index in reversed(statement.free):
                 work[index] += statement.work
         return [index for index, _ in work.most_common(_STARTS)] or [None]
 
-    def improved(self, start: Index | None) -> tuple[list[Index | None], Minors]:
+    def _improved(self, others: Lanes, start: Index | None) -> tuple[Lanes, Minors]:
+        """From `start` for the statements that can have it, and `others` for the rest."""
         statements = self._program.statements
-        lanes = [
-            start
-            if start in (options := self._options(s))
-            else self._best_lane(s, options, self._fixed)
-            for s in statements
-        ]
+        pairs = zip(statements, others, strict=True)
+        lanes = [start if start in self._options(s) else other for s, other in pairs]
         for _ in range(2):
             minors = self._best_minors(lanes)
             lanes = [self._best_lane(s, self._options(s), minors) for s in statements]
         return lanes, self._best_minors(lanes)
 
-    def total(self, lanes: list[Index | None], minors: Minors) -> float:
+    def total(self, lanes: Lanes, minors: Minors) -> float:
         pairs = zip(self._program.statements, lanes, strict=True)
         return sum(self._statement_cost(statement, lane, minors) for statement, lane in pairs)
 
-    def _options(self, statement: Statement) -> list[Index | None]:
+    def _options(self, statement: Statement) -> Lanes:
         if statement.kind is Kind.FOLD:
             return [statement.over]
-        preferred: list[Index | None] = [
-            i for i in statement.free if self._preferred in i.name.split("*")
-        ]
+        preferred: Lanes = [i for i in statement.free if self._preferred in i.name.split("*")]
         return preferred or [*reversed(statement.free), None]
 
-    def _best_lane(
-        self, statement: Statement, options: list[Index | None], minors: Minors
-    ) -> Index | None:
+    def _best_lane(self, statement: Statement, options: Lanes, minors: Minors) -> Index | None:
         return min(options, key=lambda lane: self._statement_cost(statement, lane, minors))
 
-    def _best_minors(self, lanes: list[Index | None]) -> Minors:
+    def _best_minors(self, lanes: Lanes) -> Minors:
         minors = dict(self._fixed)
         for name, accesses in self._accesses.items():
             if name not in minors and not self.is_packed(name):

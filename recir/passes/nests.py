@@ -34,6 +34,12 @@ class Loop:
         return self.blocks.count if self.blocks else self.along.size
 
     @property
+    def is_independent(self) -> bool:
+        """Whether its iterations may run in any order."""
+        ways = (statement.descends(self.along) for statement in self.statements)
+        return self.along.name != TIME and all(way is None for way in ways)
+
+    @property
     def is_dynamic(self) -> bool:
         """Whether a call decides how far it runs."""
         return self.along.name in (TIME, STREAM) and self.blocks is None

@@ -84,6 +84,7 @@ class Statement:
     over: Index | None = None
     lane: Index | None = None
     across: Index | None = None
+    shifts: tuple[tuple[Index, bool], ...] = ()  # loops that must run one way; True is descending
 
     @property
     def name(self) -> str:
@@ -109,6 +110,10 @@ class Statement:
     def cost(self) -> int:
         """Roughly the instructions that one point takes."""
         return 1 + (self.over is not None) + sum(map(op_cost, postorder(self.body)))
+
+    def descends(self, index: Index) -> bool | None:
+        """The way that the loop over `index` must run; None if its iterations are independent."""
+        return False if index == self.over else dict(self.shifts).get(index)
 
     @property
     def work(self) -> int:

@@ -48,7 +48,7 @@ def _outer_loop(nest: Loop | Statement) -> Loop | None:
         return None
     if nest.is_dynamic:
         return _outer_loop(nest.body[0]) if len(nest.body) == 1 and nest.jam == 1 else None
-    return None if any(s.over == nest.along for s in nest.statements) else nest
+    return nest if nest.is_independent else None
 
 
 def _marked(nest: Loop | Statement) -> Loop:
