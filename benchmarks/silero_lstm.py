@@ -46,16 +46,14 @@ def main() -> int:
     import torch
 
     path = Path(package.origin).parent / "data" / "silero_vad_16k.safetensors"
-    stored = load_file(path)
-
     node = recir.cells.lstm(input_size=None, hidden_size=None)
-    weights = {name: stored[stored_name(name)] for name in node["weights"].values()}
-    sizes = recir.infer_sizes(node, weights)
+    sizes = recir.infer_sizes(node, path, rename=stored_name)
     layer = recir.compile(node, sizes=sizes).bind(path, rename=stored_name)
     print(f"inferred sizes: {sizes}")
 
     lstm = torch.nn.LSTM(sizes["m"], sizes["i"])
-    lstm.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+    stored = load_file(path)
+    lstm.load_state_dict({n: torch.tensor(stored[stored_name(n)]) for n in lstm.state_dict()})
     # In the model, the cell is fed by a ReLU.
     xs = np.random.default_rng(0).standard_normal((TOKENS, sizes["m"]), np.float32).clip(min=0)
     state = layer.init()

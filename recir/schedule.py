@@ -78,7 +78,9 @@ class Schedule:
         if not isinstance(members, dict) or members.get("format") != _FORMAT:
             raise UsageError(f'this is not a schedule: it lacks "format": "{_FORMAT}"')
         version = members.get("version")
-        if type(version) is not int or version != _VERSION:
+        if type(version) is not int:
+            raise UsageError(f"a schedule's version is an integer, such as 1, not {version!r}")
+        if version != _VERSION:
             raise UsageError(
                 f"the schedule has format version {version!r}, and this recir reads version "
                 f"{_VERSION}; a newer file needs a newer recir"

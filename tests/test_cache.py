@@ -32,10 +32,10 @@ def outcome(**environment):
 
 
 def test_a_second_process_compiles_nothing_unless_the_node_or_cpu_changed(folder):
-    assert outcome() == [[3, 6], 2, True]  # the step and the launcher
+    assert outcome() == [[3, 6], 1, True]
     assert outcome() == [[3, 6], 0, False]
     assert outcome(FACTOR="5") == [[5, 10], 1, True]
-    assert outcome(NUMBA_CPU_NAME="generic") == [[3, 6], 2, True]
+    assert outcome(NUMBA_CPU_NAME="generic") == [[3, 6], 1, True]
 
 
 def test_cache_false_touches_no_disk(folder):
@@ -50,13 +50,13 @@ def test_processes_that_write_at_once_and_damaged_files_cost_a_compile(folder):
     content = first.read_bytes()
     first.write_bytes(second.read_bytes())
     second.write_bytes(content[: len(content) // 2])
-    assert outcome() == [[3, 6], 2, True]
+    assert outcome() == [[3, 6], 1, True]
     assert outcome()[1] == 0
 
 
 def test_a_folder_that_cannot_be_written_costs_a_compile(folder):
     folder.write_text("a file is in the way")
-    assert outcome()[:2] == [[3, 6], 2]
+    assert outcome()[:2] == [[3, 6], 1]
     assert cache.usage() == (0, 0)
 
 

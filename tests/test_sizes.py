@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from test_reference import cases
 
+import recir
 from recir import frontend
 from recir.errors import SpecError, UsageError
 
@@ -133,3 +134,11 @@ def test_filling():
 def test_sizes_that_cannot_be_filled(sizes, cause):
     with pytest.raises(UsageError, match=cause):
         frontend.fill_sizes(LSTM, sizes)
+
+
+def test_stored_names_are_found_as_bind_finds_them():
+    node = recir.cells.conv1d_causal(channels=None)
+    shapes = {"bias": (5,), "l.0.kernel": (8, 1, 4), "l.1.kernel": (24, 1, 4)}
+    naming = {"prefix": "l.{i}.", "rename": {"weight": "kernel"}}
+    assert recir.infer_sizes(node, shapes, **naming) == {"c": 8}
+    assert recir.infer_sizes(node, shapes, application=1, **naming) == {"c": 24}

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from recir import frontend
+from recir.api import arguments
 from recir.api.options import Options
 from recir.api.recurrence import Recurrence
 from recir.errors import Diagnostic, LimitError, SpecError
-from recir.formats.tensors import open_tensors
+from recir.formats.tensors import Rename, open_tensors, stored_names
 from recir.schedule import Schedule
 
 
@@ -42,9 +43,22 @@ def check(node: Any, *, sizes: Mapping[str, int] | None = None) -> list[Diagnost
         return [Diagnostic("error", None, None, None, None, str(error))]
 
 
-def infer_sizes(node: Any, shapes: Any) -> dict[str, int]:
-    """The sizes of a node's open indices, from shapes or arrays by name, or from a weight file."""
+def infer_sizes(
+    node: Any, shapes: Any, *, application: int = 0, prefix: str = "", rename: Rename = None
+) -> dict[str, int]:
+    """The sizes of a node's open indices, from shapes or arrays by name, or from a weight file.
+
+    The keywords say what the node's tensors are called there, as for `bind`.
+    """
+    raw = frontend.read_json(node)
     if not isinstance(shapes, Mapping):
         source = open_tensors(shapes)
         shapes = {name: source.shape(name) for name in source.names}
-    return frontend.infer_sizes(frontend.read_json(node), shapes)
+    if application or prefix or rename is not None:
+        application = arguments.whole_number(application, "application", 0)
+        tensors = frontend.listed_names(raw, "weights")
+        stored = stored_names(tensors, application, prefix, rename)
+        values = frontend.listed_names(raw, "in")
+        wanted = {**dict(zip(values, values, strict=True)), **stored}
+        shapes = {name: shapes[held] for name, held in wanted.items() if held in shapes}
+    return frontend.infer_sizes(raw, shapes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from recir.api.explain import LEGEND
 from recir.bench.measurement import Measurement
 from recir.cli.output import counted, figure, print_table, settings
 
@@ -101,3 +102,4 @@ def _print_profile(found: Measurement, heading: str) -> None:
         print(f"\n{heading}")
         for part in found.profile:
             print(f"  {part['share']:>6.1%}  {part['part']}")
+        print(f"  ({LEGEND})")

@@ -12,6 +12,7 @@ import numpy as np
 from recir.errors import UsageError
 from recir.formats.source import Shape, TensorSource
 from recir.formats.tensors import open_tensors, stored_names
+from recir.frontend import listed_names
 
 
 class Files:
@@ -28,10 +29,10 @@ class Files:
         """The shapes at hand, by the names of a node that is not yet checked."""
         found = {
             value: source.shape(name)
-            for value, (source, name) in self._matched(_strings(node.get("in"))).items()
+            for value, (source, name) in self._matched(listed_names(node, "in")).items()
         }
         if self.weights is not None:
-            stored = stored_names(_strings(node.get("weights")), self.application, **self.naming)
+            stored = stored_names(listed_names(node, "weights"), self.application, **self.naming)
             held = self.weights.names
             found |= {name: self.weights.shape(s) for name, s in stored.items() if s in held}
         return found
@@ -64,9 +65,3 @@ class Files:
             if value in self._inputs:
                 raise UsageError(f"--inputs gives {value!r} twice")
             self._inputs[value] = source, name
-
-
-def _strings(member: Any) -> list[str]:
-    if isinstance(member, dict):
-        member = [value for key, value in member.items() if not key.startswith("_")]
-    return [item for item in member if isinstance(item, str)] if isinstance(member, list) else []

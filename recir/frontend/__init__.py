@@ -3,7 +3,7 @@
 from recir.frontend.checker import build, diagnose
 from recir.frontend.fingerprint import fingerprint
 from recir.frontend.outline import fill_sizes
-from recir.frontend.sizes import infer_sizes
+from recir.frontend.sizes import infer_sizes, listed_names
 from recir.frontend.slots import slot_diagnostics
 from recir.frontend.source import parse_json, read_json
 from recir.frontend.warnings import stored_shape_warnings
@@ -14,6 +14,7 @@ __all__ = [
     "fill_sizes",
     "fingerprint",
     "infer_sizes",
+    "listed_names",
     "parse_json",
     "read_json",
     "slot_diagnostics",

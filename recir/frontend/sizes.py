@@ -188,3 +188,11 @@ def _undetermined(outline: Outline, missing: list[str]) -> SpecError:
     hint = f", or give the full shape of {listed(telling)}" if telling else ""
     text = f"the shapes leave {listed(missing, len(missing))} undetermined; fix a size in the node"
     return SpecError(breach(31, text + hint, "index"))
+
+
+def listed_names(raw: Any, section: str) -> list[str]:
+    """The values of `in` or the tensors of `weights`, in a node that is not yet checked."""
+    member = raw.get(section) if isinstance(raw, dict) else None
+    if isinstance(member, dict):
+        member = [value for key, value in member.items() if not key.startswith("_")]
+    return [item for item in member if isinstance(item, str)] if isinstance(member, list) else []

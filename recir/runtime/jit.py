@@ -37,7 +37,7 @@ def address_of(source: str, name: str, use_disk: bool, framed: bool = True) -> i
     with _lock:
         if key not in _loaded:
             code = disk.read(key) if use_disk else None
-            counts["compiled" if code is None else "loaded"] += 1
+            counts["compiled" if code is None else "loaded"] += framed  # not the launcher
             if code is None:
                 code = host().machine().emit_object(optimised(source, name, framed))
                 if use_disk:
