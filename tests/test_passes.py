@@ -317,3 +317,19 @@ def test_the_backward_pass_is_vectorised_and_pruned():
     pruned = planner.backward({"q"}).program
     assert [b.name for b in pruned.buffers.values() if b.role is Role.OUTPUT] == ["d.q"]
     assert "d.S" not in pruned.buffers
+
+
+def spread_in(plan):
+    loops = {loop for _, path in walk(plan.nests) for loop in path}
+    return {read.tensor for loop in loops for read in loop.spreads}
+
+
+def test_scalars_are_spread_only_where_broadcasts_cost_and_outnumber_vector_loads():
+    update = ["S[d,e] = S[d,e] * a[d] + k[d] * v[e] * k[d]"]
+    inputs = ["a[d]", "k[d]", "q[d]", "v[e]"]
+    raw = node_of({"d": 64, "e": 64}, inputs, update, "y[e] = sum(d, q[d] * S[d,e])")
+    assert spread_in(planner_of(raw, costly_broadcast=True).step) == {"q"}
+    assert not spread_in(planner_of(raw).step)
+    assert not spread_in(planner_of(raw, costly_broadcast=True, registers=1).step)
+    matrix = planner_of("elman", costly_broadcast=True)
+    assert spread_in(matrix.run) == {"x"} and not spread_in(matrix.step)

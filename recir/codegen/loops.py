@@ -23,6 +23,7 @@ Sums = dict[Statement, list[Value]]
 class NestWriter:
     def __init__(self, memory: Memory, root: Block, names: Names) -> None:
         self._memory, self._expressions, self._names = memory, Expressions(root), names
+        self._spreads: tuple[Read, ...] = ()  # of the loop that is being written
 
     def write(self, item: Loop | Statement, points: list[Point], block: Block) -> None:
         if isinstance(item, Statement):
@@ -38,11 +39,13 @@ class NestWriter:
             inside: list[Point] = [{**point, **place} for point in points for place in places]
             for start, length in item.prefetches:
                 self._memory.prefetch(start, length, inside[0], inner)
+            self._spreads = item.spreads
             for part in item.body:
                 if isinstance(part, Statement) and part in sums:
                     self._accumulate(part, sums[part], inside, inner, item.unrolled)
                 else:
                     self.write(part, inside, inner)
+        self._spreads = ()
         for statement, totals in sums.items():
             for point, total in zip(points, totals, strict=True):
                 self._memory.store(statement.target, point, total, block)
@@ -66,9 +69,13 @@ class NestWriter:
             elif isinstance(expr, IndexValue):
                 values[expr] = self._expressions.index(point[expr.index])
             elif isinstance(expr, Read):
-                values[expr] = self._memory.load(expr, point)
+                if expr not in self._spreads:
+                    values[expr] = self._memory.load(expr, point)
             else:
                 assert isinstance(expr, Op)
+                # Only after the other operand is loaded, or LLVM keeps the load apart.
+                for read in (read for read in self._spreads if read in expr.args):
+                    values[read] = self._memory.spread(read, point)
                 hint = statement.name if expr is statement.body else "v"
                 args = (values[arg] for arg in expr.args)
                 values[expr] = self._expressions.apply(expr.name, *args, hint=hint)

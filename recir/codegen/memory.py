@@ -44,6 +44,17 @@ class Memory:
             block.known[key] = self._load(read, at, point, block)
         return block.known[key]
 
+    def spread(self, read: Read, point: Point) -> Value:
+        """A scalar that is in range, as a vector of the point's lanes."""
+        at, lanes = self._coordinates(read, point), max(p.lanes for p in point.values())
+        block, key = deepest(*(p.block for p in at)), ("spread", read, *at)
+        if key not in block.known:
+            self.loaded.add(read.tensor)
+            hint = self._plan.program.buffers[read.tensor].source or read.tensor
+            text = f"spread({self._place(read, at)}, {lanes})"
+            block.known[key] = block.value(text, hint=hint, pinned=True)
+        return block.known[key]
+
     def store(self, target: Read, point: Point, value: Value, block: Block) -> None:
         at, layout = self._coordinates(target, point), self._layout(target)
         buffer = self._plan.program.buffers[target.tensor]

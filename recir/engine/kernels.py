@@ -32,7 +32,7 @@ def choices_for(node: Node, schedule: Schedule) -> Choices:
         chosen |= {"registers": 1, "unroll": 1}
     chosen |= {k: v for k, v in dataclasses.asdict(schedule).items() if v is not None}
     chosen.pop("node", None)
-    return Choices(host().register_file, **chosen)
+    return Choices(host().register_file, host().costly_broadcast, **chosen)
 
 
 def schedule_choices(node: Node) -> dict[str, list[Any]]:

@@ -31,6 +31,7 @@ class Choices:
     """The fields of `Schedule`. Those that stay None are decided for each node by their pass."""
 
     register_file: int = 32  # vector registers of the CPU
+    costly_broadcast: bool = False  # the CPU's too
     vector_width: int = 16
     registers: int = 4
     unroll: int = 4

@@ -24,6 +24,7 @@ class Loop:
     alternates: bool = False  # it runs backwards on every other token
     shared: bool = False  # each thread takes a part of it
     prefetches: tuple[tuple[Read, int], ...] = ()  # stretches of rows; see `prefetch`
+    spreads: tuple[Read, ...] = ()  # scalars that each register loads; see `spread`
 
     @lazy
     def statements(self) -> list[Statement]:

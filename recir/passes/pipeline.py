@@ -30,6 +30,7 @@ from recir.passes.prefetch import prefetch
 from recir.passes.program import STREAM, TIME, Program, Role
 from recir.passes.scratch import place_scratch, whole_lines
 from recir.passes.split import split
+from recir.passes.spread import spread
 from recir.passes.staging import stage_transposes
 from recir.passes.threads import share_loops
 from recir.passes.unroll import unroll
@@ -195,6 +196,8 @@ class Planner:
         if name == "run":
             nests, parts, private = share_loops(program, nests)
         nests = unroll(nests, choices.unroll)
+        if choices.costly_broadcast:
+            nests = spread(program, nests, choices.vector_width)
         if choices.alternate:
             nests = alternate(program, nests, time is not None)
         layouts = arrange(program, nests, {**_row_major(program, _ROWS), **given}, choices)

@@ -38,8 +38,8 @@ from recir.runtime.vectors import FLOAT, INT, INT32, Pieces
 __all__ = [
     "Floats", "absolute", "advance", "atleast", "erf", "exp", "f32", "fold", "gate", "index",
     "inside", "kernel", "lap", "least", "load", "load_every", "load_part", "local", "log",
-    "maximum", "minimum", "mirror", "next_turn", "power", "prefetch", "relu", "sigmoid", "sqrt",
-    "store", "store_part", "tanh", "total", "transpose", "where", "zeros",
+    "maximum", "minimum", "mirror", "next_turn", "power", "prefetch", "relu", "sigmoid", "spread",
+    "sqrt", "store", "store_part", "tanh", "total", "transpose", "where", "zeros",
 ]
 # fmt: on
 
@@ -110,6 +110,19 @@ def load_every(
         dense = vectors.load_first(builder, place, (wanted - 1) * stride + 1)
         pieces.append(vectors.every_nth(builder, dense, 0, stride, size))
     return pieces
+
+
+@primitive("lanes")
+def spread(builder: Builder, pointer: Value, at: Value, lanes: int) -> Pieces:
+    """One element in every lane. Each register loads it for itself."""
+    place, width = vectors.advance(builder, pointer, at), host().vector_width
+    return [
+        vectors.concatenate(
+            builder,
+            [vectors.load_apart(builder, place, min(size, width)) for _ in range(0, size, width)],
+        )
+        for size in vectors.piece_sizes(lanes)
+    ]
 
 
 @primitive()

@@ -121,6 +121,21 @@ def load(
     return call_intrinsic(builder, name, kind, pointer, INT32(4), mask, filled(lanes, 0))
 
 
+class _VolatileLoad(ir.LoadInstr):
+    def descr(self, buf: list[str]) -> None:
+        plain: list[str] = []
+        super().descr(plain)
+        buf.append("".join(plain).replace("load", "load volatile", 1))
+
+
+def load_apart(builder: ir.IRBuilder, pointer: ir.Value, lanes: int) -> ir.Value:
+    """One element in every lane, by a load that LLVM does not merge with another."""
+    element = _VolatileLoad(builder.block, pointer)
+    element.align = 4
+    builder._insert(element)
+    return broadcast(builder, single(builder, element), lanes)
+
+
 def store(
     builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value, mask: ir.Value | None = None
 ) -> None:
