@@ -8,6 +8,7 @@ import copy
 import re
 import tracemalloc
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import permutations
 
@@ -139,8 +140,15 @@ def batches() -> Rows:
     return rows
 
 
+def side_by_side(pool: ThreadPoolExecutor, first: Call, second: Call) -> None:
+    other = pool.submit(second)
+    first()
+    other.result()
+
+
 def threads() -> Rows:
-    rows = [["cell", "call", "speed-up of two threads"]]
+    rows = [["cell", "call", "speed-up of two threads", "of two separate calls"]]
+    pool = ThreadPoolExecutor(1)
     for cell, tokens, batch in (
         ("mamba1", 512, None),
         ("mamba2", 512, None),
@@ -148,9 +156,12 @@ def threads() -> Rows:
         ("lstm", 128, 32),
         ("mamba1", None, 64),
     ):
-        one, two = timed(*(call_of(cell, tokens, batch, count) for count in (1, 2)))
+        calls = [call_of(cell, tokens, batch, count) for count in (1, 2, 1)]
+        pair = partial(side_by_side, pool, calls[0], calls[2])
+        one, two, both = np.min([timed(calls[0], calls[1], pair) for _ in range(6)], axis=0)
         call = f"run of {tokens}" if tokens else "step"
-        rows.append([cell, f"{call}, {batch} streams" if batch else call, f"{one / two:.2f}x"])
+        ratios = f"{one / two:.2f}x", f"{2 * one / both:.2f}x"
+        rows.append([cell, f"{call}, {batch} streams" if batch else call, *ratios])
     return rows
 
 
