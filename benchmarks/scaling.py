@@ -22,13 +22,11 @@ from benchmarks.yardstick.workloads import aligned
 Call = Callable[[], object]
 Rows = list[list[str]]
 
-_ROUNDS = 5
 
-
-def timed(*calls: Call) -> list[float]:
+def timed(*calls: Call, rounds: int = 5) -> list[float]:
     """Microseconds for each call. They take turns, so that a noisy spell hits them alike."""
-    rounds = [[best_seconds(call, 0.03) * 1e6 for call in calls] for _ in range(_ROUNDS)]
-    return np.min(rounds, axis=0).tolist()
+    times = [[best_seconds(call, 0.03) * 1e6 for call in calls] for _ in range(rounds)]
+    return np.min(times, axis=0).tolist()
 
 
 def call_of(
@@ -104,20 +102,19 @@ def growth() -> Rows:
         ("gla", "heads", 4),
         ("mamba2", "heads", 12),
     ):
-        builds = [
-            partial(call_of, cell, tokens, **{name: size})
+        calls = [
+            call_of(cell, tokens, **{name: size})
             for tokens, size in ((256, width), (2560, width), (256, 10 * width))
         ]
-        times, kept = timed(*(build() for build in builds)), [_held(build) for build in builds]
+        times, kept = timed(*calls), [_held(call) for call in calls]
         rows.append(
             [cell, *(f"{v / values[0]:.1f}x" for values in (times, kept) for v in values[1:])]
         )
     return rows
 
 
-def _held(build: Callable[[], Call]) -> int:
+def _held(call: Call) -> int:
     """The peak bytes of a new state and a run of it, without inputs and outputs."""
-    call = build()
     assert isinstance(call, partial)
     layer = call.func.__self__  # type: ignore[attr-defined]
     tracemalloc.start()
@@ -158,7 +155,7 @@ def threads() -> Rows:
     ):
         calls = [call_of(cell, tokens, batch, count) for count in (1, 2, 1)]
         pair = partial(side_by_side, pool, calls[0], calls[2])
-        one, two, both = np.min([timed(calls[0], calls[1], pair) for _ in range(6)], axis=0)
+        one, two, both = timed(calls[0], calls[1], pair, rounds=30)
         call = f"run of {tokens}" if tokens else "step"
         ratios = f"{one / two:.2f}x", f"{2 * one / both:.2f}x"
         rows.append([cell, f"{call}, {batch} streams" if batch else call, *ratios])

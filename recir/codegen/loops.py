@@ -18,17 +18,19 @@ from recir.passes.program import TIME, Kind, Statement, count
 
 # The running sum of a statement at each point.
 Sums = dict[Statement, list[Value]]
+Spreads = tuple[Read, ...]  # those of the loop around a statement
 
 
 class NestWriter:
     def __init__(self, memory: Memory, root: Block, names: Names) -> None:
         self._memory, self._expressions, self._names = memory, Expressions(root), names
-        self._spreads: tuple[Read, ...] = ()  # of the loop that is being written
 
-    def write(self, item: Loop | Statement, points: list[Point], block: Block) -> None:
+    def write(
+        self, item: Loop | Statement, points: list[Point], block: Block, spreads: Spreads = ()
+    ) -> None:
         if isinstance(item, Statement):
             for point in points:
-                self._statement(item, point, block)
+                self._statement(item, point, block, spreads)
             return
         sums: Sums = {
             s: [self._zero(s, point, block, item.unrolled) for point in points]
@@ -39,29 +41,29 @@ class NestWriter:
             inside: list[Point] = [{**point, **place} for point in points for place in places]
             for start, length in item.prefetches:
                 self._memory.prefetch(start, length, inside[0], inner)
-            self._spreads = item.spreads
             for part in item.body:
                 if isinstance(part, Statement) and part in sums:
-                    self._accumulate(part, sums[part], inside, inner, item.unrolled)
+                    self._accumulate(part, sums[part], inside, inner, item)
                 else:
-                    self.write(part, inside, inner)
-        self._spreads = ()
+                    self.write(part, inside, inner, item.spreads)
         for statement, totals in sums.items():
             for point, total in zip(points, totals, strict=True):
                 self._memory.store(statement.target, point, total, block)
 
-    def _statement(self, statement: Statement, point: Point, block: Block) -> None:
+    def _statement(
+        self, statement: Statement, point: Point, block: Block, spreads: Spreads
+    ) -> None:
         memory = self._memory
         if statement.kind is Kind.TRANSPOSE:
             memory.transpose(statement, point, block)
         elif statement.kind is Kind.FOLD:
-            memory.fold(statement, point, self._value(statement, point), block)
+            memory.fold(statement, point, self._value(statement, point, spreads), block)
         elif statement.kind is Kind.TOTAL:
             memory.store(statement.target, point, memory.total(statement, point, block), block)
         else:
-            memory.store(statement.target, point, self._value(statement, point), block)
+            memory.store(statement.target, point, self._value(statement, point, spreads), block)
 
-    def _value(self, statement: Statement, point: Point) -> Value:
+    def _value(self, statement: Statement, point: Point, spreads: Spreads) -> Value:
         values: dict[Expr, Value] = {}
         for expr in postorder(statement.body):
             if isinstance(expr, Const):
@@ -69,12 +71,12 @@ class NestWriter:
             elif isinstance(expr, IndexValue):
                 values[expr] = self._expressions.index(point[expr.index])
             elif isinstance(expr, Read):
-                if expr not in self._spreads:
+                if expr not in spreads:
                     values[expr] = self._memory.load(expr, point)
             else:
                 assert isinstance(expr, Op)
                 # Only after the other operand is loaded, or LLVM keeps the load apart.
-                for read in (read for read in self._spreads if read in expr.args):
+                for read in (read for read in spreads if read in expr.args):
                     values[read] = self._memory.spread(read, point)
                 hint = statement.name if expr is statement.body else "v"
                 args = (values[arg] for arg in expr.args)
@@ -93,11 +95,11 @@ class NestWriter:
         sums: list[Value],
         points: list[Point],
         block: Block,
-        unrolled: bool,
+        loop: Loop,
     ) -> None:
         for at, point in enumerate(points):
-            term = self._value(statement, point)
-            if unrolled:
+            term = self._value(statement, point, loop.spreads)
+            if loop.unrolled:
                 sums[at] = self._expressions.apply("add", sums[at], term, hint="sum")
             else:
                 block.line("{} += {}", sums[at], term)

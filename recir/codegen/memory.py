@@ -50,9 +50,8 @@ class Memory:
         block, key = deepest(*(p.block for p in at)), ("spread", read, *at)
         if key not in block.known:
             self.loaded.add(read.tensor)
-            hint = self._plan.program.buffers[read.tensor].source or read.tensor
             text = f"spread({self._place(read, at)}, {lanes})"
-            block.known[key] = block.value(text, hint=hint, pinned=True)
+            block.known[key] = block.value(text, hint=self._hint(read), pinned=True)
         return block.known[key]
 
     def store(self, target: Read, point: Point, value: Value, block: Block) -> None:
@@ -110,7 +109,7 @@ class Memory:
 
     def _load(self, read: Read, at: Sequence[Position], point: Point, block: Block) -> Value:
         layout, lane = self._layout(read), _lane(at)
-        hint = self._plan.program.buffers[read.tensor].source or read.tensor
+        hint = self._hint(read)
         if lane is not None and (stride := short_stride(layout, at)):
             text = f"load_every({self._place(read, at)}, {stride}, {lane.lanes}, {lane.valid})"
             return block.value(text, hint=hint, pinned=True)
@@ -148,6 +147,9 @@ class Memory:
             point[along].shifted(offset) if along else replace(origin, offset=offset)
             for along, offset in access.subscripts
         ]
+
+    def _hint(self, read: Read) -> str:
+        return self._plan.program.buffers[read.tensor].source or read.tensor
 
     def _layout(self, access: Read) -> Layout:
         return self._plan.layouts[self._plan.program.buffers[access.tensor].storage]

@@ -148,12 +148,15 @@ class _Fuser:
         ]
         return common or [(time, False)]
 
+    @lazy
+    def _held(self) -> int:
+        return sum(resident(self.program, self.program.statements, {}).values())
+
     def _is_led_by_rows(self, unit: _Unit) -> bool:
         """Whether states and weights stay in the cache anyway, so that whole rows matter more."""
         buffers, time = self.program.buffers, unit.statements[0].free[0]
         rows = sum(b.numel for b in buffers.values() if b.role in (Role.INPUT, Role.OUTPUT))
-        held = sum(resident(self.program, self.program.statements, {}).values())
-        return time.name == TIME and held <= min(FIRST_LEVEL, 4 * rows // time.size)
+        return time.name == TIME and self._held <= min(FIRST_LEVEL, 4 * rows // time.size)
 
     def _is_worth_tiling(self, unit: _Unit, offer: Offer, bound: tuple[Index, ...]) -> bool:
         index, vector = offer

@@ -19,6 +19,7 @@ _LANES = 16
 _REGISTERS = 4
 _TILE = 160  # the cost of transposing _LANES vectors
 _STARTS = 6
+NARROW = 4  # a side up to this long is transposed by shuffles alone
 
 Lanes = list[Index | None]
 Minors = dict[str, int | None]
@@ -176,5 +177,5 @@ class _Search:
         if across is None:
             return one_by_one
         tiles = -(-lane.size // _LANES) * -(-across.size // _LANES)
-        each = _TILE if across.size > 4 else _TILE * across.size // _LANES
+        each = _TILE if across.size > NARROW else _TILE * across.size // _LANES
         return elements // (lane.size * across.size) * tiles * each

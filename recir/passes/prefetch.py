@@ -25,11 +25,12 @@ def prefetch(program: Program, nests: Nests, layouts: Mapping[str, Layout]) -> N
         if item.along.name != TIME:
             return replace(item, body=tuple(visit(inner, (*path, item)) for inner in item.body))
         stretches: dict[Read, int] = {}
+        outer = taken_by(path)
         for statement in item.statements if item.jam == 1 else ():
             for access in (statement.target, *statement.reads):
                 buffer = program.buffers[access.tensor]
                 if buffer.role in (Role.INPUT, Role.OUTPUT) and program.is_plain(access):
-                    stretches |= _stretch(access, layouts[buffer.name], taken_by(path))
+                    stretches |= _stretch(access, layouts[buffer.name], outer)
         return replace(item, prefetches=tuple(stretches.items()))
 
     return tuple(visit(item, ()) for item in nests)

@@ -5,10 +5,9 @@ from __future__ import annotations
 from llvmlite import ir
 from numba.core import cgutils
 
+from recir.passes.lanes import NARROW
 from recir.runtime import vectors
 from recir.runtime.vectors import INT, Pieces
-
-_NARROW = 4
 
 
 def transpose(
@@ -43,7 +42,7 @@ def transpose_narrow(
     columns: int,
 ) -> bool:
     """Does it by shuffles alone, if one side is a few short lines with nothing between them."""
-    if columns == source_stride <= _NARROW:
+    if columns == source_stride <= NARROW:
         for first in range(0, rows, side):
             count = min(side, rows - first)
             place = vectors.advance(builder, source, first * columns)
@@ -51,7 +50,7 @@ def transpose_narrow(
             for column in range(columns):
                 line = vectors.every_nth(builder, dense, column, columns, side)
                 _store_first(builder, target, column * target_stride + first, line, count)
-    elif rows == target_stride <= _NARROW:
+    elif rows == target_stride <= NARROW:
         for first in range(0, columns, side):
             count = min(side, columns - first)
             places = (

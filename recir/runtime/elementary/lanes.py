@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
-BOOL, I32, I64 = ir.IntType(1), ir.IntType(32), ir.IntType(64)
+I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
 class _Splat(ir.Value):
