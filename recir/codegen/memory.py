@@ -145,7 +145,7 @@ class Memory:
         origin = Position(None, 0, self._root)
         return [
             point[along].shifted(offset) if along else replace(origin, offset=offset)
-            for along, offset in access.subscripts
+            for along, offset, _ in access.subscripts
         ]
 
     def _hint(self, read: Read) -> str:

@@ -32,7 +32,7 @@ def _label(expr: ir.Expr) -> Any:
     if isinstance(expr, ir.Const):
         return expr.bits
     if isinstance(expr, ir.Read):
-        return expr.tensor, expr.subscripts
+        return expr.tensor, tuple(subscript[:2] for subscript in expr.subscripts)
     if isinstance(expr, ir.Op):
         return expr.name
     assert isinstance(expr, ir.IndexValue | ir.Sum)

@@ -2,33 +2,44 @@
 
 from recir.ir.expr import (
     ARITY,
+    EXTREMES,
     ROUNDING_OPS,
     Const,
     Expr,
-    Index,
+    Extreme,
     IndexValue,
     Op,
     Read,
-    Subscript,
+    Reduction,
     Sum,
     postorder,
     reads_of,
     rewrite,
 )
-from recir.ir.node import Assignment, Input, Node, Tensor, Weight
+from recir.ir.node import Assignment, Input, Node, Output, Scan, Tensor, Weight
+from recir.ir.subscript import LOOKUP_LIMIT, Index, Lookup, Quotient, Remainder, Subscript
 
 __all__ = [
     "ARITY",
+    "EXTREMES",
+    "LOOKUP_LIMIT",
     "ROUNDING_OPS",
     "Assignment",
     "Const",
     "Expr",
+    "Extreme",
     "Index",
     "IndexValue",
     "Input",
+    "Lookup",
     "Node",
     "Op",
+    "Output",
+    "Quotient",
     "Read",
+    "Reduction",
+    "Remainder",
+    "Scan",
     "Subscript",
     "Sum",
     "Tensor",

@@ -7,36 +7,23 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 from weakref import WeakValueDictionary
+
+from recir.ir.subscript import Index, Lookup, Subscript
 
 ARITY = {
     **dict.fromkeys(["neg", "exp", "log", "sqrt", "tanh", "erf", "abs", "sigmoid", "relu"], 1),
     **dict.fromkeys(["add", "sub", "mul", "div", "pow", "max", "min"], 2),
     "where": 3,
-    # For gradients: `gate(g, e)` is +0 if g is 0, else e; `atleast(a, b)` is 1 if a >= b, else 0.
-    "gate": 2,
+    # The dialect's. `atleast(a, b)` is 1 if a >= b, else 0.
+    **dict.fromkeys(["sin", "cos", "floor", "log1p", "detach"], 1),
     "atleast": 2,
+    # For gradients: `gate(g, e)` is +0 if g is 0, else e.
+    "gate": 2,
 }
-ROUNDING_OPS = frozenset(["exp", "log", "tanh", "erf", "sigmoid", "pow"])
-
-
-class Index(NamedTuple):
-    name: str
-    size: int
-
-
-class Subscript(NamedTuple):
-    """`along + offset`, or the constant `offset` when `along` is None."""
-
-    along: Index | None
-    offset: int = 0
-
-    @property
-    def last(self) -> int:
-        """The largest coordinate that it takes; `offset` is the smallest."""
-        return self.offset + (self.along.size - 1 if self.along else 0)
-
+ROUNDING_OPS = frozenset(["exp", "log", "tanh", "erf", "sigmoid", "pow", "sin", "cos", "log1p"])
+EXTREMES = ("maxof", "minof", "argmax")
 
 _INTERNED: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
@@ -101,15 +88,32 @@ class IndexValue(Expr):
 
 
 class Read(Expr):
-    """An element of the tensor called `tensor`, or +0 when out of range in any dimension."""
+    """An element of the tensor called `tensor`, or +0 when out of range in any dimension.
+
+    Its `args` are the values that its subscripts look up.
+    """
 
     __slots__ = ("subscripts", "tensor")
     tensor: str
     subscripts: tuple[Subscript, ...]
 
     def __new__(cls, tensor: str, subscripts: tuple[Subscript, ...]) -> Self:
-        free = (s.along for s in subscripts if s.along)
-        return cls._intern((), free, tensor=tensor, subscripts=subscripts)
+        free = [s.along for s in subscripts if s.along]
+        values: dict[Expr, None] = {}
+        for leaf in (leaf for s in subscripts if s.terms for leaf in s.leaves()):
+            if isinstance(leaf, Lookup):
+                values[leaf.value] = None
+                free += leaf.value.free
+            else:
+                free.append(leaf)
+        return cls._intern(tuple(values), free, tensor=tensor, subscripts=subscripts)
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        if args == self.args:
+            return self
+        pairs = zip(self.args, args, strict=True)
+        new: dict[Index | Lookup, Subscript] = {Lookup(a): Subscript.looked_up(b) for a, b in pairs}
+        return Read(self.tensor, tuple(s.replaced(new.get) for s in self.subscripts))
 
 
 class Op(Expr):
@@ -125,21 +129,37 @@ class Op(Expr):
         return Op(self.name, *args)
 
 
-class Sum(Expr):
-    """Starts from +0 and adds `body` for each value of `index` in ascending order."""
+class Reduction(Expr):
+    """Takes `body` for each value of `index` in ascending order."""
 
-    __slots__ = ("index",)
+    __slots__ = ("index", "name")
     index: Index
-
-    def __new__(cls, index: Index, body: Expr) -> Self:
-        return cls._intern((body,), body.free - {index}, index=index)
+    name: str
 
     @property
     def body(self) -> Expr:
         return self.args[0]
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
-        return Sum(self.index, *args)
+        return self._intern(args, args[0].free - {self.index}, name=self.name, index=self.index)
+
+
+class Sum(Reduction):
+    """Starts from +0 and adds each term."""
+
+    __slots__ = ()
+
+    def __new__(cls, index: Index, body: Expr) -> Self:
+        return cls._intern((body,), body.free - {index}, name="sum", index=index)
+
+
+class Extreme(Reduction):
+    """One of `EXTREMES`. A term beats those before it only if strictly greater, or less."""
+
+    __slots__ = ()
+
+    def __new__(cls, name: str, index: Index, body: Expr) -> Self:
+        return cls._intern((body,), body.free - {index}, name=name, index=index)
 
 
 def postorder(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from recir.ir.expr import ROUNDING_OPS, Expr, Index, Op, postorder
+from recir.ir.expr import ROUNDING_OPS, Expr, Op, postorder
+from recir.ir.subscript import Index
 from recir.lazy import lazy
 
 
@@ -39,16 +40,46 @@ class Weight(Tensor):
 
 
 @dataclass(frozen=True)
+class Scan:
+    """An inner recurrence, flattened into neighbouring lets whose first indices are `over`.
+
+    Those lets are computed together, for one value of `over` at a time, from the last if `reverse`.
+    They read each other at that value. The exception is the let that holds an inner state `h`
+    before the step, which comes first and reads the later let `h` one step back:
+    `where(f, h[f - 1, i], start[i])`, or in reverse `where(last - f, h[f + 1, i], start[i])`.
+    Nothing else reads a later let. `start` is a let before the scan, or the constant +0.
+    """
+
+    over: Index
+    reverse: bool
+    where: str  # such as "let[2]"; it tells two scans over one index apart
+
+
+@dataclass(frozen=True)
+class Output:
+    """A part of the row."""
+
+    name: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Assignment:
     target: Tensor
     body: Expr
     where: str  # such as "update[1]"
     text: str
+    scans: tuple[Scan, ...] = ()  # around a let, outermost first
+    label: str | None = None  # what it stands for outside, such as an op of a graph
 
 
 @dataclass(frozen=True)
 class Node:
-    """A read of a state means the state after the token in `readout`, and before it elsewhere."""
+    """A read of a state means the state after the token in `readout`, and before it elsewhere.
+
+    Several readouts are `parts`, which read as `readout` does. That is then flat, and its body is
+    the constant +0: the row is the parts, flattened and joined in order.
+    """
 
     indices: tuple[Index, ...]
     inputs: tuple[Input, ...]
@@ -60,6 +91,9 @@ class Node:
     slot: str | None = None  # the node's `state`
     out: str | None = None
     by_application: bool = False  # "tensor_index": "application"
+    parts: tuple[Assignment, ...] = ()
+    outputs: tuple[Output, ...] = ()  # the names of the row's parts, if they are not the targets'
+    dialect: str | None = None
 
     @property
     def states(self) -> tuple[Tensor, ...]:
@@ -67,7 +101,7 @@ class Node:
 
     @property
     def assignments(self) -> tuple[Assignment, ...]:
-        return (*self.init, *self.lets, *self.updates, self.readout)
+        return (*self.init, *self.lets, *self.updates, *self.parts, self.readout)
 
     @lazy
     def tensors(self) -> dict[str, Tensor]:

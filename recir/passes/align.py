@@ -42,7 +42,7 @@ def _renamed(statement: Statement, pairs: Iterable[tuple[Read, Read]]) -> Statem
     names: dict[Index, Index] = {}
     taken = set(statement.loops)
     for mine, theirs in pairs:
-        for (old, shift), (new, their_shift) in zip(
+        for (old, shift, _), (new, their_shift, _) in zip(
             mine.subscripts, theirs.subscripts, strict=True
         ):
             if not old or not new or shift or their_shift or old.size != new.size or old in names:

@@ -106,6 +106,6 @@ def _layout(buffer: Buffer, uses: list[_Use], choices: Choices) -> Layout:
 
 
 def _keeps_to_blocks(use: _Use, minor: int, size: int) -> bool:
-    along, offset = use.access.subscripts[minor]
+    along, offset, _ = use.access.subscripts[minor]
     by_vectors = along is not None and along in (use.statement.lane, use.statement.across)
     return not by_vectors or (along is not None and along.size == size and not offset)

@@ -147,7 +147,7 @@ class _Reverse:
         # Shifted reads of a stored gradient fall out of range just where no point read the element.
         values: dict[Index, Subscript] = {}
         misses: list[Expr] = []
-        for (along, offset), mine in zip(read.subscripts, self._at[read.tensor], strict=True):
+        for (along, offset, _), mine in zip(read.subscripts, self._at[read.tensor], strict=True):
             if along is not None and along not in values:
                 values[along] = Subscript(mine.along, -offset)
                 continue

@@ -59,8 +59,8 @@ def _shifts(update: Statement, state: str) -> tuple[dict[Index, bool], str | Non
     """Whether each index that the state moves along must descend, or why no order will do."""
     shifts: dict[Index, bool] = {}
     for read in (read for read in update.reads if read.tensor == state):
-        for (along, offset), own in zip(read.subscripts, update.target.subscripts, strict=True):
-            if (along, offset) != own and (
+        for (along, offset, _), own in zip(read.subscripts, update.target.subscripts, strict=True):
+            if (along, offset) != own[:2] and (
                 along is None
                 or along != own.along
                 or shifts.setdefault(along, offset < 0) != (offset < 0)

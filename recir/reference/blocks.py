@@ -56,7 +56,7 @@ class Block(NamedTuple):
         None if there is no such point. `tensor` is C-contiguous.
         """
         spans = {index: self.spans[index] for index in read.free}
-        for (along, offset), size in zip(read.subscripts, tensor.shape, strict=True):
+        for (along, offset, _), size in zip(read.subscripts, tensor.shape, strict=True):
             if along:
                 span = spans[along]
                 spans[along] = range(max(span.start, -offset), min(span.stop, size - offset))
@@ -64,7 +64,7 @@ class Block(NamedTuple):
                 return None
         first = 0
         strides = dict.fromkeys(self.axes, 0)
-        for (along, offset), stride in zip(read.subscripts, tensor.strides, strict=True):
+        for (along, offset, _), stride in zip(read.subscripts, tensor.strides, strict=True):
             first += stride * (offset + (spans[along].start if along else 0))
             if along in strides:
                 strides[along] += stride
