@@ -1,4 +1,5 @@
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -9,13 +10,16 @@ import recir
 PACKAGE = Path(recir.__file__).parent
 # A part may import the parts before it.
 LAYERS = (
-    "_version errors resources lazy fpmode ir reference frontend formats schedule passes codegen "
-    "runtime engine checkpoint api cells documents conformance bench tuning adapter torch dask cli "
-    "__init__ __main__"
+    "_version errors resources lazy fpmode machine target ir reference frontend formats schedule "
+    "passes kernel codegen runtime backends engine api checkpoint chain cells export njit onnx "
+    "documents conformance bench tuning adapter torch dask cli __init__ __main__"
 )
 ORDER = LAYERS.split()
-# `State.save` and `Layer.save` reach the checkpoint format, which has to make states and layers.
-EXCEPTIONS = {("checkpoint", "api")}
+# Imports that close a circle and are about to go.
+PENDING = {
+    ("recir.api.explain", "recir.api.recurrence"),
+    ("recir.engine.backward", "recir.engine.compiled"),
+}
 
 
 def imports_of(path):
@@ -47,11 +51,28 @@ def test_imports_point_one_way(edges):
         if name[0] == "recir" and set(name[1:2]) & set(ORDER)
     }
     upwards = {(part, used) for part, used in inner if ORDER.index(used) > ORDER.index(part)}
-    assert upwards == EXCEPTIONS
+    assert not upwards
 
 
-def test_only_the_runtime_imports_numba_or_llvm(edges):
-    assert {part for part, name in edges if name[0] in ("numba", "llvmlite")} == {"runtime"}
+def module_of(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
+def test_no_modules_import_in_a_circle():
+    """Imports inside functions and for type checking count too."""
+    modules = {module_of(path): path for path in PACKAGE.rglob("*.py")}
+    graph = {}
+    for module, path in modules.items():
+        named = (".".join(n if ".".join(n) in modules else n[:-1]) for n in imports_of(path))
+        graph[module] = {n for n in named if n in modules and (module, n) not in PENDING}
+    graphlib.TopologicalSorter(graph).prepare()  # raises with the circle
+
+
+def test_only_the_jit_imports_numba_or_llvm(edges):
+    parts = {part for part, name in edges if name[0] in ("numba", "llvmlite")}
+    assert parts <= {"runtime", "backends", "njit"}
 
 
 def test_the_reference_shares_no_code_with_the_compiler(edges):
@@ -70,6 +91,6 @@ assert not {"numba", "llvmlite", "torch", "dask", "gguf", "rich", "matplotlib"} 
 def test_every_public_name_exists_and_is_documented():
     manual = (PACKAGE.parent / "docs" / "api.md").read_text(encoding="utf-8")
     classes = (recir.Recurrence, recir.Layer, recir.State)
-    members = [name for kind in classes for name in vars(kind) if not name.startswith("_")]
+    members = [name for kind in classes for name in dir(kind) if not name.startswith("_")]
     assert all(hasattr(recir, name) for name in recir.__all__)
     assert [name for name in (*recir.__all__, *members) if name not in manual] == []

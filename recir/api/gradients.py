@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recir.api import arguments
+from recir.api.core import Core
 from recir.api.state import State
 from recir.engine.base import Adjoints, Arrays, Pullback
 from recir.errors import UsageError
 from recir.formats.arrays import as_floats
+from recir.formats.tensors import fill
 from recir.fpmode import ieee_mode
 from recir.ir import Node
-
-if TYPE_CHECKING:
-    from recir.api.layer import Layer
 
 
 class Gradients(NamedTuple):
@@ -41,8 +40,15 @@ def batch_of(node: Node, inputs: Sequence[Any], dtype: np.dtype) -> int | None:
 
 
 class Request:
-    def __init__(self, layer: Layer, wrt: Iterable[str] | None) -> None:
-        self._layer, self._node = layer, layer._rec._ir
+    def __init__(
+        self,
+        core: Core,
+        application: int,
+        bound_shapes: Mapping[str, tuple[int, ...]],
+        wrt: Iterable[str] | None,
+    ) -> None:
+        self._node, self._dtype, self._bound_shapes = core.node, core.dtype, bound_shapes
+        self._tensors = {w.name: fill(w.tensor, application) for w in core.node.weights}
         meanings = self._meanings()
         words = meanings if wrt is None else [wrt] if isinstance(wrt, str) else wrt
         if not isinstance(words, Iterable):
@@ -62,15 +68,15 @@ class Request:
         pairs += [(word, t.name) for t in node.states for word in ("state", t.name)]
         for weight in node.weights:
             # A tensor's gradient is the sum over all of the declarations that name it.
-            tensor = self._layer._tensor_name(weight.tensor)
-            twins = (t.name for t in node.weights if self._layer._tensor_name(t.tensor) == tensor)
+            tensor = self._tensors[weight.name]
+            twins = (name for name, other in self._tensors.items() if other == tensor)
             pairs += [(word, weight.name) for word in ("weights", tensor, *twins)]
         for word, name in pairs:
             meanings.setdefault(word, set()).add(name)
         return meanings
 
     def checked(self, work: Pullback, batch: int | None, count: int) -> Callable[..., Gradients]:
-        node, dtype = self._node, self._layer._dtype
+        node, dtype = self._node, self._dtype
         leading = () if batch is None else (batch,)
         streams, readout = 1 if batch is None else batch, node.readout.target
 
@@ -98,8 +104,8 @@ class Request:
         weights: Arrays = {}
         for weight in sorted(node.weights, key=lambda tensor: tensor.name):
             if weight.name in wanted:
-                name = self._layer._tensor_name(weight.tensor)
-                gradient = found.weights[weight.name].reshape(self._layer.weights[name].shape)
+                name = self._tensors[weight.name]
+                gradient = found.weights[weight.name].reshape(self._bound_shapes[name])
                 weights[name] = weights[name] + gradient if name in weights else gradient
         state = {
             t.name: found.state[t.name].reshape(*leading, *t.shape)

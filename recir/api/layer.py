@@ -6,19 +6,17 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from recir.api import arguments, gradients
+from recir.api import arguments, gradients, saving
+from recir.api.core import Maker, core_of
 from recir.api.state import State
 from recir.engine.base import Arrays, Stepper, Tokens
 from recir.errors import UsageError
 from recir.formats.arrays import aligned_empty
 from recir.formats.tensors import fill
-
-if TYPE_CHECKING:
-    from recir.api.recurrence import Recurrence
 
 _LAYERS_PER_STATE = 8  # steppers that a state keeps; each holds its layer's weights alive
 _WORTH_ALIGNING = 4096  # elements
@@ -26,13 +24,14 @@ _WORTH_ALIGNING = 4096  # elements
 _T = TypeVar("_T")
 
 
-class Layer:
+class Layer(Generic[Maker]):
     """Immutable, picklable and safe to share between threads. Make one with `Recurrence.bind`."""
 
     __slots__ = (
         "__weakref__",
         "_application",
         "_bound",
+        "_core",
         "_declared",
         "_dtype",
         "_initial_block",
@@ -40,9 +39,10 @@ class Layer:
         "_weights",
     )
 
-    def __init__(self, recurrence: Recurrence, weights: Arrays, application: int) -> None:
+    def __init__(self, recurrence: Maker, weights: Arrays, application: int) -> None:
         self._rec, self._application = recurrence, application
-        self._dtype = recurrence._engine.dtype
+        self._core = core_of(recurrence)
+        self._dtype = self._core.dtype
         self._weights = {
             name: np.array(array, self._dtype, order="C") for name, array in weights.items()
         }
@@ -50,13 +50,13 @@ class Layer:
             array.flags.writeable = False
         self._declared = {
             weight.name: self._weights[self._tensor_name(weight.tensor)].reshape(weight.shape)
-            for weight in recurrence._ir.weights
+            for weight in self._core.node.weights
         }
-        self._bound = recurrence._engine.bind(self._declared)
+        self._bound = self._core.engine.bind(self._declared)
         self._initial_block: np.ndarray | None = None
 
     @property
-    def recurrence(self) -> Recurrence:
+    def recurrence(self) -> Maker:
         return self._rec
 
     @property
@@ -69,7 +69,9 @@ class Layer:
         """Read-only arrays by tensor name, in the shapes that were bound."""
         return MappingProxyType(self._weights)
 
-    def init(self, values: Mapping[str, Any] | None = None, batch: int | None = None) -> State:
+    def init(
+        self, values: Mapping[str, Any] | None = None, batch: int | None = None
+    ) -> State[Maker]:
         """A new state: `values` for the tensors that it names, the `init` bodies for the rest."""
         streams = None if batch is None else arguments.whole_number(batch, "batch", 0)
         state = State(self._rec, streams)
@@ -111,7 +113,7 @@ class Layer:
                 state, state._runners, self._bound.runner
             )
             if count <= runner.most:
-                shape = (*state._leading, count, self._rec.out_width)
+                shape = (*state._leading, count, state._row_shape[-1])
                 rows = self._new_array(shape) if out is None else out
                 if runner.launch((*inputs, count), rows):
                     return rows
@@ -126,7 +128,7 @@ class Layer:
         The arrays are `[T, *shape]`, or `[B, T, *shape]` for a batch. `names` picks some of them.
         """
         self._check(state)
-        node, tokens = self._rec._ir, self._tokens(state, inputs, lengths, 1)
+        node, tokens = self._core.node, self._tokens(state, inputs, lengths, 1)
         computed = {a.target.name: a.target for a in (*node.lets, *node.updates, node.readout)}
         chosen = list(computed if names is None else [names] if isinstance(names, str) else names)
         for name in chosen:
@@ -152,14 +154,15 @@ class Layer:
         `state` is left alone; None starts from the `init` bodies and differentiates through them.
         The pullback reads `inputs` again, so do not change them before it is called.
         """
-        request = gradients.Request(self, wrt)
+        shapes = {name: array.shape for name, array in self._weights.items()}
+        request = gradients.Request(self._core, self._application, shapes, wrt)
         if state is None:
-            final = self.init(batch=gradients.batch_of(self._rec._ir, inputs, self._dtype))
+            final = self.init(batch=gradients.batch_of(self._core.node, inputs, self._dtype))
         else:
             self._check(state)
             final = state.copy()
         tokens = self._tokens(final, inputs, lengths, threads)
-        rows = self._new_rows(tokens, self._rec.out_width)
+        rows = self._new_rows(tokens, final._row_shape[-1])
         _clear_padding(rows, tokens)
         pullback = self._bound.vjp(final._block, tokens, rows, request.wanted, state is None)
         shaped = rows.reshape(*final._leading, *rows.shape[1:])
@@ -167,29 +170,33 @@ class Layer:
 
     def save(self, path: str | os.PathLike[str], state: State | None = None) -> None:
         """Writes the node, the weights and optionally a state, for `recir.load_checkpoint`."""
-        from recir import checkpoint
-
-        checkpoint.save_layer(self, path, state)
+        batch, values = None, {}
+        if state is not None:
+            self._check_node(state)
+            batch, values = state.batch, state.to_dict()
+        saving.save(path, self._core, batch, values, self._application, self.weights)
 
     def _initial(self) -> np.ndarray | float:
-        if not self._rec._ir.init:
+        if not self._core.node.init:
             return 0.0
         if self._initial_block is None:
-            self._initial_block = self._rec._engine.initial(self._declared)
+            self._initial_block = self._core.engine.initial(self._declared)
         return self._initial_block
 
     def _tensor_name(self, pattern: str) -> str:
         return fill(pattern, self._application)
 
-    def _check(self, state: State) -> None:
+    def _check_node(self, state: State) -> None:
         if not isinstance(state, State):
             raise UsageError(f"expected a State from `layer.init()`, not {type(state).__name__}")
-        theirs, ours = state._rec, self._rec
-        if theirs is ours:
-            return
-        if theirs._fingerprint != ours._fingerprint:
+        if state._core.fingerprint != self._core.fingerprint:
             raise UsageError("this state belongs to another recurrence")
-        if theirs._engine.state_format != ours._engine.state_format:
+
+    def _check(self, state: State) -> None:
+        if type(state) is State and state._core is self._core:
+            return
+        self._check_node(state)
+        if state._core.engine.state_format != self._core.engine.state_format:
             raise UsageError(
                 "this state is laid out for another backend or schedule; "
                 "move it with `layer.init(values=state.to_dict(), batch=state.batch)`"
@@ -207,7 +214,7 @@ class Layer:
     ) -> np.ndarray:
         tokens, leading = self._tokens(state, inputs, None, threads, timed=False), state._leading
         if tokens.threads == 1 or state.batch is None:
-            view = arguments.output_view(out, self._rec._ir.readout.target, leading, self._dtype)
+            view = arguments.output_view(out, self._core.node.readout.target, leading, self._dtype)
             row = np.empty(state._row_shape, self._dtype)
             if stepper(tuple(rows.reshape(*leading, rows.shape[2]) for rows in tokens.rows), row):
                 view[...] = row.reshape(view.shape)
@@ -217,7 +224,7 @@ class Layer:
     def _tokens(
         self, state: State, inputs: tuple[Any, ...], lengths: Any, threads: int, timed: bool = True
     ) -> Tokens:
-        rows = arguments.input_rows(self._rec._ir, inputs, self._dtype, state.batch, timed)
+        rows = arguments.input_rows(self._core.node, inputs, self._dtype, state.batch, timed)
         return arguments.tokens_of(rows, lengths, threads)
 
     def _new_rows(self, tokens: Tokens, width: int) -> np.ndarray:
@@ -235,7 +242,7 @@ class Layer:
         out: Any,
         leading: tuple[int, ...],
     ) -> np.ndarray:
-        readout, width = self._rec._ir.readout.target, self._rec.out_width
+        readout, width = self._core.node.readout.target, state._row_shape[-1]
         view = None if out is None else arguments.output_view(out, readout, leading, self._dtype)
         direct = view is not None and arguments.is_direct(view, tokens.rows)
         if view is not None and direct:

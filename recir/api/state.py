@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic
 
 import numpy as np
 
-from recir.api import arguments
+from recir.api import arguments, saving
+from recir.api.core import Maker, core_of
 from recir.engine.base import Arrays, Runner, Stepper, Workspace
 from recir.errors import LimitError, UsageError
-
-if TYPE_CHECKING:
-    from recir.api.recurrence import Recurrence
-    from recir.checkpoint import LoadReport
+from recir.formats.checkpoint_file import read_checkpoint
 
 MAX_BATCH_ELEMENTS = 2**32
 
 
-class State:
+class State(Generic[Maker]):
     """What a recurrence remembers. Make one with `Layer.init`; use it from one thread at a time."""
 
     __slots__ = (
         "__weakref__",
         "_batch",
         "_block",
+        "_core",
         "_leading",
         "_rec",
         "_row_shape",
@@ -33,8 +32,9 @@ class State:
         "_workspace",
     )
 
-    def __init__(self, recurrence: Recurrence, batch: int | None) -> None:
-        engine = recurrence._engine
+    def __init__(self, recurrence: Maker, batch: int | None) -> None:
+        self._core = core_of(recurrence)
+        engine = self._core.engine
         if (batch or 1) * engine.state_size > MAX_BATCH_ELEMENTS:
             raise LimitError(
                 f"a batch of {batch} needs a state of {(batch or 1) * engine.state_size} elements; "
@@ -44,13 +44,13 @@ class State:
         # Never replaced, since steppers hold its address.
         self._block = engine.new_block(1 if batch is None else batch)
         self._leading = () if batch is None else (batch,)
-        self._row_shape = (*self._leading, recurrence.out_width)
+        self._row_shape = (*self._leading, engine.node.readout.target.numel)
         self._workspace = Workspace()
         self._steppers: dict[object, Stepper] = {}
         self._runners: dict[object, Runner] = {}
 
     @property
-    def recurrence(self) -> Recurrence:
+    def recurrence(self) -> Maker:
         return self._rec
 
     @property
@@ -60,19 +60,19 @@ class State:
 
     def to_dict(self) -> dict[str, np.ndarray]:
         """Row-major copies of the state tensors, by name."""
-        read = self._rec._engine.read_state
+        read = self._core.engine.read_state
         return {
             tensor.name: read(self._block, tensor).reshape(*self._leading, *tensor.shape)
-            for tensor in self._rec._ir.states
+            for tensor in self._core.node.states
         }
 
-    def copy(self) -> State:
+    def copy(self) -> State[Maker]:
         """An independent snapshot."""
         twin = State(self._rec, self._batch)
         twin._block[...] = self._block
         return twin
 
-    def take(self, rows: Any) -> State:
+    def take(self, rows: Any) -> State[Maker]:
         """A new batch made of the streams `rows`, in that order. A stream may be taken twice."""
         chosen = self._rows(rows)
         taken = State(self._rec, len(chosen))
@@ -81,15 +81,13 @@ class State:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint, atomically."""
-        from recir import checkpoint
+        saving.save(path, self._core, self._batch, self.to_dict())
 
-        checkpoint.save_state(self, path)
-
-    def load(self, path: str | os.PathLike[str], strict: bool = True) -> LoadReport:
+    def load(self, path: str | os.PathLike[str], strict: bool = True) -> saving.LoadReport:
         """Replaces this state by a checkpoint's, or with `strict=False` by what matches in it."""
-        from recir import checkpoint
-
-        return checkpoint.load_state(self, path, strict=strict)
+        values, report = saving.fitted(read_checkpoint(path), path, self._core, self._batch, strict)
+        self._assign(values)
+        return report
 
     def _rows(self, rows: Any) -> np.ndarray:
         """Stream numbers, from a list of them, one of them or a mask."""
@@ -105,12 +103,12 @@ class State:
         return chosen
 
     def _assign(self, values: Any) -> None:
-        engine = self._rec._engine
+        engine = self._core.engine
         arrays = arguments.state_values(engine.node, values, self._batch, engine.dtype)
         for name, array in arrays.items():
             engine.write_state(self._block, engine.node.tensors[name], array)
 
-    def __copy__(self) -> State:
+    def __copy__(self) -> State[Maker]:
         return self.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -118,7 +116,7 @@ class State:
         return _restored, (self._rec, self._batch, self.to_dict())
 
     def __repr__(self) -> str:
-        tensors = ", ".join(f"{t.name}{list(t.shape)}" for t in self._rec._ir.states)
+        tensors = ", ".join(f"{t.name}{list(t.shape)}" for t in self._core.node.states)
         return f"<State {tensors}{'' if self._batch is None else f', batch={self._batch}'}>"
 
 
@@ -130,7 +128,7 @@ def _is_mask(rows: Any, streams: int) -> bool:
     return mask.dtype == bool and mask.shape == (streams,)
 
 
-def _restored(recurrence: Recurrence, batch: int | None, values: Arrays) -> State:
+def _restored(recurrence: Maker, batch: int | None, values: Arrays) -> State[Maker]:
     state = State(recurrence, batch)
     state._assign(values)
     return state

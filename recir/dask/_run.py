@@ -15,6 +15,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from recir.api import arguments
+from recir.api.internal import core_of, node_of
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.api.state import State
@@ -34,7 +35,7 @@ def run(layer: Layer, *arrays: Any, state: Any = None, lengths: Any = None) -> d
     """
     if not isinstance(layer, Layer):
         raise UsageError(f"expected a Layer from `rec.bind()`, not {type(layer).__name__}")
-    rec, dtype = layer.recurrence, layer._dtype
+    rec, dtype = layer.recurrence, core_of(layer).dtype
     inputs, lengths = _checked(layer, arrays, lengths)
     streams, tokens = inputs[0].shape[:2]
     start = _start(layer, state, streams)
@@ -45,7 +46,7 @@ def run(layer: Layer, *arrays: Any, state: Any = None, lengths: Any = None) -> d
     inputs = [x.rechunk((*chunks, *x.shape[2:])) for x in inputs]
 
     # Plain data, not a Layer: only the workers should compile, each for its own CPU.
-    parts = rec.node, rec._options, dict(layer.weights), layer.application
+    parts = rec.node, core_of(rec).options, dict(layer.weights), layer.application
     layer_key = f"recir-layer-{tokenize(parts)}"
     token = tokenize(layer_key, [x.name for x in inputs], start, lengths)
     rows, advanced, carried, done = (f"recir-{w}-{token}" for w in ("rows", "run", "state", "done"))
@@ -90,10 +91,10 @@ def _advance(
 
 
 def _checked(layer: Layer, arrays: Sequence[Any], lengths: Any) -> tuple[list[da.Array], Any]:
-    node = layer.recurrence._ir
+    node = node_of(layer)
     if len(arrays) != len(node.inputs):
-        arguments.input_rows(node, arrays, layer._dtype, None, timed=True)  # refuses them
-    inputs = [_lazy(x, t, layer._dtype) for x, t in zip(arrays, node.inputs, strict=True)]
+        arguments.input_rows(node, arrays, core_of(layer).dtype, None, timed=True)  # refuses them
+    inputs = [_lazy(x, t, core_of(layer).dtype) for x, t in zip(arrays, node.inputs, strict=True)]
     # The checks of a local run, on arrays of the same shapes that take no memory.
     stand_ins = [
         arguments.token_rows(np.broadcast_to(False, x.shape), tensor, len(x), True, position)
@@ -121,11 +122,11 @@ def _lazy(value: Any, tensor: Tensor, dtype: np.dtype) -> da.Array:
 
 def _start(layer: Layer, state: Any, streams: int) -> Arrays:
     if isinstance(state, State):
-        if state.recurrence._fingerprint != layer.recurrence._fingerprint:
+        if core_of(state).fingerprint != core_of(layer).fingerprint:
             raise UsageError("this state belongs to another recurrence")
         state = state.to_dict()
     values = {} if state is None else state
-    arrays = arguments.state_values(layer.recurrence._ir, values, streams, layer._dtype)
+    arrays = arguments.state_values(node_of(layer), values, streams, core_of(layer).dtype)
     return {name: array.copy() for name, array in arrays.items()}
 
 

@@ -16,6 +16,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from recir import frontend
 from recir.api import arguments, entry, recurrence
+from recir.api.internal import core_of, node_of
 from recir.errors import RecirWarning, SpecError, UsageError, breach
 from recir.formats.tensors import Rename, fill
 from recir.torch import _operators  # noqa: F401  (registers them)
@@ -43,11 +44,11 @@ class Recurrence(nn.Module):
     ) -> None:
         super().__init__()
         rec = node if isinstance(node, recurrence.Recurrence) else entry.compile(node)
-        if rec._options.dtype != "float32":
+        if core_of(rec).options.dtype != "float32":
             raise UsageError("recir.torch computes in float32; compile the node without dtype=")
         self._application = arguments.whole_number(application, "application", 0)
         self._description = describe(rec, self._application)
-        self._inputs = [(str(tensor), tensor.numel, tensor.shape) for tensor in rec._ir.inputs]
+        self._inputs = [(str(tensor), tensor.numel, tensor.shape) for tensor in node_of(rec).inputs]
         self._state_shapes = dict(self._program.state_shapes)
         self._paths: dict[str, list[str]] = {}
         self._sizes: dict[str, int] = {}
@@ -171,7 +172,7 @@ class Recurrence(nn.Module):
         return given
 
     def _drawn(self) -> dict[str, Any]:
-        node = self.recurrence._ir
+        node = node_of(self.recurrence)
         seed = int(torch.randint(2**62, (), device="cpu")) if node.weights else 0
         names = [fill(weight.tensor, self._application) for weight in node.weights]
         # Of two declarations that name one tensor, the first gives its shape.
@@ -221,7 +222,7 @@ class Recurrence(nn.Module):
         rec = self.recurrence
         names = {weight.decl: fill(weight.tensor, self._application) for weight in rec.weights}
         declared = {decl: shapes[name] for decl, name in names.items() if name in shapes}
-        for warning in frontend.stored_shape_warnings(rec._ir, declared, rec._raw):
+        for warning in frontend.stored_shape_warnings(node_of(rec), declared, core_of(rec).json):
             warnings.warn(warning.message, RecirWarning, stacklevel=2)
         super()._load_from_state_dict(stored, prefix, *rest)
 

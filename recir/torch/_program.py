@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recir.api.entry import compile
+from recir.api.internal import core_of
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.api.state import State
@@ -44,7 +45,7 @@ class Call(NamedTuple):
 
 
 def describe(rec: Recurrence, application: int) -> str:
-    options = dataclasses.asdict(rec._options)
+    options = dataclasses.asdict(core_of(rec).options)
     return json.dumps({"node": rec.node, "options": options, "application": application})
 
 

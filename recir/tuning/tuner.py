@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any
 
 from recir.api import arguments
+from recir.api.internal import core_of, node_of
 from recir.api.recurrence import Recurrence
 from recir.bench.progress import progress_bar
 from recir.bench.workload import Workload, generated
@@ -71,10 +72,10 @@ def search_schedules(
     with progress_bar("tuning", budget, shown) as advance:
         search = Search(
             Trials(workload, evaluator, threads).candidate,
-            schedule_choices(rec._ir),
+            schedule_choices(node_of(rec)),
             budget,
             progress if callable(progress) else lambda trial: advance(trial.elapsed),
         )
         outcome = search.run(dataclasses.replace(rec.schedule, node=None))
-    pinned = dataclasses.replace(outcome.schedule, node=rec._fingerprint)
+    pinned = dataclasses.replace(outcome.schedule, node=core_of(rec).fingerprint)
     return dataclasses.replace(outcome, schedule=pinned)

@@ -1,0 +1,62 @@
+"""What recir's own features may reach behind the public classes. It is not for users.
+
+No module outside `api/` reads a private field of a `Recurrence`, a `Layer` or a `State`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recir.api import arguments
+from recir.api.core import Core, HasCore, core_of
+from recir.api.layer import Layer
+from recir.api.state import State
+from recir.engine.base import Bound, Tokens, Workspace
+from recir.ir import Node
+
+__all__ = [
+    "Core",
+    "Memory",
+    "bound_of",
+    "check_state",
+    "core_of",
+    "memory_of",
+    "node_of",
+    "tokens_for",
+]
+
+
+class Memory(NamedTuple):
+    """A state's own memory. The block is never replaced, so its address may be kept."""
+
+    block: np.ndarray  # a row for each stream, in the engine's layout
+    workspace: Workspace
+
+
+def node_of(holder: HasCore) -> Node:
+    """The IR of a `Recurrence`, a `Layer` or a `State`."""
+    return core_of(holder).node
+
+
+def bound_of(layer: Layer) -> Bound:
+    """The engine's side of a layer, which holds its weights."""
+    return layer._bound
+
+
+def memory_of(state: State) -> Memory:
+    return Memory(state._block, state._workspace)
+
+
+def check_state(layer: Layer, state: Any) -> None:
+    """Raises unless the layer's kernels can advance the state's block."""
+    layer._check(state)
+
+
+def tokens_for(state: State, inputs: Sequence[Any], timed: bool = True) -> Tokens:
+    """The checked and converted inputs of `run`, or of `step` if not `timed`."""
+    core = core_of(state)
+    rows = arguments.input_rows(core.node, inputs, core.dtype, state.batch, timed)
+    return arguments.tokens_of(rows, None, 1)

@@ -1,0 +1,107 @@
+"""What goes into a checkpoint, and what of one fits a node."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from recir import frontend
+from recir.api.core import Core
+from recir.engine.base import Arrays
+from recir.errors import CheckpointError, SpecError
+from recir.formats.checkpoint_file import Checkpoint, write_checkpoint
+from recir.formats.tensors import fill
+
+
+class LoadReport(NamedTuple):
+    """Names of state tensors. One whose shape does not fit is both missing and unused."""
+
+    applied: list[str]
+    missing: list[str]
+    unused: list[str]
+
+
+def save(
+    path: str | os.PathLike[str],
+    core: Core,
+    batch: int | None,
+    state: Arrays,
+    application: int | None = None,
+    weights: Mapping[str, np.ndarray] | None = None,
+) -> None:
+    """Writes a state, and with `application` and `weights` a layer."""
+    options = core.options
+    checkpoint = Checkpoint(
+        core.json,
+        core.fingerprint,
+        options.flush_subnormals,
+        options.dtype,
+        batch=batch,
+        state=state,
+    )
+    if application is not None and weights is not None:
+        declared = {fill(w.tensor, application): w.shape for w in core.node.weights}
+        arrays = dict(weights)
+        checkpoint = dataclasses.replace(
+            checkpoint,
+            application=application,
+            weights={name: array.reshape(declared[name]) for name, array in arrays.items()},
+            bound_shapes={name: list(array.shape) for name, array in arrays.items()},
+        )
+    write_checkpoint(path, checkpoint)
+
+
+def fitted(
+    saved: Checkpoint, path: str | os.PathLike[str], core: Core, batch: int | None, strict: bool
+) -> tuple[Arrays, LoadReport]:
+    """The values of a checkpoint that a state of `batch` streams can take."""
+    shapes = {tensor.name: tensor.shape for tensor in core.node.states}
+    misfits = {name: _misfit(saved, name, shape, batch) for name, shape in shapes.items()}
+    applied = [name for name, misfit in misfits.items() if misfit is None]
+    report = LoadReport(
+        applied,
+        missing=[name for name in shapes if name not in applied],
+        unused=[name for name in saved.state if name not in applied],
+    )
+    if strict:
+        problems = [misfit for misfit in misfits.values() if misfit is not None]
+        problems += [
+            f"its state {name!r} is not in this node" for name in saved.state if name not in shapes
+        ]
+        if not problems and not _same_node(saved, core):
+            names = ", ".join(map(repr, applied))
+            problems = [f"its state {names} has the right shape but belongs to another node"]
+        if problems:
+            raise CheckpointError(
+                f"{path} does not fit: {'; '.join(problems)}. strict=False applies what matches"
+            )
+    values = {name: saved.state[name] for name in applied}
+    if saved.batch == 1:
+        values = {name: array[0] for name, array in values.items()}
+    return values, report
+
+
+def _misfit(saved: Checkpoint, name: str, shape: tuple[int, ...], batch: int | None) -> str | None:
+    if name not in saved.state:
+        return f"it lacks the state {name!r}"
+    stored = saved.state[name].shape[saved.batch is not None :]
+    if stored != shape:
+        return f"its state {name!r} is {list(stored)}, and this node's is {list(shape)}"
+    if saved.batch not in (None, 1, batch):
+        streams = 1 if batch is None else batch
+        return f"its state {name!r} has {saved.batch} streams, and this one has {streams}"
+    return None
+
+
+def _same_node(saved: Checkpoint, core: Core) -> bool:
+    if saved.fingerprint == core.fingerprint:
+        return True
+    try:
+        # The recir that wrote the file may have computed fingerprints in another way.
+        return frontend.fingerprint(frontend.build(saved.node)) == core.fingerprint
+    except SpecError:
+        return False
