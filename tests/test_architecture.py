@@ -11,8 +11,8 @@ PACKAGE = Path(recir.__file__).parent
 # A part may import the parts before it.
 LAYERS = (
     "_version errors resources lazy fpmode machine target ir reference frontend formats schedule "
-    "passes kernel codegen runtime backends engine api checkpoint chain cells export njit onnx "
-    "documents conformance bench tuning adapter torch dask cli __init__ __main__"
+    "passes kernel codegen runtime backends engine export api checkpoint chaining cells njit "
+    "onnx documents conformance bench tuning adapter torch dask cli __init__ __main__"
 )
 ORDER = LAYERS.split()
 # Imports that close a circle and are about to go.

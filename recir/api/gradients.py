@@ -108,7 +108,7 @@ class Request:
                 gradient = found.weights[weight.name].reshape(self._bound_shapes[name])
                 weights[name] = weights[name] + gradient if name in weights else gradient
         state = {
-            t.name: found.state[t.name].reshape(*leading, *t.shape)
+            t.name: found.state[t.name].reshape(leading + t.shape)
             for t in node.states
             if t.name in wanted
         }

@@ -25,6 +25,7 @@ __all__ = [
     "core_of",
     "memory_of",
     "node_of",
+    "stored_weights",
     "tokens_for",
 ]
 
@@ -44,6 +45,11 @@ def node_of(holder: HasCore) -> Node:
 def bound_of(layer: Layer) -> Bound:
     """The engine's side of a layer, which holds its weights."""
     return layer._bound
+
+
+def stored_weights(layer: Layer) -> dict[str, Any]:
+    """The weights by tensor name, such that `bind` keeps them in the type they are held in."""
+    return dict(layer.weights)
 
 
 def memory_of(state: State) -> Memory:

@@ -62,7 +62,7 @@ class State(Generic[Maker]):
         """Row-major copies of the state tensors, by name."""
         read = self._core.engine.read_state
         return {
-            tensor.name: read(self._block, tensor).reshape(*self._leading, *tensor.shape)
+            tensor.name: read(self._block, tensor).reshape(self._leading + tensor.shape)
             for tensor in self._core.node.states
         }
 

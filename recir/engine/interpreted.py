@@ -31,20 +31,22 @@ class InterpretedEngine(Engine):
             tensor.name: slice(end - tensor.numel, end)
             for tensor, end in zip(node.states, ends, strict=True)
         }
-        self.state_size = ends[-1]
+        self.state_size = ends[-1] if ends else 0
         self.state_format = ("reference", dtype.name, *self._spans)
 
     def read_state(self, block: np.ndarray, tensor: Tensor) -> np.ndarray:
-        return block[:, self._spans[tensor.name]].reshape(len(block), *tensor.shape).copy()
+        return block[:, self._spans[tensor.name]].reshape((len(block), *tensor.shape)).copy()
 
     def write_state(self, block: np.ndarray, tensor: Tensor, value: np.ndarray) -> None:
         block[:, self._spans[tensor.name]] = value.reshape(len(value), tensor.numel)
 
     def unpacked(self, row: np.ndarray) -> Arrays:
-        return {tensor.name: self.read_state(row[None], tensor)[0] for tensor in self.node.states}
+        return {t.name: row[self._spans[t.name]].reshape(t.shape).copy() for t in self.node.states}
 
     def packed(self, values: Arrays) -> np.ndarray:
-        return np.concatenate([values[name].ravel() for name in self._spans])
+        return np.concatenate(
+            [np.empty(0, self.dtype), *(np.ravel(values[n]) for n in self._spans)]
+        )
 
     def initial(self, weights: Arrays) -> np.ndarray:
         return self.packed(reference.init(self.node, weights, self.dtype))[None]
@@ -64,7 +66,7 @@ class InterpretedEngine(Engine):
         values = reference.step(node, weights, state, arrays[: len(node.inputs)], self.dtype)
         for name in state:
             views[name][...] = values[name]
-        out[:] = values[node.readout.target.name].ravel()
+        out[:] = np.ravel(values[node.readout.target.name])
 
 
 class _InterpretedBound(Bound):
@@ -91,7 +93,7 @@ class _InterpretedBound(Bound):
             with uninterrupted(len(results) > 1):
                 for stream, values in results.items():
                     for name, out in outs.items():
-                        out[stream, token] = values[name].ravel()
+                        out[stream, token] = np.ravel(values[name])
                     block[stream] = engine.packed(values)
 
     def vjp(
