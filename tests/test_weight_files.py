@@ -173,9 +173,9 @@ def test_a_wrong_count_is_rule_34(rec, write):
 
 def test_only_needed_tensors_are_read_and_only_after_the_checks(rec):
     class Recording(MappingSource):
-        def read(self, name):
+        def stored(self, name):
             reads.append(name)
-            return super().read(name)
+            return super().stored(name)
 
     reads = []
     with pytest.raises(recir.SpecError):

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from recir.errors import UsageError
-from recir.formats.source import Shape, TensorSource
+from recir.formats.source import TensorSource
+from recir.formats.stored import Shape
 from recir.formats.tensors import open_tensors, stored_names
 from recir.frontend import listed_names
 

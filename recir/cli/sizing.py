@@ -10,7 +10,7 @@ from recir import cells, frontend
 from recir.cli.files import Files
 from recir.cli.sources import Source
 from recir.errors import RecirError, SpecError, UsageError
-from recir.formats.source import Shape
+from recir.formats.stored import Shape
 from recir.ir import Node, Tensor
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from recir.errors import UsageError
+from recir.formats.paths import expanded
 
 
 @contextmanager
@@ -25,6 +26,7 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         raise UsageError(f"expected the path of a file to write, got {path!r:.60}")
     if not os.path.basename(path):
         raise UsageError(f"cannot write {os.fspath(path)!r}: the path has no file name")
+    path = expanded(path)
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             with open(path, "wb") as file:
@@ -33,7 +35,7 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
             with _replacing(Path(os.path.realpath(path))) as file:
                 yield file
     except OSError as error:
-        raise UsageError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from error
+        raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import numpy as np
 
 from recir.errors import CheckpointError
 from recir.formats.atomic import atomic_file
+from recir.formats.paths import expanded
 from recir.formats.safetensors_file import SafetensorsSource, damage_of, write_safetensors
 from recir.formats.tensors import reader_for
 
@@ -64,14 +65,14 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     from safetensors import SafetensorError, safe_open
 
     if reader_for(path) is not SafetensorsSource:
-        if os.path.getsize(path) < _SHORTEST_SIGNATURE:
+        if os.path.getsize(expanded(path)) < _SHORTEST_SIGNATURE:
             raise CheckpointError(f"{path} is empty or cut off")
         raise CheckpointError(f"{path} is not a recir checkpoint: it is no safetensors file")
     try:
-        with safe_open(os.fspath(path), framework="numpy") as file:
+        with safe_open(expanded(path), framework="numpy") as file:
             return _verified(file, _manifest(file.metadata() or {}, path))
     except SafetensorError as error:
-        raise CheckpointError(f"{path} is {damage_of(path, error)}") from error
+        raise CheckpointError(f"{path} is {damage_of(expanded(path), error)}") from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{path} is corrupted: {error}") from error
 

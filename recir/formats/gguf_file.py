@@ -10,17 +10,20 @@ from __future__ import annotations
 import math
 import mmap
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recir.errors import UsageError
-from recir.formats.source import FileSource, Shape
+from recir.formats.shards import ShardedSource, numbered_shards
+from recir.formats.source import FileSource, first_bytes
+from recir.formats.stored import Q8_0_BLOCK, RAW_DTYPES, Shape, StoredTensor
 
 DOCUMENT_KEY = "paperkiln.ir"
 
 _UINT32, _STRING, _ARRAY = 4, 8, 9
-_SCALAR_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_LONGEST_KEPT_ARRAY = 4096  # enough for a value for each layer, and too few for a vocabulary
 _PLAIN = {"F32": "f4", "F16": "f2", "F64": "f8", "I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8"}
 _DEFAULT_ALIGNMENT = 32
 
@@ -65,25 +68,31 @@ class _Cursor:
     def name(self) -> str:
         return self.string().decode(errors="backslashreplace")
 
-    def skip(self, kind: int) -> None:
+    def value(self, kind: int) -> Any:
+        """None for an array that is long or holds more than numbers."""
         if kind == _STRING:
-            self.advance(self.uint64())
-        elif kind == _ARRAY:
-            item = self.uint32()
-            if item in _SCALAR_BYTES:
-                self.advance(self.uint64() * _SCALAR_BYTES[item])
-            else:
-                for _ in range(self.count()):
-                    self.skip(item)
-        elif kind in _SCALAR_BYTES:
-            self.advance(_SCALAR_BYTES[kind])
-        else:
+            return self.name()
+        if kind in _SCALARS:
+            code = self.order + _SCALARS[kind]
+            return struct.unpack_from(code, self.data, self.advance(struct.calcsize(code)))[0]
+        if kind != _ARRAY:
             raise ValueError(f"its header has a value of unknown type {kind}")
+        item = self.uint32()
+        if item not in _SCALARS:
+            for _ in range(self.count()):
+                self.advance(self.uint64()) if item == _STRING else self.value(item)
+            return None
+        count = self.uint64()
+        start = self.advance(count * struct.calcsize(self.order + _SCALARS[item]))
+        if count > _LONGEST_KEPT_ARRAY:
+            return None
+        return list(struct.unpack_from(f"{self.order}{count}{_SCALARS[item]}", self.data, start))
 
 
 class GgufSource(FileSource):
     format = "GGUF"
     document: bytes | None = None  # the text under DOCUMENT_KEY
+    metadata: dict[str, Any]  # the other keys
 
     def _read_shapes(self) -> dict[str, Shape]:
         with (
@@ -106,8 +115,8 @@ class GgufSource(FileSource):
         return {name: entry.shape for name, entry in self._entries.items()}
 
     def _read_keys(self, cursor: _Cursor, count: int) -> int:
-        """Keeps the document and returns the alignment of the tensor data."""
-        alignment = _DEFAULT_ALIGNMENT
+        """Keeps the document and the metadata, and returns the alignment of the tensor data."""
+        alignment, self.metadata = _DEFAULT_ALIGNMENT, {}
         for _ in range(count):
             key, kind = cursor.name(), cursor.uint32()
             if key == DOCUMENT_KEY and kind == _STRING:
@@ -115,32 +124,75 @@ class GgufSource(FileSource):
             elif key == "general.alignment" and kind == _UINT32:
                 alignment = cursor.uint32()
             else:
-                cursor.skip(kind)
+                self.metadata[key] = cursor.value(kind)
         if alignment.bit_count() != 1:
             raise ValueError(f"its alignment, {alignment}, is no power of two")
         return alignment
 
-    def _read_values(self, name: str) -> np.ndarray:
+    def stored(self, name: str) -> StoredTensor:
         import gguf
 
-        entry = self._entries[name]
-        what = f"tensor {name!r} of {self.label}"
-        byte_count = _byte_count(entry)
-        if byte_count is None:
+        entry, what = self._entries[name], self._describe(name)
+        if entry.type not in gguf.GGML_QUANT_SIZES:
             raise UsageError(f"{what} has type {entry.type}, which the gguf package does not know")
-        stored = np.fromfile(self.path, np.uint8, byte_count, offset=self._start + entry.offset)
-        kind = gguf.GGMLQuantizationType(entry.type)
+        kind, offset = gguf.GGMLQuantizationType(entry.type), self._start + entry.offset
+        narrow = kind.name if kind.name in RAW_DTYPES else None
         if kind.name in _PLAIN:
-            return stored.view(self._order + _PLAIN[kind.name]).reshape(entry.shape)
+            return self._plain(name, offset, np.dtype(self._order + _PLAIN[kind.name]), narrow)
         if self._order == ">":
             raise UsageError(f"{what} is big-endian {kind.name}; convert the file to little-endian")
-        try:
-            with np.errstate(all="ignore"):
-                return gguf.dequantize(stored, kind).reshape(entry.shape)
-        except NotImplementedError:
-            raise UsageError(
-                f"{what} is {kind.name}, which the gguf package cannot dequantise"
-            ) from None
+        if narrow == "BF16":
+            return self._plain(name, offset, np.dtype("<u2"), narrow)
+        block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        if math.prod(entry.shape) % block:
+            raise UsageError(f"{what} is corrupted: {kind.name} comes in blocks of {block} values")
+
+        def blocks(start: int, stop: int) -> np.ndarray:
+            return self._items(offset, RAW_DTYPES["Q8_0"], start // Q8_0_BLOCK, stop // Q8_0_BLOCK)
+
+        def dequantised(start: int, stop: int) -> np.ndarray:
+            first, last = start // block, -(-stop // block)
+            raw = self._items(offset, np.dtype(np.uint8), first * block_bytes, last * block_bytes)
+            try:
+                with np.errstate(all="ignore"):
+                    values = gguf.dequantize(raw, kind)
+            except NotImplementedError:
+                raise UsageError(
+                    f"{what} is {kind.name}, which the gguf package cannot dequantise"
+                ) from None
+            return values[start - first * block : stop - first * block]
+
+        return StoredTensor(entry.shape, narrow or "F32", blocks if narrow else dequantised)
+
+
+class SplitGgufSource(ShardedSource, GgufSource):
+    """The files that `llama-gguf-split` makes. The first has the keys."""
+
+    def __init__(self, label: str, shards: list[GgufSource], gap: str | None) -> None:
+        ShardedSource.__init__(self, label, shards, gap)
+        first = shards[0]
+        self.path, self.document, self.metadata = first.path, first.document, first.metadata
+
+
+def open_gguf(path: str) -> GgufSource:
+    """A GGUF file, with the other files of its set if it is split."""
+    source = GgufSource(path)
+    count = source.metadata.get("split.count")
+    if not isinstance(count, int) or count < 2:
+        return source
+    shards, gap = numbered_shards(path, _open_shard)
+    if gap is None and len(shards) != count:
+        gap = (
+            f"{path} is one of {count} shards, and the others are found only by names like "
+            f"model-00001-of-{count:05}.gguf"
+        )
+    return SplitGgufSource(path, shards, gap)
+
+
+def _open_shard(path: str) -> GgufSource:
+    if not first_bytes(path).startswith(b"GGUF"):
+        raise UsageError(f"{path} is not a GGUF file")
+    return GgufSource(path)
 
 
 def _read_entries(cursor: _Cursor, count: int) -> dict[str, _Entry]:

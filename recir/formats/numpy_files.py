@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
+import math
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
 from recir.errors import UsageError
-from recir.formats.source import FileSource, Shape
+from recir.formats.source import FileSource
+from recir.formats.stored import Shape, StoredTensor, as_stored, type_of
 
 
 class NpzSource(FileSource):
     format = ".npz"
 
     def _read_shapes(self) -> dict[str, Shape]:
-        shapes = {}
+        self._headers = {}
         with zipfile.ZipFile(self.path) as archive:
             for member in archive.namelist():
                 if member.endswith("data.pkl"):
                     raise pickle_refusal(self.label)
                 if member.endswith(".npy"):
                     with archive.open(member) as file:
-                        shapes[member.removesuffix(".npy")] = _read_shape(file)
-        return shapes
+                        self._headers[member.removesuffix(".npy")] = _read_header(file)
+        return {name: header[0] for name, header in self._headers.items()}
 
-    def _read_values(self, name: str) -> np.ndarray:
-        with zipfile.ZipFile(self.path) as archive, archive.open(f"{name}.npy") as file:
-            return _read_array(file, f"tensor {name!r} of {self.label}")
+    def stored(self, name: str) -> StoredTensor:
+        def load() -> np.ndarray:
+            with self._reading(), zipfile.ZipFile(self.path) as archive:
+                self._require_unchanged()
+                with archive.open(f"{name}.npy") as file:
+                    return npy.read_array(file, allow_pickle=False)
+
+        shape, _, dtype = self._headers[name]
+        return _read_whole(shape, dtype, load, self._describe(name))
 
 
 class NpySource(FileSource):
@@ -39,11 +47,39 @@ class NpySource(FileSource):
 
     def _read_shapes(self) -> dict[str, Shape]:
         with self.path.open("rb") as file:
-            return {self.path.stem: _read_shape(file)}
+            shape, self._fortran_order, self._dtype = _read_header(file)
+            self._start = file.tell()
+        end = self._start + math.prod(shape) * self._dtype.itemsize
+        if not self._dtype.hasobject and end > self._version[0]:
+            raise ValueError(f"it has {self._version[0]} bytes, and its header calls for {end}")
+        return {self.path.stem: shape}
 
-    def _read_values(self, name: str) -> np.ndarray:
-        with self.path.open("rb") as file:
-            return _read_array(file, self.label)
+    def stored(self, name: str) -> StoredTensor:
+        shape, dtype = self.shape(name), self._dtype
+        if not self._fortran_order and not dtype.hasobject:
+            return self._plain(name, self._start, dtype, type_of(dtype))
+
+        def load() -> np.ndarray:
+            return self._items(self._start, dtype, 0, math.prod(shape)).reshape(shape, order="F")
+
+        return _read_whole(shape, dtype, load, self.label)
+
+
+def _read_whole(
+    shape: Shape, dtype: np.dtype, load: Callable[[], np.ndarray], what: str
+) -> StoredTensor:
+    """A tensor that cannot be read in part. It stays in memory until its last element is read."""
+    if dtype.hasobject:
+        raise pickle_refusal(what)
+    held: StoredTensor | None = None
+
+    def read(start: int, stop: int) -> np.ndarray:
+        nonlocal held
+        whole = held or as_stored(load(), what)
+        held = whole if stop < whole.size else None
+        return whole._read(start, stop)
+
+    return StoredTensor(shape, type_of(dtype) or "F32", read)
 
 
 def write_npz(file: IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
@@ -63,15 +99,7 @@ def pickle_refusal(what: str) -> UsageError:
 
 def _read_header(file: IO[bytes]) -> tuple[Shape, bool, np.dtype]:
     first_version = npy.read_magic(file) == (1, 0)
-    return (npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0)(file)
-
-
-def _read_shape(file: IO[bytes]) -> Shape:
-    return _read_header(file)[0]
-
-
-def _read_array(file: IO[bytes], what: str) -> np.ndarray:
-    if _read_header(file)[2].hasobject:
-        raise pickle_refusal(what)
-    file.seek(0)
-    return npy.read_array(file, allow_pickle=False)
+    header = (npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0)(file)
+    if min(header[0], default=0) < 0:
+        raise ValueError(f"an array has the shape {list(header[0])}")
+    return header

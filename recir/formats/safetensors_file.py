@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
 from collections.abc import Mapping
@@ -12,32 +11,40 @@ from typing import IO, Any
 import numpy as np
 
 from recir.errors import UsageError
-from recir.formats.source import FileSource, Shape
+from recir.formats.source import FileSource
+from recir.formats.stored import RAW_DTYPES, Shape, StoredTensor
 
-_READABLE = ("F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64")
+_DTYPES = {
+    "F32": "<f4",
+    "F16": "<f2",
+    "BF16": "<u2",
+    "F64": "<f8",
+    **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
+}
 _LONGEST_HEADER = 10**8  # the format's own limit
 
 
 class SafetensorsSource(FileSource):
     format = "safetensors"
+    metadata: dict[str, str]
 
     def _read_shapes(self) -> dict[str, Shape]:
-        with self._open() as file:
-            names = file.keys()
-            return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        # The library judges the header, but does not tell where a tensor lies.
+        with self._open(), self.path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            self._entries, self._start = json.loads(file.read(length)), 8 + length
+        self.metadata = self._entries.pop("__metadata__", None) or {}
+        return {name: tuple(self._entries[name]["shape"]) for name in sorted(self._entries)}
 
-    def _read_values(self, name: str) -> np.ndarray:
-        with self._open() as file:
-            dtype = file.get_slice(name).get_dtype()
-            if dtype not in _READABLE:
-                raise UsageError(
-                    f"tensor {name!r} of {self.label} is {dtype}; "
-                    "recir reads F32, F16, BF16, F64 and integers"
-                )
-            if dtype != "BF16":
-                return file.get_tensor(name)
-            importlib.import_module("ml_dtypes")  # teaches NumPy the name "bfloat16"
-            return file.get_tensor(name).astype(np.float32)
+    def stored(self, name: str) -> StoredTensor:
+        entry = self._entries[name]
+        kind, offset = entry["dtype"], self._start + entry["data_offsets"][0]
+        if kind not in _DTYPES:
+            raise UsageError(
+                f"{self._describe(name)} is {kind}; recir reads F32, F16, BF16, F64 and integers"
+            )
+        dtype = np.dtype(_DTYPES[kind])
+        return self._plain(name, offset, dtype, kind if kind in RAW_DTYPES else None)
 
     def _open(self) -> Any:
         from safetensors import SafetensorError, safe_open

@@ -15,16 +15,22 @@ import numpy as np
 from recir import ir
 from recir.errors import Diagnostic, SpecError, UsageError, breach
 from recir.formats.atomic import atomic_file
-from recir.formats.gguf_file import GgufSource
+from recir.formats.gguf_file import GgufSource, open_gguf
 from recir.formats.numpy_files import NpySource, NpzSource, pickle_refusal, write_npz
+from recir.formats.paths import expanded
 from recir.formats.safetensors_file import SafetensorsSource, write_safetensors
-from recir.formats.source import FileSource, MappingSource, TensorSource, unreadable
+from recir.formats.shards import ShardedSource, indexed_shards, numbered_shards, weights_in
+from recir.formats.source import FileSource, MappingSource, TensorSource, first_bytes
+from recir.formats.stored import StoredTensor
 
 Rename = Mapping[str, str] | Callable[[str], str | None] | None
 
 
 def open_tensors(source: Any) -> TensorSource:
-    """The tensors of a path or a mapping. None has no tensors, and an open source is kept."""
+    """The tensors of a mapping, a file, an index of shards or a folder.
+
+    None has no tensors, and an open source is kept.
+    """
     if isinstance(source, TensorSource):
         return source
     if source is None or isinstance(source, Mapping):
@@ -35,21 +41,36 @@ def open_tensors(source: Any) -> TensorSource:
             "tensors come from a mapping by name or from the path of a .safetensors, .npz or .gguf "
             f"file, not from {type(source).__name__}{hint}"
         )
-    reader = reader_for(source)
+    path = os.fsdecode(expanded(source))
+    if os.path.isdir(path):
+        whole = open_tensors(weights_in(path))
+        whole.require_whole()
+        return whole
+    reader = reader_for(path)
+    if reader is GgufSource:
+        return open_gguf(path)
+    if reader is SafetensorsSource:
+        shards, gap = numbered_shards(path, _open_file)
+        return shards[0] if len(shards) == 1 and not gap else ShardedSource(path, shards, gap)
+    return (reader is None and indexed_shards(path, _open_file)) or _open_file(path)
+
+
+def _open_file(path: str) -> FileSource:
+    reader = reader_for(path)
     if reader is not None:
-        return reader(source)
-    start = _first_bytes(source)
+        return reader(path)
+    start = first_bytes(path)
     if start.startswith(b"\x80"):
-        raise pickle_refusal(os.fspath(source))
+        raise pickle_refusal(path)
     if start.startswith(b"version https://git-lfs"):
-        raise UsageError(f"{os.fspath(source)} is a Git LFS pointer; `git lfs pull` gets the file")
+        raise UsageError(f"{path} is a Git LFS pointer; `git lfs pull` gets the file")
     cause = "is not a .safetensors, .npz, .npy or .gguf file" if start else "is empty"
-    raise UsageError(f"{os.fspath(source)} {cause}")
+    raise UsageError(f"{path} {cause}")
 
 
 def reader_for(path: str | os.PathLike[str]) -> type[FileSource] | None:
     """The class that opens a file, judged by its content and not by its name."""
-    start = _first_bytes(path)
+    start = first_bytes(path)
     if start.startswith(b"GGUF"):
         return GgufSource
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
@@ -89,7 +110,15 @@ def writable_suffix(path: str | os.PathLike[str], array_count: int) -> str:
 def select_weights(
     node: ir.Node, source: Any, application: int = 0, prefix: str = "", rename: Rename = None
 ) -> dict[str, np.ndarray]:
-    """The node's tensors in their stored shapes, by its own names with `{i}` filled in.
+    """The float32 values of `select_stored`."""
+    tensors = select_stored(node, source, application, prefix, rename)
+    return {name: tensor.values() for name, tensor in tensors.items()}
+
+
+def select_stored(
+    node: ir.Node, source: Any, application: int = 0, prefix: str = "", rename: Rename = None
+) -> dict[str, StoredTensor]:
+    """The node's tensors in their stored types and shapes, by its own names with `{i}` filled in.
 
     No values are read until every tensor is known to be there with the right count.
     """
@@ -99,7 +128,7 @@ def select_weights(
         fault = weight_fault(weight, tensors, stored[fill(weight.tensor, application)])
         if fault is not None:
             raise SpecError(fault)
-    return {name: tensors.read(stored_name) for name, stored_name in stored.items()}
+    return {name: tensors.stored(stored_name) for name, stored_name in stored.items()}
 
 
 def stored_names(
@@ -128,6 +157,7 @@ def stored_names(
 def weight_fault(weight: ir.Weight, source: TensorSource, name: str) -> Diagnostic | None:
     """Rule 25 or 34, if the stored tensor `name` cannot be this weight."""
     if name not in source.names:
+        source.require_whole()
         text = f"{weight} needs tensor {name!r}, which {source.label} lacks; {_near(name, source)}"
         return breach(25, text, "weights")
     shape = source.shape(name)
@@ -170,13 +200,3 @@ def _near(name: str, source: TensorSource) -> str:
 def _listed(names: list[str], most: int = 5) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + rest
-
-
-def _first_bytes(path: str | os.PathLike[str]) -> bytes:
-    if not isinstance(path, str | os.PathLike):
-        raise UsageError(f"expected the path of a file, not {type(path).__name__}")
-    try:
-        with open(path, "rb") as file:
-            return file.read(32)
-    except (OSError, ValueError) as error:
-        raise unreadable(path, error) from error

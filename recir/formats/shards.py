@@ -1,0 +1,115 @@
+"""One model's tensors in several files."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+from recir.errors import UsageError
+from recir.formats.source import TensorSource, unreadable
+from recir.formats.stored import Shape, StoredTensor
+
+Source = TypeVar("Source", bound=TensorSource)
+
+_NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})(?:\..*)?)")
+_LONGEST_INDEX = 10**8
+
+
+class ShardedSource(TensorSource):
+    def __init__(self, label: str, shards: Iterable[TensorSource], gap: str | None = None) -> None:
+        self.label, self.gap = label, gap
+        self._holders: dict[str, TensorSource] = {}
+        for shard in shards:
+            for name in shard.names:
+                if (other := self._holders.setdefault(name, shard)) is not shard:
+                    raise UsageError(f"tensor {name!r} is in both {other.label} and {shard.label}")
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._holders.keys()
+
+    def shape(self, name: str) -> Shape:
+        return self._holders[name].shape(name)
+
+    def stored(self, name: str) -> StoredTensor:
+        return self._holders[name].stored(name)
+
+
+def numbered_shards(
+    path: str, open_file: Callable[[str], Source]
+) -> tuple[list[Source], str | None]:
+    """A file and, if it is named like `model-00002-of-00003.gguf`, the others of its set, in order.
+
+    A shard is of use alone, so the first that will not open is returned as a gap, in words.
+    """
+    given = open_file(path)
+    folder, name = os.path.split(path)
+    match = _NUMBERED.fullmatch(name)
+    if match is None or not 1 <= int(match[2]) <= int(match[4]):
+        return [given], None
+    shards, gap = [], None
+    for number in range(1, int(match[4]) + 1):
+        sibling = f"{match[1]}{number:0{len(match[2])}}{match[3]}"
+        try:
+            shards.append(given if sibling == name else open_file(os.path.join(folder, sibling)))
+        except UsageError as error:
+            gap = gap or f"{path} is one of {int(match[4])} shards, and {error}"
+    return shards, gap
+
+
+def indexed_shards(path: str, open_file: Callable[[str], TensorSource]) -> ShardedSource | None:
+    """The tensors of an index such as `model.safetensors.index.json`; None if it is no index."""
+    try:
+        with open(path, "rb") as file:
+            text = file.read(_LONGEST_INDEX) if b"{" in file.peek() else b""
+        files = json.loads(text)["weight_map"]
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        if path.endswith(".index.json"):
+            raise UsageError(f"{path} is not JSON with a weight_map: {error}") from error
+        return None
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise UsageError(f"the weight_map of {path} must map tensor names to file names")
+    shards = {}
+    for name in dict.fromkeys(files.values()):
+        if Path(name).anchor or ".." in Path(name).parts:
+            raise UsageError(f"{path} lists the shard {name!r}, which is outside its folder")
+        try:
+            shards[name] = open_file(os.path.join(os.path.dirname(path), name))
+        except UsageError as error:
+            raise UsageError(f"{path} lists the shard {name!r}, but {error}") from error
+    source = ShardedSource(path, ())
+    # The index says which copy counts, if several shards hold a tensor.
+    source._holders = {tensor: shard for shard in shards.values() for tensor in shard.names}
+    for tensor, name in files.items():
+        if tensor not in shards[name].names:
+            raise UsageError(f"{path} puts tensor {tensor!r} in {name}, which lacks it")
+        source._holders[tensor] = shards[name]
+    return source
+
+
+def weights_in(folder: str) -> str:
+    """The index, the file or the first shard that stands for the model in a folder."""
+    try:
+        names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except OSError as error:
+        raise unreadable(folder, error) from error
+    # The order in which transformers looks, and then whatever single model is there.
+    for usual in ("model.safetensors", "model.safetensors.index.json"):
+        if usual in names:
+            return os.path.join(folder, usual)
+    for suffix in (".safetensors.index.json", ".safetensors", ".gguf", ".npz"):
+        files = [name for name in names if name.lower().endswith(suffix)]
+        sets = {m.group(1, 3) if (m := _NUMBERED.fullmatch(name)) else name for name in files}
+        if len(sets) > 1:
+            raise UsageError(f"{folder} holds several models; name one of {', '.join(files[:8])}")
+        if files:
+            return os.path.join(folder, files[0])
+    pickles = [name for name in names if name.endswith((".bin", ".pt", ".pth", ".ckpt"))]
+    hint = f"; {pickles[0]} may be a pickle, which is never loaded" if pickles else ""
+    raise UsageError(f"{folder} is a folder with no .safetensors, .gguf or .npz file{hint}")

@@ -1,0 +1,163 @@
+"""A weight tensor in the type that it is stored in, read a piece at a time."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from recir.errors import UsageError
+from recir.formats.arrays import FLOAT32, as_float32
+
+Shape = tuple[int, ...]
+
+Q8_0_BLOCK = 32
+# NumPy has no bfloat16, so those values travel as their bits.
+RAW_DTYPES: dict[str, np.dtype] = {
+    "F32": FLOAT32,
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(np.uint16),
+    "Q8_0": np.dtype([("scale", np.float16), ("codes", np.int8, Q8_0_BLOCK)]),
+}
+_PIECE = 1 << 20  # elements
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    """Holds no values of its own: each call reads them from the file or the caller's array.
+
+    What a call returns may be a view of that array, so it must be copied to be kept or changed.
+    """
+
+    shape: Shape
+    _stored_type: str
+    # Row-major elements from start to stop, flat and raw. Both ends lie between Q8_0 blocks.
+    _read: Callable[[int, int], np.ndarray]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def type(self) -> str:
+        """A key of RAW_DTYPES. Q8_0 counts as F32 in a shape whose rows would split its blocks."""
+        if self._stored_type == "Q8_0" and (len(self.shape) < 2 or self.shape[-1] % Q8_0_BLOCK):
+            return "F32"
+        return self._stored_type
+
+    def reshape(self, shape: Sequence[int]) -> StoredTensor:
+        if math.prod(shape) != self.size:
+            raise ValueError(f"cannot reshape {list(self.shape)} to {list(shape)}")
+        return replace(self, shape=tuple(shape))
+
+    def rows(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """`[start:stop]` in RAW_DTYPES[type], row-major. In Q8_0 the last axis counts blocks."""
+        count, *inner = self.shape or (1,)
+        taken, width = range(count)[start:stop], math.prod(inner)
+        first, last = taken.start * width, (taken.start + len(taken)) * width
+        if self.type == "Q8_0":
+            inner[-1] //= Q8_0_BLOCK
+        if first == last:
+            return np.empty((len(taken), *inner), RAW_DTYPES[self.type])
+        read = self._read if self.type == self._stored_type else self._widened
+        return read(first, last).reshape(len(taken), *inner)
+
+    def pieces(self, multiple: int = 1) -> Iterator[tuple[int, np.ndarray]]:
+        """Each first row's number and a few megabytes of `rows`, a multiple of `multiple` rows."""
+        count, *inner = self.shape or (1,)
+        step = max(1, _PIECE // max(1, math.prod(inner) * multiple)) * multiple
+        for start in range(0, count, step):
+            yield start, self.rows(start, start + step)
+
+    def values(self) -> np.ndarray:
+        """The whole tensor as float32."""
+        if self._stored_type == "F32" and self.size:
+            return self._read(0, self.size).reshape(self.shape)
+        values = np.empty(self.size, FLOAT32)
+        for start in range(0, self.size, _PIECE):
+            values[start : start + _PIECE] = self._widened(start, min(start + _PIECE, self.size))
+        return values.reshape(self.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.values(), dtype, copy=copy or None)
+
+    def _widened(self, start: int, stop: int) -> np.ndarray:
+        block = Q8_0_BLOCK if self._stored_type == "Q8_0" else 1
+        first = start - start % block
+        raw = self._read(first, stop + -stop % block)
+        return widen(raw, self._stored_type)[start - first : stop - first]
+
+
+def widen(raw: np.ndarray, stored_type: str) -> np.ndarray:
+    """The exact float32 values of raw rows."""
+    if stored_type == "BF16":
+        return (raw.astype(np.uint32) << 16).view(FLOAT32)
+    with np.errstate(all="ignore"):
+        if stored_type == "Q8_0":
+            values = raw["codes"] * raw["scale"].astype(FLOAT32)[..., None]
+            return values.reshape(*raw.shape[:-1], raw.shape[-1] * Q8_0_BLOCK)
+        return raw.astype(FLOAT32, copy=False)
+
+
+def as_stored(value: Any, what: str) -> StoredTensor:
+    """Shares the memory of a float16, bfloat16 or float32 array, and converts anything else."""
+    if isinstance(value, StoredTensor):
+        return value
+    stored_type, array = _shared(value) or ("F32", as_float32(value, what))
+    return StoredTensor(array.shape, stored_type, lambda start, stop: _span(array, start, stop))
+
+
+def stack(tensors: Sequence[StoredTensor]) -> StoredTensor:
+    """Tensors of one shape along a new leading axis. Mixed types are read as F32."""
+    if len(shapes := {tensor.shape for tensor in tensors}) != 1:
+        raise UsageError(f"cannot stack tensors of the shapes {sorted(map(list, shapes))}")
+    parts, size = tuple(tensors), tensors[0].size
+    types = {part._stored_type for part in parts}
+    mixed = len(types) > 1
+
+    def read(start: int, stop: int) -> np.ndarray:
+        spans = []
+        for number in range(start // size, -(-stop // size)):
+            part, origin = parts[number], number * size
+            ends = max(start - origin, 0), min(stop - origin, size)
+            spans.append(part._widened(*ends) if mixed else part._read(*ends))
+        return spans[0] if len(spans) == 1 else np.concatenate(spans)
+
+    return StoredTensor((len(parts), *parts[0].shape), "F32" if mixed else types.pop(), read)
+
+
+def type_of(dtype: Any) -> str | None:
+    """The stored type of a NumPy or torch dtype that has one."""
+    name = str(dtype).removeprefix("torch.")
+    return {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}.get(name)
+
+
+def _shared(value: Any) -> tuple[str, np.ndarray] | None:
+    stored_type = type_of(getattr(value, "dtype", None))
+    if stored_type is None:
+        return None
+    if type(value) in (np.ndarray, np.memmap):  # other subclasses mean more than their memory
+        return stored_type, np.asarray(value).view(RAW_DTYPES[stored_type])
+    torch = sys.modules.get("torch")
+    if torch and type(value) in (torch.Tensor, torch.nn.Parameter) and value.device.type == "cpu":
+        try:
+            plain = value.detach().resolve_neg()
+            array = np.from_dlpack(plain.view(torch.int16) if stored_type == "BF16" else plain)
+        except (RuntimeError, BufferError, TypeError):  # sparse, say; as_float32 will name it
+            return None
+        return stored_type, array.view(RAW_DTYPES[stored_type])
+    return None
+
+
+def _span(array: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """Of a strided array, only the leading rows that the span touches are copied."""
+    if array.ndim and not array.flags.c_contiguous:
+        width = array.size // len(array)
+        first = start // width
+        array = array[first : -(-stop // width)]
+        start, stop = start - first * width, stop - first * width
+    return np.require(array.reshape(-1)[start:stop], requirements=["C", "A"])

@@ -1,0 +1,161 @@
+import json
+import tracemalloc
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+from gguf_files import write_gguf
+from safetensors.numpy import save_file
+
+import recir
+from recir.formats.stored import RAW_DTYPES, as_stored, stack, widen
+from recir.formats.tensors import open_tensors
+
+Type = gguf.GGMLQuantizationType
+W = np.random.default_rng(0).standard_normal((6, 64), np.float32)
+NUMPY_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+PARTS = {"weight": W[:, :4].copy(), "bias": W[:, 5].copy()}
+
+
+def assert_holds(tensor, kind, expected):
+    assert (tensor.type, tensor.shape) == (kind, expected.shape)
+    np.testing.assert_array_equal(tensor.values(), expected, strict=True)
+    np.testing.assert_array_equal(np.asarray(tensor), expected, strict=True)
+    for start, stop in [(0, None), (1, 2), (1, 99), (2, 2)]:
+        rows = tensor.rows(start, stop)
+        assert rows.dtype == RAW_DTYPES[kind] and rows.flags.c_contiguous
+        np.testing.assert_array_equal(widen(rows, kind), expected[start:stop], strict=True)
+
+
+def in_gguf(folder, name):
+    raw = gguf.quantize(W, Type[name])
+    path = write_gguf(folder / f"{name}.gguf", {"pad": W, "w": (raw, Type[name])})
+    return open_tensors(path).stored("w"), gguf.dequantize(raw, Type[name])
+
+
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16", "Q8_0", "Q4_0"])
+def test_a_gguf_tensor_keeps_its_type_in_any_shape_that_keeps_its_blocks(tmp_path, name):
+    tensor, expected = in_gguf(tmp_path, name)
+    kind = name if name in RAW_DTYPES else "F32"
+    assert_holds(tensor, kind, expected)
+    odd = tensor.reshape((32, 12))
+    assert_holds(odd, "F32" if name == "Q8_0" else kind, expected.reshape(32, 12))
+    assert_holds(odd.reshape((3, 4, 32)), kind, expected.reshape(3, 4, 32))
+
+
+@pytest.mark.parametrize("kind", [*NUMPY_TYPES, "F64"])
+def test_files_and_arrays_keep_their_type(tmp_path, kind):
+    array = W.astype(NUMPY_TYPES.get(kind, np.float64))
+    save_file({"pad": W, "w": array}, tmp_path / "w.safetensors")
+    if kind != "BF16":
+        np.savez_compressed(tmp_path / "w.npz", w=array)
+        np.save(tmp_path / "w.npy", array)
+        np.save(tmp_path / "w.fortran.npy", np.asfortranarray(array))
+    sources = [*tmp_path.iterdir(), {"w": array}, {"w": np.asfortranarray(array)}]
+    for source in map(open_tensors, sources):
+        tensor = source.stored(max(source.names))
+        assert_holds(tensor, kind.replace("F64", "F32"), array.astype(np.float32))
+
+
+@pytest.mark.parametrize("kind", NUMPY_TYPES)
+def test_arrays_are_not_copied(kind):
+    array = W.astype(NUMPY_TYPES[kind])
+    assert np.shares_memory(as_stored(array, "w").rows(1, 3), array)
+    torch = pytest.importorskip("torch")
+    parameter = torch.nn.Parameter(torch.tensor(W).to(getattr(torch, array.dtype.name)))
+    assert as_stored(parameter, "w").rows().ctypes.data == parameter.data_ptr()
+    assert_holds(as_stored(parameter.T, "w"), kind, array.astype(np.float32).T)
+
+
+def test_a_stack_keeps_a_common_type_and_widens_mixed_ones(tmp_path):
+    (q8, q8_values), (half, half_values) = in_gguf(tmp_path, "Q8_0"), in_gguf(tmp_path, "F16")
+    assert_holds(stack([q8, q8, q8]), "Q8_0", np.stack([q8_values] * 3))
+    mixed, expected = stack([q8, half, q8]), np.stack([q8_values, half_values, q8_values])
+    assert_holds(mixed, "F32", expected)
+    assert_holds(mixed.reshape((4, 288)), "F32", expected.reshape(4, 288))
+    with pytest.raises(recir.UsageError, match="cannot stack"):
+        stack([q8, half.reshape((64, 6))])
+
+
+def test_pieces_cover_a_file_without_holding_it(tmp_path):
+    array = np.arange(2**23, dtype=np.float32).reshape(-1, 512)
+    save_file({"w": array}, tmp_path / "w.safetensors")
+    tensor, seen = open_tensors(tmp_path / "w.safetensors").stored("w"), 0
+    tracemalloc.start()
+    for start, rows in tensor.pieces(multiple=24):
+        assert start == seen and start % 24 == 0
+        seen += len(rows)
+        assert np.array_equal(rows, array[start:seen])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert seen == len(array) and peak < array.nbytes / 3
+
+
+def test_a_file_that_was_replaced_is_not_read(tmp_path):
+    save_file({"w": W}, tmp_path / "w")
+    tensor = open_tensors(tmp_path / "w").stored("w")
+    save_file({"a": W, "w": W}, tmp_path / "w")
+    with pytest.raises(recir.UsageError, match="has changed"):
+        tensor.values()
+
+
+@pytest.fixture(scope="module")
+def rec():
+    return recir.compile(recir.cells.conv1d_causal(channels=6), backend="reference")
+
+
+def test_a_mapping_may_hold_stored_tensors(rec):
+    layer = rec.bind({name: as_stored(array, name) for name, array in PARTS.items()})
+    np.testing.assert_equal(dict(layer.weights), PARTS)
+
+
+def write_shards(folder, suffix):
+    if suffix == "gguf":
+        writer = gguf.GGUFWriter(folder / "model.gguf", "test", split_max_tensors=1)
+        writer.add_array("widths", [3, 4])
+        for name, array in PARTS.items():
+            writer.add_tensor(name, array)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    else:
+        for number, name in enumerate(PARTS, 1):
+            save_file({name: PARTS[name]}, folder / f"model-0000{number}-of-00002.safetensors")
+    return sorted(folder.iterdir())
+
+
+@pytest.mark.parametrize("suffix", ["gguf", "safetensors"])
+def test_any_shard_or_the_folder_stands_for_the_model(rec, tmp_path, suffix):
+    first, second = write_shards(tmp_path, suffix)
+    for path in (first, second, tmp_path):
+        np.testing.assert_equal(dict(rec.bind(path).weights), PARTS)
+    if suffix == "gguf":
+        assert open_tensors(second).metadata["widths"] == [3, 4]
+    second.unlink()
+    np.testing.assert_array_equal(open_tensors(first).read("weight"), PARTS["weight"])
+    for path in (first, tmp_path):
+        with pytest.raises(recir.UsageError, match=f"one of 2 shards.*{second.name}"):
+            rec.bind(path)
+
+
+def test_an_index_names_the_shards(rec, tmp_path):
+    save_file({"weight": PARTS["weight"], "bias": W}, tmp_path / "a.safetensors")
+    save_file({"bias": PARTS["bias"]}, tmp_path / "b.safetensors")
+    with pytest.raises(recir.UsageError, match="several models"):
+        rec.bind(tmp_path)
+    index = tmp_path / "model.safetensors.index.json"
+    files = {"bias": "b.safetensors", "weight": "a.safetensors"}
+    index.write_text(json.dumps({"weight_map": files}), encoding="utf-8-sig")
+    for path in (index, tmp_path):
+        np.testing.assert_equal(dict(rec.bind(path).weights), PARTS)
+    for shard, message in [
+        ("b.safetensors", "which lacks it"),
+        ("c.safetensors", "No such file"),
+        ("../a.safetensors", "outside its folder"),
+        (3, "must map"),
+    ]:
+        index.write_text(json.dumps({"weight_map": {**files, "weight": shard}}))
+        with pytest.raises(recir.UsageError, match=message):
+            rec.bind(index)
