@@ -1,0 +1,1 @@
+"""The typed kernel IR, which every back end prints. `code` defines it."""

@@ -1,0 +1,210 @@
+"""Instructions, the blocks that hold them, and functions. None is changed once it is made.
+
+In the table, `x`, `y` and `mask` are values, constants or `Int`s; `at` is an `Address`; `start`,
+`stop` and `test` are `Int`s. Wherever a vector is wanted, a scalar stands for itself in every
+lane, but for "shuffle". Nothing is fused or reordered, and integers wrap round.
+
+| op | args | detail | Result |
+|---|---|---|---|
+| add sub mul | x, y | | |
+| div | x, y | | For integers it rounds towards 0, and `y` is a positive constant |
+| neg abs sqrt | x | | Floats |
+| and or xor | x, y | | Integers or bools |
+| not | x | | Integers or bools |
+| shl shr | x, y | | `y` is a constant; shr keeps the sign |
+| lt le eq | x, y | | Bools, false on NaN |
+| select | mask, x, y | | |
+| all | mask | | One bool |
+| convert | x | | To the result's element. A float that becomes an integer fits, and is cut |
+| bitcast | x | | |
+| copy | x | | `x`, in every lane if it is a scalar |
+| series | | the lanes | i32 constants |
+| shuffle | x, ... | picks | Each pick numbers a lane of the operands laid end to end |
+| lookup | x | 16 floats | `detail[x & 15]` |
+| math | x, ... | a name | Lane by lane; `math.define` gives the function at any length |
+| load | at | | Neighbouring elements, aligned only as one element is |
+| load_part | at, start, stop | loose | Lanes outside `start <= lane < stop` touch no memory, and are +0, or anything if loose |
+| spread | at | | One element in every lane; a hint to load it anew for each register |
+| gather | at, x, mask | | The elements `x` (i32) after `at`; +0 and no access outside the mask |
+| store | at, x | lanes | |
+| store_part | at, x, start, stop | lanes | |
+| prefetch | at | elements | A hint; the memory need not exist |
+| declare assign | variable, x | | A variable lives to the end of the block that declares it |
+| accumulate | variable, x | | Assigns `variable + x` |
+| read | variable | | |
+| call | any | a `Routine` or `Function` | An `Address` is passed for each array parameter |
+| break | test | | Leaves the innermost `Forever` unless `test` is 0; no `Loop` lies between |
+| note | | text | A comment, which may hold any characters |
+
+Only the JIT has these. The atomic ones work on i64, are sequentially consistent, and give the value
+from before; no load or store moves across them.
+
+| atomic_load | at | |
+| atomic_store atomic_add | at, x | atomic_store has no result |
+| atomic_swap | at, expected, x | Stores `x` if it finds `expected` |
+| pause | | A hint to the core, in a loop that waits |
+| yield | | Lets another thread have the core |
+| clock | | The processor's counter |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from recir.kernel.integers import Int
+from recir.kernel.signature import Signature
+from recir.kernel.values import Array, Constant, Value, Variable
+
+ARITHMETIC = frozenset(["add", "sub", "mul", "div", "neg", "abs", "sqrt"])
+BITWISE = frozenset(["and", "or", "xor", "not", "shl", "shr"])
+COMPARISONS = frozenset(["lt", "le", "eq"])
+PURE = (
+    ARITHMETIC
+    | BITWISE
+    | COMPARISONS
+    | {"select", "all", "convert", "bitcast", "copy", "series", "shuffle", "lookup", "math"}
+)
+LOADS = frozenset(["load", "load_part", "spread", "gather"])
+STORES = frozenset(["store", "store_part"])
+ASSIGNMENTS = frozenset(["declare", "assign", "accumulate"])
+ATOMICS = frozenset(["atomic_load", "atomic_store", "atomic_add", "atomic_swap"])
+
+
+class Address(NamedTuple):
+    array: Array
+    at: Int  # in elements
+
+    def after(self, elements: Int | int) -> Address:
+        return Address(self.array, self.at + elements)
+
+
+Operand = Value | Constant | Int
+
+
+class Instruction(NamedTuple):
+    op: str
+    args: tuple[Any, ...]  # operands, addresses and variables
+    result: Value | None = None
+    detail: Any = None
+
+
+class Loop(NamedTuple):
+    """Counts upwards by one, to before `stop`. It may take no trip."""
+
+    counter: Value
+    start: Int
+    stop: Int
+    body: Block
+
+
+class If(NamedTuple):
+    test: Int
+    body: Block
+    otherwise: Block = ()
+    likely: bool = False
+
+
+class Forever(NamedTuple):
+    body: Block
+
+
+Item = Instruction | Loop | If | Forever
+Block = tuple[Item, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """It sees its parameters alone. An array that is written overlaps no other parameter."""
+
+    name: str
+    parameters: tuple[Array | Value, ...]
+    body: Block
+    result: Operand | None = None
+    written: tuple[int, ...] = ()  # the positions of the arrays that it stores to
+    inline: bool = True
+
+
+class Routine(NamedTuple):
+    """A function of the library, which `routines.define` writes for a width of register."""
+
+    name: str
+    settings: tuple[int | None, ...]
+    written: tuple[int, ...] = ()
+
+
+class Kernel(NamedTuple):
+    """`signature.parameters` describes `function.parameters`, one for one."""
+
+    signature: Signature
+    function: Function
+
+
+def blocks_of(item: Loop | If | Forever) -> tuple[Block, ...]:
+    return (item.body, item.otherwise) if isinstance(item, If) else (item.body,)
+
+
+def with_blocks(item: Loop | If | Forever, blocks: list[Block]) -> Item:
+    if isinstance(item, If):
+        return item._replace(body=blocks[0], otherwise=blocks[1])
+    return item._replace(body=blocks[0])
+
+
+def operands_of(item: Item) -> tuple[Any, ...]:
+    """Not those in its blocks."""
+    if isinstance(item, Instruction):
+        return item.args
+    if isinstance(item, Loop):
+        return item.start, item.stop
+    return (item.test,) if isinstance(item, If) else ()
+
+
+def values_of(item: Item) -> list[Value]:
+    """The values in its operands, once for each use."""
+    found: list[Value] = []
+    for arg in operands_of(item):
+        if isinstance(arg, Value):
+            found.append(arg)
+        elif isinstance(arg, Address):
+            found += arg.at.values
+        elif isinstance(arg, Int):
+            found += arg.values
+    return found
+
+
+def walk(block: Block) -> Iterator[Item]:
+    """Each item at any depth, in the order written."""
+    stack = list(reversed(block))
+    while stack:
+        item = stack.pop()
+        yield item
+        if not isinstance(item, Instruction):
+            for inner in reversed(blocks_of(item)):
+                stack += reversed(inner)
+
+
+def instructions(block: Block) -> Iterator[Instruction]:
+    return (item for item in walk(block) if isinstance(item, Instruction))
+
+
+def arrays_of(block: Block) -> list[Array]:
+    """Those that it addresses, in order of first use."""
+    args = (arg for instruction in instructions(block) for arg in instruction.args)
+    return list(dict.fromkeys(arg.array for arg in args if isinstance(arg, Address)))
+
+
+def written_by(instruction: Instruction) -> list[Array | Variable]:
+    op, args = instruction.op, instruction.args
+    if op in STORES or op in ATOMICS:
+        return [args[0].array]
+    if op == "call":
+        return [args[position].array for position in instruction.detail.written]
+    return [args[0]] if op in ASSIGNMENTS else []
+
+
+def read_by(instruction: Instruction) -> list[Array | Variable]:
+    op, args = instruction.op, instruction.args
+    if op in LOADS or op in ATOMICS or op == "call":
+        return [arg.array for arg in args if isinstance(arg, Address)]
+    return [args[0]] if op == "read" else []
