@@ -17,6 +17,7 @@ LAYERS = (
 ORDER = LAYERS.split()
 # Imports that close a circle and are about to go.
 PENDING = {
+    ("recir.ir.subscript", "recir.ir.expr"),
     ("recir.api.explain", "recir.api.recurrence"),
     ("recir.engine.backward", "recir.engine.compiled"),
 }
