@@ -83,8 +83,6 @@ def test_a_cell_has_no_warning_at_any_size(name):
     for first in (1, 2, 3):
         for step in (0, 1):
             sizes = {size: first + n * step for n, size in enumerate(defaults)}
-            if "kernel" in sizes:
-                sizes["kernel"] += 1
             node = cells.get(name, **sizes)
             assert recir.check(node) == [], sizes
             with warnings.catch_warnings(action="error"):
@@ -139,7 +137,7 @@ def test_windowed_attention_is_softmax_over_the_last_tokens(window):
         np.testing.assert_allclose(row, p @ v[seen] / p.sum(), atol=1e-3)
 
 
-@pytest.mark.parametrize("kernel", [2, 3, 8])
+@pytest.mark.parametrize("kernel", [1, 2, 3, 8])
 def test_the_convolution_follows_its_kernel_size(kernel):
     weights, (u,) = cells.example_data("conv1d_causal", channels=1, kernel=kernel)
     rows, _ = run(cells.conv1d_causal(channels=1, kernel=kernel), weights, [u])
@@ -173,7 +171,12 @@ def test_a_node_is_the_callers_to_edit():
         (lambda: cells.ema(channels=True), recir.UsageError, "integer"),
         (lambda: cells.ema(channels=2**24 + 1), recir.LimitError, "limit"),
         (lambda: cells.gla(key_size=None), recir.UsageError, "cannot leave key_size open"),
-        (lambda: cells.conv1d_causal(kernel=1), recir.UsageError, "2 or more"),
+        (lambda: cells.lstm(num_layers=0), recir.UsageError, "num_layers of lstm"),
+        (lambda: cells.lstm(num_layers=None), recir.UsageError, "cannot leave"),
+        (lambda: cells.gru(num_layers=17), recir.LimitError, "num_layers"),
+        (lambda: cells.gru(proj_size=3), recir.UsageError, "not a size or an option of gru"),
+        (lambda: cells.gru(bias="no"), recir.UsageError, "True or False"),
+        (lambda: cells.ema(missing="skp"), recir.UsageError, "did you mean 'skip'"),
         (lambda: cells.biquad_cascade(sections=10**6), recir.LimitError, "sections"),
         (lambda: cells.example_data("ema", channels=None), recir.UsageError, "every size"),
         (lambda: cells.example_data("ema", tokens=-1), recir.UsageError, "tokens"),

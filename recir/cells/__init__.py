@@ -1,4 +1,4 @@
-"""Thirty published cells, each a function from sizes to a node.
+"""Thirty published cells, each a function from sizes and options to a node.
 
 The sizes default to those of a production model. A size that no formula depends on may be None,
 which leaves its indices open for `recir.infer_sizes`.
@@ -14,9 +14,10 @@ from recir.cells._attention import (
     retention,
     sliding_window_attention,
 )
+from recir.cells._classic import elman, gru, lstm
 from recir.cells._filters import biquad, biquad_cascade, conv1d_causal, ema, iir, kalman, rls
-from recir.cells._gated import elman, gru, hgrn, lstm, min_gru, rg_lru
-from recir.cells._library import default_sizes, example_data, get, names
+from recir.cells._gated import hgrn, min_gru, rg_lru
+from recir.cells._library import default_options, default_sizes, example_data, get, names
 from recir.cells._rwkv import rwkv4, rwkv6, rwkv7
 from recir.cells._state_space import lru, mamba1, mamba2, mamba2_grouped, s4d, ssm_scan
 
@@ -24,6 +25,7 @@ __all__ = [
     "biquad",
     "biquad_cascade",
     "conv1d_causal",
+    "default_options",
     "default_sizes",
     "delta_rule",
     "elman",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from recir.cells._cell import Cell, Size, cell
+from recir.cells._cell import Cell, Size, cell, expect, log_decay
 from recir.cells._draws import LOG_DECAY, RATE, normal, uniform, unit
 
 _QKV = {"q[h,d]": normal(), "k[h,d]": normal(), "v[h,e]": normal()}
@@ -23,12 +23,14 @@ def linear_attention(*, heads: Size = 8, key_size: int = 64, value_size: Size = 
 
     q and k arrive after a positive feature map. The state's values grow with T by design.
     """
+    advice = "apply a positive feature map first, such as elu(x) + 1"
     return Cell(
         index={"h": heads, "d": key_size, "e": value_size},
         inputs={"q[h,d]": uniform(0.05, 2), "k[h,d]": uniform(0.05, 2), "v[h,e]": normal()},
         let=[f"qs[h,d] = q[h,d] * {_scale(key_size)}"],
         update=["S[h,d,e] = S[h,d,e] + k[h,d] * v[h,e]", "z[h,d] = z[h,d] + k[h,d]"],
         readout="y[h,e] = sum(d, qs[h,d] * S[h,d,e]) / (sum(d, qs[h,d] * z[h,d]) + 1e-10)",
+        preconditions=[expect(name, "within", advice, low=0) for name in "qk"],
     )
 
 
@@ -51,6 +53,7 @@ def gla(*, heads: Size = 4, key_size: int = 128, value_size: Size = 256) -> Cell
         inputs={**_QKV, "g[h,d]": LOG_DECAY},
         update=["S[h,d,e] = exp(g[h,d]) * S[h,d,e] + k[h,d] * v[h,e]"],
         readout=_query(key_size),
+        preconditions=[log_decay("g")],
     )
 
 
@@ -78,6 +81,7 @@ def gated_delta_rule(*, heads: Size = 16, key_size: int = 128, value_size: Size 
         ],
         update=["S[h,d,e] = Sd[h,d,e] + k[h,d] * u[h,e]"],
         readout=_query(key_size),
+        preconditions=[log_decay("g")],
     )
 
 
@@ -90,6 +94,7 @@ def kda(*, heads: Size = 32, key_size: int = 128, value_size: Size = 128) -> Cel
         let=["Sd[h,d,e] = exp(g[h,d]) * S[h,d,e]", "u[h,e] = v[h,e] - sum(d, k[h,d] * Sd[h,d,e])"],
         update=["S[h,d,e] = Sd[h,d,e] + beta[h] * k[h,d] * u[h,e]"],
         readout=_query(key_size),
+        preconditions=[log_decay("g")],
     )
 
 

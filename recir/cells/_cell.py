@@ -6,13 +6,19 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, get_args, get_type_hints
 
+import numpy as np
+
+from recir.api import formerly, preconditions
 from recir.api.arguments import unknown_name, whole_number
 from recir.cells._draws import Draw
 from recir.errors import LimitError, UsageError
 
 Size = int | None  # a parameter annotated so may be left open; one annotated `int` may not
+# Any other annotation makes an option.
+Count = int
+OpenCount = int | None
 
 _LARGEST_SIZE = 2**24
 _Sizes = ParamSpec("_Sizes")
@@ -30,6 +36,20 @@ class Cell:
     update: Sequence[str]
     readout: str
     quiet: Sequence[str] = ()  # names whose warnings are silenced
+    preconditions: Sequence[dict[str, Any]] = ()
+    formerly: Mapping[str, str] = field(default_factory=dict)  # released formulas, by corrected one
+
+
+def expect(
+    tensor: str, check: str, advice: str, part: Sequence[Sequence[int | None]] = (), **bounds: float
+) -> dict[str, Any]:
+    """A precondition on a tensor, or on the `part` of it that a start and a stop an axis give."""
+    entry = {"of": tensor, "part": list(map(list, part)), "check": check, "with": bounds}
+    return {key: value for key, value in entry.items() if value} | {"advice": advice}
+
+
+def log_decay(tensor: str) -> dict[str, Any]:
+    return expect(tensor, "within", "the cell takes the logarithm of the decay", high=0)
 
 
 REGISTRY: dict[str, Callable[..., Cell]] = {}
@@ -55,19 +75,39 @@ def definition(name: str) -> Callable[..., Cell]:
     return REGISTRY[name]
 
 
+def is_size(parameter: inspect.Parameter) -> bool:
+    return parameter.annotation in ("Size", "int")
+
+
 def sized(name: str, sizes: Mapping[str, Any]) -> Cell:
     define = definition(name)
     parameters = inspect.signature(define).parameters
-    checked = {}
-    for key, size in sizes.items():
+    for key in sizes:
         if key not in parameters:
-            raise unknown_name(key, f"a size of {name}", parameters)
-        if size is None and parameters[key].annotation != "Size":
+            kind = "a size" if all(map(is_size, parameters.values())) else "a size or an option"
+            raise unknown_name(key, f"{kind} of {name}", parameters)
+    return define(**{key: _checked(name, parameters[key], value) for key, value in sizes.items()})
+
+
+def _checked(name: str, parameter: inspect.Parameter, value: Any) -> Any:
+    key, kind = parameter.name, parameter.annotation
+    if kind == "bool":
+        if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+            raise UsageError(f"{key} of {name} must be True or False, not {value!r}")
+        return bool(value)
+    if kind.startswith("Literal"):
+        choices = get_args(get_type_hints(REGISTRY[name])[key])
+        if not isinstance(value, str) or value not in choices:
+            raise unknown_name(value, f"a choice for {key} of {name}", choices)
+        return value
+    if value is None:
+        if kind not in ("Size", "OpenCount"):
             raise UsageError(f"{name} cannot leave {key} open: its formulas depend on that size")
-        checked[key] = None if size is None else whole_number(size, f"{key} of {name}", least=1)
-        if size is not None and size > _LARGEST_SIZE:
-            raise LimitError(f"{key} of {name} is above the limit of {_LARGEST_SIZE}")
-    return define(**checked)
+        return None
+    number = whole_number(value, f"{key} of {name}", least=min(1, parameter.default))
+    if number > _LARGEST_SIZE:
+        raise LimitError(f"{key} of {name} is above the limit of {_LARGEST_SIZE}")
+    return number
 
 
 def as_node(name: str, parts: Cell) -> dict[str, Any]:
@@ -85,5 +125,7 @@ def as_node(name: str, parts: Cell) -> dict[str, Any]:
         "update": list(parts.update),
         "readout": parts.readout,
         "out": "out",
+        preconditions.KEY: list(parts.preconditions),
+        formerly.KEY: dict(parts.formerly),
     }
     return {key: value for key, value in node.items() if value}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from recir.cells._cell import Cell, Size, cell
+from typing import Any, Literal
+
+from recir.cells._cell import Cell, Size, cell, expect
 from recir.cells._draws import (
     fan_in,
     log_uniform,
@@ -13,36 +15,67 @@ from recir.cells._draws import (
     positive_definite,
     uniform,
 )
-from recir.errors import LimitError, UsageError
+from recir.errors import LimitError
 
 _MOST_SECTIONS = 64
 
 
 @cell
-def ema(*, channels: Size = 1024) -> Cell:
+def ema(*, channels: Size = 1024, missing: Literal["propagate", "skip"] = "propagate") -> Cell:
     """Exponential moving average with one smoothing factor per channel."""
+    lets, readout = [], "y[c] = m[c]"
+    updates = ["m[c] = (1 - alpha[c]) * m[c] + alpha[c] * x[c]"]
+    if missing == "skip":
+        # As in pandas, an infinity is missing too, and the average starts at the first value.
+        # Until then the row is NaN, but the state never is, which keeps gradients finite.
+        lets = ["ok[c] = where(x[c] - x[c] + 1, 1, 0)", "v[c] = where(ok[c], x[c], 0)"]
+        updates = [
+            "m[c] = where(ok[c], where(seen[c], (1 - alpha[c]) * m[c] + alpha[c] * v[c], v[c]), "
+            "m[c])",
+            "seen[c] = where(ok[c], 1, seen[c])",
+        ]
+        readout = "y[c] = where(seen[c], m[c], x[c] - x[c])"
+    advice = "alpha is the share of a new value, such as 2 / (span + 1)"
     return Cell(
         index={"c": channels},
         inputs={"x[c]": normal()},
         weights={"alpha[c]": ("alpha", log_uniform(0.01, 0.5))},
-        update=["m[c] = (1 - alpha[c]) * m[c] + alpha[c] * x[c]"],
-        readout="y[c] = m[c]",
+        let=lets,
+        update=updates,
+        readout=readout,
+        preconditions=[expect("alpha", "within", advice, low=0, high=1)],
     )
 
 
 @cell
 def conv1d_causal(*, channels: Size = 1536, kernel: int = 4) -> Cell:
     """Depthwise causal convolution, Mamba's short one. Binds torch Conv1d(groups=C) tensors."""
-    if kernel < 2:
-        raise UsageError("kernel of conv1d_causal must be 2 or more, or there is no state to keep")
+    weights = {"W[c,k]": ("weight", fan_in(1)), "Bias[c]": ("bias", normal(std=0.1))}
+    if kernel == 1:  # there is no history, but IR_SPEC wants a state, so it holds the token itself
+        return Cell(
+            index={"c": channels, "k": 1},
+            inputs={"u[c]": normal()},
+            weights=weights,
+            update=["x[k,c] = u[c]"],
+            readout="y[c] = sum(k, W[c,k] * x[k,c]) + Bias[c]",
+        )
     return Cell(
         index={"c": channels, "k": kernel, "r": kernel - 1},
         inputs={"u[c]": normal()},
-        weights={"W[c,k]": ("weight", fan_in(1)), "Bias[c]": ("bias", normal(std=0.1))},
+        weights=weights,
         let=[f"xx[k,c] = where(k - {kernel - 1.5}, u[c], x[k,c])"],
         update=["x[r,c] = xx[r + 1,c]"],
         readout="y[c] = sum(k, W[c,k] * xx[k,c]) + Bias[c]",
     )
+
+
+def _section_preconditions() -> list[dict[str, Any]]:
+    scale = "each row must be (b0, b1, b2, 1, a1, a2), so divide it by its a0"
+    design = "check the signs of a1 and a2, or raise the cutoff's share of the sample rate"
+    return [
+        expect("K", "within", scale, [(0, None), (3, 4)], low=1, high=1),
+        expect("K", "stable_denominators", design, [(0, None), (3, 6)], error=0.1),
+    ]
 
 
 def _section(row: object, x: str, suffix: str, first: str, second: str) -> tuple[str, list[str]]:
@@ -65,6 +98,7 @@ def biquad(*, channels: Size = 64) -> Cell:
         let=[output],
         update=delays,
         readout="y[c] = o[c]",
+        preconditions=_section_preconditions(),
     )
 
 
@@ -87,6 +121,7 @@ def biquad_cascade(*, channels: Size = 2, sections: int = 4) -> Cell:
         let=[output for output, _ in chain],
         update=[delay for _, delays in chain for delay in delays],
         readout=f"y[c] = o{sections - 1}[c]",
+        preconditions=_section_preconditions(),
     )
 
 
@@ -96,6 +131,8 @@ def iir(*, channels: Size = 8, order: Size = 4) -> Cell:
 
     The last delay reads past the state on purpose.
     """
+    scale = "a[0] must be 1, so divide b and a by it"
+    design = 'design the filter with output="sos" and use the cell biquad_cascade'
     return Cell(
         index={"c": channels, "r": order, "k": None if order is None else order + 1, "p": 2},
         inputs={"x[c]": normal()},
@@ -104,15 +141,32 @@ def iir(*, channels: Size = 8, order: Size = 4) -> Cell:
         update=["z[r,c] = z[r + 1,c] + x[c] * K[0,r + 1] - o[c] * K[1,r + 1]"],
         readout="y[c] = o[c]",
         quiet=["z"] if order in (None, 1) else [],  # the only delay is also the last
+        preconditions=[
+            expect("K", "within", scale, [(1, 2), (0, 1)], low=1, high=1),
+            expect("K", "stable_denominators", design, [(1, 2)], error=0.01),
+        ],
     )
 
 
 @cell
-def kalman(*, trackers: Size = 64, state_size: Size = 4) -> Cell:
+def kalman(
+    *,
+    trackers: Size = 64,
+    state_size: Size = 4,
+    missing: Literal["propagate", "skip"] = "propagate",
+) -> Cell:
     """A bank of Kalman trackers with two measurements each.
 
     The 2x2 inverse is written out, and the covariance update is in Joseph form.
     """
+    crossed, residual = "sum(j, Pp[t,i,j] * H[a,j])", "z[t,a] - sum(i, H[a,i] * xp[t,i])"
+    spread, present = "sum(i, H[a,i] * PH[t,i,b]) + R[a,b]", []
+    if missing == "skip":
+        # A missing measurement gets a row of the identity in S and no gain, so its partner counts.
+        present = ["ok[t,a] = where(abs(z[t,a]) + 1, 1, 0)"]
+        crossed, residual = (f"where(ok[t,a], {each}, 0)" for each in (crossed, residual))
+        spread = f"where(ok[t,a] * ok[t,b], {spread}, where(abs(a - b), 0, 1))"
+    advice = "the cell takes a covariance, and not its square root"
     return Cell(
         index={"t": trackers, "i": state_size, "j": state_size, "l": state_size, "a": 2, "b": 2},
         inputs={"z[t,a]": normal()},
@@ -126,15 +180,16 @@ def kalman(*, trackers: Size = 64, state_size: Size = 4) -> Cell:
         },
         init=["x[t,i] = x0[i]", "P[t,i,j] = P0[i,j]"],
         let=[
+            *present,
             "xp[t,i] = sum(j, F[i,j] * x[t,j])",
             "FP[t,i,j] = sum(l, F[i,l] * P[t,l,j])",
             "Pp[t,i,j] = sum(l, FP[t,i,l] * F[j,l]) + Q[i,j]",
-            "PH[t,i,a] = sum(j, Pp[t,i,j] * H[a,j])",
-            "S[t,a,b] = sum(i, H[a,i] * PH[t,i,b]) + R[a,b]",
+            f"PH[t,i,a] = {crossed}",
+            f"S[t,a,b] = {spread}",
             "det[t] = S[t,0,0] * S[t,1,1] - S[t,0,1] * S[t,1,0]",
             "Si[t,a,b] = where(abs(a - b), -S[t,a,b], where(a, S[t,0,0], S[t,1,1])) / det[t]",
             "K[t,i,a] = sum(b, PH[t,i,b] * Si[t,b,a])",
-            "res[t,a] = z[t,a] - sum(i, H[a,i] * xp[t,i])",
+            f"res[t,a] = {residual}",
             "M[t,i,j] = where(abs(i - j), 0, 1) - sum(a, K[t,i,a] * H[a,j])",
             "MP[t,i,j] = sum(l, M[t,i,l] * Pp[t,l,j])",
         ],
@@ -144,6 +199,7 @@ def kalman(*, trackers: Size = 64, state_size: Size = 4) -> Cell:
             " + sum(a, sum(b, K[t,i,a] * R[a,b] * K[t,j,b]))",
         ],
         readout="y[t,i] = x[t,i]",
+        preconditions=[expect(name, "covariance", advice) for name in ("Q", "R", "P0")],
     )
 
 
@@ -155,6 +211,7 @@ def rls(*, taps: Size = 32) -> Cell:
     """
     # The filter's memory, 1 / (1 - lambda), has to outlast its taps.
     stretch = max(1, (taps or 0) / 32)
+    forgetting = "lambda is the forgetting factor, a little below 1"
     return Cell(
         index={"i": taps, "j": taps, "o": 1},
         inputs={"x[i]": normal(), "d[o]": normal()},
@@ -173,4 +230,9 @@ def rls(*, taps: Size = 32) -> Cell:
             "P[i,j] = (P[i,j] - Px[i] * Px[j] / den[0]) / lam[0]",
         ],
         readout="y[o] = err[0]",
+        preconditions=[
+            expect("lam", "positive", forgetting),
+            expect("lam", "within", forgetting, low=0, high=1),
+            expect("eps", "positive", "P starts as the identity divided by eps"),
+        ],
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from recir import frontend
 from recir.api.arguments import whole_number
-from recir.cells._cell import REGISTRY, as_node, definition, sized
+from recir.cells._cell import REGISTRY, as_node, definition, is_size, sized
 from recir.errors import LimitError, UsageError
 
 _MOST_INPUT_ELEMENTS = 2**30
@@ -21,7 +21,7 @@ def names() -> list[str]:
     return sorted(REGISTRY)
 
 
-def get(name: str, /, **sizes: int | None) -> dict[str, Any]:
+def get(name: str, /, **sizes: Any) -> dict[str, Any]:
     """The node of the cell called `name`."""
     return as_node(name, sized(name, sizes))
 
@@ -29,11 +29,17 @@ def get(name: str, /, **sizes: int | None) -> dict[str, Any]:
 def default_sizes(name: str) -> dict[str, int]:
     """The sizes that a cell takes, with their defaults."""
     parameters = inspect.signature(definition(name)).parameters
-    return {key: parameter.default for key, parameter in parameters.items()}
+    return {key: parameter.default for key, parameter in parameters.items() if is_size(parameter)}
+
+
+def default_options(name: str) -> dict[str, Any]:
+    """The options that a cell takes beside its sizes, with their defaults."""
+    parameters = inspect.signature(definition(name)).parameters
+    return {key: each.default for key, each in parameters.items() if not is_size(each)}
 
 
 def example_data(
-    name: str, /, tokens: int = 16, seed: int = 0, batch: int | None = None, **sizes: int
+    name: str, /, tokens: int = 16, seed: int = 0, batch: int | None = None, **sizes: Any
 ) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
     """Random weights by tensor name and inputs in order, under which the cell's state stays finite.
 
@@ -41,7 +47,7 @@ def example_data(
     alone.
     """
     parts = sized(name, sizes)
-    if None in sizes.values():
+    if any(size is None for size in sizes.values()):
         raise UsageError(f"example data for {name} needs every size; none may be None")
     leading: tuple[int, ...] = (whole_number(tokens, "tokens", least=0),)
     if batch is not None:

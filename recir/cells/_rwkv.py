@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from recir.cells._cell import Cell, Size, cell
+from recir.cells._cell import Cell, Size, cell, expect, log_decay
 from recir.cells._draws import LOG_DECAY, RATE, normal, uniform, unit
 
 
@@ -12,6 +12,7 @@ def rwkv4(*, channels: Size = 768) -> Cell:
 
     The output uses the state before the token, so it is a let.
     """
+    advice = "the cell takes time_decay as trained, and not -exp(time_decay)"
     return Cell(
         index={"c": channels},
         inputs={"k[c]": normal(std=2), "v[c]": normal()},
@@ -33,6 +34,8 @@ def rwkv4(*, channels: Size = 768) -> Cell:
             "mx[c] = mn[c]",
         ],
         readout="y[c] = wkv[c]",
+        # Most trained values are negative, so only many channels can tell.
+        preconditions=[expect("w", "not_all_negative", advice, fewest=64)],
     )
 
 
@@ -49,6 +52,7 @@ def rwkv6(*, heads: Size = 32, key_size: Size = 64, value_size: Size = 64) -> Ce
         let=["o[h,e] = sum(d, r[h,d] * (S[h,d,e] + u[h,d] * k[h,d] * v[h,e]))"],
         update=["S[h,d,e] = exp(w[h,d]) * S[h,d,e] + k[h,d] * v[h,e]"],
         readout="y[h,e] = o[h,e]",
+        preconditions=[log_decay("w")],
     )
 
 
@@ -73,4 +77,5 @@ def rwkv7(*, heads: Size = 12, key_size: Size = 64, value_size: Size = 64) -> Ce
             "S[h,e,d] = S[h,e,d] * exp(w[h,d]) + sa[h,e] * (kk[h,d] * a[h,d]) + v[h,e] * k[h,d]"
         ],
         readout="y[h,e] = sum(d, S[h,e,d] * r[h,d])",
+        preconditions=[log_decay("w")],
     )

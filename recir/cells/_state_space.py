@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from recir.cells._cell import Cell, Size, cell
+from recir.cells._cell import Cell, Size, cell, expect
 from recir.cells._draws import fan_in, normal, orthogonal, stable_poles, uniform
+
+_DISCRETE = "the cell takes the discretised system, such as exp(dt * A)"
 
 
 def _softplus(x: str) -> str:
@@ -26,6 +28,7 @@ def ssm_scan(*, state_size: Size = 256) -> Cell:
         },
         update=["s[r] = sum(j, A[r,j] * s[j]) + B[r] * u[r]"],
         readout="y[r] = C[r] * s[r] + D[0] * u[r]",
+        preconditions=[expect("A", "stable_matrix", _DISCRETE)],
     )
 
 
@@ -35,6 +38,7 @@ def mamba1(*, channels: Size = 1536, state_size: Size = 16) -> Cell:
 
     A is -exp(A_log); dt arrives with its bias added, before softplus.
     """
+    advice = "the cell takes -exp(A_log), as llama.cpp stores it, and not A_log"
     return Cell(
         index={"c": channels, "n": state_size},
         inputs={"x[c]": normal(), "dt[c]": uniform(-6, -1), "B[n]": normal(), "C[n]": normal()},
@@ -42,11 +46,13 @@ def mamba1(*, channels: Size = 1536, state_size: Size = 16) -> Cell:
         let=[f"delta[c] = {_softplus('dt[c]')}"],
         update=["s[c,n] = exp(delta[c] * A[c,n]) * s[c,n] + delta[c] * B[n] * x[c]"],
         readout="y[c] = sum(n, s[c,n] * C[n]) + D[c] * x[c]",
+        preconditions=[expect("A", "within", advice, high=0)],
     )
 
 
 def _ssd(index: Mapping[str, Size], h: str, n: str) -> Cell:
     """Mamba-2, given the subscripts `h` of a head and `n` of B and C."""
+    advice = "the cell takes A_log, which is log(-A) of the A that llama.cpp stores"
     return Cell(
         index=index,
         inputs={
@@ -66,6 +72,7 @@ def _ssd(index: Mapping[str, Size], h: str, n: str) -> Cell:
             f" + delta[{h}] * x[{h},p] * B[{n}]"
         ],
         readout=f"y[{h},p] = sum(n, S[{h},p,n] * C[{n}]) + D[{h}] * x[{h},p]",
+        preconditions=[expect("A_log", "not_all_negative", advice)],
     )
 
 
@@ -109,6 +116,7 @@ def lru(*, channels: Size = 256, state_size: Size = 192) -> Cell:
             "im[n] = L[n,0] * im[n] + L[n,1] * re[n] + sum(c, B[n,c,1] * u[c])",
         ],
         readout="y[c] = sum(n, C[c,n,0] * re[n] - C[c,n,1] * im[n]) + D[c] * u[c]",
+        preconditions=[expect("L", "stable_poles", _DISCRETE)],
     )
 
 
@@ -132,4 +140,5 @@ def s4d(*, channels: Size = 512, state_size: Size = 32) -> Cell:
             "im[c,n] = A[c,n,0] * im[c,n] + A[c,n,1] * re[c,n] + B[c,n,1] * u[c]",
         ],
         readout="y[c] = 2 * sum(n, C[c,n,0] * re[c,n] - C[c,n,1] * im[c,n]) + D[c] * u[c]",
+        preconditions=[expect("A", "stable_poles", _DISCRETE)],
     )

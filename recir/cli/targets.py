@@ -74,6 +74,15 @@ class Target:
             found = Workload.of(layer, inputs)
         return _cut(found, args.tokens, args.batch)
 
+    def layer(self, rec: Recurrence, args: Namespace) -> Layer:
+        """Bound to the given weights, or else to example or generated ones."""
+        if "weights" not in self.missing(rec):
+            return self._bind(rec)
+        seed = getattr(args, "seed", 0)
+        if self.source.is_cell:
+            return rec.bind(cells.example_data(self.source.name, 0, seed, **self.sizes)[0])
+        return generated(rec, seed=seed).layer
+
     def _bind(self, rec: Recurrence) -> Layer:
         files = self.files
         if self.document is None:

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recir.errors import UsageError
+from recir.formats.arrays import as_float32
 from recir.formats.shards import ShardedSource, numbered_shards
 from recir.formats.source import FileSource, first_bytes
-from recir.formats.stored import Q8_0_BLOCK, RAW_DTYPES, Shape, StoredTensor
+from recir.formats.stored import Q8_0_BLOCK, RAW_DTYPES, Shape, StoredTensor, widen
 
 DOCUMENT_KEY = "paperkiln.ir"
 
@@ -93,6 +94,7 @@ class GgufSource(FileSource):
     format = "GGUF"
     document: bytes | None = None  # the text under DOCUMENT_KEY
     metadata: dict[str, Any]  # the other keys
+    metadata_types: dict[str, int]  # GGUF's number for the type of each key
 
     def _read_shapes(self) -> dict[str, Shape]:
         with (
@@ -116,9 +118,10 @@ class GgufSource(FileSource):
 
     def _read_keys(self, cursor: _Cursor, count: int) -> int:
         """Keeps the document and the metadata, and returns the alignment of the tensor data."""
-        alignment, self.metadata = _DEFAULT_ALIGNMENT, {}
+        alignment, self.metadata, self.metadata_types = _DEFAULT_ALIGNMENT, {}, {}
         for _ in range(count):
             key, kind = cursor.name(), cursor.uint32()
+            self.metadata_types[key] = kind
             if key == DOCUMENT_KEY and kind == _STRING:
                 self.document = cursor.string()
             elif key == "general.alignment" and kind == _UINT32:
@@ -153,13 +156,7 @@ class GgufSource(FileSource):
         def dequantised(start: int, stop: int) -> np.ndarray:
             first, last = start // block, -(-stop // block)
             raw = self._items(offset, np.dtype(np.uint8), first * block_bytes, last * block_bytes)
-            try:
-                with np.errstate(all="ignore"):
-                    values = gguf.dequantize(raw, kind)
-            except NotImplementedError:
-                raise UsageError(
-                    f"{what} is {kind.name}, which the gguf package cannot dequantise"
-                ) from None
+            values = dequantize(raw.data, kind.name, (last - first) * block, what)
             return values[start - first * block : stop - first * block]
 
         return StoredTensor(entry.shape, narrow or "F32", blocks if narrow else dequantised)
@@ -172,6 +169,35 @@ class SplitGgufSource(ShardedSource, GgufSource):
         ShardedSource.__init__(self, label, shards, gap)
         first = shards[0]
         self.path, self.document, self.metadata = first.path, first.document, first.metadata
+        self.metadata_types = first.metadata_types
+
+
+def dequantize(raw: bytes | memoryview, type_name: str, count: int, what: str = "it") -> np.ndarray:
+    """The float32 values of `count` elements, from their little-endian bytes in a GGUF type."""
+    import gguf
+
+    if type_name not in gguf.GGMLQuantizationType.__members__:
+        raise UsageError(f"{type_name!r} is not a GGUF type")
+    kind = gguf.GGMLQuantizationType[type_name]
+    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    if count % block or len(raw) != count // block * block_bytes:
+        raise UsageError(
+            f"{len(raw)} bytes are not {count} values of {type_name}, "
+            f"which takes {block_bytes} bytes for {block}"
+        )
+    if type_name in RAW_DTYPES:
+        return widen(np.frombuffer(raw, RAW_DTYPES[type_name]), type_name)
+    if type_name in _PLAIN:
+        return as_float32(np.frombuffer(raw, "<" + _PLAIN[type_name]), what)
+    if not count:
+        return np.empty(0, np.float32)
+    try:
+        with np.errstate(all="ignore"):
+            return gguf.dequantize(np.frombuffer(raw, np.uint8), kind)
+    except NotImplementedError:
+        raise UsageError(
+            f"{what} is {type_name}, which the gguf package cannot dequantise"
+        ) from None
 
 
 def open_gguf(path: str) -> GgufSource:

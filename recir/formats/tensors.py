@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from recir import ir
 from recir.errors import Diagnostic, SpecError, UsageError, breach
 from recir.formats.atomic import atomic_file
 from recir.formats.gguf_file import GgufSource, open_gguf
+from recir.formats.leftovers import lacks_only_biases, leftovers
 from recir.formats.numpy_files import NpySource, NpzSource, pickle_refusal, write_npz
 from recir.formats.paths import expanded
 from recir.formats.safetensors_file import SafetensorsSource, write_safetensors
@@ -127,7 +129,7 @@ def select_stored(
     for weight in node.weights:
         fault = weight_fault(weight, tensors, stored[fill(weight.tensor, application)])
         if fault is not None:
-            raise SpecError(fault)
+            raise SpecError(_advised(fault, node, tensors, stored, application))
     return {name: tensors.stored(stored_name) for name, stored_name in stored.items()}
 
 
@@ -173,6 +175,19 @@ def weight_fault(weight: ir.Weight, source: TensorSource, name: str) -> Diagnost
 
 def fill(tensor: str, number: int) -> str:
     return tensor.replace("{i}", str(number))
+
+
+def _advised(
+    fault: Diagnostic, node: ir.Node, source: TensorSource, stored: dict[str, str], number: int
+) -> Diagnostic:
+    """Adds the option that the tensors call for, where their names tell."""
+    missing = [name for name in stored.values() if name not in source.names]
+    if missing and lacks_only_biases(missing):
+        advice: str | None = "for a model without biases, give the cell bias=False"
+    else:
+        spelt = {weight.tensor: stored[fill(weight.tensor, number)] for weight in node.weights}
+        advice = leftovers(spelt, source.names)
+    return fault if advice is None else replace(fault, message=f"{fault.message}; {advice}")
 
 
 def _check_renamed(rename: Mapping[str, str], tensors: list[str]) -> None:
