@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -85,10 +87,15 @@ _SECTIONS: dict[int | str, str] = {
 
 
 def breach(
-    rule: int | str, text: str, where: str | None = None, column: int | None = None
+    rule: int | str,
+    text: str,
+    where: str | None = None,
+    column: int | None = None,
+    *,
+    section: str | None = None,
 ) -> Diagnostic:
     """The error for a broken rule, as `IR_SPEC 6.10 (rule 32): update[0], column 7: text`."""
-    section = _SECTIONS[rule]
+    section = section or _SECTIONS[rule]
     message = f"IR_SPEC {section} (rule {rule}): {_place(where, column)}{text}"
     return Diagnostic("error", section, rule, where, column, message)
 
@@ -96,6 +103,14 @@ def breach(
 def caution(text: str, where: str | None = None, column: int | None = None) -> Diagnostic:
     """A warning, which never refuses a node."""
     return Diagnostic("warning", None, None, where, column, f"{_place(where, column)}{text}")
+
+
+def warn(message: str) -> None:
+    """Issues a `RecirWarning` at the line that called into recir."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "recir":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RecirWarning, stacklevel=level)
 
 
 def missing_extra(package: str, extra: str) -> MissingExtraError:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,29 @@ def whole_number(value: Any, what: str, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise UsageError(f"{what} must be an integer of at least {least}, not {value!r}")
     return int(value)
+
+
+def thread_count(value: Any) -> int:
+    # A step or a run on one thread has always taken whatever equals 1.
+    threads = 1 if isinstance(value, Real) and value == 1 else whole_number(value, "threads", 1)
+    if threads > MAX_THREADS:
+        raise LimitError(f"threads is {threads}; the limit is {MAX_THREADS}")
+    return threads
+
+
+def names_among(given: Any, argument: str, known: Collection[str], what: str) -> list[str]:
+    """One name or several; None stands for all."""
+    names = known if given is None else [given] if isinstance(given, str) else given
+    try:
+        chosen = list(names)
+    except TypeError:
+        raise UsageError(
+            f"{argument} must be a list of names, not {type(given).__name__}"
+        ) from None
+    for name in chosen:
+        if not isinstance(name, str) or name not in known:
+            raise unknown_name(name, what, known)
+    return chosen
 
 
 def whole_numbers(values: Any, what: str) -> np.ndarray:
@@ -81,9 +105,7 @@ def token_rows(
 
 def tokens_of(rows: list[np.ndarray], lengths: Any, threads: Any) -> Tokens:
     streams, count = rows[0].shape[:2]
-    threads = whole_number(threads, "threads", 1)
-    if threads > MAX_THREADS:
-        raise LimitError(f"threads is {threads}; the limit is {MAX_THREADS}")
+    threads = thread_count(threads)
     if lengths is None:
         return Tokens(rows, [count] * streams, threads)
     given = whole_numbers([lengths] if isinstance(lengths, int) else lengths, "lengths")

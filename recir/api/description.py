@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import itertools
+import math
 from typing import Any, NamedTuple
 
 from recir import frontend
 from recir.api.core import Core
-from recir.ir import Tensor
+from recir.ir import Output, Tensor
 from recir.schedule import Schedule
 
 
@@ -30,6 +32,13 @@ class InputInfo(NamedTuple):
     value: str
     shape: tuple[int, ...]
     numel: int
+
+
+class OutputInfo(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    numel: int
+    start: int  # in the row
 
 
 class Description:
@@ -62,6 +71,18 @@ class Description:
     @property
     def inputs(self) -> tuple[InputInfo, ...]:
         return tuple(InputInfo(t.name, t.value, t.shape, t.numel) for t in self._core.node.inputs)
+
+    @property
+    def outputs(self) -> tuple[OutputInfo, ...]:
+        """The parts of a row, in order."""
+        node = self._core.node
+        parts = node.outputs or (Output(node.readout.target.name, node.readout.target.shape),)
+        sizes = [math.prod(part.shape) for part in parts]
+        starts = itertools.accumulate(sizes, initial=0)
+        return tuple(
+            OutputInfo(part.name, part.shape, size, start)
+            for part, size, start in zip(parts, sizes, starts, strict=False)
+        )
 
     @property
     def input_widths(self) -> tuple[int, ...]:

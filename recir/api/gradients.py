@@ -50,15 +50,8 @@ class Request:
         self._node, self._dtype, self._bound_shapes = core.node, core.dtype, bound_shapes
         self._tensors = {w.name: fill(w.tensor, application) for w in core.node.weights}
         meanings = self._meanings()
-        words = meanings if wrt is None else [wrt] if isinstance(wrt, str) else wrt
-        if not isinstance(words, Iterable):
-            raise UsageError(f"wrt must be a list of names, not {type(wrt).__name__}")
-        wanted: set[str] = set()
-        for word in words:
-            if not isinstance(word, str) or word not in meanings:
-                raise arguments.unknown_name(word, "something that has a gradient", meanings)
-            wanted |= meanings[word]
-        self.wanted = frozenset(wanted)
+        words = arguments.names_among(wrt, "wrt", meanings, "something that has a gradient")
+        self.wanted = frozenset(name for word in words for name in meanings[word])
 
     def _meanings(self) -> dict[str, set[str]]:
         """The local names that each word of `wrt` stands for."""

@@ -14,7 +14,7 @@ from recir.api import arguments
 from recir.api.core import Core, HasCore, core_of
 from recir.api.layer import Layer
 from recir.api.state import State
-from recir.engine.base import Bound, Tokens, Workspace
+from recir.engine.base import Bound, Given, Tokens, Workspace
 from recir.ir import Node
 
 __all__ = [
@@ -47,9 +47,9 @@ def bound_of(layer: Layer) -> Bound:
     return layer._bound
 
 
-def stored_weights(layer: Layer) -> dict[str, Any]:
+def stored_weights(layer: Layer) -> dict[str, Given]:
     """The weights by tensor name, such that `bind` keeps them in the type they are held in."""
-    return dict(layer.weights)
+    return {name: layer._weights.stored(name) for name in layer._weights}
 
 
 def memory_of(state: State) -> Memory:

@@ -13,13 +13,15 @@ import numpy as np
 from recir.api import arguments, gradients, saving
 from recir.api.core import Maker, core_of
 from recir.api.state import State
-from recir.engine.base import Arrays, Stepper, Tokens
+from recir.api.weights import Weights
+from recir.engine.base import Given, Stepper, Tokens
 from recir.errors import UsageError
 from recir.formats.arrays import aligned_empty
-from recir.formats.tensors import fill
 
 _LAYERS_PER_STATE = 8  # steppers that a state keeps; each holds its layer's weights alive
 _WORTH_ALIGNING = 4096  # elements
+
+_ONE = 1  # told by identity, which is quick and safe for any argument
 
 _T = TypeVar("_T")
 
@@ -32,27 +34,18 @@ class Layer(Generic[Maker]):
         "_application",
         "_bound",
         "_core",
-        "_declared",
         "_dtype",
         "_initial_block",
         "_rec",
         "_weights",
     )
 
-    def __init__(self, recurrence: Maker, weights: Arrays, application: int) -> None:
+    def __init__(self, recurrence: Maker, weights: Mapping[str, Given], application: int) -> None:
         self._rec, self._application = recurrence, application
         self._core = core_of(recurrence)
         self._dtype = self._core.dtype
-        self._weights = {
-            name: np.array(array, self._dtype, order="C") for name, array in weights.items()
-        }
-        for array in self._weights.values():
-            array.flags.writeable = False
-        self._declared = {
-            weight.name: self._weights[self._tensor_name(weight.tensor)].reshape(weight.shape)
-            for weight in self._core.node.weights
-        }
-        self._bound = self._core.engine.bind(self._declared)
+        self._weights = Weights(self._core, weights, application)
+        self._bound = self._weights.bound
         self._initial_block: np.ndarray | None = None
 
     @property
@@ -66,7 +59,7 @@ class Layer(Generic[Maker]):
 
     @property
     def weights(self) -> Mapping[str, np.ndarray]:
-        """Read-only arrays by tensor name, in the shapes that were bound."""
+        """Read-only arrays by tensor name, in the shapes that were bound, made when looked up."""
         return MappingProxyType(self._weights)
 
     def init(
@@ -88,15 +81,14 @@ class Layer(Generic[Maker]):
     def step(self, state: State, *inputs: Any, out: Any = None, threads: int = 1) -> np.ndarray:
         """Advances `state` by one token and returns its output row, or `[B, w]` for a batch."""
         try:
-            stepper = state._steppers[self]
-        except (KeyError, AttributeError):
+            stepper = state._steppers[self if threads is _ONE else (self, type(threads), threads)]
+        except (KeyError, AttributeError, TypeError):
             stepper = None
         if stepper is None:
-            self._check(state)
-            stepper = self._kept(state, state._steppers, self._bound.stepper)
+            stepper = self._new_stepper(state, threads)
         if out is None:
             out = np.empty(state._row_shape, self._dtype)
-        if threads == 1 and stepper(inputs, out):
+        if stepper(inputs, out):
             return out
         return self._step_converted(stepper, state, inputs, out, threads)
 
@@ -108,9 +100,11 @@ class Layer(Generic[Maker]):
         A stream stops after `lengths[b]` tokens: the rest is not read, and its rows are 0.
         """
         self._check(state)
-        if lengths is None and threads == 1 and (count := _tokens_at_a_glance(state, inputs)):
-            runner = state._runners.get(self) or self._kept(
-                state, state._runners, self._bound.runner
+        if lengths is None and threads is _ONE and (count := _tokens_at_a_glance(state, inputs)):
+            runner = state._runners.get(self) or _keep(
+                state._runners,
+                self,
+                self._bound.runner(state._block, state.batch, state._workspace),
             )
             if count <= runner.most:
                 shape = (*state._leading, count, state._row_shape[-1])
@@ -119,6 +113,12 @@ class Layer(Generic[Maker]):
                     return rows
         tokens = self._tokens(state, inputs, lengths, threads)
         return self._advance(state, tokens, out, (*state._leading, tokens.count))
+
+    def advance(self, state: State, *inputs: Any, lengths: Any = None, threads: int = 1) -> None:
+        """Like `run`, for when only the state is wanted."""
+        self._check(state)
+        tokens = self._tokens(state, inputs, lengths, threads)
+        self._bound.consume(state._block, tokens, state._workspace)
 
     def trace(
         self, state: State, *inputs: Any, names: Iterable[str] | None = None, lengths: Any = None
@@ -154,8 +154,7 @@ class Layer(Generic[Maker]):
         `state` is left alone; None starts from the `init` bodies and differentiates through them.
         The pullback reads `inputs` again, so do not change them before it is called.
         """
-        shapes = {name: array.shape for name, array in self._weights.items()}
-        request = gradients.Request(self._core, self._application, shapes, wrt)
+        request = gradients.Request(self._core, self._application, self._weights.shapes, wrt)
         if state is None:
             final = self.init(batch=gradients.batch_of(self._core.node, inputs, self._dtype))
         else:
@@ -180,11 +179,8 @@ class Layer(Generic[Maker]):
         if not self._core.node.init:
             return 0.0
         if self._initial_block is None:
-            self._initial_block = self._core.engine.initial(self._declared)
+            self._initial_block = self._bound.initial()
         return self._initial_block
-
-    def _tensor_name(self, pattern: str) -> str:
-        return fill(pattern, self._application)
 
     def _check_node(self, state: State) -> None:
         if not isinstance(state, State):
@@ -202,23 +198,27 @@ class Layer(Generic[Maker]):
                 "move it with `layer.init(values=state.to_dict(), batch=state.batch)`"
             )
 
-    def _kept(self, state: State, kept: dict[object, _T], make: Callable[..., _T]) -> _T:
-        """A stepper or runner for `state`, which keeps it for the next call."""
-        if len(kept) >= _LAYERS_PER_STATE:
-            kept.clear()
-        made = kept[self] = make(state._block, state.batch, state._workspace)
-        return made
+    def _new_stepper(self, state: State, threads: Any) -> Stepper:
+        """The state keeps it for the next call."""
+        self._check(state)
+        count, memory = (
+            arguments.thread_count(threads),
+            (state._block, state.batch, state._workspace),
+        )
+        bound = self._bound
+        stepper = bound.stepper(*memory) if count == 1 else bound.threaded_stepper(*memory, count)
+        key = self if threads is _ONE else (self, type(threads), threads)
+        return _keep(state._steppers, key, stepper)
 
     def _step_converted(
         self, stepper: Stepper, state: State, inputs: tuple[Any, ...], out: Any, threads: int
     ) -> np.ndarray:
         tokens, leading = self._tokens(state, inputs, None, threads, timed=False), state._leading
-        if tokens.threads == 1 or state.batch is None:
-            view = arguments.output_view(out, self._core.node.readout.target, leading, self._dtype)
-            row = np.empty(state._row_shape, self._dtype)
-            if stepper(tuple(rows.reshape(*leading, rows.shape[2]) for rows in tokens.rows), row):
-                view[...] = row.reshape(view.shape)
-                return out
+        view = arguments.output_view(out, self._core.node.readout.target, leading, self._dtype)
+        row = np.empty(state._row_shape, self._dtype)
+        if stepper(tuple(rows.reshape(*leading, rows.shape[2]) for rows in tokens.rows), row):
+            view[...] = row.reshape(view.shape)
+            return out
         return self._advance(state, tokens, out, leading)
 
     def _tokens(
@@ -258,10 +258,17 @@ class Layer(Generic[Maker]):
         return out
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layer, (self._rec, self._weights, self._application)
+        return Layer, (self._rec, dict(self._weights), self._application)
 
     def __repr__(self) -> str:
         return f"<Layer of {self._rec!r}>"
+
+
+def _keep(kept: dict[object, _T], key: object, made: _T) -> _T:
+    if len(kept) >= _LAYERS_PER_STATE:
+        kept.clear()
+    kept[key] = made
+    return made
 
 
 def _tokens_at_a_glance(state: State, inputs: tuple[Any, ...]) -> int:

@@ -15,9 +15,10 @@ from recir.api.core import Core
 from recir.api.description import Description
 from recir.api.layer import Layer
 from recir.api.options import Options
+from recir.engine.base import Given
 from recir.errors import RecirWarning
 from recir.formats.arrays import as_floats
-from recir.formats.tensors import Rename, fill, select_weights, stored_names
+from recir.formats.tensors import Rename, fill, select_stored, stored_names
 
 
 class Recurrence(Description):
@@ -65,9 +66,10 @@ class Recurrence(Description):
         plus what `rename` makes of its name.
         """
         application = arguments.whole_number(application, "application", 0)
-        found = select_weights(self._core.node, weights, application, prefix, rename)
+        found: Mapping[str, Given]
+        found = select_stored(self._core.node, weights, application, prefix, rename)
         if self._core.engine.dtype == np.float64 and isinstance(weights, Mapping):
-            # `select_weights` has rounded them to float32.
+            # `select_stored` rounds them to float32.
             stored = stored_names(
                 [t.tensor for t in self._core.node.weights], application, prefix, rename
             )

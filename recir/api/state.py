@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from typing import Any, Generic
 
 import numpy as np
@@ -58,12 +59,12 @@ class State(Generic[Maker]):
         """The number of streams, or None for a single stream without a batch axis."""
         return self._batch
 
-    def to_dict(self) -> dict[str, np.ndarray]:
-        """Row-major copies of the state tensors, by name."""
-        read = self._core.engine.read_state
+    def to_dict(self, names: Iterable[str] | None = None) -> dict[str, np.ndarray]:
+        """Row-major copies of the state tensors, or of those in `names`, by name."""
+        read, tensors = self._core.engine.read_state, {t.name: t for t in self._core.node.states}
         return {
-            tensor.name: read(self._block, tensor).reshape(self._leading + tensor.shape)
-            for tensor in self._core.node.states
+            name: read(self._block, tensors[name]).reshape(self._leading + tensors[name].shape)
+            for name in arguments.names_among(names, "names", tensors, "a state tensor")
         }
 
     def copy(self) -> State[Maker]:

@@ -7,16 +7,21 @@ A `block` holds a state, one row a stream, in the backend's own layout. Token ro
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recir.formats.arrays import aligned_zeros
+from recir.formats.stored import StoredTensor
 from recir.ir import Node, Tensor
 
+_DISCARDED = 2**22  # elements of rows that nobody wants, at a time
+
 Arrays = dict[str, np.ndarray]
+# A weight on its way in or out. One for a float32 engine always comes in as a `StoredTensor`.
+Given = StoredTensor | np.ndarray
 
 # Runs one token if the arguments can be used exactly as they are, and says whether it did.
 Stepper = Callable[[tuple[object, ...], object], bool]
@@ -74,10 +79,31 @@ Pullback = Callable[[np.ndarray, Arrays], Adjoints]
 
 
 class Bound(ABC):
-    """A node with its weights."""
+    """A node with its weights, of which it is the only holder."""
+
+    engine: Any  # each backend's own kind of `Engine`
+    weights: Arrays  # what the next three methods read, unless they are overridden
+
+    def weight(self, name: str) -> np.ndarray:
+        """A weight in the engine's dtype and its declared shape. The caller does not change it."""
+        return self.weights[name]
+
+    def stored(self, name: str) -> Given:
+        """The same in the type that it is held in."""
+        return self.weight(name)
+
+    def initial(self) -> np.ndarray:
+        """A block of one stream, holding what the `init` bodies give."""
+        return self.engine.initial(self.weights)
 
     def stepper(self, block: np.ndarray, batch: int | None, workspace: Workspace) -> Stepper:
         return _refuse
+
+    def threaded_stepper(
+        self, block: np.ndarray, batch: int | None, workspace: Workspace, threads: int
+    ) -> Stepper:
+        """For `threads` above 1. Without one, a batch is shared out by `run`."""
+        return self.stepper(block, batch, workspace) if batch is None else _refuse
 
     def runner(self, block: np.ndarray, batch: int | None, workspace: Workspace) -> Runner:
         return Runner(_refuse, 0)
@@ -85,6 +111,18 @@ class Bound(ABC):
     @abstractmethod
     def run(self, block: np.ndarray, tokens: Tokens, out: np.ndarray, workspace: Workspace) -> None:
         """Advances `block`. Rows of `out` past a stream's length are left alone."""
+
+    def consume(self, block: np.ndarray, tokens: Tokens, workspace: Workspace) -> None:
+        """Like `run`, with no rows."""
+        width = self.engine.node.readout.target.numel
+        size = max(1, _DISCARDED // max(1, len(block) * width))
+        out = np.empty((len(block), min(size, tokens.count), width), self.engine.dtype)
+        for start in range(0, tokens.count, size):
+            # A group's kernel wants its rows in and out to be the same number of tokens apart.
+            rows = [np.ascontiguousarray(rows[:, start : start + size]) for rows in tokens.rows]
+            lengths = [min(max(length - start, 0), size) for length in tokens.lengths]
+            some = np.ascontiguousarray(out[:, : tokens.count - start])
+            self.run(block, Tokens(rows, lengths, tokens.threads), some, workspace)
 
     @abstractmethod
     def trace(self, block: np.ndarray, tokens: Tokens, outs: Arrays, workspace: Workspace) -> None:
@@ -125,6 +163,13 @@ class Engine(ABC):
     @abstractmethod
     def initial(self, weights: Arrays) -> np.ndarray:
         """A block of one stream, holding what the `init` bodies give."""
+
+    def bind_stored(self, weights: Mapping[str, Given]) -> Bound:
+        """`weights` are borrowed: the result has its own copy of each, in whatever form."""
+        copies = {name: np.array(given, self.dtype, order="C") for name, given in weights.items()}
+        for array in copies.values():
+            array.flags.writeable = False
+        return self.bind(copies)
 
     @abstractmethod
     def bind(self, weights: Arrays) -> Bound:

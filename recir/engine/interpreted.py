@@ -70,19 +70,21 @@ class InterpretedEngine(Engine):
 
 
 class _InterpretedBound(Bound):
+    engine: InterpretedEngine
+
     def __init__(self, engine: InterpretedEngine, weights: Arrays) -> None:
-        self._engine, self._node, self._weights = engine, engine.node, weights
+        self.engine, self._node, self.weights = engine, engine.node, weights
 
     def run(self, block: np.ndarray, tokens: Tokens, out: np.ndarray, workspace: Workspace) -> None:
         self.trace(block, tokens, {self._node.readout.target.name: out}, workspace)
 
     def trace(self, block: np.ndarray, tokens: Tokens, outs: Arrays, workspace: Workspace) -> None:
-        engine = self._engine
+        engine = self.engine
         for token in range(max(tokens.lengths, default=0)):
             results = {
                 stream: reference.step(
                     self._node,
-                    self._weights,
+                    self.weights,
                     engine.unpacked(block[stream]),
                     [rows[stream, token] for rows in tokens.rows],
                     engine.dtype,
@@ -104,7 +106,7 @@ class _InterpretedBound(Bound):
         wanted: frozenset[str],
         through_init: bool,
     ) -> Pullback:
-        node, engine = self._node, self._engine
+        node, engine = self._node, self.engine
         starts = [None if through_init else engine.unpacked(row) for row in block]
         self.run(block, tokens, out, Workspace())
 
@@ -117,7 +119,7 @@ class _InterpretedBound(Bound):
             for stream, length in enumerate(tokens.lengths):
                 inputs, weights, state = reference.vjp(
                     node,
-                    self._weights,
+                    self.weights,
                     starts[stream],
                     [rows[stream, :length] for rows in tokens.rows],
                     dy[stream, :length],

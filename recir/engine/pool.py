@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 
 _idle: list[_Worker] = []
@@ -34,22 +35,31 @@ def _attempt(job: Callable[[int], None], number: int) -> BaseException | None:
     return None
 
 
-def _idle_worker() -> _Worker:
-    try:
-        return _idle.pop()
-    except IndexError:
-        return _Worker()
+def _workers(count: int) -> list[_Worker]:
+    """Fewer than `count` if the system starts no more threads."""
+    workers: list[_Worker] = []
+    with suppress(RuntimeError):
+        while len(workers) < count:
+            try:
+                workers.append(_idle.pop())
+            except IndexError:
+                workers.append(_Worker())
+    return workers
 
 
 def in_parallel(job: Callable[[int], None], count: int) -> None:
-    """Runs `job(0)` on this thread and the others on workers, and waits for them all."""
+    """Runs `job(0)` on this thread and the others on workers, and waits for them all.
+
+    This thread also takes the jobs for which there is no worker, so none may wait for another.
+    """
     if count == 1:
         job(0)
         return
-    workers = [_idle_worker() for _ in range(1, count)]
+    workers = _workers(count - 1)
     for number, worker in enumerate(workers, 1):
         worker.jobs.put((job, number))
-    errors = [_attempt(job, 0), *(worker.results.get() for worker in workers)]
+    errors = [_attempt(job, number) for number in (0, *range(len(workers) + 1, count))]
+    errors += (worker.results.get() for worker in workers)
     _idle.extend(workers)
     for error in errors:
         if error is not None:

@@ -1,0 +1,50 @@
+"""A layer's weights by tensor name. The engine is their only holder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from recir.api.core import Core
+from recir.engine.base import Given
+from recir.formats.stored import as_stored
+from recir.formats.tensors import fill
+
+
+class Weights(Mapping[str, np.ndarray]):
+    """Each look-up makes a read-only array, in the shape that the tensor was bound in."""
+
+    def __init__(self, core: Core, given: Mapping[str, Given], application: int) -> None:
+        self.shapes = {name: tensor.shape for name, tensor in given.items()}
+        self._declarations: dict[str, str] = {}
+        declared: dict[str, Given] = {}
+        for weight in core.node.weights:
+            name = fill(weight.tensor, application)
+            self._declarations.setdefault(name, weight.name)
+            # No stored type holds a float64.
+            tensor = given[name] if core.dtype == np.float64 else as_stored(given[name], name)
+            declared[weight.name] = tensor.reshape(weight.shape)
+        self.bound = core.engine.bind_stored(declared)
+
+    def stored(self, name: str) -> Given:
+        """The tensor in the type that the engine holds it in."""
+        return self.bound.stored(self._declarations[name]).reshape(self.shapes[name])
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        array = self.bound.weight(self._declarations[name]).reshape(self.shapes[name])
+        array.flags.writeable = False
+        return array
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __repr__(self) -> str:
+        tensors = ", ".join(f"{name}{list(shape)}" for name, shape in self.shapes.items())
+        return f"<Weights {tensors}>"
