@@ -1,0 +1,65 @@
+"""What a seed stands for."""
+
+import random
+from dataclasses import dataclass
+
+from .data import STORED_TYPES
+from .families import FAMILIES
+
+_SWITCHES = ("fuse", "inline", "in_place", "alternate", "tile_time", "batch_lanes")
+_OPTIONS = {
+    "vector_width": (1, 2, 4, 8, 16),
+    "registers": range(1, 9),
+    "unroll": (1, 2, 3, 8, 16),
+    "jam": range(1, 9),
+    "time_block": (1, 2, 3, 5, 8, 17, 64),
+    **dict.fromkeys(_SWITCHES, (False, True, True)),
+}
+# A seed takes one of these, since each check compiles kernels of its own.
+_PLANS = (
+    *[("run", "batch")] * 3,
+    ("run", "states"),
+    ("run", "trace"),
+    ("buffers",),
+    *[("vjp",)] * 2,
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    seed: int  # of the data, and of the choices that the checks make
+    family: str
+    node: dict
+    schedule: dict
+    checks: tuple[str, ...]
+    tokens: int
+    streams: int
+    special: float  # the share of zeros, subnormals, infinities and NaNs in the data
+    stored: str  # the weights' type
+    lowered: bool  # whether recir's size thresholds are
+
+
+def random_case(seed, families=(), checks=()):
+    rng = random.Random(seed)
+    family, plan = rng.choice(sorted(FAMILIES)), rng.choice(_PLANS)
+    if families and family not in families:
+        family = families[seed % len(families)]
+    special = rng.choice((0, 0, 0, 0.001, 0.03))
+    builder = FAMILIES[family](rng, rounding=rng.random() < 0.35, special=special > 0.01)
+    node = builder.build()
+    computed = (indices for name, indices in builder.indices.items() if name[0] in "sty")
+    lanes = [i for indices in computed for i in indices if builder.sizes[i] > 1]
+    options, share = {"lane": lanes or [None], **_OPTIONS}, rng.choice((0, 0, 0.3, 0.6))
+    long = (130, 300, 300) if family == "history" else ()
+    return Case(
+        seed=seed,
+        family=family,
+        node=node,
+        schedule={name: rng.choice(v) for name, v in options.items() if rng.random() < share},
+        checks=tuple(checks or plan),
+        tokens=rng.choice((1, 2, 7, 9, 15, 16, 17, 31, 32, 33, 35, 65, *long)),
+        streams=rng.choice((1, 2, 3, 4, 5, 15, 16, 17, 31, 32, 33, rng.randint(1, 40))),
+        special=special,
+        stored=rng.choice(STORED_TYPES) if family == "product" or rng.random() < 0.3 else "F32",
+        lowered=rng.random() < 0.5,
+    )

@@ -1,0 +1,83 @@
+"""The check of `vjp`."""
+
+import json
+
+import numpy as np
+
+import recir
+
+from .data import same_bits, same_tensors
+
+
+def vjp(trial):
+    rng, node = trial.rng, trial.case.node
+    sequences = trial.sequences(min(trial.case.streams, 2))
+    lengths = trial.lengths(len(sequences))
+    live = np.arange(trial.tokens) < lengths[:, None]
+    inputs, through_init = trial.padded(sequences, live), rng.random() < 0.3
+    dy = trial.draw("dy", (*live.shape, trial.width))
+    dy = trial.guarded(np.where(live[..., None], dy, np.nan))
+    first = trial.start(sequences, trial.reference).to_dict()
+    dstate = {name: trial.draw(f"d.{name}", tensor.shape) for name, tensor in first.items()}
+
+    def gradients(layer, **options):
+        state = None if through_init else layer.init(first, batch=len(sequences))
+        rows, _, pullback = layer.vjp(state, *inputs, lengths=lengths, **options)
+        return rows, flat(pullback(dy, dstate))
+
+    rows, found = gradients(trial.layer)
+    wanted_rows, narrow = gradients(trial.reference)
+    same_bits(rows, wanted_rows, "vjp rows")
+    same_tensors(gradients(trial.layer, threads=3)[1], found, "vjp threads")
+    if trial.case.schedule and rng.random() < 0.5:
+        default = recir.compile(node, cache=False).bind(trial.weights)
+        same_tensors(found, gradients(default)[1], "vjp schedule")
+
+    exact = recir.compile(node, "reference", dtype="float64")
+    wide = gradients(exact.bind(trial.weights))[1]
+    # Where float32 itself cannot follow float64, there is nothing to compare with.
+    if trial.case.special or not np.isfinite(rows).all() or _furthest(narrow, wide)[0] > 2e-5:
+        return
+    error, name = _furthest(found, wide)
+    assert error < 1e-3, f"vjp values: {name} is off by {error:.3g} of its largest element"
+    if "detach" not in json.dumps(node):
+        point = flat(recir.Gradients(inputs, trial.weights, {} if through_init else first))
+        _check_slope(exact, point, found, lengths, np.nan_to_num(dy), dstate)
+
+
+def flat(gradients):
+    """Every gradient, by its group and its name."""
+    groups = gradients._asdict() | {"inputs": dict(enumerate(gradients.inputs))}
+    return {(g, k): a for g, group in groups.items() for k, a in group.items() if a is not None}
+
+
+def _furthest(found, wanted):
+    errors = []
+    for key, array in wanted.items():
+        scale = 1 + np.abs(array).max(initial=0)
+        error = np.abs(found[key] - array).max(initial=0) / scale
+        errors.append((error if np.isfinite(error) and scale < 1e6 else np.inf, str(key)))
+    return max(errors)
+
+
+def _check_slope(exact, point, found, lengths, dy, dstate):
+    """Central differences along one direction, which owe nothing to the reference's gradients."""
+    rng = np.random.default_rng(0)
+    direction = {key: rng.standard_normal(array.shape) for key, array in point.items()}
+
+    def loss(distance):
+        moved = {"inputs": {}, "weights": {}, "state": {}}
+        for key, array in point.items():
+            moved[key[0]][key[1]] = array + distance * direction[key]
+        layer = exact.bind(moved["weights"])
+        state = layer.init(moved["state"], batch=len(lengths))
+        total = np.vdot(layer.run(state, *moved["inputs"].values(), lengths=lengths), dy)
+        return total + sum(np.vdot(a, dstate[name]) for name, a in state.to_dict().items())
+
+    step = 1e-7
+    below, here, above = loss(-step), loss(0), loss(step)
+    slope = sum(np.vdot(found[key], direction[key]) for key in point)
+    scale = 1 + np.sqrt(sum(np.square(found[key], dtype=float).sum() for key in point))
+    if abs(above - 2 * here + below) / step < 1e-4 * scale:  # no kink in between
+        difference = (above - below) / (2 * step)
+        assert abs(difference - slope) < 2e-3 * scale, f"vjp slope: {slope}, not {difference}"

@@ -1,0 +1,94 @@
+"""All that the fuzzer knows of recir's insides."""
+
+import contextlib
+import functools
+import math
+import pkgutil
+from unittest import mock
+
+import numpy as np
+
+import recir
+from recir import frontend, ir
+from recir.reference import primitives
+
+ALLOCATOR = "recir.formats.arrays._on_cache_line"
+# Values at which small nodes take the paths that are meant for large ones.
+THRESHOLDS = {
+    "recir.engine.sequences._WORTH_A_THREAD": (1,),
+    "recir.engine.sequences._PIECE": (10**5, 10**9),
+    "recir.passes.alternate._PIECE": (2,),
+    "recir.passes.inline._LARGE": (4,),
+    "recir.passes.fusion.FIRST_LEVEL": (64,),
+    "recir.passes.pipeline._CACHED_SCRATCH": (256, 2**16),
+}
+_FORMULAS = {
+    **{name: f"{name}(a[i])" for name in ("exp", "log", "tanh", "erf", "sigmoid")},
+    "pow": "a[i] ^ b[i]",
+}
+_ROW = 16
+
+
+def missing():
+    """The names above that recir no longer has."""
+    found = []
+    for name in (ALLOCATOR, *THRESHOLDS):
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            found.append(name)
+    return found
+
+
+@contextlib.contextmanager
+def patched(values):
+    with contextlib.ExitStack() as stack:
+        for name in values.keys() - missing():
+            stack.enter_context(mock.patch(name, values[name]))
+        yield
+
+
+def with_recirs_functions():
+    """Makes the reference round exp and its kin as the kernels do, so that all bits compare.
+
+    Each function comes from a node that does nothing else, and has its own tests.
+    """
+    return mock.patch.dict(
+        primitives.VALUES,
+        {name: functools.partial(_apply, name, primitives.VALUES[name]) for name in _FORMULAS},
+    )
+
+
+def compile_functions():
+    for name in _FORMULAS:
+        _apply(name, None, np.float32(1))
+
+
+def work(node):
+    """About the operations in one token."""
+    return sum(
+        math.prod(index.size for index in expr.free)
+        for assignment in frontend.build(node).assignments
+        for expr in ir.postorder(assignment.body)
+    ) + sum(tensor.numel for tensor in frontend.build(node).tensors.values())
+
+
+def _apply(name, exact, *operands):
+    if operands[0].dtype != np.float32:
+        return exact(*operands)
+    a, b = np.broadcast_arrays(operands[0], operands[-1])
+    layer, rows = _layer(name), (-(-a.size // _ROW), _ROW)
+    found = layer.run(layer.init(), np.resize(a, rows), np.resize(b, rows))
+    return found.ravel()[: a.size].reshape(a.shape)
+
+
+@functools.cache
+def _layer(name):
+    node = {
+        "in": ["a", "b"],
+        "index": {"i": _ROW},
+        "inputs": ["a[i]", "b[i]"],
+        "update": ["h[i] = b[i]"],
+        "readout": f"y[i] = {_FORMULAS[name]}",
+    }
+    return recir.compile(node).bind()
