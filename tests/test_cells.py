@@ -174,7 +174,7 @@ def test_a_node_is_the_callers_to_edit():
         (lambda: cells.lstm(num_layers=0), recir.UsageError, "num_layers of lstm"),
         (lambda: cells.lstm(num_layers=None), recir.UsageError, "cannot leave"),
         (lambda: cells.gru(num_layers=17), recir.LimitError, "num_layers"),
-        (lambda: cells.gru(proj_size=3), recir.UsageError, "not a size or an option of gru"),
+        (lambda: cells.gru(proj_size=3), recir.UsageError, "not a size of gru"),
         (lambda: cells.gru(bias="no"), recir.UsageError, "True or False"),
         (lambda: cells.ema(missing="skp"), recir.UsageError, "did you mean 'skip'"),
         (lambda: cells.biquad_cascade(sections=10**6), recir.LimitError, "sections"),

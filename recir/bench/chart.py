@@ -9,6 +9,7 @@ from typing import Any
 from recir.bench.measurement import Measurement
 from recir.errors import UsageError, missing_extra
 from recir.formats.atomic import atomic_file
+from recir.formats.text import printable
 
 _PANELS = {
     "step_median_us": "Step, median",
@@ -39,7 +40,7 @@ class Chart:
         first, figure = measurements[0], self._figure
         panels = {key: title for key, title in _PANELS.items() if getattr(first, key) is not None}
         figure.set_size_inches(4.5 * len(panels), 3.8)
-        figure.suptitle(first.name, parse_math=False)
+        figure.suptitle(printable(first.name), parse_math=False)
         all_axes = figure.subplots(1, len(panels), sharey=True)
         for axes, (key, title) in zip(all_axes, panels.items(), strict=True):
             for label, line in lines.items():

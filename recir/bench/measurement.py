@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from recir.api.internal import node_of
 from recir.bench import timing
 from recir.bench.workload import Workload
 
@@ -17,7 +19,7 @@ class Measurement:
     """A time for a token covers all streams of a batch."""
 
     name: str
-    sizes: dict[str, int]  # as `--set` names them
+    sizes: dict[str, Any]  # as `--set` names them
     index: dict[str, int]
     backend: str
     batch: int | None
@@ -55,18 +57,17 @@ def measure(
     plan: Plan,
     *,
     name: str,
-    sizes: dict[str, int],
+    sizes: dict[str, Any],
     data: str,
     compiled: timing.CompileTime,
 ) -> Measurement:
     rec = workload.layer.recurrence
     per_token = _MICROSECONDS / workload.tokens
-    step_threads = 1 if workload.batch is None else plan.threads
-    steps = timing.step_samples(workload, plan.seconds, step_threads) * _MICROSECONDS
+    steps = timing.step_samples(workload, plan.seconds, plan.threads) * _MICROSECONDS
     found = Measurement(
         name=name,
         sizes=sizes,
-        index={index.name: index.size for index in rec._ir.indices},
+        index={index.name: index.size for index in node_of(rec).indices},
         backend=rec.backend,
         batch=workload.batch,
         threads=plan.threads,

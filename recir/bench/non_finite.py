@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from recir.api.internal import node_of
 from recir.api.state import State
-from recir.bench.workload import Workload
+from recir.bench.workload import Feed, Workload
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,12 @@ def spoiled_streams(before: State, after: State, rows: np.ndarray) -> np.ndarray
     return np.any([m.reshape(streams, m.size // max(streams, 1)).any(axis=1) for m in masks], 0)
 
 
-def locate(
-    workload: Workload, state: State, lengths: np.ndarray, start: int, stop: int
-) -> NonFinite:
+def locate(feed: Feed, state: State, lengths: np.ndarray, start: int, stop: int) -> NonFinite:
     """Bisects the tokens from `start` to `stop`, which are known to spoil `state` or a row."""
-    layer = workload.layer
+    layer = feed.layer
     while True:
         middle = (start + stop + 1) // 2
-        part, after = workload.between(start, middle), state.copy()
+        part, after = feed.between(start, middle), state.copy()
         taken = np.clip(lengths - start, 0, middle - start)
         spoiled = spoiled_streams(state, after, layer.run(after, *part.inputs, lengths=taken))
         if stop - start == 1:
@@ -54,7 +53,7 @@ def locate(
 
 
 def _first_tensor(token: Workload, state: State, number: int, stream: int) -> NonFinite:
-    node = token.layer.recurrence._ir
+    node = node_of(token.layer)
     values = token.layer.trace(state.copy(), *token.inputs)
     values |= {t.name: rows for t, rows in zip(node.inputs, token.inputs, strict=True)}
     before = state.to_dict()
@@ -62,7 +61,7 @@ def _first_tensor(token: Workload, state: State, number: int, stream: int) -> No
         *(("input", tensor) for tensor in node.inputs),
         *(("let", let.target) for let in node.lets),
         *(("state", tensor) for tensor in node.states),
-        ("readout", node.readout.target),
+        *(("readout", part.target) for part in node.parts or (node.readout,)),
     ]
     for kind, tensor in in_order:
         now = values[tensor.name].reshape(-1, *tensor.shape)[stream]

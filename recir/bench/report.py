@@ -13,9 +13,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from recir import cells
 from recir._version import __version__
 from recir.bench.measurement import Measurement
 from recir.errors import UsageError
+from recir.formats.paths import expanded
+from recir.formats.text import spreadsheet_cell
 from recir.frontend import read_json
 
 _FORMAT, _VERSION = "recir-bench", 1
@@ -50,12 +53,15 @@ def as_csv(measurements: Sequence[Measurement]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, list({k: None for row in rows for k in row}), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(rows)
+    writer.writerows(
+        {k: spreadsheet_cell(v) if isinstance(v, str) else v for k, v in row.items()}
+        for row in rows
+    )
     return text.getvalue()
 
 
 def read_results(path: str) -> list[dict[str, Any]]:
-    report = read_json(Path(path))
+    report = read_json(Path(expanded(path)))
     if not isinstance(report, dict) or report.get("format") != _FORMAT:
         raise UsageError(f"{path} is not a report of `recir bench --json`")
     if report.get("version") != _VERSION:
@@ -70,12 +76,21 @@ def read_results(path: str) -> list[dict[str, Any]]:
 
 def compare(measurement: Measurement, earlier: Sequence[dict[str, Any]]) -> bool:
     """Fills in the change from the result with the same name, sizes and batch, if there is one."""
+    options = _options(measurement.name, measurement.sizes)
     for old in earlier:
-        if all(old.get(key) == getattr(measurement, key) for key in ("name", "index", "batch")):
+        same = all(old.get(key) == getattr(measurement, key) for key in ("name", "index", "batch"))
+        if same and _options(old["name"], old.get("sizes")) == options:
             for change, time in _CHANGES.items():
                 setattr(measurement, change, getattr(measurement, time) / old[time] - 1)
             return True
     return False
+
+
+def _options(name: str, sizes: Any) -> dict[str, Any]:
+    """Those of a cell, which need not show in its indices."""
+    defaults = cells.default_options(name) if name in cells.names() else {}
+    given = sizes if isinstance(sizes, dict) else {}
+    return {option: given.get(option, default) for option, default in defaults.items()}
 
 
 def _has_times(result: Any) -> bool:

@@ -6,24 +6,45 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from recir.api import arguments
 from recir.api.entry import compile
+from recir.api.internal import node_of, stored_weights
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.api.state import State
 from recir.errors import LimitError
 from recir.formats.arrays import FLOAT32, as_float32
 from recir.formats.tensors import fill
-from recir.ir import Node
+from recir.ir import Lookup, Node, Read, postorder
 
 MAX_GENERATED_ELEMENTS = 2**30
 _USUAL_TOKENS, _USUAL_ELEMENTS = 512, 2**25
 _TOKENS_BETWEEN_LOOKS = 8
 _RANGES = ((-1.0, 1.0), (0.1, 0.9), (-0.9, -0.1))
+
+
+class Feed(Protocol):
+    """Tokens for a layer, which need not all be in memory."""
+
+    @property
+    def layer(self) -> Layer: ...
+
+    @property
+    def batch(self) -> int | None: ...
+
+    @property
+    def tokens(self) -> int: ...
+
+    def between(self, start: int, stop: int) -> Workload: ...
+
+
+def rows_shape(feed: Feed) -> tuple[int, ...]:
+    streams = () if feed.batch is None else (feed.batch,)
+    return (*streams, feed.tokens, feed.layer.recurrence.out_width)
 
 
 @dataclass(frozen=True)
@@ -34,7 +55,7 @@ class Workload:
     @classmethod
     def of(cls, layer: Layer, inputs: Sequence[Any]) -> Workload:
         """Checks the inputs, and tells a batch from one stream by their shapes."""
-        node = layer.recurrence._ir
+        node = node_of(layer)
         arrays = [as_float32(value, f"input {n}") for n, value in enumerate(inputs)]
         arrays = [array[:, None] if array.ndim == 1 else array for array in arrays]
         batch = _batch_of(node, arrays)
@@ -53,8 +74,7 @@ class Workload:
         return self.layer.init(batch=self.batch)
 
     def new_rows(self) -> np.ndarray:
-        shape = (*self.inputs[0].shape[:-1], self.layer.recurrence.out_width)
-        return np.zeros(shape, FLOAT32)
+        return np.zeros(rows_shape(self), FLOAT32)
 
     def token(self, number: int) -> list[np.ndarray]:
         return [np.ascontiguousarray(rows[..., number, :]) for rows in self.inputs]
@@ -66,7 +86,7 @@ class Workload:
         """The same data on the same node, compiled with `options`."""
         layer = self.layer
         rec = compile(layer.recurrence.node, **options)
-        return Workload(Layer(rec, dict(layer.weights), layer.application), self.inputs)
+        return Workload(Layer(rec, stored_weights(layer), layer.application), self.inputs)
 
     def hazards(self) -> Iterator[str]:
         """NaN, infinity or subnormals, whenever the state holds them. They distort timings."""
@@ -147,11 +167,29 @@ def _drawn_inputs(
     bounds: tuple[float, float],
     random: np.random.Generator,
 ) -> list[np.ndarray]:
-    values = {}
-    for tensor in rec.inputs:
+    values, tables = {}, _table_lengths(node_of(rec))
+    for tensor in node_of(rec).inputs:
+        if tensor.name in tables:
+            ids = random.integers(0, tables[tensor.name], (*leading, tensor.numel))
+            values[tensor.value, tensor.numel] = ids.astype(FLOAT32)
+            continue
         norm = math.sqrt(tensor.shape[-1]) if len(tensor.shape) > 1 else 1
         values[tensor.value, tensor.numel] = _drawn((*leading, tensor.numel), bounds, random) / norm
     return [values[tensor.value, tensor.numel] for tensor in rec.inputs]
+
+
+def _table_lengths(node: Node) -> dict[str, int]:
+    """For each tensor whose values are looked up as they are, how many entries they can pick."""
+    lengths: dict[str, int] = {}
+    for read in postorder(*(assignment.body for assignment in node.assignments)):
+        if not isinstance(read, Read) or not read.args:
+            continue
+        for subscript, size in zip(read.subscripts, node.tensors[read.tensor].shape, strict=True):
+            for atom, factor in subscript.terms:
+                if isinstance(atom, Lookup) and isinstance(atom.value, Read):
+                    most = max(1, size // abs(factor))
+                    lengths[atom.value.tensor] = min(most, lengths.get(atom.value.tensor, most))
+    return lengths
 
 
 def _drawn(

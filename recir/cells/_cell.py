@@ -84,8 +84,7 @@ def sized(name: str, sizes: Mapping[str, Any]) -> Cell:
     parameters = inspect.signature(define).parameters
     for key in sizes:
         if key not in parameters:
-            kind = "a size" if all(map(is_size, parameters.values())) else "a size or an option"
-            raise unknown_name(key, f"{kind} of {name}", parameters)
+            raise unknown_name(key, f"a size of {name}", parameters)
     return define(**{key: _checked(name, parameters[key], value) for key, value in sizes.items()})
 
 

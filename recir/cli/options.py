@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+import json
 import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from recir import cells
 from recir.api.options import BACKENDS
+from recir.errors import UsageError
+from recir.formats.paths import expanded
 from recir.schedule import Schedule
 
-NODE_HELP = "a node's JSON file, a cell's name, a document (.ir.json or GGUF), or - for stdin"
+NODE_HELP = (
+    "a node's JSON file, a cell's name, an .onnx file, a checkpoint, a document, "
+    "a model's file or folder, or - for stdin"
+)
+_GRAPH_OPTIONS = {
+    "state": "--state",
+    "time": "--time",
+    "shapes": "--shape",
+    "constants": "--constant",
+}
 
 
 def add_node(parser: ArgumentParser) -> None:
@@ -18,22 +32,62 @@ def add_node(parser: ArgumentParser) -> None:
     add_sizes(parser)
     add_weights(parser)
     parser.add_argument("--slot", help="the recurrence of a document, by its slot's name")
+    add_graph(parser)
+
+
+def add_graph(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("ONNX graphs", "Each of these may be repeated.")
+    for name, value, metavar, about in (
+        (
+            "state",
+            str,
+            "IN=OUT",
+            "an input that is state, and the output that gives its next value",
+        ),
+        ("time", _axis, "NAME=AXIS", "an input's time axis"),
+        ("shapes", _shape, "NAME=N,N,...", "the shape of an input with open sizes"),
+        ("constants", _constant, "NAME=VALUE", "an input to fix, at a number or a JSON list"),
+    ):
+        group.add_argument(
+            _GRAPH_OPTIONS[name],
+            dest=f"graph_{name}",
+            action="append",
+            type=pair(value),
+            metavar=metavar,
+            help=about,
+        )
+
+
+def graph_options(args: Namespace) -> dict[str, Any]:
+    """The keywords of `recir.onnx.load` that are given."""
+    given = {}
+    for name, flag in _GRAPH_OPTIONS.items():
+        if pairs := getattr(args, f"graph_{name}", None):
+            given[name] = dict(pairs)
+            if len(given[name]) != len(pairs):
+                raise UsageError(f"{flag} gives an input twice")
+    return given
 
 
 def add_sizes(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--set",
         action="extend",
-        type=comma_separated(pair(integer(1))),
+        type=comma_separated(_setting),
         default=[],
         metavar="NAME=N",
-        help="a size of a cell, or an open index of a node; may be repeated",
+        help="a size or an option of a cell, or an open index of a node; may be repeated",
     )
 
 
 def add_weights(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("weights").add_argument
-    add("-w", "--weights", metavar="FILE", help="a .safetensors, .npz or .gguf file")
+    add(
+        "-w",
+        "--weights",
+        metavar="FILE",
+        help="a .safetensors, .npz or .gguf file, or the index or folder of shards",
+    )
     add("--prefix", default="", help="what precedes the node's tensor names in that file")
     add(
         "--rename",
@@ -61,7 +115,14 @@ def add_data(parser: ArgumentParser) -> None:
         default=[],
         metavar="[NAME=]FILE",
         help="[T, w] or [B, T, w] arrays by the names in `in`, from a .safetensors, .npz or .npy "
-        "file; may be repeated",
+        "file, or a WAV or FLAC file; may be repeated",
+    )
+    add(
+        "--frame",
+        type=integer(1),
+        default=1,
+        metavar="N",
+        help="audio samples a token (default: 1)",
     )
     add("--tokens", type=integer(0), metavar="T", help="how many tokens to generate, or to take")
     add("--batch", type=integer(1), metavar="B", help="how many streams to run at once")
@@ -88,7 +149,7 @@ def add_json(parser: Any) -> None:
 def compile_options(args: Namespace) -> dict[str, Any]:
     return {
         "backend": args.backend,
-        "schedule": None if args.schedule is None else Schedule.load(args.schedule),
+        "schedule": None if args.schedule is None else Schedule.load(expanded(args.schedule)),
         "cache": not args.no_cache,
         "flush_subnormals": args.flush_subnormals,
     }
@@ -102,6 +163,33 @@ def integer(least: int) -> Callable[[str], int]:
         return int(digits)
 
     return parse
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    """Only the options of cells take more than sizes. The cell judges their values."""
+    name, value = pair(str.strip)(text)
+    if not any(name in cells.default_options(cell) for cell in cells.names()):
+        return name, integer(1)(value)
+    if value.isdecimal():
+        return name, integer(0)(value)
+    return name, {"true": True, "false": False}.get(value.lower(), value)
+
+
+def _axis(text: str) -> int:
+    return -integer(1)(text[1:]) if text.startswith("-") else integer(0)(text)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = text.strip(" []()").replace("x", ",").rstrip(",")
+    return tuple(comma_separated(integer(0))(sizes)) if sizes else ()
+
+
+def _constant(text: str) -> Any:
+    for spelling in (text.lower(), f"[{text}]"):
+        with suppress(ValueError, RecursionError):
+            if isinstance(value := json.loads(spelling), int | float | list):
+                return value
+    raise ArgumentTypeError(f"expected a number or a list of numbers, not {text!r}")
 
 
 def seconds(text: str) -> float:

@@ -7,17 +7,20 @@ import os
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from recir.errors import RecirWarning, UsageError
+from recir.formats.paths import expanded
+from recir.formats.text import printable
 
 _UNLIMITED_WIDTH = 10_000
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr)
+    with suppress(OSError):  # a remark that cannot be made is no reason to stop
+        print(printable(text), file=sys.stderr)
 
 
 def print_json(value: Any) -> None:
@@ -36,11 +39,11 @@ def print_table(
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column, header in enumerate(headers):
         table.add_column(
-            Text(header), justify="left" if column in words else "right", overflow="fold"
+            Text(printable(header)), justify="left" if column in words else "right", overflow="fold"
         )
     for row in rows:
-        table.add_row(*map(Text, row))
-    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH)
+        table.add_row(*map(Text, map(printable, row)))
+    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH, color_system=None)
     with console.capture() as captured:
         console.print(table)
     for line in captured.get().splitlines():
@@ -65,7 +68,7 @@ def plain_warnings() -> Iterator[None]:
 
 def check_destinations(*paths: str | None) -> None:
     """Refuses before the work what would fail after it, when other files are already written."""
-    given = [Path(os.path.realpath(path)) for path in paths if path is not None]
+    given = [Path(os.path.realpath(expanded(path))) for path in paths if path is not None]
     for path in given:
         if given.count(path) > 1:
             raise UsageError(f"{path} is given for two outputs")

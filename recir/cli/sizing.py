@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from recir import cells, frontend
@@ -13,36 +14,53 @@ from recir.errors import RecirError, SpecError, UsageError
 from recir.formats.stored import Shape
 from recir.ir import Node, Tensor
 
+_Shapes = Callable[[dict[str, Any]], dict[str, Shape]]
+
 
 def sized(
-    source: Source, given: Mapping[str, int], files: Files
-) -> tuple[dict[str, Any], dict[str, int]]:
-    """The node of a cell or of a file, and the values of all that `--set` could set in it."""
+    source: Source, given: Mapping[str, Any], files: Files
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The node of a cell or of a file, and the values of its sizes and of the options given."""
+    try:
+        return _sized(source, given, files.shapes)
+    except (SpecError, UsageError):
+        if not files.recordings:
+            raise
+    # Audio fits a node for one channel too. If it fits neither way, reading it will say so.
+    with suppress(SpecError, UsageError):
+        return _sized(source, given, lambda node: files.shapes(node, split_channels=True))
+    return _sized(source, given, files.weight_shapes)
+
+
+def _sized(
+    source: Source, given: Mapping[str, Any], shapes_for: _Shapes
+) -> tuple[dict[str, Any], dict[str, Any]]:
     if source.is_cell:
-        sizes = cells.default_sizes(source.name) | _cell_sizes(source.name, given, files)
+        sizes = cells.default_sizes(source.name) | _cell_sizes(source.name, given, shapes_for)
         return cells.get(source.name, **sizes), sizes
     node, sizes = frontend.fill_sizes(source.content, given), dict(given)
     index = node.get("index")
-    if isinstance(index, dict) and None in index.values() and (shapes := files.shapes(node)):
+    if isinstance(index, dict) and None in index.values() and (shapes := shapes_for(node)):
         sizes |= frontend.infer_sizes(node, shapes)
     return frontend.fill_sizes(node, sizes), sizes
 
 
-def _cell_sizes(cell: str, given: Mapping[str, int], files: Files) -> dict[str, int]:
+def _cell_sizes(cell: str, given: Mapping[str, Any], shapes_for: _Shapes) -> dict[str, Any]:
     """Infers each size that is not given and that shows in a shape; the rest keep their default."""
     node = cells.get(cell, **given)
-    shapes = files.shapes(node)
+    shapes = shapes_for(node)
     if not shapes:
         return dict(given)
     checked = frontend.build(node)
     tensors = _declarations(checked, shapes)
     visible = {index.name for tensor, _ in tensors for index in tensor.indices}
     defaults = cells.default_sizes(cell)
+    options = {name: value for name, value in given.items() if name not in defaults}
     owners = {
         index: size
         for size in defaults
         if size not in given
-        for index in _indices_of(cell, size)
+        for index in _indices_of(cell, size, options)
         if index in visible
     }
     try:
@@ -59,17 +77,17 @@ def _cell_sizes(cell: str, given: Mapping[str, int], files: Files) -> dict[str, 
             f"the files do not fit the default sizes of {cell}, and their shapes do not tell all "
             f"of {names}; give one or more with --set"
         ) from None
-    usual = cells.get(cell)["index"]
+    usual = cells.get(cell, **options)["index"]
     found = {size: defaults[size] + solved[index] - usual[index] for index, size in owners.items()}
     return found | dict(given)
 
 
-def _indices_of(cell: str, size: str) -> list[str]:
+def _indices_of(cell: str, size: str, options: Mapping[str, Any]) -> list[str]:
     """The indices that are one of a cell's sizes plus a constant, found by changing it."""
     default = cells.default_sizes(cell)[size]
-    usual = cells.get(cell)["index"]
+    usual = cells.get(cell, **options)["index"]
     try:
-        doubled = cells.get(cell, **{size: 2 * default})["index"]
+        doubled = cells.get(cell, **options, **{size: 2 * default})["index"]
     except RecirError:
         return []
     return [name for name, n in usual.items() if doubled.get(name) == n + default]

@@ -1,37 +1,69 @@
-"""What the NODE argument names: a cell, a node or a document."""
+"""What the NODE argument names: a cell, a node, a graph, a checkpoint, a document or a model."""
 
 from __future__ import annotations
 
 import difflib
 import os
-import sys
+import warnings
+from argparse import Namespace
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from recir import cells, documents, frontend
+from recir.cli import options, streams
 from recir.conformance.refusals import is_document_refusal, refused_document
-from recir.errors import UsageError
+from recir.errors import RecirWarning, UsageError
+from recir.formats.checkpoint_file import is_checkpoint, read_checkpoint
+from recir.formats.paths import expanded
+from recir.formats.source import first_bytes
 from recir.formats.tensors import reader_for
 from recir.frontend.limits import MAX_JSON_BYTES
+
+_ONNX_START = b"\x08"  # protobuf's tag of ir_version, the first field
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
-    content: Any = None  # parsed JSON, or the path of a GGUF file
+    content: Any = None  # parsed JSON, or the path of a GGUF file or of a model's folder
     is_cell: bool = False
+    is_written: bool = True  # by a person, who can act on warnings about the formulas
+    weights: Mapping[str, Any] | None = None  # those that a graph or a checkpoint brings
+    application: int = 0
+    flush_subnormals: bool = False
 
     @property
     def is_document(self) -> bool:
         return isinstance(self.content, Path) or documents.is_document(self.content)
 
 
-def open_source(argument: str) -> Source:
-    """A file comes before a cell of the same name."""
-    path = Path(argument)
+def open_source(argument: str, args: Namespace | None = None) -> Source:
+    """A file comes before a cell of the same name. `args` has the options of a graph."""
+    path, graph = Path(expanded(argument)), {} if args is None else options.graph_options(args)
+    if argument != "-" and os.path.isfile(path) and _is_graph(path):
+        from recir import onnx
+
+        node, weights = onnx.lower(path, **graph, cache=not getattr(args, "no_cache", False))
+        return Source(path.stem, node, is_written=False, weights=weights)
+    source = _other_source(argument, path)
+    if graph:
+        raise UsageError(
+            f"--state, --time, --shape and --constant describe an ONNX graph; {argument} is none"
+        )
+    return source
+
+
+def _is_graph(path: Path) -> bool:
+    if path.suffix.lower() == ".onnx":
+        return True
+    return reader_for(path) is None and first_bytes(path).startswith(_ONNX_START)
+
+
+def _other_source(argument: str, path: Path) -> Source:
     if argument == "-":
-        text = sys.stdin.buffer.read(MAX_JSON_BYTES + 1)
+        text = streams.stdin().read(MAX_JSON_BYTES + 1)
         return _of_json("stdin", frontend.parse_json(text, "stdin"))
     if argument in cells.names() and not os.path.isfile(path):
         return Source(argument, is_cell=True)
@@ -39,9 +71,27 @@ def open_source(argument: str) -> Source:
         close = difflib.get_close_matches(argument, cells.names(), 1)
         hint = f"did you mean '{close[0]}'?" if close else "`recir cells` lists the cells"
         raise UsageError(f"{argument!r} is neither a file nor a cell; {hint}")
+    if (path / "config.json").is_file():
+        return Source(path.resolve().name, path)
     if path.is_file() and reader_for(path) is not None:
-        return Source(path.stem, path)
+        return _of_checkpoint(path) if is_checkpoint(path) else Source(path.stem, path)
     return _of_json(path.stem.removesuffix(".ir"), frontend.read_json(path))
+
+
+def _of_checkpoint(path: Path) -> Source:
+    saved = read_checkpoint(path)
+    if saved.dtype != "float32":
+        text = f"{path} was saved in {saved.dtype}, and the command line computes in float32"
+        warnings.warn(text, RecirWarning, stacklevel=1)
+    weights = {name: a.reshape(saved.bound_shapes[name]) for name, a in saved.weights.items()}
+    return Source(
+        path.stem,
+        saved.node,
+        is_written=False,
+        weights=None if saved.application is None else weights,
+        application=saved.application or 0,
+        flush_subnormals=saved.flush_subnormals,
+    )
 
 
 def _of_json(name: str, raw: Any) -> Source:

@@ -12,11 +12,13 @@ import numpy as np
 
 from recir import cells, documents, frontend
 from recir.api.entry import compile
+from recir.api.internal import stored_weights
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
-from recir.bench.workload import Workload, generated, token_count
+from recir.bench.workload import Feed, Workload, generated, token_count
 from recir.cli import options
 from recir.cli.files import Files
+from recir.cli.recording import Recording
 from recir.cli.sizing import sized
 from recir.cli.sources import Source, open_source
 from recir.errors import RecirWarning, UsageError
@@ -26,7 +28,7 @@ from recir.errors import RecirWarning, UsageError
 class Target:
     source: Source
     node: dict[str, Any]
-    sizes: dict[str, int]
+    sizes: dict[str, Any]
     files: Files
     options: dict[str, Any]  # those of `recir.compile`
     document: documents.Document | None = None
@@ -42,6 +44,7 @@ class Target:
     def missing(self, rec: Recurrence) -> list[str]:
         """Which of the weights and the inputs no file gives."""
         has_weights = self.files.weights is not None or not rec.weights
+        has_weights |= self.source.weights is not None
         if self.document is not None:
             has_weights |= self.document.has_weights
         given = {"weights": has_weights, "inputs": self.files.has_inputs}
@@ -55,11 +58,18 @@ class Target:
         return f"{drawn} {'data' if len(missing) == 2 or not rec.weights else missing[0]}"
 
     def workload(self, rec: Recurrence, args: Namespace) -> Workload:
+        """The whole of `feed`, in memory."""
+        feed = self.feed(rec, args)
+        return feed.between(0, feed.tokens)
+
+    def feed(self, rec: Recurrence, args: Namespace) -> Feed:
         """What the files give, and generated data for the rest."""
-        missing = self.missing(rec)
+        missing, files = self.missing(rec), self.files
+        given = files.inputs([tensor.value for tensor in rec.inputs]) if files.has_inputs else []
+        if files.recordings:
+            return Recording(self.layer(rec, args), given, files.frame, args.tokens, args.batch)
         layer = None if "weights" in missing else self._bind(rec)
-        values = [tensor.value for tensor in rec.inputs]
-        inputs = None if "inputs" in missing else self.files.read_inputs(values)
+        inputs = [source.read(name) for source, name in given] or None
         if missing and self.source.is_cell:
             count = 0 if inputs else token_count(rec, args.tokens, args.batch)
             weights, drawn = cells.example_data(
@@ -85,23 +95,32 @@ class Target:
 
     def _bind(self, rec: Recurrence) -> Layer:
         files = self.files
+        if self.source.weights is not None and files.weights is None:
+            return Layer(rec, self.source.weights, self.source.application)
         if self.document is None:
             return rec.bind(files.weights, files.application, **files.naming)
         bound = self.document.bind(self.node["state"], files.application)
-        return Layer(rec, dict(bound.weights), bound.application)
+        return Layer(rec, stored_weights(bound), bound.application)
 
 
 def one_target(args: Namespace) -> Target:
-    first, *others = targets(open_source(args.node), dict(args.set), args)
+    first, *others = targets(open_source(args.node, args), dict(args.set), args)
     if others:
         slots = ", ".join(target.node["state"] for target in (first, *others))
         raise UsageError(f"the document has several recurrences; pick one with --slot: {slots}")
     return first
 
 
-def targets(source: Source, sizes: Mapping[str, int], args: Namespace) -> list[Target]:
+def targets(source: Source, sizes: Mapping[str, Any], args: Namespace) -> list[Target]:
     """One for a node or a cell; for a document, one for each slot unless `--slot` picks."""
     files, chosen = Files(args), options.compile_options(args)
+    chosen["flush_subnormals"] |= source.flush_subnormals and args.backend != "reference"
+    renamed = any(files.naming.values()) or files.application not in (0, source.application)
+    if renamed and source.weights is not None and files.weights is None:
+        raise UsageError(
+            f"{source.name} brings its weights; --prefix, --rename and --application "
+            "apply to those of --weights"
+        )
     if source.is_document:
         refuse_node_options(sizes, files)
         # A schedule fits one node alone, so the slots that are not picked must not meet it.
@@ -114,7 +133,7 @@ def targets(source: Source, sizes: Mapping[str, int], args: Namespace) -> list[T
         raise UsageError("--slot picks a recurrence of a document, and this is a single node")
     else:
         found = [Target(source, *sized(source, sizes, files), files, chosen)]
-    for target in found:
+    for target in found if source.is_written else ():
         frontend.build(target.node)
         for warning in frontend.diagnose(target.node):
             warnings.warn(warning.message, RecirWarning, stacklevel=1)

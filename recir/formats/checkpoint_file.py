@@ -60,6 +60,12 @@ def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> No
         write_safetensors(file, arrays, metadata)
 
 
+def is_checkpoint(path: str | os.PathLike[str]) -> bool:
+    if reader_for(path) is not SafetensorsSource:
+        return False
+    return SafetensorsSource(path).metadata.get("format") == FORMAT
+
+
 def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """Reads and verifies the whole file, through one handle, so a save may replace it meanwhile."""
     from safetensors import SafetensorError, safe_open

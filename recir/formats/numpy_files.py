@@ -14,6 +14,8 @@ from recir.errors import UsageError
 from recir.formats.source import FileSource
 from recir.formats.stored import Shape, StoredTensor, as_stored, type_of
 
+_LONGEST_NAME = 2**16 - 1 - len(".npy")
+
 
 class NpzSource(FileSource):
     format = ".npz"
@@ -80,6 +82,14 @@ def _read_whole(
         return whole._read(start, stop)
 
     return StoredTensor(shape, type_of(dtype) or "F32", read)
+
+
+def check_npz_name(name: str) -> None:
+    """zipfile would cut a name at a NUL, and a tool that unpacks it could follow a `..`."""
+    encoded, parts = name.encode(errors="replace"), name.replace("\\", "/").split("/")
+    leaves = name.startswith(("/", "\\")) or ".." in parts[:-1]
+    if encoded.decode() != name or "\0" in name or leaves or len(encoded) > _LONGEST_NAME:
+        raise UsageError(f"an .npz file cannot hold an array called {name!r:.80}")
 
 
 def write_npz(file: IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:

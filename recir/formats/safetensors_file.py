@@ -70,13 +70,17 @@ def damage_of(path: str | os.PathLike[str], error: Exception) -> str:
     return f"corrupted: {error}"
 
 
+def check_safetensors_name(name: str) -> None:
+    if name == "__metadata__" or name.encode(errors="replace").decode() != name:
+        raise UsageError(f"a safetensors file cannot hold an array called {name!r:.80}")
+
+
 def write_safetensors(
     file: IO[bytes], arrays: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None
 ) -> None:
     from safetensors.numpy import save
 
     for name in arrays:
-        if name == "__metadata__" or name.encode(errors="replace").decode() != name:
-            raise UsageError(f"a safetensors file cannot hold an array called {name!r}")
+        check_safetensors_name(name)
     # The library copies raw memory without looking at strides.
     file.write(save({name: np.asarray(a, order="C") for name, a in arrays.items()}, metadata))

@@ -6,7 +6,7 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,19 @@ from recir.errors import Diagnostic, SpecError, UsageError, breach
 from recir.formats.atomic import atomic_file
 from recir.formats.gguf_file import GgufSource, open_gguf
 from recir.formats.leftovers import lacks_only_biases, leftovers
-from recir.formats.numpy_files import NpySource, NpzSource, pickle_refusal, write_npz
+from recir.formats.numpy_files import (
+    NpySource,
+    NpzSource,
+    check_npz_name,
+    pickle_refusal,
+    write_npz,
+)
 from recir.formats.paths import expanded
-from recir.formats.safetensors_file import SafetensorsSource, write_safetensors
+from recir.formats.safetensors_file import (
+    SafetensorsSource,
+    check_safetensors_name,
+    write_safetensors,
+)
 from recir.formats.shards import ShardedSource, indexed_shards, numbered_shards, weights_in
 from recir.formats.source import FileSource, MappingSource, TensorSource, first_bytes
 from recir.formats.stored import StoredTensor
@@ -86,7 +96,7 @@ def reader_for(path: str | os.PathLike[str]) -> type[FileSource] | None:
 
 def write_tensors(path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray]) -> None:
     """Writes an .npz, a .safetensors or, for one array, an .npy file, atomically."""
-    suffix = writable_suffix(path, len(arrays))
+    suffix = writable_suffix(path, arrays)
     with atomic_file(path) as file:
         if suffix == ".safetensors":
             write_safetensors(file, arrays)
@@ -97,14 +107,24 @@ def write_tensors(path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray]
             np.save(file, array, allow_pickle=False)
 
 
-def writable_suffix(path: str | os.PathLike[str], array_count: int) -> str:
-    """The suffix that picks the format of `write_tensors`, for a check before any long work."""
+def writable_suffix(
+    path: str | os.PathLike[str], names: Collection[str], others: Collection[str] = ()
+) -> str:
+    """The suffix that picks the format of `write_tensors`, for a check before any long work.
+
+    `others` are the suffixes that the caller writes itself, for the message.
+    """
     suffix = Path(path).suffix.lower()
-    if suffix not in (".npz", ".safetensors", ".npy"):
-        raise UsageError(f"cannot write {path}: its name must end in .npz, .safetensors or .npy")
-    if suffix == ".npy" and array_count != 1:
+    checks = {".npz": check_npz_name, ".safetensors": check_safetensors_name}
+    if suffix in checks:
+        for name in names:
+            checks[suffix](name)
+    elif suffix != ".npy":
+        known = ", ".join([*others, *checks])
+        raise UsageError(f"cannot write {path}: its name must end in {known} or .npy")
+    elif len(names) != 1:
         raise UsageError(
-            f"cannot write {array_count} arrays to {path}: use .npz or .safetensors for several"
+            f"cannot write {len(names)} arrays to {path}: use .npz or .safetensors for several"
         )
     return suffix
 
@@ -160,7 +180,7 @@ def weight_fault(weight: ir.Weight, source: TensorSource, name: str) -> Diagnost
     """Rule 25 or 34, if the stored tensor `name` cannot be this weight."""
     if name not in source.names:
         source.require_whole()
-        text = f"{weight} needs tensor {name!r}, which {source.label} lacks; {_near(name, source)}"
+        text = f"{weight} needs tensor {name!r}, which {source.label} lacks; {near_names(name, source)}"
         return breach(25, text, "weights")
     shape = source.shape(name)
     if math.prod(shape) == weight.numel:
@@ -201,7 +221,7 @@ def _check_renamed(rename: Mapping[str, str], tensors: list[str]) -> None:
             )
 
 
-def _near(name: str, source: TensorSource) -> str:
+def near_names(name: str, source: TensorSource) -> str:
     prefixed = [other for other in source.names if other.endswith((f".{name}", f"/{name}"))]
     if prefixed:
         prefix = prefixed[0].removesuffix(name)

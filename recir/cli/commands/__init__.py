@@ -1,1 +1,1 @@
-"""One module a command. Its docstring is its help."""
+"""One module a command, named after it less a trailing underscore. Its docstring is its help."""

@@ -14,7 +14,7 @@ from recir.cli import bench_text, options, output
 from recir.cli.sources import open_source
 from recir.cli.targets import Target, targets
 from recir.errors import LimitError, UsageError
-from recir.formats.atomic import atomic_file
+from recir.formats.atomic import all_or_none, atomic_file
 
 _MAX_POINTS = 1000
 _WRITERS = {".json": report.as_json, ".csv": report.as_csv}
@@ -57,7 +57,7 @@ def run(args: Namespace) -> int:
     _check(args, swept)
     chart = None if args.plot is None else Chart(args.plot)
     earlier = None if args.compare is None else report.read_results(args.compare)
-    source = open_source(args.node)
+    source = open_source(args.node, args)
     chosen = [target for sizes in _grid(args) for target in targets(source, sizes, args)]
 
     measurements: list[Measurement] = []
@@ -75,12 +75,12 @@ def run(args: Namespace) -> int:
         if earlier is not None and not report.compare(found, earlier):
             output.note(f"warning: {args.compare} has no result for {title} to compare with")
 
-    if args.out is not None:
-        with atomic_file(args.out) as file:
-            text = _WRITERS[Path(args.out).suffix.lower()](measurements)
-            file.write(text.encode(errors="backslashreplace"))
-    if chart is not None:
-        chart.save(measurements, swept)
+    with all_or_none(args.out, args.plot):
+        if args.out is not None:
+            with atomic_file(args.out) as file:
+                file.write(_WRITERS[Path(args.out).suffix.lower()](measurements).encode())
+        if chart is not None:
+            chart.save(measurements, swept)
     if args.json or args.csv:
         print(_WRITERS[".json" if args.json else ".csv"](measurements), end="")
     elif swept:

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 from argparse import ArgumentParser, Namespace
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from recir.api import arguments
+from recir.api.internal import node_of
+from recir.api.preconditions import input_warnings
 from recir.api.recurrence import Recurrence
 from recir.bench.watched_run import WatchedRun
+from recir.bench.workload import Workload, rows_shape
 from recir.cli import options, output
+from recir.cli.rows import into, is_audio_name, rows_file
 from recir.cli.targets import one_target
 from recir.errors import UsageError
+from recir.formats.atomic import all_or_none
 from recir.formats.tensors import writable_suffix, write_tensors
 
 
@@ -30,7 +36,9 @@ def configure(parser: ArgumentParser) -> None:
     )
     add("--state-in", metavar="FILE", help="a checkpoint to start from")
     add = parser.add_argument_group("outputs").add_argument
-    add("-o", "--out", metavar="FILE", help="the rows, as .npy, .npz or .safetensors")
+    add("-o", "--out", metavar="FILE", help="the rows, as .npy, .npz, .safetensors, .wav or .flac")
+    add("--rate", type=options.integer(1), metavar="HZ", help="of audio (default: the input's)")
+    add("--encoding", metavar="NAME", help="of audio, such as PCM_16 (default: FLOAT or PCM_24)")
     add("--state-out", metavar="FILE", help="a checkpoint of the final state")
     add("--trace", metavar="FILE", help="every let and state tensor and the readout, by token")
     add(
@@ -53,22 +61,31 @@ def run(args: Namespace) -> int:
         raise UsageError(f"{target.name} needs {wanted}, or --example to generate data")
     traced = _traced_names(rec, args)
     output.check_destinations(args.out, args.state_out, args.trace)
-    for path, count in ((args.out, 1), (args.trace, len(traced))):
-        if path is not None:
-            writable_suffix(path, count)
-    workload = target.workload(rec, args)
-    state = workload.new_state()
+    if args.trace is not None:
+        writable_suffix(args.trace, traced)
+    _check_audio_options(args, has_audio=bool(target.files.recordings))
+    feed = target.feed(rec, args)
+    if isinstance(feed, Workload) and "inputs" not in missing and args.lengths is None:
+        for tensor, values in zip(node_of(rec).inputs, feed.inputs, strict=True):
+            for text in input_warnings(target.node, tensor, values):
+                output.note(f"warning: {text}")
+    state = feed.layer.init(batch=feed.batch)
     if args.state_in is not None:
         state.load(args.state_in)
 
-    done = WatchedRun(workload, state, args.lengths, args.threads, traced)
-    done.finish(show_progress=False if args.json else None)
-    if args.out is not None:
-        write_tensors(args.out, {rec._ir.out or "out": done.rows})
-    if args.trace is not None:
-        write_tensors(args.trace, done.trace)
-    if args.state_out is not None:
-        state.save(args.state_out)
+    done = WatchedRun(feed, state, args.lengths, args.threads, traced)
+    shown = np.zeros(rows_shape(feed) if args.out is None else 0, np.float32)
+    with all_or_none(args.out, args.trace, args.state_out):
+        with (
+            nullcontext(into(shown))
+            if args.out is None
+            else rows_file(args, feed, node_of(rec).out or "out", target.files.rate)
+        ) as sink:
+            done.finish(sink, show_progress=False if args.json else None)
+        if args.trace is not None:
+            write_tensors(args.trace, done.trace)
+        if args.state_out is not None:
+            state.save(args.state_out)
 
     if done.non_finite is not None:
         output.note(f"warning: {done.non_finite}")
@@ -76,17 +93,26 @@ def run(args: Namespace) -> int:
         "name": target.name,
         "sizes": target.sizes,
         "data": target.data_origin(rec),
-        "tokens": workload.tokens,
-        "batch": workload.batch,
-        "shape": list(done.rows.shape),
+        "tokens": feed.tokens,
+        "batch": feed.batch,
+        "shape": list(rows_shape(feed)),
         "files": {"out": args.out, "trace": args.trace, "state_out": args.state_out},
         "non_finite": done.non_finite and dataclasses.asdict(done.non_finite),
     }
     if args.json:
         output.print_json(summary)
     else:
-        _print(summary, done.rows)
+        _print(summary, shown)
     return 0
+
+
+def _check_audio_options(args: Namespace, has_audio: bool) -> None:
+    if is_audio_name(args.out):
+        return
+    if args.rate is not None or args.encoding is not None:
+        raise UsageError("--rate and --encoding need a .wav or .flac file for --out")
+    if args.frame != 1 and not has_audio:
+        raise UsageError("--frame needs audio for --inputs or --out")
 
 
 def _traced_names(rec: Recurrence, args: Namespace) -> list[str]:
@@ -94,8 +120,9 @@ def _traced_names(rec: Recurrence, args: Namespace) -> list[str]:
         if args.trace_names is not None:
             raise UsageError("--trace-names needs --trace FILE")
         return []
-    node = rec._ir
-    known = [assignment.target.name for assignment in (*node.lets, *node.updates, node.readout)]
+    node = node_of(rec)
+    outputs = node.parts or (node.readout,)
+    known = [assignment.target.name for assignment in (*node.lets, *node.updates, *outputs)]
     for name in args.trace_names or ():
         if name not in known:
             raise arguments.unknown_name(name, "a let, a state or the readout", known)
