@@ -28,10 +28,10 @@ BOUNDS = {
     "index j": (lambda size: node("sum(j, 1)", j=size), 2**24),
     "tensor s": (lambda size: node("1", "s[j,k]", j=2**14, k=size), 2**14),
     "dimensions": (of_rank, limits.MAX_RANK),
-    "tensors": (lambda count: with_lets(count - 3), limits.MAX_TENSORS),
+    "tensors": (lambda count: with_lets(count - 3), limits.STRICT.tensors),
     "all its tensors": (lambda count: with_lets(count, "[j]", j=2**24), 127),
-    "operations": (lambda count: node("x[i-1]" + "+1e-1" * count), limits.MAX_OPERATIONS),
-    "characters": (padded, limits.MAX_TEXT),
+    "operations": (lambda count: node("x[i-1]" + "+1e-1" * count), limits.STRICT.operations),
+    "characters": (padded, limits.STRICT.text),
     "per token": (lambda size: node("sum(j, sum(k, 1))", j=size, k=2**17 - 1), 2**17 - 1),
     "init": (lambda size: node(j=size, k=2**17 - 1) | {"init": ["s[i]=sum(j,sum(k,1))"]}, 2**17),
 }

@@ -2,10 +2,9 @@
 
 from recir.frontend.checker import build, diagnose
 from recir.frontend.fingerprint import fingerprint
-from recir.frontend.outline import fill_sizes
 from recir.frontend.sizes import infer_sizes, listed_names
 from recir.frontend.slots import slot_diagnostics
-from recir.frontend.source import parse_json, read_json
+from recir.frontend.source import fill_sizes, parse_json, read_json
 from recir.frontend.warnings import stored_shape_warnings
 
 __all__ = [

@@ -3,44 +3,56 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from recir import ir
 from recir.errors import Diagnostic, LimitError, SpecError
-from recir.frontend import limits
+from recir.frontend import limits, scans
+from recir.frontend.automaton import Word
 from recir.frontend.bodies import BodyChecker
 from recir.frontend.namespace import Namespace
-from recir.frontend.outline import Outline, Statement, fill_sizes, read_outline
+from recir.frontend.outline import read_outline
 from recir.frontend.report import Report, listed, shown
-from recir.frontend.source import plain_copy
-from recir.frontend.syntax import Word
+from recir.frontend.source import fill_sizes, plain_copy
+from recir.frontend.statements import Loop, Outline, Statement
+from recir.frontend.vocabulary import DIALECT
 from recir.frontend.warnings import node_warnings
 
 
 def build(
-    raw: Any, sizes: Mapping[str, int] | None = None, *, weight_index: bool = False
+    raw: Any,
+    sizes: Mapping[str, int] | None = None,
+    *,
+    weight_index: bool = False,
+    strict: bool = False,
 ) -> ir.Node:
     """The node's IR. Raises the first SpecError, or LimitError.
 
     `weight_index` says that the node is in a block that has one, which permits `tensor_index`.
+    `strict` refuses the dialect, as a document does.
     """
-    checker = _Checker(fill_sizes(raw, sizes), weight_index)
+    checker = _Checker(fill_sizes(raw, sizes), weight_index, strict=strict)
     if checker.errors:
         raise SpecError(checker.errors[0])
     return checker.node()
 
 
 def diagnose(
-    raw: Any, sizes: Mapping[str, int] | None = None, *, weight_index: bool = False
+    raw: Any,
+    sizes: Mapping[str, int] | None = None,
+    *,
+    weight_index: bool = False,
+    strict: bool = False,
 ) -> list[Diagnostic]:
     """Every independent fault, lowest rule first; else the limit passed; else the warnings."""
     try:
         filled = fill_sizes(raw, sizes)
-        checker = _Checker(filled, weight_index)
+        checker = _Checker(filled, weight_index, strict=strict)
         if checker.errors:
             return checker.errors
-        return node_warnings(checker.node(), filled, checker.columns)
+        return node_warnings(checker.node(), filled, checker.columns, checker.names.measured)
     except SpecError as error:
         return [error.diagnostic]
     except LimitError as error:
@@ -56,15 +68,22 @@ def open_outline(raw: Any) -> Outline:
 
 
 class _Checker:
-    def __init__(self, node: Any, weight_index: bool, allow_open: bool = False) -> None:
+    def __init__(
+        self, node: Any, weight_index: bool, *, allow_open: bool = False, strict: bool = False
+    ) -> None:
         self.report = Report()
-        self.outline = read_outline(node, self.report, weight_index, allow_open)
+        self.outline = read_outline(
+            node, self.report, weight_index=weight_index, allow_open=allow_open, strict=strict
+        )
         self.names = Namespace(self.outline, self.report)
         self.indices: dict[Statement, tuple[ir.Index, ...]] = {}
         self.bodies: dict[Statement, ir.Expr] = {}
         self.columns: dict[str, dict[ir.Expr, int]] = {}
+        for loop in self.outline.loops:
+            self._check_loop(loop)
         for statement in self.outline.statements:
             self._check_statement(statement)
+        self._check_labels()
         self._check_init()
         self._check_shared("inputs", "value")
         self._check_shared("weights", "tensor")
@@ -73,17 +92,25 @@ class _Checker:
     def node(self) -> ir.Node:
         """The IR of a node without errors. Raises LimitError if it is too large."""
         section, members = self.outline.section, self.outline.members
+        readouts = tuple(map(self._assignment, section("readout")))
+        outputs = (
+            ir.Output(each.label or each.target.name, each.target.shape) for each in readouts
+        )
+        row = _row(readouts)
         node = ir.Node(
-            indices=tuple(ir.Index(name, size or 1) for name, size in self.outline.sizes.items()),
+            indices=(*self.names.indices.values(), *(row.target.indices if row else ())),
             inputs=tuple(ir.Input(*self._declared(s), s.outer_name) for s in section("inputs")),
             weights=tuple(ir.Weight(*self._declared(s), s.outer_name) for s in section("weights")),
             init=tuple(map(self._assignment, section("init"))),
-            lets=tuple(map(self._assignment, section("let"))),
+            lets=tuple(scans.flat_lets(self.outline, self.names.indices, self._assignment)),
             updates=tuple(map(self._assignment, section("update"))),
-            readout=self._assignment(section("readout")[0]),
+            readout=row or readouts[0],
             slot=members.get("state"),
             out=members.get("out"),
             by_application="tensor_index" in members,
+            parts=readouts if row else (),
+            outputs=tuple(outputs) if self.outline.dialect else (),
+            dialect=DIALECT if self.outline.dialect else None,
         )
         limits.check_sizes(node)
         return node
@@ -94,15 +121,37 @@ class _Checker:
 
     def _assignment(self, statement: Statement) -> ir.Assignment:
         target = ir.Tensor(*self._declared(statement))
-        return ir.Assignment(target, self.bodies[statement], *statement.place)
+        label = self.outline.labels.get(target.name)
+        return ir.Assignment(target, self.bodies[statement], *statement.place, label=label)
+
+    def _check_loop(self, loop: Loop) -> None:
+        reason = self.names.why_no_index(loop.over)
+        if any(outer.over == loop.over for outer in loop.nest[:-1]):
+            reason = f"{shown(loop.over)} is in use by a recurrence around this one"
+        if reason and loop.over:
+            self.report.add(32, reason, f"{loop.where}.over")
+
+    def _check_labels(self) -> None:
+        tensors = self.names.tensors
+        for name in self.outline.labels:
+            if name in tensors and tensors[name].section in ("inputs", "weights"):
+                text = f"{shown(name)} is {self.names.kind(name)}, which has its outside name"
+                self.report.add(32, text, "names")
+            elif name not in tensors and self.outline.knows_tensors:
+                hint = self.report.suggest(32, name, tensors)
+                self.report.add(32, f"no tensor is called {shown(name)}{hint}", "names")
 
     def _check_statement(self, statement: Statement) -> None:
         words, place = statement.indices or (), statement.place
         self.indices[statement] = tuple(self.names.index(word, place) for word in words)
         if statement.section not in ("inputs", "weights"):
+            overs = [loop.over for loop in statement.owner.nest] if statement.owner else []
             seen = set()
             for word in words:
-                if word.text in seen:
+                if word.text in overs:
+                    text = f"a target leaves out {shown(word.text)}, which its recurrence runs over"
+                    self.report.point(32, text, place, word.column)
+                elif word.text in seen:
                     text = f"the target repeats the index {shown(word.text)}"
                     self.report.point(32, text, place, word.column)
                 seen.add(word.text)
@@ -114,26 +163,31 @@ class _Checker:
     def _shape(self, statement: Statement) -> list[int] | None:
         """None when a fault hides it."""
         sizes = [self.outline.sizes.get(word.text) or 0 for word in statement.indices or ()]
-        return sizes if sizes and all(sizes) else None
+        return sizes if statement.indices is not None and all(sizes) else None
 
     def _check_init(self) -> None:
-        states = {s.name.text: s for s in self.outline.section("update") if s.name}
-        started: dict[str, Statement] = {}
-        for statement in self.outline.section("init"):
-            if statement.name is None:
+        owned: defaultdict[Loop | None, dict[str, Statement]] = defaultdict(dict)
+        for statement in self.outline.statements:
+            if statement.section == "update" and statement.name:
+                owned[statement.owner][statement.name.text] = statement
+        started: dict[tuple[Loop | None, str], Statement] = {}
+        for statement in self.outline.statements:
+            if statement.section != "init" or statement.name is None:
                 continue
-            name = statement.name.text
-            first = started.setdefault(name, statement)
+            name, states = statement.name.text, owned[statement.owner]
+            first = started.setdefault((statement.owner, name), statement)
             if name not in states:
                 if self.outline.knows_tensors:
-                    hint = self.report.suggest(33, name, states) or f"; those are {listed(states)}"
+                    hint = self.report.suggest(33, name, states) or (
+                        f"; those are {listed(states)}" if states else "; there is none"
+                    )
                     self._refuse(33, f"{shown(name)} is not a state tensor{hint}", statement)
             elif first is not statement:
                 text = f"{shown(name)} already has an init, in {first.place.where}"
                 self._refuse(33, text, statement)
             else:
                 ours, theirs = self._shape(statement), self._shape(states[name])
-                if ours and theirs and ours != theirs:
+                if ours is not None and theirs is not None and ours != theirs:
                     text = f"{shown(name)} has the shape {shown(ours)} here, but {shown(theirs)}"
                     self._refuse(33, f"{text} in {states[name].place.where}", statement)
 
@@ -142,7 +196,7 @@ class _Checker:
         counts: dict[str, tuple[Statement, int]] = {}
         for statement in self.outline.section(section):
             shape = self._shape(statement)
-            if shape and statement.outer_name and len(shape) <= limits.MAX_RANK:
+            if shape is not None and statement.outer_name and len(shape) <= limits.MAX_RANK:
                 count = math.prod(shape)
                 first, expected = counts.setdefault(statement.outer_name, (statement, count))
                 if count != expected:
@@ -154,3 +208,11 @@ class _Checker:
 
     def _refuse(self, rule: int, text: str, statement: Statement) -> None:
         self.report.point(rule, text, statement.place, (statement.name or Word("", 1)).column)
+
+
+def _row(readouts: tuple[ir.Assignment, ...]) -> ir.Assignment | None:
+    """The flat readout that stands for several."""
+    if len(readouts) == 1:
+        return None
+    width = ir.Index("w" + ir.HIDDEN, sum(each.target.numel for each in readouts))
+    return ir.Assignment(ir.Tensor("row" + ir.HIDDEN, (width,)), ir.Const(0), "readout", "")

@@ -10,30 +10,48 @@ from recir import ir
 
 
 def fingerprint(node: ir.Node) -> str:
-    """Checkpoints store it, so a change here makes every saved file foreign."""
-    sections = (node.init, node.lets, node.updates, (node.readout,))
+    """Checkpoints store it, so a change here makes every saved file foreign.
+
+    A node that uses nothing of the dialect has one fingerprint, with that key or without.
+    """
+    sections = (node.init, node.lets, node.updates, node.parts or (node.readout,))
     description = [
         sorted(node.indices),
         [(str(tensor), tensor.value) for tensor in node.inputs],
         sorted((str(tensor), tensor.tensor) for tensor in node.weights),
-        [[(str(each.target), _flatten(each.body)) for each in section] for section in sections],
+        [list(map(_assignment, section)) for section in sections],
         [node.slot, node.out, node.by_application],
     ]
-    return hashlib.sha256(json.dumps(description).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(description, check_circular=False).encode()).hexdigest()
 
 
-def _flatten(body: ir.Expr) -> list[Any]:
+def _assignment(assignment: ir.Assignment) -> list[Any]:
     """One row for each distinct expression, which names its operands by their rows."""
-    rows = {expr: row for row, expr in enumerate(ir.postorder(body))}
-    return [(_label(expr), [rows[arg] for arg in expr.args]) for expr in rows]
+    rows = {expr: row for row, expr in enumerate(ir.postorder(assignment.body))}
+    body = [(_label(expr, rows), [rows[arg] for arg in expr.args]) for expr in rows]
+    scans = [(scan.over, scan.reverse, scan.where) for scan in assignment.scans]
+    return [str(assignment.target), body, *scans]
 
 
-def _label(expr: ir.Expr) -> Any:
-    if isinstance(expr, ir.Const):
-        return expr.bits
+def _label(expr: ir.Expr, rows: dict[ir.Expr, int]) -> Any:
     if isinstance(expr, ir.Read):
-        return expr.tensor, tuple(subscript[:2] for subscript in expr.subscripts)
+        return expr.tensor, [_subscript(s, rows) if s.terms else s[:2] for s in expr.subscripts]
     if isinstance(expr, ir.Op):
         return expr.name
-    assert isinstance(expr, ir.IndexValue | ir.Sum)
-    return expr.index
+    if isinstance(expr, ir.Const):
+        return expr.bits
+    assert isinstance(expr, ir.IndexValue | ir.Reduction)
+    return (expr.name, expr.index) if isinstance(expr, ir.Extreme) else expr.index
+
+
+def _subscript(subscript: ir.Subscript, rows: dict[ir.Expr, int]) -> Any:
+    terms: list[Any] = []
+    for atom, factor in subscript.summands:
+        if isinstance(atom, ir.Index):
+            terms.append((factor, atom))
+        elif isinstance(atom, ir.Lookup):
+            terms.append((factor, "at", rows[atom.value]))
+        else:
+            sign = "/" if isinstance(atom, ir.Quotient) else "%"
+            terms.append((factor, sign, _subscript(atom.of, rows), atom.by))
+    return terms, subscript.offset

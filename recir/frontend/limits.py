@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from recir import ir
 from recir.errors import LimitError
@@ -10,15 +12,28 @@ from recir.errors import LimitError
 MAX_JSON_BYTES = 1 << 25
 MAX_JSON_DEPTH = 100
 MAX_JSON_VALUES = 1 << 18
-MAX_TEXT = 1 << 16
-MAX_OPERATIONS = 10_000
-MAX_TENSORS = 256
-MAX_SUMS = 256
 MAX_RANK = 30  # with a batch and a time axis, the 32 that all of NumPy handles
 MAX_INDEX_SIZE = 1 << 24  # float32 holds every index value exactly
 MAX_TENSOR_SIZE = 1 << 28
-MAX_TOTAL_SIZE = 1 << 31
-MAX_WORK = 1 << 34
+MAX_COORDINATE = 1 << 60  # a subscript's arithmetic is safe in 64 bits
+MAX_SUBSCRIPT_TERMS = 64
+MAX_DIVISION_DEPTH = 12
+
+
+class Limits(NamedTuple):
+    """Those that are wider in the dialect, where a node may be a whole model."""
+
+    text: int
+    operations: int
+    tensors: int
+    sums: int
+    weight_size: int
+    total_size: int
+    work: int
+
+
+STRICT = Limits(1 << 16, 10_000, 256, 256, MAX_TENSOR_SIZE, 1 << 31, 1 << 34)
+DIALECT = Limits(1 << 24, 1 << 20, 1 << 16, 1 << 16, 1 << 36, 1 << 38, 1 << 42)
 
 # Subscripts and exponents of numbers are matched only so that their signs are not counted.
 _OPERATION = re.compile(r"\[[^\[\]]*\]|[0-9.][eE][+-]|([-+*/^]|\w[ \t]*\()")
@@ -30,45 +45,76 @@ def enforce(amount: int, limit: int, subject: str, unit: str) -> None:
         raise LimitError(f"{subject} has {shown} {unit}; recir's limit is {limit:,}")
 
 
-def check_text(texts: list[str], tensors: int) -> None:
+def check_text(texts: list[str], tensors: int, dialect: bool) -> None:
     """The limits that bound the time to parse, judged before parsing."""
-    enforce(tensors, MAX_TENSORS, "the node", "tensors")
+    most = DIALECT if dialect else STRICT
+    enforce(tensors, most.tensors, "the node", "tensors")
     length = sum(len(text) or 1 for text in texts)
-    enforce(length, MAX_TEXT, "the node", "characters of names, declarations and bodies")
-    operations = sum(bool(found) for text in texts for found in _OPERATION.findall(text))
-    enforce(operations, MAX_OPERATIONS, "the node", "operations")
+    enforce(length, most.text, "the node", "characters of names, declarations and bodies")
+    if length > most.operations:
+        operations = sum(bool(found) for text in texts for found in _OPERATION.findall(text))
+        enforce(operations, most.operations, "the node", "operations")
+
+
+def check_subscript(subscript: ir.Subscript, where: str) -> None:
+    """Judged at each step of the arithmetic, which keeps every step cheap."""
+    reach, terms, depth = _extent(subscript)
+    if reach > MAX_COORDINATE:
+        raise LimitError(f"a subscript in {where} reaches past recir's limit of 2^60")
+    enforce(terms, MAX_SUBSCRIPT_TERMS, f"a subscript in {where}", "terms")
+    enforce(depth, MAX_DIVISION_DEPTH, f"a subscript in {where}", "divisions inside each other")
+
+
+def _extent(subscript: ir.Subscript) -> tuple[int, int, int]:
+    """A bound on the size of its values and factors, its count of terms, and its depth."""
+    reach, terms, depth = abs(subscript.offset), 0, 0
+    for atom, factor in subscript.summands:
+        terms += 1
+        if isinstance(atom, ir.Quotient | ir.Remainder):
+            inner_reach, inner_terms, inner_depth = _extent(atom.of)
+            size = inner_reach // atom.by + 1 if isinstance(atom, ir.Quotient) else atom.by
+            terms, depth = terms + inner_terms, max(depth, inner_depth + 1)
+        else:
+            size = min(atom.size, MAX_INDEX_SIZE) if isinstance(atom, ir.Index) else ir.LOOKUP_LIMIT
+        reach += abs(factor) * size
+    return reach, terms, depth
 
 
 def check_sizes(node: ir.Node) -> None:
     """The limits on memory and time. An index that nothing uses may have any size."""
-    for index in used_indices(node):
-        enforce(index.size, MAX_INDEX_SIZE, f"the index {index.name}", "values")
+    most = DIALECT if node.dialect else STRICT
+    costs = _costs(node)
+    reductions = [expr for expr in costs if isinstance(expr, ir.Reduction)]
+    for index in used_indices(node, reductions):
+        subject = "the row" if ir.HIDDEN in index.name else f"the index {index.name}"
+        enforce(index.size, MAX_INDEX_SIZE, subject, "values")
+    total = 0
     for tensor in node.tensors.values():
+        numel = tensor.numel if len(tensor.indices) <= MAX_RANK else 0
+        largest = most.weight_size if isinstance(tensor, ir.Weight) else MAX_TENSOR_SIZE
         enforce(len(tensor.indices), MAX_RANK, f"the tensor {tensor.name}", "dimensions")
-        enforce(tensor.numel, MAX_TENSOR_SIZE, f"the tensor {tensor}", "elements")
-    bodies = (assignment.body for assignment in node.assignments)
-    sums = sum(isinstance(expr, ir.Sum) for expr in ir.postorder(*bodies))
-    enforce(sums, MAX_SUMS, "the node", "different sums")
-    total = sum(tensor.numel for tensor in node.tensors.values())
-    enforce(total, MAX_TOTAL_SIZE, "the node", "elements in all its tensors")
-    enforce(sum(map(_work, node.init)), MAX_WORK, "init", "operations to do")
-    per_token = sum(map(_work, (*node.lets, *node.updates, node.readout)))
-    enforce(per_token, MAX_WORK, "the node", "operations to do per token")
+        if numel > largest:
+            enforce(numel, largest, f"the tensor {tensor}", "elements")
+        total += numel
+    enforce(len(reductions), most.sums, "the node", "different sums")
+    enforce(total, most.total_size, "the node", "elements in all its tensors")
+    work = [each.target.numel * max(1, costs[each.body]) for each in node.assignments]
+    enforce(sum(work[: len(node.init)]), most.work, "init", "operations to do")
+    enforce(sum(work[len(node.init) :]), most.work, "the node", "operations to do per token")
 
 
-def used_indices(node: ir.Node) -> list[ir.Index]:
-    """The indices that a declaration, a target or a sum names, in the node's order."""
+def used_indices(node: ir.Node, reductions: Iterable[ir.Reduction]) -> list[ir.Index]:
+    """The indices that a declaration, a target or a reduction names, in the node's order."""
     tensors = (*node.tensors.values(), *(start.target for start in node.init))
     used = {index for tensor in tensors for index in tensor.indices}
-    bodies = (assignment.body for assignment in node.assignments)
-    used.update(expr.index for expr in ir.postorder(*bodies) if isinstance(expr, ir.Sum))
+    used.update(expr.index for expr in reductions)
     return [index for index in node.indices if index in used]
 
 
-def _work(assignment: ir.Assignment) -> int:
-    """The operations of the body as written, with nothing shared or lifted out of a loop."""
-    cost: dict[ir.Expr, int] = {}
-    for expr in ir.postorder(assignment.body):
-        once = 1 + sum(cost[arg] for arg in expr.args) if expr.args else 0
-        cost[expr] = once * expr.index.size if isinstance(expr, ir.Sum) else once
-    return assignment.target.numel * max(1, cost[assignment.body])
+def _costs(node: ir.Node) -> dict[ir.Expr, int]:
+    """The operations of each expression as written, with nothing shared or lifted out of a loop."""
+    costs: dict[ir.Expr, int] = {}
+    for expr in node.expressions:
+        once = 1 + sum(map(costs.__getitem__, expr.args)) if expr.args else 0
+        costs[expr] = once * expr.index.size if isinstance(expr, ir.Reduction) else once
+    return costs

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from fractions import Fraction
+from functools import lru_cache
 
-PI_BITS = 0x40490FDB
 INFINITY_BITS = 0x7F800000
 MAX_OFFSET = 1 << 30  # out of range for every tensor, and safe in 32-bit arithmetic
 
@@ -12,11 +12,12 @@ MAX_OFFSET = 1 << 30  # out of range for every tensor, and safe in 32-bit arithm
 _KEPT_DIGITS = 120
 
 
-def clamped(digits: str) -> int:
-    """The value of a run of digits, or MAX_OFFSET if that is less."""
-    return min(int(digits.lstrip("0")[:11] or "0"), MAX_OFFSET)
+def clamped(digits: str, most: int = MAX_OFFSET) -> int:
+    """The value of a run of digits, or `most`, which is below 10^20, if that is less."""
+    return min(int(digits.lstrip("0")[:21] or "0"), most)
 
 
+@lru_cache(maxsize=256)
 def float32_bits(text: str) -> int:
     """The float32 nearest to a decimal, ties to even; INFINITY_BITS if it overflows."""
     mantissa, _, exponent = text.lower().partition("e")

@@ -5,18 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from recir import ir
-from recir.frontend.outline import IDENTIFIER, Outline, Statement
+from recir.frontend.automaton import Word
+from recir.frontend.outline import IDENTIFIER
 from recir.frontend.report import Place, Report, listed, shown
-from recir.frontend.syntax import Word
+from recir.frontend.statements import Outline, Statement
+from recir.frontend.vocabulary import EXTENDED, STRICT
 
-FUNCTIONS = {
-    **dict.fromkeys(["exp", "log", "sqrt", "tanh", "erf", "abs", "sigmoid", "relu"], 1),
-    "max": 2,
-    "min": 2,
-    "where": 3,
-}
-ROW_FUNCTIONS = ("rowsum", "rowmean", "rowmax")
-RESERVED = frozenset([*FUNCTIONS, *ROW_FUNCTIONS, "pi", "sum", "per_layer"])
 _KINDS = {
     "inputs": "an input",
     "weights": "a weight",
@@ -30,10 +24,14 @@ class Namespace:
     def __init__(self, outline: Outline, report: Report) -> None:
         self.outline = outline
         self.report = report
+        self.words = EXTENDED if outline.dialect else STRICT
+        self.reserved = self.words.reserved
+        self.indices = {name: ir.Index(name, size or 1) for name, size in outline.sizes.items()}
         self.tensors: dict[str, Statement] = {}
+        self.measured: set[str] = set()  # the indices that `size` names
         self.ambiguous: set[str] = set()  # refused under rule 31; their uses are not judged
         for name in outline.sizes:
-            if name in RESERVED:
+            if name in self.reserved:
                 report.add(31, f"{shown(name)} is a reserved name", "index")
                 self.ambiguous.add(name)
             elif not IDENTIFIER.fullmatch(name):
@@ -45,15 +43,24 @@ class Namespace:
 
     def index(self, word: Word, place: Place) -> ir.Index:
         """The declared index. After a fault, a stand-in that lets checking go on."""
-        sizes = self.outline.sizes
-        if sizes and word.text not in sizes:
-            if word.text in self.tensors:
-                text = f"{shown(word.text)} is {self.kind(word.text)}, not an index"
-            else:
-                hint = self.report.suggest(32, word.text, sizes) or f"; there are {listed(sizes)}"
-                text = f"the index {shown(word.text)} is not declared{hint}"
-            self.report.point(32, text, place, word.column)
-        return ir.Index(word.text, sizes.get(word.text) or 1)
+        if word.text in self.indices:
+            return self.indices[word.text]
+        if reason := self.why_no_index(word.text):
+            self.report.point(32, reason, place, word.column)
+        return self.bound(word.text)
+
+    def bound(self, name: str) -> ir.Index:
+        """An index in scope. If it is undeclared, that is reported once, where it is bound."""
+        return self.indices.get(name) or ir.Index(name, 1)
+
+    def why_no_index(self, name: str) -> str | None:
+        if name in self.indices or not self.outline.knows_indices:
+            return None
+        if name in self.tensors:
+            return f"{shown(name)} is {self.kind(name)}, not an index"
+        known = self.indices
+        hint = self.report.suggest(32, name, known) or f"; there are {listed(known) or 'none'}"
+        return f"the index {shown(name)} is not declared{hint}"
 
     def kind(self, name: str) -> str:
         return _KINDS[self.tensors[name].section]
@@ -67,7 +74,7 @@ class Namespace:
         source = self.tensors[name]
         if _may_read(reader, source):
             return None
-        if reader.section == "init":
+        if reader.section == "init" and not reader.owner:
             return f"init may read only weights, and {shown(name)} is {self.kind(name)}"
         if source.section == "readout":
             return f"{shown(name)} is the readout, which no body may read"
@@ -78,7 +85,7 @@ class Namespace:
     def _why_undeclared(self, name: str, reader: Statement) -> str | None:
         if name in self.outline.sizes:
             return f"{shown(name)} is an index, not a tensor"
-        if not self.outline.knows_tensors:
+        if not self.outline.knows_tensors or self.report.is_full(32):
             return None
         if local := self.by_outer_name.get(name):
             return f"{shown(name)} is a name outside the node; did you mean {shown(local)}?"
@@ -92,7 +99,7 @@ class Namespace:
 
     def _declare(self, statement: Statement, word: Word) -> None:
         name = word.text
-        if name in RESERVED:
+        if name in self.reserved:
             fault = "is a reserved name"
         elif name in self.outline.sizes:
             fault = "is already the name of an index"
@@ -106,8 +113,8 @@ class Namespace:
 
 
 def _may_read(reader: Statement, source: Statement) -> bool:
-    if reader.section == "init":
+    if reader.section == "init" and not reader.owner:
         return source.section == "weights"
-    if reader.section == source.section == "let":
-        return source.position < reader.position
-    return source.section != "readout"
+    if source.section == "update" and (not source.owner or source.owner in reader.loops):
+        return True
+    return source.section != "readout" and source.position < reader.position

@@ -44,6 +44,9 @@ class Report:
         """`suggestion`, for the first errors only: the search is slow."""
         return suggestion(word, names) if self._counts[rule] < _SUGGESTIONS_PER_RULE else ""
 
+    def is_full(self, rule: int) -> bool:
+        return self._counts[rule] >= MAX_PER_RULE
+
     def errors(self) -> list[Diagnostic]:
         """Lowest rule first, and in the order found within a rule."""
         return sorted(self._errors, key=lambda error: int(str(error.rule).rstrip("a")))

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from recir.errors import SpecError, UsageError, breach
 from recir.frontend.checker import open_outline
 from recir.frontend.limits import MAX_RANK, enforce
-from recir.frontend.outline import Outline
 from recir.frontend.products import Conflict, Equation, System
 from recir.frontend.report import listed, shown
 from recir.frontend.source import is_integer
+from recir.frontend.statements import Outline
 
 _MAX_GROUPINGS = 64
 _Reading = list[Equation]  # one way to match a shape with a declaration
@@ -141,7 +141,7 @@ def _weight_readings(fact: _Fact) -> list[_Reading]:
 def _facts(outline: Outline, shapes: Mapping[str, Any]) -> Iterator[_Fact]:
     statements = [*outline.section("weights"), *outline.section("inputs")]
     outer_names = {statement.outer_name for statement in statements}
-    for statement in statements:
+    for statement in (each for each in statements if each.indices):
         assert statement.name and statement.indices
         local, is_input = statement.name.text, statement.section == "inputs"
         indices = tuple(word.text for word in statement.indices)

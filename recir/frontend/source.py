@@ -13,7 +13,7 @@ import numpy as np
 
 from recir.errors import LimitError, SpecError, UsageError, breach
 from recir.frontend.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
-from recir.frontend.report import excerpt, shown
+from recir.frontend.report import excerpt, listed, shown, suggestion
 
 # Python refuses to read or print an integer of thousands of digits, and none is of use here.
 _INTEGER_DIGITS = 100
@@ -30,7 +30,7 @@ def read_json(source: Any) -> Any:
         raise UsageError(f"expected a dict, JSON text or a path, not {type(source).__name__}")
     path = os.fsdecode(source)
     try:
-        with open(path, "rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             content = file.read(MAX_JSON_BYTES + 1)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
@@ -85,12 +85,42 @@ def plain_copy(root: Any) -> Any:
     return copy(root)
 
 
+def fill_sizes(raw: Any, sizes: Mapping[str, int] | None) -> Any:
+    """A copy of the node with `sizes` in place of its open indices' `null`."""
+    node = plain_copy(raw)
+    if sizes is None:
+        return node
+    if not isinstance(sizes, Mapping):
+        raise UsageError(f"sizes must map index names to sizes; got {type(sizes).__name__}")
+    if not isinstance(node, dict) or not isinstance(node.get("index"), dict):
+        return node  # rule 31 will say so
+    declared = without_prose(node["index"])
+    for name, size in plain_copy(sizes).items():
+        if name not in declared:
+            hint = suggestion(name, declared) or f"; it has {listed(declared)}"
+            raise UsageError(f"sizes: the node has no index {shown(name)}{hint}")
+        if not is_size(size):
+            raise UsageError(f"sizes: {name} must be a positive integer, not {shown(size)}")
+        if declared[name] is None:
+            node["index"][name] = size
+        elif declared[name] != size:
+            raise UsageError(
+                f"sizes: the node fixes {name} at {shown(declared[name])}, so it cannot be {size}; "
+                "only an index whose size is null can be filled, as literals may depend on it"
+            )
+    return node
+
+
 def without_prose(members: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in members.items() if not key.startswith("_")}
 
 
 def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_size(value: Any) -> bool:
+    return is_integer(value) and value > 0
 
 
 def _is_text(source: str) -> bool:

@@ -5,22 +5,28 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from recir import ir
 from recir.errors import Diagnostic, caution
 from recir.frontend.limits import used_indices
-from recir.frontend.report import MAX_PER_RULE, Place, counted, excerpt, shown
-from recir.reference import tabulate
+from recir.frontend.overruns import ReadChecker, Slip
+from recir.frontend.report import MAX_PER_RULE, Place, excerpt, shown
+from recir.frontend.scans import written_name
 
 QUIET_KEY = "_quiet"
-_GUARD_BUDGET = 1 << 24  # values computed, for one node, to see what its conditions select
-
-# The `where` conditions around an expression that depend on indices alone, and the side it is on.
-_Guards = tuple[tuple[ir.Expr, bool], ...]
+# `^` takes a logarithm and an exponential in float64, whatever its exponent but 2.
+_CHEAPER_POWERS = {
+    0.5: "sqrt(x)",
+    -0.5: "1 / sqrt(x)",
+    1.5: "x * sqrt(x)",
+    0.25: "sqrt(sqrt(x))",
+    3.0: "x * x * x",
+    4.0: "(x * x) ^ 2",
+    -1.0: "1 / x",
+    -2.0: "1 / (x * x)",
+}
 
 
 class _Finding(NamedTuple):
@@ -32,16 +38,16 @@ class _Finding(NamedTuple):
 
 
 def node_warnings(
-    node: ir.Node, raw: Mapping[str, Any], columns: Mapping[str, Mapping[ir.Expr, int]]
+    node: ir.Node,
+    raw: Mapping[str, Any],
+    columns: Mapping[str, Mapping[ir.Expr, int]],
+    measured: Set[str],
 ) -> list[Diagnostic]:
-    """`columns` gives, for each body by its `where`, the column of each expression."""
-    reads = _ReadChecker(node)
-    in_bodies = (
-        _Finding(names, text, each.where, Place(each.where, each.text), columns[each.where][expr])
-        for each in node.assignments
-        for expr, names, text in itertools.chain(reads.slips(each.body), _idle_sums(each.body))
-    )
-    return _spoken(itertools.chain(in_bodies, _unused_names(node)), raw)
+    """`columns` gives, for each body by its `where`, the column of each expression.
+
+    `measured` are the indices that `size` names.
+    """
+    return _spoken(itertools.chain(_in_bodies(node, columns), _unused_names(node, measured)), raw)
 
 
 def stored_shape_warnings(
@@ -66,7 +72,8 @@ def _spoken(findings: Iterator[_Finding], raw: Mapping[str, Any]) -> list[Diagno
     quiet = raw.get(QUIET_KEY)
     if quiet is True:
         return []
-    silenced = quiet if isinstance(quiet, list | tuple) else [quiet]
+    listed = quiet if isinstance(quiet, list | tuple) else [quiet]
+    silenced = {name for name in listed if isinstance(name, str)}
     spoken = (found for found in findings if not any(name in silenced for name in found.names))
     return [
         caution(
@@ -87,104 +94,78 @@ def _is_regrouping(stored: Sequence[int], declared: Sequence[int]) -> bool:
     return all(left * right >= 0 for left, right in itertools.pairwise(sides))
 
 
-def _unused_names(node: ir.Node) -> Iterator[_Finding]:
-    used = set(used_indices(node))
+def _in_bodies(node: ir.Node, columns: Mapping[str, Mapping[ir.Expr, int]]) -> Iterator[_Finding]:
+    reads = ReadChecker(node)
+    constant = {weight.name for weight in node.weights}
+    for let in node.lets:
+        if all(read.tensor in constant for read in ir.reads_of(let.body)):
+            constant.add(let.target.name)
+    for position, each in enumerate(node.assignments):
+        slips = [*reads.slips(each.body), *_idle_reductions(each.body)]
+        if position >= len(node.init):
+            slips += _costly_powers(each, constant)
+        for expr, names, text in slips:
+            place = Place(each.where, each.text)
+            yield _Finding(names, text, each.where, place, columns[each.where].get(expr))
+
+
+def _unused_names(node: ir.Node, measured: Set[str]) -> Iterator[_Finding]:
+    used = set(used_indices(node, (e for e in node.expressions if isinstance(e, ir.Reduction))))
     for index in node.indices:
-        if index not in used:
+        if index not in used and index.name not in measured:
             yield _Finding((index.name,), f'the index "{index.name}" is never used', "index")
     read = {
-        each.tensor
+        written_name(each.tensor)
         for assignment in node.assignments
         for each in ir.reads_of(assignment.body)
-        if each.tensor != assignment.target.name
+        if written_name(each.tensor) != written_name(assignment.target.name)
     }
-    for section, tensors, text in (
-        ("inputs", node.inputs, 'the input "{}" is never read'),
-        ("weights", node.weights, 'the weight "{}" is never read'),
-        ("let", [let.target for let in node.lets], 'the let "{}" is never read'),
-        ("update", node.states, 'the state "{}" is read by no other body'),
-    ):
-        for position, tensor in enumerate(tensors):
-            if tensor.name not in read:
-                yield _Finding((tensor.name,), text.format(tensor.name), f"{section}[{position}]")
-
-
-def _idle_sums(body: ir.Expr) -> Iterator[tuple[ir.Expr, tuple[str, ...], str]]:
-    for expr in ir.postorder(body):
-        if isinstance(expr, ir.Sum) and expr.index not in expr.body.free:
-            name = expr.index.name
-            yield expr, (name,), f'the terms of this sum do not depend on its index "{name}"'
-
-
-class _ReadChecker:
-    def __init__(self, node: ir.Node) -> None:
-        self.tensors = node.tensors
-        self.budget = _GUARD_BUDGET
-
-    def slips(self, body: ir.Expr) -> Iterator[tuple[ir.Expr, tuple[str, ...], str]]:
-        """The first doubtful subscript of each distinct read."""
-        shifted = {
-            (read.tensor, axis, subscript.along)
-            for read in ir.reads_of(body)
-            for axis, subscript in enumerate(read.subscripts)
-            if subscript.offset
-        }
-        reported = set()
-        for read, guards in _guarded_reads(body):
-            for axis, subscript in enumerate(read.subscripts):
-                in_stencil = (read.tensor, axis, subscript.along) in shifted
-                if read not in reported and (text := self._doubt(read, axis, guards, in_stencil)):
-                    reported.add(read)
-                    along = (subscript.along.name,) if subscript.along else ()
-                    yield read, (read.tensor, *along), text
-
-    def _doubt(self, read: ir.Read, axis: int, guards: _Guards, in_stencil: bool) -> str | None:
-        subscript, tensor = read.subscripts[axis], self.tensors[read.tensor]
-        along, dimension = subscript.along, tensor.indices[axis]
-        overruns = subscript.offset < 0 or subscript.last >= dimension.size
-        if overruns and along and self._deselected(along, subscript.offset, dimension.size, guards):
-            return None
-        extent = f"dimension {dimension.name} of {tensor} has {counted(dimension.size, 'element')}"
-        if subscript.last < 0 or subscript.offset >= dimension.size:
-            return f"this read is always out of range, and so 0: {extent}"
-        if along is None or along.size == dimension.size or (in_stencil and not overruns):
-            return None
-        effect = "the excess reads as 0" if overruns else "only a part is read"
-        return f'the index "{along.name}" has size {along.size}, but {extent}; {effect}'
-
-    def _deselected(self, along: ir.Index, offset: int, size: int, guards: _Guards) -> bool:
-        """Whether the conditions drop every overrun. When that is too costly to see, they may."""
-        relevant = [(condition, side) for condition, side in guards if along in condition.free]
-        if not relevant:
-            return False
-        others = {index for condition, _ in relevant for index in condition.free} - {along}
-        indices = (along, *others)
-        points = math.prod(index.size for index in indices)
-        # However few its points, an operation costs the interpreter as much as a thousand.
-        cost = max(points, 1000) * sum(1 for _ in ir.postorder(*dict(relevant)))
-        if cost > self.budget or len(indices) > 8:
-            return True
-        self.budget -= cost
-        selected = np.logical_and.reduce(
-            [(tabulate(indices, condition) > 0) == side for condition, side in relevant]
+    declared = [
+        *(
+            (each, f"inputs[{k}]", 'the input "{}" is never read')
+            for k, each in enumerate(node.inputs)
+        ),
+        *(
+            (each, f"weights[{k}]", 'the weight "{}" is never read')
+            for k, each in enumerate(node.weights)
+        ),
+    ]
+    for each in (*node.lets, *node.updates):
+        is_state = each.where.rpartition(".")[2].startswith("update")
+        text = (
+            'the state "{}" is read by no other body' if is_state else 'the let "{}" is never read'
         )
-        taken = np.flatnonzero(selected.reshape(along.size, -1).any(axis=1)) + offset
-        return bool(np.all((taken >= 0) & (taken < size)))
+        declared.append((each.target, each.where, text))
+    for tensor, where, text in declared:
+        if tensor.name not in read and ir.HIDDEN not in tensor.name:
+            yield _Finding((tensor.name,), text.format(tensor.name), where)
 
 
-def _guarded_reads(body: ir.Expr) -> Iterator[tuple[ir.Read, _Guards]]:
-    index_only: set[ir.Expr] = set()
+def _idle_reductions(body: ir.Expr) -> Iterator[Slip]:
     for expr in ir.postorder(body):
-        if not isinstance(expr, ir.Read | ir.Sum) and index_only.issuperset(expr.args):
-            index_only.add(expr)
-    pending: list[tuple[ir.Expr, _Guards]] = [(body, ())]
-    while pending:
-        expr, guards = pending.pop()
-        if isinstance(expr, ir.Read):
-            yield expr, guards
-        elif isinstance(expr, ir.Op) and expr.name == "where" and expr.args[0] in index_only:
-            condition, chosen, other = expr.args
-            pending.append((other, (*guards, (condition, False))))
-            pending.append((chosen, (*guards, (condition, True))))
-        else:
-            pending.extend((arg, guards) for arg in reversed(expr.args))
+        if isinstance(expr, ir.Reduction) and expr.index not in expr.body.free:
+            name = expr.index.name
+            text = f'the terms of this {expr.name} do not depend on its index "{name}"'
+            yield expr, (name,), text
+
+
+def _costly_powers(assignment: ir.Assignment, constant: Set[str]) -> Iterator[Slip]:
+    """Not those of `constant` tensors, which are worked out once."""
+    varying: set[ir.Expr] = set()
+    for expr in ir.postorder(assignment.body):
+        is_source = isinstance(expr, ir.Read) and expr.tensor not in constant
+        if is_source or not varying.isdisjoint(expr.args):
+            varying.add(expr)
+        if isinstance(expr, ir.Op) and expr.name == "pow" and expr in varying:
+            exponent = _literal(expr.args[1])
+            if exponent in _CHEAPER_POWERS:
+                cheaper = f"{_CHEAPER_POWERS[exponent]}, which may round differently"
+                text = f"x ^ {exponent:g} takes about ten times as long as {cheaper}"
+                yield expr, (written_name(assignment.target.name),), text
+
+
+def _literal(expr: ir.Expr) -> float:
+    """The value of a number, which may be negated; NaN for anything else."""
+    if isinstance(expr, ir.Op) and expr.name == "neg":
+        return -_literal(expr.args[0])
+    return expr.value if isinstance(expr, ir.Const) else math.nan

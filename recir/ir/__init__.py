@@ -16,12 +16,13 @@ from recir.ir.expr import (
     reads_of,
     rewrite,
 )
-from recir.ir.node import Assignment, Input, Node, Output, Scan, Tensor, Weight
+from recir.ir.node import HIDDEN, Assignment, Input, Node, Output, Scan, Tensor, Weight
 from recir.ir.subscript import LOOKUP_LIMIT, Index, Lookup, Quotient, Remainder, Subscript
 
 __all__ = [
     "ARITY",
     "EXTREMES",
+    "HIDDEN",
     "LOOKUP_LIMIT",
     "ROUNDING_OPS",
     "Assignment",

@@ -9,6 +9,8 @@ from recir.ir.expr import ROUNDING_OPS, Expr, Op, postorder
 from recir.ir.subscript import Index
 from recir.lazy import lazy
 
+HIDDEN = "'"  # in the name of each tensor and index that the front end adds
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -92,7 +94,7 @@ class Node:
     out: str | None = None
     by_application: bool = False  # "tensor_index": "application"
     parts: tuple[Assignment, ...] = ()
-    outputs: tuple[Output, ...] = ()  # the names of the row's parts, if they are not the targets'
+    outputs: tuple[Output, ...] = ()  # the row's parts by their outside names; () in a strict node
     dialect: str | None = None
 
     @property
@@ -105,9 +107,14 @@ class Node:
 
     @lazy
     def tensors(self) -> dict[str, Tensor]:
-        """Every input, weight, let and state, and the readout, by local name."""
-        computed = (*(let.target for let in self.lets), *self.states, self.readout.target)
+        """Every input, weight, let, state and part, and the readout, by local name."""
+        computed = (a.target for a in (*self.lets, *self.updates, *self.parts, self.readout))
         return {tensor.name: tensor for tensor in (*self.inputs, *self.weights, *computed)}
+
+    @lazy
+    def expressions(self) -> tuple[Expr, ...]:
+        """Each distinct expression of the bodies, operands first."""
+        return tuple(postorder(*(assignment.body for assignment in self.assignments)))
 
     @lazy
     def rounding_cause(self) -> tuple[str, str] | None:

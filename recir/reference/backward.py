@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from recir import ir
-from recir.reference.blocks import Block, cover
+from recir.reference.blocks import Block, cover, in_order, is_computed
 from recir.reference.forward import Scope, Tensors, init, quiet_ieee, shaped, step, token_scope
 from recir.reference.primitives import SLOPES, Array
 
@@ -54,21 +54,32 @@ def vjp(
 
 def _pull_token(node: ir.Node, before: Scope, dy: np.ndarray, grads: Tensors) -> Tensors:
     """Adds to `grads`, which has the new state's gradients, and returns the old state's."""
-    for let in node.lets:
-        before.assign_all([let])
+    before.assign_lets(node.lets)
     after = Scope(dict(before.tensors), before.dtype)
     after.assign_all(node.updates)
 
     grads = grads | _zeros([let.target for let in node.lets], before.dtype)
-    _pull(node.readout, after, dy.reshape(node.readout.target.shape), grads)
+    readouts = node.parts or (node.readout,)
+    ends = np.cumsum([each.target.numel for each in readouts])
+    for readout, share in zip(readouts, np.split(dy.ravel(), ends[:-1]), strict=True):
+        _pull(readout, after, share.reshape(readout.target.shape), grads)
     old = _zeros(node.states, before.dtype)
-    for assignment in (*node.updates, *reversed(node.lets)):
-        _pull(assignment, before, grads[assignment.target.name], grads | old)
+    earlier = grads | old
+    for update in node.updates:
+        _pull(update, before, grads[update.target.name], earlier)
+    for let, at in reversed(list(in_order(node.lets))):
+        _pull(let, before, grads[let.target.name], earlier, at)
     return old
 
 
-def _pull(assignment: ir.Assignment, scope: Scope, grad: np.ndarray, grads: Tensors) -> None:
-    for block in cover(assignment.target.indices, assignment.body):
+def _pull(
+    assignment: ir.Assignment,
+    scope: Scope,
+    grad: np.ndarray,
+    grads: Tensors,
+    at: tuple[int, ...] = (),
+) -> None:
+    for block in cover(assignment.target.indices, assignment.body, at):
         _pull_body(assignment.body, block, scope, block.part_of(grad), grads)
 
 
@@ -76,7 +87,9 @@ def _pull_body(body: ir.Expr, block: Block, scope: Scope, grad: Array, grads: Te
     values = scope.evaluate(body, block)
     adjoints = {body: _summed_to(grad, block.shape_of(body.free))}
     for expr in reversed(values):
-        adjoint = adjoints.pop(expr)
+        adjoint = adjoints.pop(expr, None)
+        if adjoint is None:  # it is only looked up
+            continue
         if isinstance(expr, ir.Op):
             slopes = SLOPES[expr.name](values[expr], *(values[arg] for arg in expr.args))
             for arg, slope in zip(expr.args, slopes, strict=True):
@@ -84,6 +97,9 @@ def _pull_body(body: ir.Expr, block: Block, scope: Scope, grad: Array, grads: Te
                 blocked = (adjoint == 0) | (slope == 0)
                 share = _summed_to(np.where(blocked, 0, adjoint * slope), block.shape_of(arg.free))
                 adjoints[arg] = adjoints.get(arg, 0) + share
+        elif isinstance(expr, ir.Read) and is_computed(expr):
+            positions, inside = block.picks(expr, grads[expr.tensor].shape, values)
+            np.add.at(grads[expr.tensor].reshape(-1), positions, np.where(inside, adjoint, 0))
         elif isinstance(expr, ir.Read):
             if window := block.window(expr, grads[expr.tensor]):
                 points, elements = window
@@ -92,6 +108,11 @@ def _pull_body(body: ir.Expr, block: Block, scope: Scope, grad: Array, grads: Te
             for inner in block.terms_of(expr):
                 spread = np.broadcast_to(adjoint, inner.shape_of(expr.free | {expr.index}))
                 _pull_body(expr.body, inner, scope, spread, grads)
+        elif isinstance(expr, ir.Extreme) and expr.name != "argmax":
+            _, winner = scope.extreme(expr, block)
+            for inner in block.terms_of(expr):
+                won = np.where(inner.values_of(expr.index) == winner, adjoint, 0)
+                _pull_body(expr.body, inner, scope, won, grads)
 
 
 def _summed_to(grad: Array, shape: tuple[int, ...]) -> np.ndarray:

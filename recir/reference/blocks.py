@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from recir import ir
+from recir.reference.primitives import Array
 
 _MAX_POINTS = 1 << 16
 _MAX_VALUES = 1 << 23
@@ -19,7 +20,7 @@ _MAX_VALUES = 1 << 23
 class Block(NamedTuple):
     """A range for each live index. One longer than 1 is an array axis, in the order of `spans`.
 
-    A sum puts its index first, so values from outside it broadcast as they are. `room` is the
+    A reduction puts its index first, so values from outside it broadcast as they are. `room` is the
     number of points that a value may have.
     """
 
@@ -40,20 +41,59 @@ class Block(NamedTuple):
 
     def part_of(self, tensor: np.ndarray) -> np.ndarray:
         """A view of the target's elements in this block, with the block's axes."""
-        return tensor[self.slices].squeeze()
+        return tensor[(*self.slices, ...)].squeeze()
 
-    def terms_of(self, total: ir.Sum) -> Iterator[Block]:
-        """This block extended by the summed index, a run of ascending values at a time."""
+    def terms_of(self, total: ir.Reduction) -> Iterator[Block]:
+        """This block extended by the reduced index, a run of ascending values at a time."""
         length = max(1, self.room // math.prod(self.shape_of(total.free)))
         for span in _runs(total.index.size, length):
             yield Block({total.index: span, **self.spans}, self.room)
+
+    def values_of(self, index: ir.Index) -> np.ndarray:
+        span = self.spans[index]
+        counted = np.arange(span.start, span.stop, dtype=np.int64)
+        return counted.reshape(self.shape_of(frozenset([index])))
+
+    def picks(
+        self, read: ir.Read, shape: tuple[int, ...], values: Mapping[ir.Expr, Array]
+    ) -> tuple[Array, Array]:
+        """The row-major position that a read takes at each point, and whether it is in range.
+
+        `values` has those of its lookups. A position that is out of range is given as 0.
+        """
+        inside = np.ones(self.shape_of(read.free), bool)
+        looked_up = {}
+        for arg in read.args:
+            usable = np.abs(values[arg]) < ir.LOOKUP_LIMIT
+            looked_up[arg] = np.floor(np.where(usable, values[arg], 0)).astype(np.int64)
+            inside &= usable
+        position: Array = 0
+        for subscript, size in zip(read.subscripts, shape, strict=True):
+            coordinate = self._coordinates(subscript, looked_up)
+            inside &= (coordinate >= 0) & (coordinate < size)
+            position = position * size + coordinate
+        return np.where(inside, position, 0), inside
+
+    def _coordinates(self, subscript: ir.Subscript, looked_up: Mapping[ir.Expr, Array]) -> Array:
+        total: Array = np.int64(subscript.offset)
+        for atom, factor in subscript.summands:
+            if isinstance(atom, ir.Quotient):
+                found = self._coordinates(atom.of, looked_up) // atom.by
+            elif isinstance(atom, ir.Remainder):
+                found = self._coordinates(atom.of, looked_up) % atom.by
+            elif isinstance(atom, ir.Lookup):
+                found = looked_up[atom.value]
+            else:
+                found = self.values_of(atom)
+            total = total + factor * found
+        return total
 
     def window(
         self, read: ir.Read, tensor: np.ndarray
     ) -> tuple[tuple[slice, ...], np.ndarray] | None:
         """The points at which a read is in range, and a view of the elements that it takes there.
 
-        None if there is no such point. `tensor` is C-contiguous.
+        None if there is no such point. `tensor` is C-contiguous, and no subscript is computed.
         """
         spans = {index: self.spans[index] for index in read.free}
         for (along, offset, _), size in zip(read.subscripts, tensor.shape, strict=True):
@@ -78,22 +118,43 @@ class Block(NamedTuple):
         return tuple(points), view
 
 
-def cover(indices: tuple[ir.Index, ...], body: ir.Expr) -> Iterator[Block]:
-    """Blocks that hold each element of a target once."""
+def is_computed(read: ir.Read) -> bool:
+    return any(subscript.terms for subscript in read.subscripts)
+
+
+def cover(
+    indices: tuple[ir.Index, ...], body: ir.Expr, at: tuple[int, ...] = ()
+) -> Iterator[Block]:
+    """Blocks that hold once each element of a target whose first coordinates are `at`."""
     room = left = _room(body)
-    runs = []
-    for index in reversed(indices):
+    runs: list[Iterable[range]] = []
+    for index in reversed(indices[len(at) :]):
         length = min(index.size, left)
         left //= length
         runs.append(_runs(index.size, length))
+    runs += ([range(value, value + 1)] for value in reversed(at))
     for spans in itertools.product(*reversed(runs)):
         yield Block(dict(zip(indices, spans, strict=True)), room)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def _room(body: ir.Expr) -> int:
     return max(1, min(_MAX_POINTS, _MAX_VALUES // sum(1 for _ in ir.postorder(body))))
 
 
 def _runs(size: int, length: int) -> Iterator[range]:
     return (range(start, min(start + length, size)) for start in range(0, size, length))
+
+
+def in_order(
+    lets: Iterable[ir.Assignment], at: tuple[int, ...] = ()
+) -> Iterator[tuple[ir.Assignment, tuple[int, ...]]]:
+    """The lets as they are computed, each with the steps of the inner recurrences around it."""
+    depth = len(at)
+    for scans, group in itertools.groupby(lets, lambda let: let.scans[depth : depth + 1]):
+        if not scans:
+            yield from ((let, at) for let in group)
+            continue
+        inside, steps = list(group), range(scans[0].over.size)
+        for step in reversed(steps) if scans[0].reverse else steps:
+            yield from in_order(inside, (*at, step))

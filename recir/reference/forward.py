@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from recir import ir
 from recir.fpmode import ieee_mode
-from recir.reference.blocks import Block, cover
+from recir.reference.blocks import Block, cover, in_order, is_computed
 from recir.reference.primitives import VALUES, Array
 
 Tensors = dict[str, np.ndarray]
@@ -34,13 +34,15 @@ def step(
     inputs: Sequence[Any],
     dtype: DTypeLike = np.float32,
 ) -> Tensors:
-    """Every let, new state tensor and the readout of one token, by local name."""
+    """Every let, new state tensor and part of one token, and its readout, by local name."""
     with quiet_ieee():
         scope = token_scope(node, weights, state, inputs, dtype)
-        computed: Tensors = {}
-        for let in node.lets:
-            computed |= scope.assign_all([let])
-        return computed | scope.assign_all(node.updates) | scope.assign_all([node.readout])
+        computed = scope.assign_lets(node.lets) | scope.assign_all(node.updates)
+        outputs = scope.assign_all(node.parts or [node.readout])
+        if node.parts:
+            row = np.concatenate([part.ravel() for part in outputs.values()])
+            outputs[node.readout.target.name] = row
+        return computed | outputs
 
 
 def run(
@@ -103,6 +105,14 @@ class Scope:
         self.tensors |= new
         return new
 
+    def assign_lets(self, lets: Sequence[ir.Assignment]) -> Tensors:
+        new = {let.target.name: np.zeros(let.target.shape, self.dtype) for let in lets}
+        self.tensors |= new
+        for let, at in in_order(lets):
+            for block in cover(let.target.indices, let.body, at):
+                block.part_of(new[let.target.name])[...] = self.evaluate(let.body, block)[let.body]
+        return new
+
     def compute(self, indices: tuple[ir.Index, ...], body: ir.Expr) -> np.ndarray:
         result = np.empty([index.size for index in indices], self.dtype)
         for block in cover(indices, body):
@@ -110,25 +120,52 @@ class Scope:
         return result
 
     def evaluate(self, body: ir.Expr, block: Block) -> dict[ir.Expr, Array]:
-        """The value of each expression in `body`, operands first, but not of those inside sums."""
+        """The value of each expression in `body`, operands first, but of none in a reduction."""
         values: dict[ir.Expr, Array] = {}
-        for expr in _outside_sums(body):
+        for expr in _outside_reductions(body):
             if isinstance(expr, ir.Op):
                 values[expr] = VALUES[expr.name](*(values[arg] for arg in expr.args))
             elif isinstance(expr, ir.Read):
-                values[expr] = self._read(expr, block)
+                values[expr] = self._read(expr, block, values)
             elif isinstance(expr, ir.Const):
                 values[expr] = self.dtype.type(expr.value)
             elif isinstance(expr, ir.Sum):
                 values[expr] = self._sum(expr, block)
+            elif isinstance(expr, ir.Extreme):
+                best, winner = self.extreme(expr, block)
+                values[expr] = winner.astype(self.dtype) if expr.name == "argmax" else best
             elif isinstance(expr, ir.IndexValue):
-                span = block.spans[expr.index]
-                counted = np.arange(span.start, span.stop).astype(self.dtype)
-                values[expr] = counted.reshape(block.shape_of(expr.free))
+                values[expr] = block.values_of(expr.index).astype(self.dtype)
         return values
 
-    def _read(self, read: ir.Read, block: Block) -> Array:
-        window = block.window(read, self.tensors[read.tensor])
+    def extreme(self, expr: ir.Extreme, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        """The winning term, and the value of the index there."""
+        shape = block.shape_of(expr.free)
+        best, winner = None, np.zeros(shape, np.int64)
+        for span, terms in self._terms(expr, block):
+            field = np.concatenate([terms[:1] if best is None else best[None], terms])
+            scores = -field if expr.name == "minof" else field.copy()
+            # np.argmax takes the first of equals, and the first NaN: only a leading one may win.
+            scores[1:][np.isnan(terms)] = -np.inf
+            place = np.argmax(scores, axis=0, keepdims=True)
+            best = np.take_along_axis(field, place, 0)[0, ...]
+            winner = np.where(place[0] > 0, span.start + place[0] - 1, winner)
+        assert best is not None
+        return best, winner
+
+    def _terms(self, expr: ir.Reduction, block: Block) -> Iterator[tuple[range, np.ndarray]]:
+        """Runs of the index, each with its terms along a first axis."""
+        shape = block.shape_of(expr.free)
+        for inner in block.terms_of(expr):
+            span, values = inner.spans[expr.index], self.evaluate(expr.body, inner)[expr.body]
+            yield span, np.broadcast_to(values, (len(span), *shape))
+
+    def _read(self, read: ir.Read, block: Block, values: Mapping[ir.Expr, Array]) -> Array:
+        tensor = self.tensors[read.tensor]
+        if is_computed(read):
+            positions, inside = block.picks(read, tensor.shape, values)
+            return np.where(inside, tensor.take(positions), self.dtype.type(0))
+        window = block.window(read, tensor)
         shape = block.shape_of(read.free)
         if window and window[1].shape == shape:
             return window[1]
@@ -139,9 +176,7 @@ class Scope:
 
     def _sum(self, expr: ir.Sum, block: Block) -> Array:
         total = np.zeros(block.shape_of(expr.free), self.dtype)
-        for inner in block.terms_of(expr):
-            values = self.evaluate(expr.body, inner)[expr.body]
-            terms = np.broadcast_to(values, (len(inner.spans[expr.index]), *total.shape))
+        for _, terms in self._terms(expr, block):
             if total.size >= _WIDE_TERM:
                 for term in terms:
                     total += term
@@ -151,6 +186,6 @@ class Scope:
         return total
 
 
-@lru_cache(maxsize=1024)
-def _outside_sums(body: ir.Expr) -> tuple[ir.Expr, ...]:
-    return tuple(ir.postorder(body, stop=lambda expr: isinstance(expr, ir.Sum)))
+@lru_cache(maxsize=4096)
+def _outside_reductions(body: ir.Expr) -> tuple[ir.Expr, ...]:
+    return tuple(ir.postorder(body, stop=lambda expr: isinstance(expr, ir.Reduction)))

@@ -23,6 +23,8 @@ def _rounded_once(function: Callable[..., Array]) -> Callable[..., Array]:
 
 _exp = _rounded_once(np.exp)
 _log = _rounded_once(np.log)
+_sin = _rounded_once(np.sin)
+_cos = _rounded_once(np.cos)
 # np.power turns `x ^ 0.5` into a square root, which differs from C at -0 and -inf.
 _pow = _rounded_once(np.float_power)
 
@@ -44,6 +46,12 @@ VALUES: dict[str, Callable[..., Array]] = {
     "max": lambda a, b: np.where(a >= b, a, b),
     "min": lambda a, b: np.where(a <= b, a, b),
     "where": lambda c, a, b: np.where(c > 0, a, b),
+    "sin": _sin,
+    "cos": _cos,
+    "floor": np.floor,
+    "log1p": _rounded_once(np.log1p),
+    "detach": lambda x: x,
+    "atleast": lambda a, b: (a >= b).astype(a.dtype),
 }
 
 # From the result and the operands, the slope along each operand.
@@ -68,4 +76,10 @@ SLOPES: dict[str, Callable[..., tuple[Array, ...]]] = {
     "max": lambda y, a, b: (a >= b, ~(a >= b)),
     "min": lambda y, a, b: (a <= b, ~(a <= b)),
     "where": lambda y, c, a, b: (0, c > 0, ~(c > 0)),
+    "sin": lambda y, x: (_cos(x),),
+    "cos": lambda y, x: (-_sin(x),),
+    "floor": lambda y, x: (0,),
+    "log1p": lambda y, x: (1 / (1 + x),),
+    "detach": lambda y, x: (0,),
+    "atleast": lambda y, a, b: (0, 0),
 }
