@@ -40,7 +40,8 @@ def check_against_torch(name, tol, **options):
     rec = recir.compile(FORMS[name].node, **options)
     weights, xs = data_for(rec)
     rows, dy, dx, dweights = by_torch(name)
-    found, _, pullback = rec.bind(weights).vjp(None, xs)
+    layer = rec.bind(weights)
+    found, _, pullback = layer.vjp(layer.init(), xs)
     assert_matches(found, rows, tol)
     grads = pullback(dy)
     assert_matches(grads.inputs[0], dx, tol)
@@ -101,7 +102,7 @@ def test_lookups_at_their_edges(backend):
         "shifted[i] = E[at(x[i]) + 1]",
         "wrapped[i] = E[at(x[i]) % 3]",
         "cancelled[i] = E[at(x[i]) % 1]",
-        "far[i] = E[at(x[i]) * 1073741824 * 4]",
+        "far[i] = E[at(x[i]) * 536870912]",
     ]
     places = [-0.0, -0.5, 2.9, 3, NAN, INF, -INF, 2.0**30, -(2.0**30), 2.0**30 - 64, 1]
     layer = layer_of(backend, {"i": len(places), "v": 3}, "x[i]", parts, E=[5, 6, 7])

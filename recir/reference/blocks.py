@@ -41,7 +41,7 @@ class Block(NamedTuple):
 
     def part_of(self, tensor: np.ndarray) -> np.ndarray:
         """A view of the target's elements in this block, with the block's axes."""
-        return tensor[(*self.slices, ...)].squeeze()
+        return tensor[self.slices].squeeze() if self.spans else tensor
 
     def terms_of(self, total: ir.Reduction) -> Iterator[Block]:
         """This block extended by the reduced index, a run of ascending values at a time."""
