@@ -5,14 +5,14 @@ from __future__ import annotations
 import difflib
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from recir.engine.base import Arrays, Tokens
 from recir.errors import LimitError, SpecError, UsageError, breach
-from recir.formats.arrays import as_floats, writable_view
+from recir.formats.arrays import as_floats, as_whole, writable_view
 from recir.ir import Node, Tensor
 
 MAX_THREADS = 256
@@ -22,6 +22,12 @@ def whole_number(value: Any, what: str, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise UsageError(f"{what} must be an integer of at least {least}, not {value!r}")
     return int(value)
+
+
+def flag(value: Any, what: str) -> bool:
+    if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
+        raise UsageError(f"{what} must be True or False, not {value!r:.60}")
+    return bool(value)
 
 
 def thread_count(value: Any) -> int:
@@ -48,12 +54,11 @@ def names_among(given: Any, argument: str, known: Collection[str], what: str) ->
 
 
 def whole_numbers(values: Any, what: str) -> np.ndarray:
-    try:
-        array = np.asarray(list(values) if isinstance(values, range) else values)
-    except (TypeError, ValueError, RuntimeError):
-        array = np.asarray(None)
+    array = as_whole(list(values) if isinstance(values, range) else values, what)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise UsageError(f"{what} must be a flat list of integers")
+    if array.size and array.max() > np.iinfo(np.int64).max:
+        raise UsageError(f"{what} has {array.max()}, which is too large")
     return array.astype(np.int64)
 
 
@@ -65,7 +70,12 @@ def unknown_name(name: Any, what: str, known: Iterable[str]) -> UsageError:
 
 
 def input_rows(
-    node: Node, inputs: Sequence[Any], dtype: np.dtype, streams: int | None, timed: bool
+    node: Node,
+    inputs: Sequence[Any],
+    dtype: np.dtype,
+    streams: int | None,
+    timed: bool,
+    packed: bool = False,
 ) -> list[np.ndarray]:
     """Each input as `[streams, tokens, width]`, from arrays with the leading axes of the call."""
     if len(inputs) != len(node.inputs):
@@ -74,7 +84,9 @@ def input_rows(
             f"the node takes {len(node.inputs)} inputs ({declared}), not {len(inputs)}"
         )
     rows = [
-        token_rows(as_floats(value, f"input {tensor}", dtype), tensor, streams, timed, position)
+        token_rows(
+            as_floats(value, f"input {tensor}", dtype), tensor, streams, timed, position, packed
+        )
         for position, (tensor, value) in enumerate(zip(node.inputs, inputs, strict=True))
     ]
     if any(row.shape[1] != rows[0].shape[1] for row in rows):
@@ -83,19 +95,35 @@ def input_rows(
     return rows
 
 
+def row_shapes(tensor: Tensor) -> tuple[tuple[int, ...], ...]:
+    """A row is flat or in its declared shape. One of width 1 may be a bare number."""
+    return (tensor.numel,), tensor.shape, *[()] * (tensor.numel == 1)
+
+
 def token_rows(
-    array: np.ndarray, tensor: Tensor, streams: int | None, timed: bool, position: int
+    array: np.ndarray,
+    tensor: Tensor,
+    streams: int | None,
+    timed: bool,
+    position: int,
+    packed: bool = False,
 ) -> np.ndarray:
     axes = (streams is not None) + timed
     leading, row, width = array.shape[:axes], array.shape[axes:], tensor.numel
     # An empty list says nothing of its rows.
-    row_fits = row == (width,) or row == tensor.shape or (not row and 0 in leading)
+    row_fits = row in row_shapes(tensor) or (not row and 0 in leading)
     if len(leading) == axes and row_fits and (streams is None or leading[0] == streams):
         return array.reshape(1 if streams is None else streams, leading[-1] if timed else 1, width)
-    expected = [*([] if streams is None else [str(streams)]), *["T"] * timed, str(width)]
+    expected = [
+        *([] if streams is None else [str(streams)]),
+        *["N" if packed else "T"] * timed,
+        str(width),
+    ]
     problem = f"{tensor} has width {width}, so its shape must be [{', '.join(expected)}]"
     problem += f", not {list(array.shape)}"
     if row_fits or array.shape[-1:] == (width,):
+        if packed:
+            raise UsageError(f"{problem}: with `offsets`, the streams' rows follow one another")
         raise UsageError(
             f"{problem}: `step` takes one token and `run` a sequence, "
             "after one more axis if the state was made with `batch=`"
@@ -103,14 +131,19 @@ def token_rows(
     raise SpecError(breach(34, problem, f"inputs[{position}]"))
 
 
+def stream_lengths(lengths: Any, streams: int) -> np.ndarray:
+    given = whole_numbers([lengths] if isinstance(lengths, Integral) else lengths, "lengths")
+    if len(given) != streams:
+        raise UsageError(f"lengths has {len(given)} entries for {streams} streams")
+    return given
+
+
 def tokens_of(rows: list[np.ndarray], lengths: Any, threads: Any) -> Tokens:
     streams, count = rows[0].shape[:2]
     threads = thread_count(threads)
     if lengths is None:
         return Tokens(rows, [count] * streams, threads)
-    given = whole_numbers([lengths] if isinstance(lengths, int) else lengths, "lengths")
-    if len(given) != streams:
-        raise UsageError(f"lengths has {len(given)} entries for {streams} streams")
+    given = stream_lengths(lengths, streams)
     if ((given < 0) | (given > count)).any():
         raise UsageError(f"lengths must be between 0 and the {count} tokens given: {given}")
     return Tokens(rows, given.tolist(), threads)
@@ -119,9 +152,17 @@ def tokens_of(rows: list[np.ndarray], lengths: Any, threads: Any) -> Tokens:
 def output_view(out: Any, tensor: Tensor, leading: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     view = writable_view(out, "out", dtype)
     flat = (*leading, tensor.numel)
-    if view.shape != flat and view.shape != (*leading, *tensor.shape):
+    if not any(view.shape == leading + row for row in row_shapes(tensor)):
         raise UsageError(f"out must have the shape {list(flat)}, not {list(view.shape)}")
     return view
+
+
+def stand_in(out: Any, tensor: Tensor, leading: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array to compute into, for a Series or a frame, which lends no writable memory."""
+    for held in out.dtypes if out.ndim > 1 else [out.dtype]:
+        if not isinstance(held, np.dtype) or held.kind != "f" or held.itemsize < dtype.itemsize:
+            raise UsageError(f"out must be {dtype}, not {held}")
+    return output_view(np.empty(out.shape, dtype), tensor, leading, dtype)
 
 
 def is_direct(view: np.ndarray, others: Iterable[np.ndarray]) -> bool:

@@ -7,13 +7,13 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from recir import frontend
+from recir.api.formerly import former_fingerprint
 from recir.api.options import Options
+from recir.lazy import lazy
 
 
 class Core:
     """A checked node on the backend that its options select. It never changes."""
-
-    __slots__ = ("engine", "fingerprint", "json", "node", "options")
 
     def __init__(self, json: dict[str, Any], options: Options) -> None:
         self.json, self.options = json, options
@@ -24,6 +24,14 @@ class Core:
     @property
     def dtype(self) -> np.dtype:
         return self.engine.dtype
+
+    @lazy
+    def fingerprints(self) -> frozenset[str]:
+        """Its own, and that of the node which it corrects."""
+        return frozenset(filter(None, (self.fingerprint, former_fingerprint(self.json))))
+
+    def shares_states_with(self, other: Core) -> bool:
+        return self.fingerprint == other.fingerprint or bool(self.fingerprints & other.fingerprints)
 
 
 class HasCore(Protocol):

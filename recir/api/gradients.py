@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recir.api import arguments
+from recir.api import arguments, sequences
 from recir.api.core import Core
 from recir.api.state import State
 from recir.engine.base import Adjoints, Arrays, Pullback
@@ -15,7 +15,6 @@ from recir.errors import UsageError
 from recir.formats.arrays import as_floats
 from recir.formats.tensors import fill
 from recir.fpmode import ieee_mode
-from recir.ir import Node
 
 
 class Gradients(NamedTuple):
@@ -26,16 +25,19 @@ class Gradients(NamedTuple):
     state: dict[str, np.ndarray]  # of the state before the first token
 
 
-def batch_of(node: Node, inputs: Sequence[Any], dtype: np.dtype) -> int | None:
+def batch_of(core: Core, inputs: Sequence[Any], offsets: Any) -> int | None:
     """The number of streams in inputs that come without a state to say it."""
+    if offsets is not None:
+        return len(sequences.checked_offsets(offsets)) - 1
     batch = None
-    for tensor, value in zip(node.inputs, inputs, strict=False):
-        shape = (
-            np.shape(value) if hasattr(value, "shape") else as_floats(value, "input", dtype).shape
+    for tensor, value in zip(core.node.inputs, inputs, strict=False):
+        shape = np.shape(
+            value if hasattr(value, "shape") else as_floats(value, "input", core.dtype)
         )
-        if shape[2:] not in ((tensor.numel,), tensor.shape):
+        if len(shape) < 2 or shape[2:] not in arguments.row_shapes(tensor):
             return None
-        batch = shape[0]
+        if shape[1:] != (1,):  # `[T, 1]` is one stream, unless another input says otherwise
+            batch = shape[0]
     return batch
 
 
@@ -68,30 +70,34 @@ class Request:
             meanings.setdefault(word, set()).add(name)
         return meanings
 
-    def checked(self, work: Pullback, batch: int | None, count: int) -> Callable[..., Gradients]:
+    def checked(
+        self, work: Pullback, batch: int | None, leading: tuple[int, ...], shape: tuple[int, ...]
+    ) -> Callable[..., Gradients]:
+        """The caller's rows have the axes `leading`, and those of `work` the shape `shape`."""
         node, dtype = self._node, self._dtype
-        leading = () if batch is None else (batch,)
         streams, readout = 1 if batch is None else batch, node.readout.target
 
         def pullback(dy: Any, dstate: Any = None) -> Gradients:
             """The gradients, given those of the rows and, by name, of the final state."""
             rows = as_floats(dy, "dy", dtype)
-            flat = (*leading, count, readout.numel)
-            if rows.shape not in (flat, (*leading, count, *readout.shape)):
+            flat = (*leading, readout.numel)
+            if not any(rows.shape == leading + row for row in arguments.row_shapes(readout)):
                 raise UsageError(f"dy must have the shape {list(flat)}, not {list(rows.shape)}")
             named = dstate.to_dict() if isinstance(dstate, State) else dstate
             given = arguments.state_values(node, {} if named is None else named, batch, dtype)
             final = {n: np.broadcast_to(a, (streams, *a.shape[1:])) for n, a in given.items()}
             with ieee_mode(), np.errstate(all="ignore"):
-                found = work(rows.reshape(streams, count, readout.numel), final)
-                return self._shaped(found, leading, count)
+                found = work(rows.reshape(shape), final)
+                return self._shaped(found, leading, () if batch is None else (batch,))
 
         return pullback
 
-    def _shaped(self, found: Adjoints, leading: tuple[int, ...], count: int) -> Gradients:
+    def _shaped(
+        self, found: Adjoints, leading: tuple[int, ...], streams: tuple[int, ...]
+    ) -> Gradients:
         node, wanted = self._node, self.wanted
         inputs = [
-            found.inputs[t.name].reshape(*leading, count, t.numel) if t.name in wanted else None
+            found.inputs[t.name].reshape(*leading, t.numel) if t.name in wanted else None
             for t in node.inputs
         ]
         weights: Arrays = {}
@@ -101,7 +107,7 @@ class Request:
                 gradient = found.weights[weight.name].reshape(self._bound_shapes[name])
                 weights[name] = weights[name] + gradient if name in weights else gradient
         state = {
-            t.name: found.state[t.name].reshape(leading + t.shape)
+            t.name: found.state[t.name].reshape(streams + t.shape)
             for t in node.states
             if t.name in wanted
         }

@@ -5,22 +5,28 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from recir.api import arguments, gradients, saving
-from recir.api.core import Maker, core_of
+from recir.api import arguments, gradients, saving, sequences
+from recir.api.core import Core, Maker, core_of
+from recir.api.sequences import Selection
 from recir.api.state import State
 from recir.api.weights import Weights
-from recir.engine.base import Given, Stepper, Tokens
+from recir.engine.base import Bound, Given, Stepper, Tokens
+from recir.engine.courses import backward
+from recir.engine.courses.course import Course
+from recir.engine.courses.forward import Follower, clear_padding
+from recir.engine.courses.variants import variant
 from recir.errors import UsageError
-from recir.formats.arrays import aligned_empty
+from recir.formats.arrays import aligned_empty, is_pandas
+from recir.ir import Node
 
 _LAYERS_PER_STATE = 8  # steppers that a state keeps; each holds its layer's weights alive
 _WORTH_ALIGNING = 4096  # elements
-
 _ONE = 1  # told by identity, which is quick and safe for any argument
 
 _T = TypeVar("_T")
@@ -35,7 +41,7 @@ class Layer(Generic[Maker]):
         "_bound",
         "_core",
         "_dtype",
-        "_initial_block",
+        "_follower",
         "_rec",
         "_weights",
     )
@@ -46,7 +52,7 @@ class Layer(Generic[Maker]):
         self._dtype = self._core.dtype
         self._weights = Weights(self._core, weights, application)
         self._bound = self._weights.bound
-        self._initial_block: np.ndarray | None = None
+        self._follower = Follower(self._bound, partial(_variant, self._core, self._bound))
 
     @property
     def recurrence(self) -> Maker:
@@ -68,7 +74,7 @@ class Layer(Generic[Maker]):
         """A new state: `values` for the tensors that it names, the `init` bodies for the rest."""
         streams = None if batch is None else arguments.whole_number(batch, "batch", 0)
         state = State(self._rec, streams)
-        state._block[...] = self._initial()
+        state._block[...] = self._follower.initial()
         if values is not None:
             state._assign(values)
         return state
@@ -76,7 +82,7 @@ class Layer(Generic[Maker]):
     def reset(self, state: State, rows: Any = None) -> None:
         """Puts all streams, or those in `rows`, back to the initial state."""
         self._check(state)
-        state._block[slice(None) if rows is None else state._rows(rows)] = self._initial()
+        state._block[slice(None) if rows is None else state._rows(rows)] = self._follower.initial()
 
     def step(self, state: State, *inputs: Any, out: Any = None, threads: int = 1) -> np.ndarray:
         """Advances `state` by one token and returns its output row, or `[B, w]` for a batch."""
@@ -93,14 +99,27 @@ class Layer(Generic[Maker]):
         return self._step_converted(stepper, state, inputs, out, threads)
 
     def run(
-        self, state: State, *inputs: Any, out: Any = None, lengths: Any = None, threads: int = 1
+        self,
+        state: State,
+        *inputs: Any,
+        out: Any = None,
+        lengths: Any = None,
+        mask: Any = None,
+        reset: Any = None,
+        offsets: Any = None,
+        reverse: bool = False,
+        threads: int = 1,
     ) -> np.ndarray:
         """Advances `state` over `[T, w]` inputs, or `[B, T, w]` for a batch, and returns the rows.
 
-        A stream stops after `lengths[b]` tokens: the rest is not read, and its rows are 0.
+        A stream skips the tokens past `lengths[b]` and those where `mask` is False: they are not
+        read, and their rows are 0. Its state restarts before a token where `reset` is True. With
+        `offsets`, inputs are `[N, w]` and stream `b` has the rows `offsets[b]:offsets[b + 1]`.
+        With `reverse`, each stream starts from its last token.
         """
         self._check(state)
-        if lengths is None and threads is _ONE and (count := _tokens_at_a_glance(state, inputs)):
+        plain = lengths is mask is reset is offsets is None and reverse is False
+        if plain and threads is _ONE and (count := _tokens_at_a_glance(state, inputs)):
             runner = state._runners.get(self) or _keep(
                 state._runners,
                 self,
@@ -108,11 +127,12 @@ class Layer(Generic[Maker]):
             )
             if count <= runner.most:
                 shape = (*state._leading, count, state._row_shape[-1])
-                rows = self._new_array(shape) if out is None else out
+                rows = _new_array(shape, self._dtype) if out is None else out
                 if runner.launch((*inputs, count), rows):
                     return rows
-        tokens = self._tokens(state, inputs, lengths, threads)
-        return self._advance(state, tokens, out, (*state._leading, tokens.count))
+        given = Selection(lengths, mask, reset, offsets, reverse)
+        leading, work = sequences.checked(self._core, state.batch, inputs, threads, given)
+        return self._run(state, work, out, leading)
 
     def advance(self, state: State, *inputs: Any, lengths: Any = None, threads: int = 1) -> None:
         """Like `run`, for when only the state is wanted."""
@@ -121,31 +141,45 @@ class Layer(Generic[Maker]):
         self._bound.consume(state._block, tokens, state._workspace)
 
     def trace(
-        self, state: State, *inputs: Any, names: Iterable[str] | None = None, lengths: Any = None
+        self,
+        state: State,
+        *inputs: Any,
+        names: Iterable[str] | None = None,
+        lengths: Any = None,
+        mask: Any = None,
+        reset: Any = None,
+        offsets: Any = None,
+        reverse: bool = False,
     ) -> dict[str, np.ndarray]:
         """Like `run`, but returns each let, each state tensor after the token, and the readout.
 
         The arrays are `[T, *shape]`, or `[B, T, *shape]` for a batch. `names` picks some of them.
         """
         self._check(state)
-        node, tokens = self._core.node, self._tokens(state, inputs, lengths, 1)
-        computed = {a.target.name: a.target for a in (*node.lets, *node.updates, node.readout)}
-        chosen = list(computed if names is None else [names] if isinstance(names, str) else names)
-        for name in chosen:
-            if name not in computed:
-                raise arguments.unknown_name(name, "a let, a state or the readout", computed)
-        outs = {name: self._new_rows(tokens, computed[name].numel) for name in chosen}
-        for rows in outs.values():
-            _clear_padding(rows, tokens)
-        self._bound.trace(state._block, tokens, outs, state._workspace)
-        leading = (*state._leading, tokens.count)
-        return {name: rows.reshape(*leading, *computed[name].shape) for name, rows in outs.items()}
+        node, given = self._core.node, Selection(lengths, mask, reset, offsets, reverse)
+        leading, work = sequences.checked(self._core, state.batch, inputs, 1, given)
+        targets = (a.target for a in (*node.lets, *node.updates, *node.parts, node.readout))
+        # The front end makes lets of its own for an inner recurrence.
+        computed = {t.name: t for t in targets if "'" not in t.name or t is node.readout.target}
+        chosen = arguments.names_among(names, "names", computed, "a let, a state or the readout")
+        outs = {name: self._new_rows(work, computed[name].numel) for name in chosen}
+        if isinstance(work, Course):
+            self._follower.run(state._block, work, outs, True, state._workspace)
+        else:
+            self._bound.trace(state._block, work, outs, state._workspace)
+            for rows in outs.values():
+                clear_padding(rows, work)
+        return {name: rows.reshape(leading + computed[name].shape) for name, rows in outs.items()}
 
     def vjp(
         self,
         state: State | None,
         *inputs: Any,
         lengths: Any = None,
+        mask: Any = None,
+        reset: Any = None,
+        offsets: Any = None,
+        reverse: bool = False,
         threads: int = 1,
         wrt: Iterable[str] | None = None,
     ) -> tuple[np.ndarray, State, Callable[..., gradients.Gradients]]:
@@ -156,16 +190,21 @@ class Layer(Generic[Maker]):
         """
         request = gradients.Request(self._core, self._application, self._weights.shapes, wrt)
         if state is None:
-            final = self.init(batch=gradients.batch_of(self._core.node, inputs, self._dtype))
+            final = self.init(batch=gradients.batch_of(self._core, inputs, offsets))
         else:
             self._check(state)
             final = state.copy()
-        tokens = self._tokens(final, inputs, lengths, threads)
-        rows = self._new_rows(tokens, final._row_shape[-1])
-        _clear_padding(rows, tokens)
-        pullback = self._bound.vjp(final._block, tokens, rows, request.wanted, state is None)
-        shaped = rows.reshape(*final._leading, *rows.shape[1:])
-        return shaped, final, request.checked(pullback, final.batch, tokens.count)
+        given = Selection(lengths, mask, reset, offsets, reverse)
+        leading, work = sequences.checked(self._core, final.batch, inputs, threads, given)
+        rows = self._new_rows(work, final._row_shape[-1])
+        asked = rows, request.wanted, state is None
+        if isinstance(work, Course):
+            pullback = backward.vjp(self._follower, final._block, work, *asked)
+        else:
+            clear_padding(rows, work)
+            pullback = self._bound.vjp(final._block, work, *asked)
+        checked = request.checked(pullback, final.batch, leading, rows.shape)
+        return rows.reshape(*leading, rows.shape[-1]), final, checked
 
     def save(self, path: str | os.PathLike[str], state: State | None = None) -> None:
         """Writes the node, the weights and optionally a state, for `recir.load_checkpoint`."""
@@ -175,17 +214,10 @@ class Layer(Generic[Maker]):
             batch, values = state.batch, state.to_dict()
         saving.save(path, self._core, batch, values, self._application, self.weights)
 
-    def _initial(self) -> np.ndarray | float:
-        if not self._core.node.init:
-            return 0.0
-        if self._initial_block is None:
-            self._initial_block = self._bound.initial()
-        return self._initial_block
-
     def _check_node(self, state: State) -> None:
         if not isinstance(state, State):
             raise UsageError(f"expected a State from `layer.init()`, not {type(state).__name__}")
-        if state._core.fingerprint != self._core.fingerprint:
+        if not self._core.shares_states_with(state._core):
             raise UsageError("this state belongs to another recurrence")
 
     def _check(self, state: State) -> None:
@@ -214,12 +246,13 @@ class Layer(Generic[Maker]):
         self, stepper: Stepper, state: State, inputs: tuple[Any, ...], out: Any, threads: int
     ) -> np.ndarray:
         tokens, leading = self._tokens(state, inputs, None, threads, timed=False), state._leading
-        view = arguments.output_view(out, self._core.node.readout.target, leading, self._dtype)
-        row = np.empty(state._row_shape, self._dtype)
-        if stepper(tuple(rows.reshape(*leading, rows.shape[2]) for rows in tokens.rows), row):
-            view[...] = row.reshape(view.shape)
-            return out
-        return self._advance(state, tokens, out, leading)
+        if not is_pandas(out):
+            view = arguments.output_view(out, self._core.node.readout.target, leading, self._dtype)
+            row = np.empty(state._row_shape, self._dtype)
+            if stepper(tuple(rows.reshape(*leading, rows.shape[2]) for rows in tokens.rows), row):
+                view[...] = row.reshape(view.shape)
+                return out
+        return self._run(state, tokens, out, leading)
 
     def _tokens(
         self, state: State, inputs: tuple[Any, ...], lengths: Any, threads: int, timed: bool = True
@@ -227,30 +260,28 @@ class Layer(Generic[Maker]):
         rows = arguments.input_rows(self._core.node, inputs, self._dtype, state.batch, timed)
         return arguments.tokens_of(rows, lengths, threads)
 
-    def _new_rows(self, tokens: Tokens, width: int) -> np.ndarray:
-        return self._new_array((len(tokens.lengths), tokens.count, width))
+    def _new_rows(self, work: Tokens | Course, width: int) -> np.ndarray:
+        return _new_array((*work.rows[0].shape[:-1], width), self._dtype)
 
-    def _new_array(self, shape: tuple[int, ...]) -> np.ndarray:
-        size = math.prod(shape)
-        allocate = np.empty if size < _WORTH_ALIGNING else aligned_empty
-        return allocate(size, self._dtype).reshape(shape)
-
-    def _advance(
-        self,
-        state: State,
-        tokens: Tokens,
-        out: Any,
-        leading: tuple[int, ...],
+    def _run(
+        self, state: State, work: Tokens | Course, out: Any, leading: tuple[int, ...]
     ) -> np.ndarray:
         readout, width = self._core.node.readout.target, state._row_shape[-1]
+        if is_pandas(out):
+            stand_in = arguments.stand_in(out, readout, leading, self._dtype)
+            out.iloc[:] = self._run(state, work, stand_in, leading)
+            return out
         view = None if out is None else arguments.output_view(out, readout, leading, self._dtype)
-        direct = view is not None and arguments.is_direct(view, tokens.rows)
+        direct = view is not None and arguments.is_direct(view, work.rows)
         if view is not None and direct:
-            rows = view.reshape(len(tokens.lengths), tokens.count, width)
+            rows = view.reshape(*work.rows[0].shape[:-1], width)
         else:
-            rows = self._new_rows(tokens, width)
-        self._bound.run(state._block, tokens, rows, state._workspace)
-        _clear_padding(rows, tokens)
+            rows = self._new_rows(work, width)
+        if isinstance(work, Course):
+            self._follower.run(state._block, work, {readout.name: rows}, False, state._workspace)
+        else:
+            self._bound.run(state._block, work, rows, state._workspace)
+            clear_padding(rows, work)
         if view is None:
             return rows.reshape(*leading, width)
         if not direct:
@@ -277,8 +308,10 @@ def _tokens_at_a_glance(state: State, inputs: tuple[Any, ...]) -> int:
     return first.shape[axis] if type(first) is np.ndarray and first.ndim > axis else 0
 
 
-def _clear_padding(rows: np.ndarray, tokens: Tokens) -> None:
-    count = tokens.count
-    for stream, length in enumerate(tokens.lengths):
-        if length < count:
-            rows[stream, length:] = 0
+def _new_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape)
+    return (np.empty if size < _WORTH_ALIGNING else aligned_empty)(size, dtype).reshape(shape)
+
+
+def _variant(core: Core, bound: Bound, node: Node) -> Bound:
+    return variant(bound, core.options.engine_for(node, core.fingerprint))

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from recir import frontend
-from recir.api import arguments
+from recir.api import arguments, preconditions
 from recir.api.buffers import Buffers
 from recir.api.core import Core
 from recir.api.description import Description
 from recir.api.layer import Layer
 from recir.api.options import Options
 from recir.engine.base import Given
-from recir.errors import RecirWarning
+from recir.errors import warn
 from recir.formats.arrays import as_floats
-from recir.formats.tensors import Rename, fill, select_stored, stored_names
+from recir.formats.tensors import Rename, fill, open_tensors, select_stored, stored_names
 
 
 class Recurrence(Description):
@@ -66,18 +65,18 @@ class Recurrence(Description):
         plus what `rename` makes of its name.
         """
         application = arguments.whole_number(application, "application", 0)
-        found: Mapping[str, Given]
-        found = select_stored(self._core.node, weights, application, prefix, rename)
-        if self._core.engine.dtype == np.float64 and isinstance(weights, Mapping):
-            # `select_stored` rounds them to float32.
-            stored = stored_names(
-                [t.tensor for t in self._core.node.weights], application, prefix, rename
-            )
-            found = {n: as_floats(weights[stored[n]], n, self._core.engine.dtype) for n in found}
+        core, source = self._core, open_tensors(weights)
+        node = core.node
+        found: Mapping[str, Given] = select_stored(node, source, application, prefix, rename)
+        stored = stored_names([t.tensor for t in node.weights], application, prefix, rename)
+        if core.dtype == np.float64 and isinstance(weights, Mapping):
+            found = {n: as_floats(weights[stored[n]], n, core.dtype) for n in found}  # unrounded
         layer = Layer(self, found, application)
-        shapes = {t.name: found[fill(t.tensor, application)].shape for t in self._core.node.weights}
-        for warning in frontend.stored_shape_warnings(self._core.node, shapes, self._core.json):
-            warnings.warn(warning.message, RecirWarning, stacklevel=2)
+        shapes = {t.name: found[fill(t.tensor, application)].shape for t in node.weights}
+        for warning in frontend.stored_shape_warnings(node, shapes, core.json):
+            warn(warning.message)
+        for message in preconditions.weight_warnings(core.json, node, source, stored, application):
+            warn(message)
         return layer
 
     def __reduce__(self) -> tuple[Any, ...]:

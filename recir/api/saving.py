@@ -11,6 +11,7 @@ import numpy as np
 
 from recir import frontend
 from recir.api.core import Core
+from recir.api.formerly import former_fingerprint
 from recir.engine.base import Arrays
 from recir.errors import CheckpointError, SpecError
 from recir.formats.checkpoint_file import Checkpoint, write_checkpoint
@@ -98,10 +99,11 @@ def _misfit(saved: Checkpoint, name: str, shape: tuple[int, ...], batch: int | N
 
 
 def _same_node(saved: Checkpoint, core: Core) -> bool:
-    if saved.fingerprint == core.fingerprint:
+    if saved.fingerprint in core.fingerprints:
         return True
     try:
         # The recir that wrote the file may have computed fingerprints in another way.
-        return frontend.fingerprint(frontend.build(saved.node)) == core.fingerprint
+        theirs = frontend.fingerprint(frontend.build(saved.node)), former_fingerprint(saved.node)
     except SpecError:
         return False
+    return not core.fingerprints.isdisjoint(theirs)

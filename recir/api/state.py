@@ -12,6 +12,7 @@ from recir.api import arguments, saving
 from recir.api.core import Maker, core_of
 from recir.engine.base import Arrays, Runner, Stepper, Workspace
 from recir.errors import LimitError, UsageError
+from recir.formats.arrays import as_whole
 from recir.formats.checkpoint_file import read_checkpoint
 
 MAX_BATCH_ELEMENTS = 2**32
@@ -95,9 +96,9 @@ class State(Generic[Maker]):
         streams = len(self._block)
         if isinstance(rows, int | np.integer) and not isinstance(rows, bool):
             rows = [rows]
-        elif _is_mask(rows, streams):
-            rows = np.flatnonzero(np.asarray(rows))
-        chosen = arguments.whole_numbers(rows, "rows")
+        given = as_whole(rows, "rows")
+        is_mask = given.dtype == bool and given.shape == (streams,)
+        chosen = np.flatnonzero(given) if is_mask else arguments.whole_numbers(given, "rows")
         outside = chosen[(chosen < -streams) | (chosen >= streams)]
         if outside.size:
             raise UsageError(f"row {outside[0]} is out of range for {streams} streams")
@@ -119,14 +120,6 @@ class State(Generic[Maker]):
     def __repr__(self) -> str:
         tensors = ", ".join(f"{t.name}{list(t.shape)}" for t in self._core.node.states)
         return f"<State {tensors}{'' if self._batch is None else f', batch={self._batch}'}>"
-
-
-def _is_mask(rows: Any, streams: int) -> bool:
-    try:
-        mask = np.asarray(rows)
-    except (TypeError, ValueError, RuntimeError):
-        return False
-    return mask.dtype == bool and mask.shape == (streams,)
 
 
 def _restored(recurrence: Maker, batch: int | None, values: Arrays) -> State[Maker]:

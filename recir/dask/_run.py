@@ -122,7 +122,7 @@ def _lazy(value: Any, tensor: Tensor, dtype: np.dtype) -> da.Array:
 
 def _start(layer: Layer, state: Any, streams: int) -> Arrays:
     if isinstance(state, State):
-        if core_of(state).fingerprint != core_of(layer).fingerprint:
+        if not core_of(layer).shares_states_with(core_of(state)):
             raise UsageError("this state belongs to another recurrence")
         state = state.to_dict()
     values = {} if state is None else state

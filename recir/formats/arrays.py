@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import sys
+from decimal import Decimal
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from recir.errors import UsageError
+from recir.errors import UsageError, warn
 from recir.fpmode import ieee_mode
 
 FLOAT32 = np.dtype(np.float32)
@@ -19,25 +21,42 @@ def as_float32(value: Any, what: str) -> np.ndarray:
 
 
 def as_floats(value: Any, what: str, dtype: np.dtype) -> np.ndarray:
-    """A native, aligned, row-major array of `dtype`; `value` itself if it is one already."""
+    """A native, aligned, row-major array of `dtype`; `value` itself if it is one already.
+
+    A masked or missing element becomes NaN, and an integer that gets rounded draws a warning.
+    """
     if type(value) is np.ndarray and value.dtype is dtype:
         flags = value.flags
         if flags.c_contiguous and flags.aligned:
             return value
     with ieee_mode(), np.errstate(all="ignore"):
-        array = _as_numpy(value, what)
-        # ml_dtypes' bfloat16 and its kin have the kind "V", but cast like any float.
-        if array.dtype.kind not in "fiub" and not np.can_cast(array.dtype, np.float64):
-            raise UsageError(f"{what} must hold real numbers, not {array.dtype}")
-        return np.require(array, dtype, ["C", "A", "E"]).view(dtype)
+        return np.require(_converted(value, what, dtype), dtype, ["C", "A", "E"]).view(dtype)
+
+
+def as_whole(value: Any, what: str) -> np.ndarray:
+    """An array of whatever type `value` has, for where NaN cannot stand in for an element."""
+    array = _as_numpy(value, what)
+    if _is_masked(array):
+        raise UsageError(f"{what} has masked elements; fill them first")
+    return np.asarray(array)
+
+
+def is_pandas(value: Any) -> bool:
+    return _is_of(value, "pandas", "Series", "DataFrame")
 
 
 def writable_view(value: Any, what: str, dtype: np.dtype) -> np.ndarray:
     """The memory of an array that recir is to write to."""
-    if _is_torch(value) and not value.requires_grad and str(value.dtype) == f"torch.{dtype}":
+    if (
+        _is_of(value, "torch", "Tensor")
+        and not value.requires_grad
+        and str(value.dtype) == f"torch.{dtype}"
+    ):
         value = _as_numpy(value, what)
     if not isinstance(value, np.ndarray):
         raise UsageError(f"{what} must be a {dtype} NumPy array, not {type(value).__name__}")
+    if _is_masked(value):
+        raise UsageError(f"{what} has masked elements, which would hide what is written to them")
     if value.dtype != dtype:
         raise UsageError(f"{what} must be {dtype}, not {value.dtype}")
     if not value.flags.writeable:
@@ -61,15 +80,100 @@ def _on_cache_line(raw: np.ndarray, size: int) -> np.ndarray:
     return raw[start : start + size]
 
 
-def _is_torch(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+def _is_of(value: Any, library: str, *classes: str) -> bool:
+    """Imports nothing: if the library has not been imported, the value is not from it."""
+    module = sys.modules.get(library)
+    return any(isinstance(value, getattr(module, name, ())) for name in classes)
+
+
+def _is_masked(array: Any) -> bool:
+    return _is_of(array, "numpy.ma", "MaskedArray") and np.ma.is_masked(array)
+
+
+def _converted(value: Any, what: str, dtype: np.dtype) -> np.ndarray:
+    if _is_of(value, "pandas", "DataFrame") and not _one_plain_type(value.dtypes):
+        # Their common type would be `object`, or a float that hides which were integers.
+        columns = [_converted(c, f"column {name!r} of {what}", dtype) for name, c in value.items()]
+        return np.stack(columns, axis=1)
+    if _is_of(value, "pandas", "Series", "Index"):
+        value = value.array
+    if hasattr(getattr(value, "dtype", None), "na_value") and value.dtype.kind in "fiub":
+        present = _narrowed(np.asarray(value.dropna()), what, dtype)
+        array = np.full(len(value), np.nan, dtype)
+        array[~np.asarray(value.isna())] = present
+        return array
+    array = _as_numpy(value, what)
+    if _is_masked(array):
+        return _narrowed(np.ma.filled(array, 0), what, dtype, np.ma.getmaskarray(array))
+    if array.ndim > 1 and isinstance(value, list | tuple) and _has_unlike_rows(value, array):
+        return np.stack([_converted(row, what, dtype) for row in value])
+    return _narrowed(np.asarray(array), what, dtype)
+
+
+def _one_plain_type(dtypes: Any) -> bool:
+    distinct = set(dtypes)
+    return len(distinct) < 2 and all(isinstance(one, np.dtype) for one in distinct)
+
+
+def _has_unlike_rows(rows: Any, joined: np.ndarray, depth: int = 1) -> bool:
+    """Whether joining a list of arrays has dropped a mask, or made floats of integers."""
+    for row in rows:
+        if isinstance(row, list | tuple):
+            if depth + 1 < joined.ndim and _has_unlike_rows(row, joined, depth + 1):
+                return True
+        elif type(row) is not np.ndarray or row.dtype.kind != joined.dtype.kind:
+            return True
+    return False
+
+
+def _narrowed(
+    array: np.ndarray, what: str, dtype: np.dtype, missing: np.ndarray | None = None
+) -> np.ndarray:
+    if array.dtype == object and array.size:
+        floats, rounded = _from_objects(array, what, dtype)
+    # ml_dtypes' bfloat16 and its kin have the kind "V", but cast like any float.
+    elif array.dtype.kind in "fiub" or np.can_cast(array.dtype, np.float64):
+        floats = array.astype(dtype, order="C", copy=False)
+        rounded = array.dtype.kind in "iu" and _differ(array, floats)
+    else:
+        raise UsageError(f"{what} must hold real numbers, not {array.dtype}")
+    if rounded:
+        warn(
+            f"{what} has integers that {dtype} cannot hold, so they are rounded; subtract an "
+            "offset or take differences first, or convert them yourself to accept that"
+        )
+    return floats if missing is None else np.where(missing, dtype.type(np.nan), floats)
+
+
+def _differ(integers: np.ndarray, floats: np.ndarray) -> bool:
+    safe = 2 ** (np.finfo(floats.dtype).nmant + 1)
+    if not integers.size or -safe <= int(integers.min()) <= int(integers.max()) <= safe:
+        return False
+    # The largest integers round up to one that their type lacks.
+    beyond = floats >= float(np.iinfo(integers.dtype).max + 1)
+    return bool((beyond | (floats.astype(integers.dtype) != integers)).any())
+
+
+def _from_objects(array: np.ndarray, what: str, dtype: np.dtype) -> tuple[np.ndarray, bool]:
+    """What `to_numpy()` makes of a frame with nullable or mixed columns."""
+    absent = getattr(sys.modules.get("pandas"), "NA", np.nan)
+    numbers = [np.nan if item is absent else item for item in array.flat]
+    for number in numbers:
+        if not isinstance(number, Real | Decimal | np.bool_):
+            raise UsageError(f"{what} must hold real numbers, not {type(number).__name__}")
+    try:
+        floats = np.array(numbers, dtype)
+    except (OverflowError, ValueError) as error:
+        raise UsageError(f"{what} is not an array of numbers: {error}") from None
+    pairs = zip(numbers, floats.tolist(), strict=True)
+    rounded = any(isinstance(number, Integral) and int(number) != held for number, held in pairs)
+    return floats.reshape(array.shape), rounded
 
 
 def _as_numpy(value: Any, what: str) -> np.ndarray:
     try:
-        if not _is_torch(value):
-            return np.asarray(value)
+        if not _is_of(value, "torch", "Tensor"):
+            return np.asanyarray(value)
         if value.device.type != "cpu":
             raise TypeError(f"it is on the device '{value.device}', and recir runs on the CPU")
         narrow = value.is_floating_point() and value.element_size() < FLOAT32.itemsize

@@ -1,0 +1,111 @@
+"""What `mask`, `reset`, `offsets` and `reverse` cost, as ratios to a plain run of as many tokens.
+
+python -m benchmarks.sequences [--vjp] [WORD ...]
+
+Each figure is the least CPU time of several calls, taken in turns with the plain one. A WORD picks
+the workloads whose name contains it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import recir
+
+# A cell, its sizes, streams and tokens.
+WORKLOADS: list[tuple[str, dict[str, int], int, int]] = [
+    ("lstm", {}, 1, 512),
+    ("lstm", {}, 16, 128),
+    ("lstm", {"input_size": 8, "hidden_size": 8}, 1, 20_000),
+    ("lstm", {"input_size": 8, "hidden_size": 8}, 32, 2000),
+    ("mamba1", {}, 2, 128),
+    ("linear_attention", {}, 2, 256),
+    ("ema", {}, 2, 2000),
+    ("ema", {"channels": 64}, 2, 20_000),
+    ("ema", {"channels": 1}, 1, 400_000),
+    ("biquad", {"channels": 1}, 16, 40_000),
+]
+_ROUNDS = 7
+
+
+def variants(streams: int, tokens: int) -> dict[str, dict[str, Any]]:
+    random, shape = np.random.default_rng(0), (streams, tokens)
+
+    def offsets(pieces: int) -> np.ndarray:
+        return np.array(
+            [0, *np.sort(random.integers(0, streams * tokens, pieces - 1)), streams * tokens]
+        )
+
+    return {
+        "left padding": {
+            "mask": np.arange(tokens) >= random.integers(1, tokens // 8, (streams, 1))
+        },
+        "1 in 8 masked": {"mask": random.random(shape) >= 1 / 8},
+        "4 resets": {
+            "reset": random.permuted(np.tile(np.arange(tokens) < 4, (streams, 1)), axis=1)
+        },
+        "1 in 8 reset": {"reset": random.random(shape) < 1 / 8},
+        "long pieces": {"offsets": offsets(streams + 1)},
+        "pieces of 16": {"offsets": offsets(streams * tokens // 16)},
+        "reverse": {"reverse": True},
+    }
+
+
+def call(
+    layer: recir.Layer, inputs: list[np.ndarray], vjp: bool, options: dict[str, Any]
+) -> Callable[[], object]:
+    streams = len(inputs[0])
+    if "offsets" in options:
+        streams = len(options["offsets"]) - 1
+        inputs = [x.reshape(-1, x.shape[-1]) for x in inputs]
+    state = layer.init(batch=streams)
+    rows = np.ones((*inputs[0].shape[:-1], layer.recurrence.out_width), np.float32)
+    if vjp:
+        return lambda: layer.vjp(state, *inputs, **options)[2](rows)
+    return partial(layer.run, state, *inputs, out=rows, **options)
+
+
+def least_times(*calls: Callable[[], object]) -> np.ndarray:
+    times = np.empty((_ROUNDS, len(calls)))
+    for row in times:
+        for number, timed in enumerate(calls):
+            start = time.thread_time()
+            timed()
+            row[number] = time.thread_time() - start
+    return times.min(axis=0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--vjp", action="store_true", help="time vjp and its pullback, on fewer tokens"
+    )
+    parser.add_argument("words", nargs="*")
+    args = parser.parse_args()
+    columns = ["Cell", "Streams", "Plain, ns a token", *variants(1, 16)]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for cell, sizes, streams, tokens in WORKLOADS:
+        name = " ".join([cell, *map(str, sizes.values())])
+        if args.words and not any(word in name for word in args.words):
+            continue
+        tokens = min(tokens, max(128, tokens // 16)) if args.vjp else tokens
+        weights, inputs = recir.cells.example_data(cell, tokens=tokens, batch=streams, **sizes)
+        layer = recir.compile(recir.cells.get(cell, **sizes)).bind(weights)
+        timed = partial(call, layer, list(inputs), args.vjp)
+        pairs = np.array(
+            [least_times(timed({}), timed(o)) for o in variants(streams, tokens).values()]
+        )
+        ratios = " | ".join(f"{other / plain:.2f}" for plain, other in pairs)
+        print(
+            f"| {name} | {streams} | {pairs[:, 0].min() / streams / tokens * 1e9:.3g} | {ratios} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""Checks the arguments that say which tokens of a sequence each stream takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recir.api import arguments
+from recir.api.core import Core
+from recir.engine.base import Tokens
+from recir.engine.courses.course import Course
+from recir.errors import UsageError
+from recir.formats.arrays import as_whole
+
+
+class Selection(NamedTuple):
+    """The keywords of `run`, as the caller gave them."""
+
+    lengths: Any = None
+    mask: Any = None
+    reset: Any = None
+    offsets: Any = None
+    reverse: Any = False
+
+
+class Sequences(NamedTuple):
+    leading: tuple[int, ...]  # the caller's axes before a row
+    work: Tokens | Course  # the first if a plain run will do
+
+
+def checked(
+    core: Core, batch: int | None, inputs: Sequence[Any], threads: Any, given: Selection
+) -> Sequences:
+    reverse = arguments.flag(given.reverse, "reverse")
+    if given.offsets is not None:
+        return _packed(core, batch, inputs, threads, given)
+    rows = arguments.input_rows(core.node, inputs, core.dtype, batch, timed=True)
+    tokens = arguments.tokens_of(rows, given.lengths, threads)
+    leading = (tokens.count,) if batch is None else (batch, tokens.count)
+    mask, reset = _mask_and_reset(core, given, leading)
+    if (mask is None and reset is None and not reverse) or 0 in leading:
+        return Sequences(leading, tokens)
+    flat = [array.reshape(-1, array.shape[2]) for array in rows]
+    begins, lengths = np.arange(len(rows[0])) * tokens.count, np.array(tokens.lengths, np.int64)
+    course = Course(flat, begins, lengths, False, mask, reset, reverse, tokens.threads)
+    return Sequences(leading, course)
+
+
+def checked_offsets(offsets: Any) -> np.ndarray:
+    bounds = arguments.whole_numbers(offsets, "offsets")
+    if not len(bounds) or bounds[0] != 0 or (bounds[1:] < bounds[:-1]).any():
+        raise UsageError(
+            f"offsets must start at 0 and never fall, with one more entry than streams: {bounds}"
+        )
+    return bounds
+
+
+def _packed(
+    core: Core, batch: int | None, inputs: Sequence[Any], threads: Any, given: Selection
+) -> Sequences:
+    bounds, streams = checked_offsets(given.offsets), 1 if batch is None else batch
+    if len(bounds) != streams + 1:
+        raise UsageError(
+            f"offsets has {len(bounds)} entries, and a state of {streams} streams needs "
+            f"{streams + 1}; make the state with `batch={len(bounds) - 1}`"
+        )
+    rows = arguments.input_rows(core.node, inputs, core.dtype, None, timed=True, packed=True)
+    flat, lengths = [array[0] for array in rows], bounds[1:] - bounds[:-1]
+    if bounds[-1] != len(flat[0]):
+        raise UsageError(f"offsets ends at {bounds[-1]}, but there are {len(flat[0])} rows")
+    if given.lengths is not None:
+        sizes, lengths = lengths, arguments.stream_lengths(given.lengths, streams)
+        if ((lengths < 0) | (lengths > sizes)).any():
+            raise UsageError(f"lengths must be between 0 and the pieces' sizes {sizes}: {lengths}")
+    leading, count = (len(flat[0]),), arguments.thread_count(threads)
+    mask, reset = _mask_and_reset(core, given, leading)
+    course = Course(flat, bounds[:-1], lengths, True, mask, reset, bool(given.reverse), count)
+    return Sequences(leading, course)
+
+
+def _mask_and_reset(
+    core: Core, given: Selection, leading: tuple[int, ...]
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """Each is flat, or None if it changes nothing."""
+    mask, reset = (token_flags(getattr(given, name), name, leading) for name in ("mask", "reset"))
+    return (
+        None if mask is None or mask.all() else mask.ravel(),
+        None if reset is None or not (core.node.states and reset.any()) else reset.ravel(),
+    )
+
+
+def token_flags(value: Any, what: str, leading: tuple[int, ...]) -> np.ndarray | None:
+    """Booleans in the shape `leading`. Those for `[T]` serve every stream."""
+    if value is None:
+        return None
+    flags = as_whole(value, what)
+    if flags.shape not in (leading, leading[-1:]):
+        shapes = " or ".join(map(str, map(list, dict.fromkeys([leading, leading[-1:]]))))
+        raise UsageError(
+            f"{what} has one flag for each token, so its shape must be {shapes}, "
+            f"not {list(flags.shape)}"
+        )
+    if flags.dtype != bool:
+        numbers, flags = flags, flags == 1
+        if numbers.dtype.kind not in "iuf" or (numbers != flags).any():
+            raise UsageError(f"{what} must hold only True and False, or 1 and 0")
+    return flags if flags.shape == leading else np.broadcast_to(flags, leading)
