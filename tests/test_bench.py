@@ -122,6 +122,34 @@ def test_compare_shows_the_change_where_the_sizes_match(ticking):
     assert "-50.0% from" in bench("ema", "--set", "channels=2", "--compare", "old.json").out
 
 
+def test_a_report_of_version_1_compares_with_the_same_options_alone():
+    old = Path(__file__).parent / "data" / "bench_v1.json"
+    arguments = ("lstm", "--set", "input_size=2,hidden_size=3", "--compare", old)
+    assert "from the earlier run" in bench(*arguments, "--set", "bias=true").out
+    assert "no result" in bench(*arguments, "--set", "num_layers=2").err
+
+
+def test_a_node_without_a_state_gets_ids_that_its_table_has():
+    node = {
+        "dialect": "recir-1",
+        "in": ["ids"],
+        "index": {"o": 1, "v": 7, "d": 2},
+        "inputs": ["id[o]"],
+        "weights": {"E[v,d]": "table"},
+        "readout": ["y[d] = E[at(id[0]), d]", "z[o] = id[o]"],
+    }
+    assert set(generated(recir.compile(node, "reference")).inputs[0].ravel()) == set(range(7))
+    assert bench(saved("node.json", node), "--batch", 2)[::2] == (0, "")
+    run = ("run", "node.json", "--tokens", 3, *REFERENCE)
+    assert (
+        cli(*run, "-o", "plain.npy").code == cli(*run, "-o", "y.npy", "--trace", "t.npz").code == 0
+    )
+    np.testing.assert_array_equal(np.load("y.npy"), np.load("plain.npy"))
+    np.testing.assert_array_equal(np.load("t.npz")["z"], np.load("y.npy")[:, 2:])
+    np.savez("w.npz", table=np.full((7, 2), np.inf))
+    assert "token 0: readout y[0] is inf" in cli(*run, "-w", "w.npz").err
+
+
 def test_the_chart_has_a_line_for_each_setting_of_the_other_sizes():
     pytest.importorskip("matplotlib")
     assert bench(*GRID, "--plot", "chart.svg").code == 0

@@ -78,14 +78,17 @@ def test_open_sizes_come_from_the_files():
         ("lstm", {"input_size": 5, "hidden_size": 7}),
         ("conv1d_causal", {"channels": 6, "kernel": 3}),
         ("iir", {"channels": 2, "order": 2}),
+        ("lstm", {"input_size": 5, "hidden_size": 7, "proj_size": 3, "num_layers": 2}),
+        ("conv1d_causal", {"channels": 6, "kernel": 1}),
     ],
 )
 def test_the_sizes_of_a_cell_come_from_the_files(cell, sizes):
     weights, inputs = recir.cells.example_data(cell, tokens=3, **sizes)
     np.savez("w.npz", **weights), np.save("x.npy", inputs[0])
     layer = recir.compile(recir.cells.get(cell, **sizes), "reference").bind(weights)
+    options = [f"--set={o}={sizes[o]}" for o in recir.cells.default_options(cell) if o in sizes]
     assert_array_equal(
-        rows_of(cell, "-w", "w.npz", "-i", "x.npy"), layer.run(layer.init(), *inputs)
+        rows_of(cell, "-w", "w.npz", "-i", "x.npy", *options), layer.run(layer.init(), *inputs)
     )
 
 
@@ -110,6 +113,27 @@ def test_a_saved_state_resumes_the_run():
     rows_of(*GIVEN, "--tokens", 1, "--state-out", "state.safetensors")
     np.savez("x.npz", xs=X[1:])
     assert_array_equal(rows_of(*GIVEN, "--state-in", "state.safetensors"), ROWS[1:])
+
+
+def test_a_checkpoint_is_a_node_with_its_weights():
+    layer = recir.compile(SUMS, "reference").bind({"blk.3.w": W}, application=3)
+    state = layer.init()
+    layer.run(state, X)
+    layer.save("layer", state), state.save("state")
+    assert_array_equal(rows_of("layer", "-i", "x.npz"), ROWS)
+    assert_array_equal(rows_of("layer", "-i", "x.npz", "--state-in", "layer"), ROWS + ROWS[-1])
+    np.savez("w.npz", **{"blk.0.w": 2 * W})
+    for checkpoint in ("layer", "state"):
+        assert_array_equal(rows_of(checkpoint, *GIVEN[1:]), 2 * ROWS)
+    assert "needs --weights" in run("state", "-i", "x.npz").err
+    assert "brings its weights" in run("layer", "-i", "x.npz", "--prefix", "a.").err
+    assert "describe an ONNX graph" in run("layer", "--time", "x=0").err
+    assert [cli(command, "layer").code for command in ("check", "explain", "emit")] == [0, 0, 0]
+
+
+def test_an_input_that_breaks_a_precondition_of_its_cell_draws_a_warning():
+    np.savez("x.npz", x=X, g=np.full_like(X, 0.9))
+    assert "'g' has 0.9" in run("hgrn", "-i", "x.npz").err
 
 
 def test_a_batch_with_lengths_over_several_pieces_and_its_trace():

@@ -82,12 +82,13 @@ def _within(values: np.ndarray, low: float = -np.inf, high: float = np.inf) -> s
     if not outside.size:
         return None
     if low == high:
-        return f"has {outside[0]:.9g} where {low:g} is expected"
-    return f"has {outside[0]:.9g}, which is outside [{low:g}, {high:g}]"
+        return f"has {outside[0]!s} where {low:g} is expected"
+    bound = f"below {low:g}" if outside[0] < low else f"above {high:g}"
+    return f"has {outside[0]!s}, which is {bound}"
 
 
 def _positive(values: np.ndarray) -> str | None:
-    return f"has {values.min():.9g}, which is not positive" if (values <= 0).any() else None
+    return f"has {values.min()!s}, which is not positive" if (values <= 0).any() else None
 
 
 def _not_all_negative(values: np.ndarray, fewest: int = 1) -> str | None:

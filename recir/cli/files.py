@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from recir.errors import UsageError
-from recir.formats.audio import AudioSource, is_audio
+from recir.formats.audio import ENCODINGS, AudioSource, is_audio
 from recir.formats.paths import expanded
 from recir.formats.source import TensorSource
 from recir.formats.stored import Shape
@@ -85,4 +85,8 @@ class Files:
 
 
 def _open_input(path: str) -> TensorSource:
-    return AudioSource(path) if is_audio(expanded(path)) else open_tensors(path)
+    if is_audio(expanded(path)):
+        return AudioSource(path)
+    if path.lower().endswith((".mp3", ".ogg", ".opus", ".m4a", ".aif", ".aiff", *ENCODINGS)):
+        raise UsageError(f"{path} is neither WAV nor FLAC, the two audio formats that recir reads")
+    return open_tensors(path)

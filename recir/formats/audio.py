@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ _MOST_FLAC_CHANNELS = 8
 _MOST_WAV_BYTES = 2**32 - 2**16  # its sizes have 32 bits; RF64 is its form for more
 _SAMPLE_BYTES = {"PCM_16": 2, "PCM_24": 3, "DOUBLE": 8}
 _UNKNOWN_LENGTH = 2**62
+_PLACEHOLDER_BYTES = 0x7FFF0000  # from here up, what a program that writes WAV to a pipe states
 
 
 def is_audio(path: str) -> bool:
@@ -42,11 +44,20 @@ class AudioSource(FileSource):
 
     def _read_shapes(self) -> dict[str, Shape]:
         with _open(self.path) as file:
-            if file.frames >= _UNKNOWN_LENGTH:
+            if not file.seekable() or file.subtype.startswith("MPEG"):
                 raise UsageError(
-                    f"{self.label} does not state its length, as happens to a FLAC file written to "
-                    "a pipe; encode it once more, into a file"
+                    f"{self.label} is {file.subtype_info}, which cannot be read in exact blocks; "
+                    "convert it to PCM in a WAV or FLAC file"
                 )
+            if not 0 < file.frames < _UNKNOWN_LENGTH:
+                raise UsageError(
+                    f"{self.label} states no length: it is empty, or was written to a pipe or not "
+                    "closed; encode it once more, into a file"
+                )
+            short = re.search(r"^data : (\d+) \(should be", file.extra_info, re.MULTILINE)
+            if short and int(short[1]) < _PLACEHOLDER_BYTES:
+                text = f"{self.label} is cut off; the {file.frames} samples that it has are read"
+                warnings.warn(text, RecirWarning, stacklevel=1)
             self.rate = file.samplerate
             return {self.path.stem: (file.frames, file.channels)}
 
@@ -101,10 +112,12 @@ def audio_writer(
                     written = file.frames if not shape[0] else file.seek(shape[0] - 1) + 1
             if written < shape[0]:
                 raise UsageError(f"cannot write {path}: it was cut short")
-        except soundfile.LibsndfileError as error:
-            raise UsageError(f"cannot write {path}: {error.error_string}") from error
-        except (AssertionError, OverflowError) as error:  # a short write; a rate beyond a C int
-            raise UsageError(f"cannot write {path}: {str(error) or 'the disk is full'}") from error
+        except (soundfile.LibsndfileError, AssertionError, OverflowError) as error:
+            # soundfile asserts that a write was whole, and libsndfile keeps errno to itself.
+            raise UsageError(
+                f"cannot write {path}: the disk is full, or {kind} cannot hold {shape[1]} channels "
+                f"of {encoding} at {rate} Hz ({getattr(error, 'error_string', error)})"
+            ) from error
     if spoilt:
         warnings.warn(
             f"{spoilt} samples of {path} were outside [-1, 1] and are clipped; "

@@ -1,0 +1,134 @@
+"""Failing outputs, closed streams, and names that a terminal or a spreadsheet would obey."""
+
+import csv
+import errno
+import io
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from command_line import REFERENCE, SUMS, W, X, cli, document, process, saved
+
+import recir
+from recir.cli import main
+
+RUN = ("run", "node.json", "--tokens", 2, *REFERENCE)
+BENCH = ("--seconds", 0, "--tokens", 2, *REFERENCE)
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX file names and devices")
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved("node.json", SUMS)
+
+
+def contents():
+    return {path.name: path.read_bytes() for path in Path().iterdir()}
+
+
+@pytest.mark.parametrize("failing", ["fsync", "replace"])
+def test_a_last_file_that_fails_takes_the_others_with_it(monkeypatch, failing):
+    Path("y.npy").write_bytes(b"old")
+    before, real, calls = contents(), getattr(os, failing), []
+
+    def third_fails(*arguments):
+        calls.append(arguments)
+        if len(calls) == 3:
+            raise OSError(errno.ENOSPC, "No space left")
+        return real(*arguments)
+
+    monkeypatch.setattr(os, failing, third_fails)
+    code, out, err = cli(*RUN, "-o", "y.npy", "--trace", "t.npz", "--state-out", "state")
+    assert (code, out) == (1, "") and "state: No space left" in err
+    assert contents() == before
+
+
+@pytest.mark.parametrize("name", ["\ud800", "a\0b", "../a", "a" * 2**16], ids=range(4))
+def test_an_output_name_that_a_format_cannot_hold(name):
+    saved("node.json", SUMS | {"out": name})
+    assert cli(*RUN, "-o", "y.npz").code == 1
+    assert os.listdir() == ["node.json"]
+    if len(name) < 9:
+        assert cli(*RUN, "-o", "y.npy", "--state-out", "state").code == 0
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@A1", " =1"])
+def test_a_name_is_no_formula_in_csv(name):
+    result = cli("bench", f"./{saved(f'{name}.json', SUMS)}", *BENCH, "--csv", "-o", "b.csv")
+    assert result.out == Path("b.csv").read_text()
+    assert next(csv.DictReader(io.StringIO(result.out)))["name"] == f"'{name}"
+
+
+@posix
+def test_no_escape_code_reaches_the_terminal():
+    name = "a\x1b[2J\x9b\r\u202e\udcff"
+    node = saved(f"{name}.json", SUMS)
+    saved("model.json", document(SUMS | {"state": name}))
+    for arguments in [
+        ("check", node, name),
+        ("run", node, "--tokens", 1, "-o", f"{name}.npy", "--state-out", name, *REFERENCE),
+        ("run", node, "--tokens", 1, "--state-in", name, *REFERENCE),
+        ("bench", node, *BENCH, "--csv"),
+        ("bench", "model.json", *BENCH),
+        ("cells", "ema", name),
+    ]:
+        _, out, err = cli(*arguments)
+        assert r"a\x1b[2J\x9b\r\u202e\udcff" in out + err
+        assert (out + err).replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("stream", "arguments", "code", "words"),
+    [
+        ("stdin", ["check", "-"], 1, "cannot read stdin"),
+        ("stdout", ["cells"], 1, "cannot write to stdout"),
+        ("stdout", ["--version"], 1, "cannot write to stdout"),
+        ("stdout", ["emit", "ema", "-o", "step.py"], 0, ""),
+        ("stderr", ["run", "absent"], 1, ""),
+        ("stderr", ["bench", "ema", "--sweep", "channels=1,2", *BENCH], 0, ""),
+    ],
+)
+def test_a_closed_stream(monkeypatch, capsys, stream, arguments, code, words):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, stream, None)
+        assert main(list(map(str, arguments))) == code
+    out, err = capsys.readouterr()
+    assert words in err and "error: " not in out
+
+
+def test_a_closed_pipe_on_windows_ends_quietly(monkeypatch, capsys):
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", Closed())
+        patch.setattr(sys, "platform", "win32")
+        assert main(["cells", "ema"]) == 141
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_stdout_gets_one_message():
+    with open("/dev/full", "wb") as full, process("cells", "ema", stdout=full) as command:
+        (line,) = command.communicate()[1].splitlines()
+    assert command.returncode == 1 and b"cannot write to stdout" in line
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    np.savez("w.npz", **{"blk.0.w": W}), np.save("x.npy", X), recir.Schedule().save("plain.json")
+    run = ("run", "~/node.json", "--weights=~/w.npz", "-i", "xs=~/x.npy", *REFERENCE)
+    for arguments in [
+        (*run, "-o", "~/y.npy", "--trace", "~/t.npz", "--state-out", "~/state"),
+        (*run, "--state-in", "~/state"),
+        ("bench", "~/node.json", *BENCH, "-o", "~/old.json"),
+        ("bench", "~/node.json", *BENCH, "--compare", "~/old.json"),
+        ("emit", "~/state", "--schedule", "~/plain.json", "-o", "~/step.py"),
+    ]:
+        assert cli(*arguments)[::2] == (0, "")
+    assert {"y.npy", "t.npz", "state", "old.json", "step.py"} < set(os.listdir())
