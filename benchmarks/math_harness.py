@@ -11,7 +11,10 @@ import numba
 import numpy as np
 from llvmlite import binding, ir
 
-from recir.runtime.elementary import FUNCTIONS
+from recir.backends.numba import target as cpus
+from recir.backends.numba.emitter import Emitter
+from recir.backends.numba.vectors import Pieces
+from recir.kernel.values import F32, Type
 
 ULP_BOUNDS = {"exp": 1, "log": 1, "tanh": 2, "erf": 2, "pow": 2}
 
@@ -22,6 +25,10 @@ class Target:
     lanes: int  # four registers, as in the kernels
     triple: str = binding.get_process_triple()
 
+    @property
+    def flags(self) -> str:
+        return ",".join(f"+{feature}" for feature in sorted(self.features))
+
 
 def host_targets() -> dict[str, Target]:
     """The targets that this CPU can run, the fastest last."""
@@ -29,13 +36,13 @@ def host_targets() -> dict[str, Target]:
     if platform.machine().lower() in ("x86_64", "amd64"):
         present = binding.get_host_cpu_features()
         if present.get("avx2") and present.get("fma"):
-            targets["avx2"] = Target(frozenset({"avx2", "fma"}), 32)
+            targets["avx2"] = Target(frozenset({"avx", "avx2", "fma"}), 32)
         if present.get("avx512dq"):
-            targets["avx512"] = Target(frozenset({"avx2", "fma", "avx512f", "avx512dq"}), 64)
+            targets["avx512"] = Target(frozenset({"avx", "avx2", "fma", "avx512f", "avx512dq"}), 64)
     return targets
 
 
-def _loop(name: str, features: frozenset[str], lanes: int) -> ir.Module:
+def _loop(name: str, target: Target, lanes: int) -> ir.Module:
     """apply(vectors, out, *arguments), for one vector or more."""
     module, size = ir.Module(), ir.IntType(64)
     pointer = ir.VectorType(ir.FloatType(), lanes).as_pointer()
@@ -49,7 +56,9 @@ def _loop(name: str, features: frozenset[str], lanes: int) -> ir.Module:
     builder = ir.IRBuilder(body)
     at = builder.phi(size)
     values = [builder.load(builder.gep(argument, [at]), align=4) for argument in arguments]
-    builder.store(FUNCTIONS[name](builder, features, *values), builder.gep(out, [at]), align=4)
+    kind, emitter = Type(F32, lanes), Emitter(cpus.Target(target.triple, "", target.flags))
+    result = emitter.instruction(builder, "math", [Pieces(kind, [x]) for x in values], kind, name)
+    builder.store(result.parts[0], builder.gep(out, [at]), align=4)
     following = builder.add(at, size(1))
     at.add_incoming(size(0), entry)
     at.add_incoming(following, builder.block)
@@ -62,9 +71,8 @@ def _optimised(
 ) -> tuple[binding.ModuleRef, binding.TargetMachine]:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    features = ",".join(f"+{feature}" for feature in sorted(target.features))
-    machine = binding.Target.from_triple(target.triple).create_target_machine(features=features)
-    module = binding.parse_assembly(str(_loop(name, target.features, lanes)))
+    machine = binding.Target.from_triple(target.triple).create_target_machine(features=target.flags)
+    module = binding.parse_assembly(str(_loop(name, target, lanes)))
     module.triple = target.triple
     module.verify()
     passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(3))

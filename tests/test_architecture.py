@@ -11,7 +11,7 @@ PACKAGE = Path(recir.__file__).parent
 # A part may import the parts before it.
 LAYERS = (
     "_version errors resources lazy fpmode machine target ir reference frontend formats schedule "
-    "passes kernel codegen runtime backends engine export api checkpoint chaining cells njit "
+    "passes kernel backends engine export api checkpoint chaining cells njit "
     "onnx documents conformance bench tuning adapter torch dask cli __init__ __main__"
 )
 ORDER = LAYERS.split()
@@ -73,7 +73,7 @@ def test_no_modules_import_in_a_circle():
 
 def test_only_the_jit_imports_numba_or_llvm(edges):
     parts = {part for part, name in edges if name[0] in ("numba", "llvmlite")}
-    assert parts <= {"runtime", "backends", "njit"}
+    assert parts <= {"backends", "njit"}
 
 
 def test_the_reference_shares_no_code_with_the_compiler(edges):

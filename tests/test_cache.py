@@ -5,13 +5,14 @@ import os
 import pytest
 from processes import in_another_process, output_of, start
 
-from recir.runtime import cache, jit
+from recir.backends.numba import cache, jit
+from recir.backends.numba.target import host
 
 PROGRAM = """
 import json, os, sys
 import recir
 from nodes import node_of
-from recir.runtime import jit
+from recir.backends.numba import jit
 update = "s[i] = x[i] * " + os.environ.get("FACTOR", "3")
 node = node_of({"i": 2}, ["x[i]"], [update], "y[i] = s[i]")
 layer = recir.compile(node, cache="NO_CACHE" not in os.environ).bind()
@@ -71,17 +72,16 @@ def test_any_changed_byte_is_a_miss(folder):
 
 
 def test_the_key_depends_on_the_versions_and_the_cpu(monkeypatch):
-    keys = {jit.cache_key("source"), jit.cache_key("other source")}
-    other_cpu = dataclasses.replace(jit.host(), feature_flags="+sse2")
+    keys = {jit.cache_key("source", host()), jit.cache_key("other source", host())}
+    keys.add(jit.cache_key("source", dataclasses.replace(host(), feature_flags="+sse2")))
     monkeypatch.setattr(jit, "_toolchain", jit._toolchain.__wrapped__)
     for owner, name, value in [
         (jit, "__version__", "99"),
         (jit.importlib.metadata, "version", lambda name: "99"),
         (jit.llvmlite, "__version__", "99"),
-        (jit, "host", lambda: other_cpu),
     ]:
         monkeypatch.setattr(owner, name, value)
-        keys.add(jit.cache_key("source"))
+        keys.add(jit.cache_key("source", host()))
     assert len(keys) == 6
 
 

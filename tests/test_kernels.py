@@ -15,9 +15,9 @@ from processes import in_another_process
 
 import recir
 from recir import fpmode
+from recir.backends.numba import jit
+from recir.backends.numba.target import host
 from recir.engine import sequences
-from recir.runtime import jit
-from recir.runtime.target import host
 
 on_x86 = pytest.mark.skipif(not host().is_x86, reason="reads x86 assembly or sets its mode")
 
@@ -67,7 +67,7 @@ def flush_to_zero():
 @pytest.mark.parametrize("kernel", ["step", "run", "buffers", "backward"])
 @pytest.mark.parametrize("cell", ["mamba1", "gated_delta_rule", "lstm"])
 def test_assembly_has_packed_multiplies_and_no_fma_or_float64(cell, kernel):
-    text = jit.assembly(recir.compile(recir.cells.get(cell)).source(kernel), kernel)
+    text = jit.assembly(recir.compile(recir.cells.get(cell)).source(kernel), kernel, host())
     assert re.search(r"\bv?mulps\b", text)
     assert not re.search(r"\bvfn?m(add|sub)|\bv?(mul|add|sub|div)[sp]d\b|\bv?cvt[sp]s2[sp]d", text)
     assert "malloc" not in text
@@ -122,17 +122,20 @@ def test_the_source_of_a_small_node():
     body = recir.compile(node, schedule=schedule).source("step").split("):\n", 1)[1]
     assert body == (
         "    # update[0], readout\n"
-        "    for i_c in range(0, 64, 32):\n"
+        "    for i_c in range(2):\n"
         "        sum_1 = zeros(32)\n"
-        "        x_1 = load(in_x, i_c, 32)\n"
-        "        for i_n in range(0, 8):\n"
-        "            s_1 = load(s_s, i_n * 32 + i_c * 8, 32)\n"
+        "        at_1 = i_c * 32\n"
+        "        x_1 = load(in_x, at_1, 32)\n"
+        "        for i_n in range(8):\n"
+        "            at_2 = i_c * 256 + i_n * 32\n"
+        "            s_1 = load(s_s, at_2, 32)\n"
         "            b_1 = load(in_b, i_n, 1)\n"
         "            s_2 = s_1 * f32(0.9) + b_1 * x_1\n"
-        "            store(s_s, i_n * 32 + i_c * 8, s_2, 32)\n"
+        "            store(s_s, at_2, s_2, 32)\n"
         "            sum_1 += s_2\n"
-        "        x_2 = load_part(in_x, i_c + 1, 32, 0, 63 - i_c)\n"
-        "        store(out_y, i_c, sum_1 - x_2, 32)\n"
+        "        sum_2 = sum_1\n"
+        "        x_2 = load_part(in_x, at_1 + 1, 0, -i_c * 32 + 63, 32)\n"
+        "        store(out_y, at_1, sum_2 - x_2, 32)\n"
     )
 
 
@@ -310,9 +313,10 @@ def test_spread_scalars_change_no_bit(size, monkeypatch):
 @on_x86
 def test_spread_scalars_become_operands_of_the_multiplies():
     code = (
-        "import recir; from recir.runtime import jit\n"
+        "import recir; from recir.backends.numba import jit, target\n"
         "source = recir.compile(recir.cells.lru()).source('run')\n"
-        "print(source.count('spread('), jit.assembly(source, 'run').count('{1to16}'))"
+        "text = jit.assembly(source, 'run', target.host())\n"
+        "print(source.count('spread('), text.count('{1to16}'))"
     )
     printed = in_another_process(code, NUMBA_CPU_NAME="znver4", NUMBA_CPU_FEATURES="+avx512f")
     spreads, operands = map(int, printed.split())

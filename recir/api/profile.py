@@ -7,30 +7,40 @@ from typing import Any
 import numpy as np
 
 from recir.api.explain import nest_title
+from recir.api.internal import bound_of, check_state, memory_of, node_of, tokens_for
 from recir.api.layer import Layer
 from recir.api.state import State
 from recir.engine.compiled import CompiledBound
 from recir.errors import UsageError
+from recir.passes.nests import Loop
+from recir.passes.program import Statement
 
 
 def profile(layer: Layer, state: State, *rows: Any, repeats: int = 200) -> list[tuple[str, float]]:
     """Each loop nest with its median share of `repeats` steps, which advance `state`."""
-    bound = layer._bound
+    shares = nest_shares(layer, state, *rows, repeats=repeats)
+    return [(nest_title(nest), share) for nest, share in shares]
+
+
+def nest_shares(
+    layer: Layer, state: State, *rows: Any, repeats: int = 200
+) -> list[tuple[Loop | Statement, float]]:
+    """As `profile`, with the nests themselves."""
+    bound = bound_of(layer)
     if not isinstance(bound, CompiledBound):
         raise UsageError('a profile needs backend="numba"')
-    layer._check(state)
-    tokens = layer._tokens(state, rows, None, 1, timed=False)
-    inputs = tuple(row.reshape(*state._leading, -1) for row in tokens.rows)
-    out = np.empty(state._row_shape, np.float32)
+    check_state(layer, state)
+    leading, memory = () if state.batch is None else (state.batch,), memory_of(state)
+    inputs = tuple(row.reshape(*leading, -1) for row in tokens_for(state, rows, False).rows)
+    out = np.empty((*leading, node_of(layer).readout.target.numel), np.float32)
     kernel = bound.engine.kernels.clocked_step()
     clock = np.zeros(len(kernel.plan.nests) + 1, np.int64)
-    scratch = state._workspace.piece(0, kernel.plan.scratch_size)
-    step = bound.table_of(kernel, state.batch, timed=False).launch(scratch, state._block, clock)
+    scratch = memory.workspace.piece(0, kernel.plan.scratch_size)
+    step = bound.table_of(kernel, state.batch, timed=False).launch(scratch, memory.block, clock)
     laps = []
     for _ in range(repeats):
         clock[:] = 0
         step(inputs, out)
         laps.append(np.diff(clock))
     ticks = np.maximum(np.median(laps, axis=0), 1)
-    titles = (nest_title(nest) for nest in kernel.plan.nests)
-    return list(zip(titles, (ticks / ticks.sum()).tolist(), strict=True))
+    return list(zip(kernel.plan.nests, (ticks / ticks.sum()).tolist(), strict=True))

@@ -88,7 +88,7 @@ def compile_time(make: Callable[[], Recurrence], backend: str) -> CompileTime:
 def _kernel_counts(backend: str) -> Counter[str]:
     if backend != "numba":
         return Counter()
-    from recir.runtime import jit
+    from recir.backends.numba import jit
 
     return jit.counts.copy()
 

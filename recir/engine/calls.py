@@ -6,37 +6,52 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from recir.backends.numba import abi
+from recir.backends.numba.launch import LaunchTable, Slot
 from recir.engine.base import Arrays
 from recir.engine.kernels import Kernel
 from recir.engine.packing import Row
 from recir.formats.arrays import aligned_empty, aligned_zeros
 from recir.ir import Input, Node, Tensor, Weight
-from recir.passes.program import Buffer, Role
-from recir.runtime import abi
-from recir.runtime.launch import LaunchTable, Slot
+from recir.kernel.signature import Parameter, Purpose
 
 _BYTES = 4
+_ALONE = {  # one stream on one thread
+    Purpose.STREAMS: Slot(abi.COUNT),
+    Purpose.PART: Slot(abi.CONSTANT, 0),
+    Purpose.PARTS: Slot(abi.CONSTANT, 1),
+}
 
 
-def outer_name(buffer: Buffer) -> str:
-    return buffer.source or buffer.name
+def outer_name(parameter: Parameter) -> str:
+    return parameter.tensor
+
+
+def _arguments(
+    kernel: Kernel, tensors: Mapping[str, Slot], extras: Mapping[Purpose, Slot]
+) -> list[Slot]:
+    """A slot for each parameter: by the name of its buffer, or else by its purpose."""
+    others = _ALONE | dict(extras)
+    return [tensors[p.name] if p.name else others[p.purpose] for p in kernel.signature.parameters]
+
+
+def _fixed(arrays: Arrays) -> dict[str, Slot]:
+    return {name: Slot(abi.CONSTANT, array.ctypes.data) for name, array in arrays.items()}
 
 
 def call_once(kernel: Kernel, arrays: Mapping[str, np.ndarray]) -> Arrays:
     """Runs a row-major kernel. Returns its outputs, and its states, which start at zero."""
+    signature = kernel.signature
     made = {
-        b.name: (aligned_empty if b.role is Role.OUTPUT else aligned_zeros)(b.numel).reshape(
-            b.shape
+        p.name: (aligned_empty if p.purpose is Purpose.OUTPUT else aligned_zeros)(p.numel).reshape(
+            p.shape
         )
-        for b in kernel.source.buffers
-        if b.role in (Role.OUTPUT, Role.STATE)
+        for p in signature.having(Purpose.OUTPUT, Purpose.STATE)
     }
-    items = [
-        made[b.name] if b.name in made else arrays[outer_name(b)] for b in kernel.source.buffers
-    ]
-    slots = [Slot(abi.SHARED, item=item) for item in range(len(items) + 1)]
-    launch = kernel.table([Slot(abi.CONSTANT, 1)], slots, len(items)).launch()
-    launch(tuple(items), aligned_zeros(kernel.plan.scratch_size))
+    given = {p.name: arrays[p.tensor] for p in signature.having(Purpose.INPUT, Purpose.WEIGHT)}
+    slots = _arguments(kernel, _fixed(given | made), {Purpose.SCRATCH: Slot(abi.SHARED)})
+    launch = kernel.table([Slot(abi.CONSTANT, 1)], slots, 0).launch()
+    launch((), aligned_zeros(signature.scratch_size))
     return made
 
 
@@ -67,22 +82,20 @@ def checked_table(
             written=not isinstance(tensor, Input | Weight),
             shapes=((*leading, tensor.numel), (*leading, *tensor.shape)) if is_row else None,
         )
-    ours = {name: Slot(abi.CONSTANT, array.ctypes.data) for name, array in weights.items()}
+    ours = _fixed(weights)
     for name, start in row.starts.items():
         ours[name] = Slot(abi.BASED, start * _BYTES, item=1, stride=row.size * _BYTES)
     tokens = Slot(abi.TOKENS, item=len(given)) if timed else Slot(abi.CONSTANT, 1)
     extras = {
-        "scratch": Slot(abi.BASED, item=0),
-        "clock": Slot(abi.BASED, item=2),
-        "tokens": tokens,
-        "span": tokens,
-        "streams": Slot(abi.COUNT),
-        "part": Slot(abi.CONSTANT, 0),
-        "parts": Slot(abi.CONSTANT, 1),
+        Purpose.SCRATCH: Slot(abi.BASED, item=0),
+        Purpose.CLOCK: Slot(abi.BASED, item=2),
+        Purpose.TOKENS: tokens,
+        Purpose.SPAN: tokens,
     }
-    slots = [(checked if b.name in checked else ours).pop(b.name) for b in kernel.source.buffers]
-    slots += (extras[name] for name in kernel.source.extras)
-    slots += checked.values()  # what the kernel does not read is checked all the same
+    slots = _arguments(kernel, ours | checked, extras)
+    taken = {parameter.name for parameter in kernel.signature.parameters}
+    # What the kernel does not read is checked all the same.
+    slots += (slot for name, slot in checked.items() if name not in taken)
     counts = [Slot(abi.CONSTANT, streams), *[tokens] * timed]
     return kernel.table(counts, slots, len(given) + timed, streams, owners=weights)
 
@@ -92,17 +105,16 @@ class SequenceCall:
 
     def __init__(self, kernel: Kernel, weights: Arrays, starts: Mapping[str, int]) -> None:
         self.kernel = kernel
-        self.rows = [b for b in kernel.source.buffers if b.role in (Role.INPUT, Role.OUTPUT)]
-        self.states = [b.name for b in kernel.source.buffers if b.role is Role.STATE]
-        order = [*(b.name for b in self.rows), *self.states]
+        self.rows = kernel.signature.having(Purpose.INPUT, Purpose.OUTPUT)
+        self.states = [p.name for p in kernel.signature.having(Purpose.STATE)]
+        order = [*(p.name for p in self.rows), *self.states]
         slots = {n: Slot(abi.ROWS, starts.get(n, 0) * _BYTES, item) for item, n in enumerate(order)}
-        slots |= {name: Slot(abi.CONSTANT, array.ctypes.data) for name, array in weights.items()}
-        extras = {"scratch": Slot(abi.SHARED, item=len(order)), "streams": Slot(abi.COUNT)}
-        for item, name in enumerate(("tokens", "span", "part", "parts"), len(order) + 1):
-            extras[name] = Slot(abi.INTEGER, item=item)
-        items = len(order) + 5
-        arguments = [slots[buffer.name] for buffer in kernel.source.buffers]
-        arguments += (extras[name] for name in kernel.source.extras)
+        extras = {Purpose.SCRATCH: Slot(abi.SHARED, item=len(order))}
+        integers = (Purpose.TOKENS, Purpose.SPAN, Purpose.PART, Purpose.PARTS)
+        for item, purpose in enumerate(integers, len(order) + 1):
+            extras[purpose] = Slot(abi.INTEGER, item=item)
+        items = len(order) + 1 + len(integers)
+        arguments = _arguments(kernel, slots | _fixed(weights), extras)
         streams = Slot(abi.INTEGER, item=items)
         self._launch = kernel.table([streams], arguments, items, owners=weights).launch()
 

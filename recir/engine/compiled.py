@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from recir.backends.numba.launch import LaunchTable
 from recir.engine import packing
 from recir.engine.backward import Tape
 from recir.engine.base import Arrays, Bound, Engine, Pullback, Runner, Stepper, Tokens, Workspace
-from recir.engine.calls import SequenceCall, call_once, checked_table, outer_name
+from recir.engine.calls import SequenceCall, call_once, checked_table
 from recir.engine.kernels import Kernel, Kernels
 from recir.engine.sequences import Advance, piece_tokens
 from recir.formats.arrays import FLOAT32, aligned_zeros
 from recir.ir import Tensor
 from recir.passes.layout import Layout
 from recir.passes.program import Role
-from recir.runtime.launch import LaunchTable
 
 _LEAST_GROUP = 3  # streams for which a batch kernel beats taking them one by one
 _TABLES = 64  # batch sizes that a layer remembers
@@ -78,13 +78,13 @@ class CompiledBound(Bound):
         """The kernel's weights, derived and packed once for all kernels that want them alike."""
         recipe, derived = "", {}
         if kernel.prepare is not None:
-            recipe = kernel.prepare.source.text + str(kernel.prepare.source.buffers)
+            recipe = kernel.prepare.source + str(kernel.prepare.signature)
             derived = self._derived.get(recipe) or call_once(kernel.prepare, self.weights)
             self._derived[recipe] = derived
         found = {}
         for buffer in map(kernel.plan.program.buffers.__getitem__, kernel.plan.layouts):
             if buffer.role is Role.WEIGHT:
-                name, layout = outer_name(buffer), kernel.plan.layouts[buffer.name]
+                name, layout = buffer.source or buffer.name, kernel.plan.layouts[buffer.name]
                 key = (recipe if name in derived else "", name, layout)
                 if key not in self._packs:
                     array = derived[name] if name in derived else self.weights[name]

@@ -6,16 +6,20 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from recir import codegen
+from recir.backends.numba import jit
+from recir.backends.numba.launch import LaunchTable, Slot
+from recir.backends.numba.printer import source_of
+from recir.backends.numba.spellings import HEADER
+from recir.backends.numba.target import Target, host
 from recir.errors import UsageError
 from recir.ir import Node, postorder
+from recir.kernel.code import Kernel as Code
+from recir.kernel.lowering import lower
+from recir.kernel.signature import Signature
 from recir.lazy import lazy
 from recir.passes.choices import Choices
 from recir.passes.nests import Plan
 from recir.passes.pipeline import plan_node
-from recir.runtime import jit
-from recir.runtime.launch import LaunchTable, Slot
-from recir.runtime.target import host
 from recir.schedule import Schedule
 
 KERNEL_NAMES = ("init", "prepare", "step", "run", "batch", "buffers", "backward")
@@ -26,13 +30,13 @@ _WORTH_THE_GIL = 100_000
 _LONG = 1500
 
 
-def choices_for(node: Node, schedule: Schedule) -> Choices:
-    chosen: dict[str, Any] = {"vector_width": host().vector_width}
+def choices_for(node: Node, schedule: Schedule, target: Target) -> Choices:
+    chosen: dict[str, Any] = {"vector_width": target.vector_width}
     if sum(1 for _ in postorder(*(a.body for a in node.assignments))) > _LONG:
         chosen |= {"registers": 1, "unroll": 1}
     chosen |= {k: v for k, v in dataclasses.asdict(schedule).items() if v is not None}
     chosen.pop("node", None)
-    return Choices(host().register_file, host().costly_broadcast, **chosen)
+    return Choices(target.register_file, target.costly_broadcast, **chosen)
 
 
 def schedule_choices(node: Node) -> dict[str, list[Any]]:
@@ -60,8 +64,16 @@ class Kernel:
         self.plan, self._owner, self._clocked = plan, owner, clocked
 
     @lazy
-    def source(self) -> codegen.KernelSource:
-        return codegen.generate(self.plan, self._clocked)
+    def code(self) -> Code:
+        return lower(self.plan, self._clocked)
+
+    @property
+    def signature(self) -> Signature:
+        return self.code.signature
+
+    @lazy
+    def source(self) -> str:
+        return source_of(self.code)
 
     @lazy
     def work(self) -> int:
@@ -80,8 +92,8 @@ class Kernel:
 
     @lazy
     def _address(self) -> int:
-        text = codegen.HEADER + self.source.text
-        return jit.address_of(text, self.source.name, self._owner.use_disk)
+        owner = self._owner
+        return jit.address_of(HEADER + self.source, self.plan.name, owner.target, owner.use_disk)
 
     def table(
         self,
@@ -97,7 +109,8 @@ class Kernel:
             counts,
             arguments,
             items,
-            group=self.plan.streams.size if self.plan.streams else 1,
+            target=self._owner.target,
+            group=self.signature.group,
             tokens_without_gil=-(-_WORTH_THE_GIL // (streams * self.work)) if streams else 0,
             flush_subnormals=self._owner.flush_subnormals,
             use_disk=self._owner.use_disk,
@@ -110,7 +123,9 @@ class Kernels:
         self, node: Node, schedule: Schedule, use_disk: bool, flush_subnormals: bool
     ) -> None:
         self.node, self.use_disk, self.flush_subnormals = node, use_disk, flush_subnormals
-        self.planner = plan_node(node, choices_for(node, schedule), schedule.registers is None)
+        self.target = host()
+        choices = choices_for(node, schedule, self.target)
+        self.planner = plan_node(node, choices, schedule.registers is None)
         self._made: dict[Hashable, Kernel] = {}
 
     @property
@@ -151,8 +166,8 @@ class Kernels:
         """The source of one kernel, or of those that `bind`, `init`, `step` and `run` use."""
         names = ("prepare", "init", "step", "run") if name is None else (name,)
         kernels = [self._named(name) for name in names]
-        texts = [kernel.source.text for kernel in kernels if kernel is not None]
-        return "\n\n".join([codegen.HEADER, *(texts or [f"# This node needs no {name} kernel.\n"])])
+        texts = [kernel.source for kernel in kernels if kernel is not None]
+        return "\n\n".join([HEADER, *(texts or [f"# This node needs no {name} kernel.\n"])])
 
     def _named(self, name: str) -> Kernel | None:
         if name not in KERNEL_NAMES:

@@ -23,7 +23,7 @@ lane, but for "shuffle". Nothing is fused or reordered, and integers wrap round.
 | lookup | x | 16 floats | `detail[x & 15]` |
 | math | x, ... | a name | Lane by lane; `math.define` gives the function at any length |
 | load | at | | Neighbouring elements, aligned only as one element is |
-| load_part | at, start, stop | loose | Lanes outside `start <= lane < stop` touch no memory, and are +0, or anything if loose |
+| load_part | at, start, stop | loose | The lanes from `start` to before `stop`; see below |
 | spread | at | | One element in every lane; a hint to load it anew for each register |
 | gather | at, x, mask | | The elements `x` (i32) after `at`; +0 and no access outside the mask |
 | store | at, x | lanes | |
@@ -35,6 +35,8 @@ lane, but for "shuffle". Nothing is fused or reordered, and integers wrap round.
 | call | any | a `Routine` or `Function` | An `Address` is passed for each array parameter |
 | break | test | | Leaves the innermost `Forever` unless `test` is 0; no `Loop` lies between |
 | note | | text | A comment, which may hold any characters |
+
+The other lanes of a part touch no memory. A load makes them +0, or if it is loose, anything.
 
 Only the JIT has these. The atomic ones work on i64, are sequentially consistent, and give the value
 from before; no load or store moves across them.

@@ -47,8 +47,10 @@ class Int:
             low, high = (atom.least, atom.most) if factor > 0 else (atom.most, atom.least)
             self.least += low * factor
             self.most += high * factor
-            values += [atom] if isinstance(atom, Value) else [v for a in atom.args for v in a.values]
-        self.values = tuple(dict.fromkeys(values))
+            values += (
+                [atom] if isinstance(atom, Value) else [v for a in atom.args for v in a.values]
+            )
+        self.values: tuple[Value, ...] = tuple(dict.fromkeys(values))
 
     @staticmethod
     def of(given: Int | Atom | int) -> Int:

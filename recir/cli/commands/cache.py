@@ -15,7 +15,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from recir.runtime import cache
+    from recir.backends.numba import cache
 
     removed = {"removed": cache.clear()} if args.action == "clear" else {}
     folder, (entries, size), limit = cache.folder(), cache.usage(), cache.limit()

@@ -1,0 +1,1 @@
+"""Printers of the kernel IR, and what each needs to run."""

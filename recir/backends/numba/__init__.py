@@ -1,0 +1,1 @@
+"""Prints a kernel as numba source, compiles that, and calls the machine code."""

@@ -1,0 +1,96 @@
+"""From source to the address of machine code, by way of the memory and the disk cache."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+import os
+import sys
+import threading
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from recir._version import __version__
+from recir.backends.numba import cache as disk
+from recir.backends.numba.target import Target
+from recir.fpmode import ieee_mode
+
+counts: Counter[str] = Counter()  # of kernels "compiled", and "loaded" from disk, by this process
+
+_lock = threading.RLock()
+_loaded: dict[str, tuple[int, llvm.ExecutionEngine]] = {}
+
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit a half-finished compile, or the locks that it holds.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def address_of(source: str, name: str, target: Target, use_disk: bool, framed: bool = True) -> int:
+    """The C entry point of the kernel `name`; see `compiler.to_llvm`."""
+    key = cache_key(source, target)
+    with _lock:
+        if key not in _loaded:
+            code = disk.read(key) if use_disk else None
+            counts["compiled" if code is None else "loaded"] += framed  # not the launcher
+            if code is None:
+                code = target.machine().emit_object(optimised(source, name, target, framed))
+                if use_disk:
+                    disk.write(key, code)
+            _loaded[key] = _load(code, target)
+        return _loaded[key][0]
+
+
+def cache_key(source: str, target: Target) -> str:
+    return hashlib.sha256(f"{_toolchain()}\n{target}\n{source}".encode()).hexdigest()
+
+
+def assembly(source: str, name: str, target: Target) -> str:
+    with _lock:
+        return target.machine().emit_assembly(optimised(source, name, target))
+
+
+def optimised(source: str, name: str, target: Target, framed: bool = True) -> llvm.ModuleRef:
+    from recir.backends.numba.compiler import to_llvm
+
+    machine = target.machine()
+    with ieee_mode():
+        module = llvm.parse_assembly(to_llvm(source, name, target, framed))
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        # The plan has made these choices already.
+        options.loop_vectorization = options.slp_vectorization = False
+        options.loop_unrolling = options.loop_interleaving = False
+        builder = llvm.create_pass_builder(machine, options)
+        builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def _load(code: bytes, target: Target) -> tuple[int, llvm.ExecutionEngine]:
+    empty = llvm.parse_assembly("")
+    empty.triple = target.triple
+    engine = llvm.create_mcjit_compiler(empty, target.machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine.get_function_address("entry"), engine
+
+
+@cache
+def _toolchain() -> str:
+    """Whatever turns source into code: versions, and the text of recir itself."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
+        digest.update(path.read_bytes())
+    versions = (
+        __version__,
+        importlib.metadata.version("numba"),
+        llvmlite.__version__,
+        sys.implementation.cache_tag,
+    )
+    return f"{versions} {digest.hexdigest()}"

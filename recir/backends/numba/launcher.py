@@ -1,0 +1,107 @@
+"""The native function between Python and every kernel. It is compiled like one, never imported.
+
+Python calls it as the builtin `launch(items, last)`, bound to a table (see `abi`). It checks the
+arrays, sets the floating-point mode, and calls the kernel for each group of streams. It returns
+False, having done nothing, if an array cannot be used as it is.
+"""
+
+from recir.backends.numba import abi
+from recir.backends.numba.primitives import kernel
+from recir.backends.numba.system import (
+    c_int,
+    call,
+    float_mode,
+    least,
+    set_float_mode,
+    set_word,
+    stack,
+    word,
+)
+
+
+@kernel
+def launch(table_array: int, arguments: int, argument_count: int):  # type: ignore[no-untyped-def]
+    table = word(table_array + abi.OBJECT_HEAD + abi.DATA, 0)
+    items, last = word(arguments, 0), word(arguments, 1)
+    slots, item_count = word(table, abi.SLOTS), word(table, abi.ITEMS)
+    answer = word(table, abi.BOOL_FROM_LONG)
+    if word(items + abi.OBJECT_HEAD, 0) != item_count:
+        return call(answer, 0)
+
+    first = table + 8 * abi.HEADER_WORDS
+    values = stack(3 * slots)
+    strides, sizes = values + 8 * slots, values + 16 * slots
+    tokens = 1
+    for number in range(slots):
+        slot = first + 8 * abi.SLOT_WORDS * number
+        kind, value, stride = word(slot, abi.KIND), word(slot, abi.VALUE), word(slot, abi.STRIDE)
+        position, size = word(slot, abi.ITEM), 0
+        item = word(items + abi.TUPLE_HEAD, position) if position < item_count else last
+        fields = item + abi.OBJECT_HEAD
+        if kind == abi.CHECKED:
+            if word(fields, -1) != word(table, abi.ARRAY_TYPE):
+                return call(answer, 0)
+            needed = abi.CONTIGUOUS_AND_ALIGNED | word(slot, abi.WRITTEN) * abi.WRITEABLE
+            is_float32 = word(fields + abi.DTYPE, 0) == word(table, abi.FLOAT32)
+            if not is_float32 or c_int(fields + abi.FLAGS) & needed != needed:
+                return call(answer, 0)
+            rank, dimensions = c_int(fields + abi.RANK), word(fields + abi.DIMENSIONS, 0)
+            # Two shapes follow each other, each as its rank and then its sizes.
+            shape = first + 8 * word(slot, abi.SHAPES)
+            any_shape = word(shape, 0) == abi.ANY
+            if word(shape, 0) != rank and not any_shape:
+                shape += 8 * (word(shape, 0) + 1)
+                if word(shape, 0) != rank:
+                    return call(answer, 0)
+            size = 4
+            for axis in range(rank):
+                size *= word(dimensions, axis)
+                if not any_shape:
+                    expected = word(shape, axis + 1)
+                    if word(dimensions, axis) != (tokens if expected == abi.ANY else expected):
+                        return call(answer, 0)
+            if size != word(slot, abi.SIZE) * tokens:
+                return call(answer, 0)
+            stride *= tokens
+        if (kind == abi.SHARED) | (kind == abi.ROWS) | (kind == abi.CHECKED):
+            value += word(fields + abi.DATA, 0)
+            if kind == abi.ROWS:
+                stride = word(word(fields + abi.STRIDES, 0), 0)
+        elif (kind == abi.INTEGER) | (kind == abi.TOKENS):
+            value = call(word(table, abi.LONG_AS_LONG), item)
+            tokens = value if kind == abi.TOKENS else tokens
+        elif kind == abi.BASED:
+            value += word(table, abi.BASES + position)
+        set_word(values, number, value)
+        set_word(strides, number, stride)
+        set_word(sizes, number, size)
+
+    for number in range(slots):
+        if word(first, abi.SLOT_WORDS * number + abi.WRITTEN):
+            for other in range(slots):
+                gap, size = word(values, other) - word(values, number), word(sizes, other)
+                if (other != number) & (size > 0) & (-size < gap) & (gap < word(sizes, number)):
+                    return call(answer, 0)
+
+    releases = tokens >= word(table, abi.TOKENS_WITHOUT_GIL)
+    thread = call(word(table, abi.SAVE_THREAD), 0) if releases else 0
+    mode = float_mode()
+    differs = mode & word(table, abi.MODE_MASK) != word(table, abi.MODE)
+    if differs:
+        set_float_mode(word(table, abi.MODE))
+    streams, group = word(values, 0), word(table, abi.GROUP)
+    while streams > 0:
+        if group > 1:
+            for number in range(slots):
+                if word(first, abi.SLOT_WORDS * number + abi.KIND) == abi.COUNT:
+                    set_word(values, number, least(group, streams))
+        call(word(table, abi.KERNEL), values + 8 * word(table, abi.FIRST_ARGUMENT))
+        streams -= group
+        if streams > 0:
+            for number in range(slots):
+                set_word(values, number, word(values, number) + group * word(strides, number))
+    if differs:
+        set_float_mode(mode)
+    if releases:
+        call(word(table, abi.RESTORE_THREAD), thread)
+    return call(answer, 1)

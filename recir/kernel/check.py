@@ -1,0 +1,201 @@
+"""Checks a function against the table in `code`: scopes, operands and types."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from recir.kernel import math, routines
+from recir.kernel.builder import lanewise_type
+from recir.kernel.code import (
+    ATOMICS,
+    COMPARISONS,
+    LOADS,
+    STORES,
+    Address,
+    Block,
+    Forever,
+    Function,
+    If,
+    Instruction,
+    Kernel,
+    Loop,
+    Routine,
+    operands_of,
+    values_of,
+    written_by,
+)
+from recir.kernel.integers import Int
+from recir.kernel.values import BOOL, F32, I32, I64, Array, Constant, Type, Value, Variable
+
+# A letter for each argument: an Address, an Int, a Variable, or an operand that is anything (x),
+# a number (n), a float (f), an integer or bool (b), a mask (m), an i32 (w) or a constant (c).
+_FORMS = {
+    **dict.fromkeys(["add", "sub", "mul", "div", *COMPARISONS], "nn"),
+    **dict.fromkeys(["neg", "abs", "sqrt"], "f"),
+    **dict.fromkeys(["and", "or", "xor"], "bb"),
+    **dict.fromkeys(["shl", "shr"], "bc"),
+    **dict.fromkeys(["convert", "bitcast", "copy"], "x"),
+    **dict.fromkeys(["load", "spread", "prefetch", "atomic_load"], "A"),
+    **dict.fromkeys(["store", "atomic_store", "atomic_add"], "Ax"),
+    **dict.fromkeys(["declare", "assign", "accumulate"], "Vx"),
+    **dict.fromkeys(["series", "note", "pause", "yield", "clock"], ""),
+    "not": "b",
+    "select": "mxx",
+    "all": "m",
+    "lookup": "w",
+    "load_part": "AII",
+    "gather": "Awm",
+    "store_part": "AxII",
+    "atomic_swap": "Axx",
+    "read": "V",
+    "break": "I",
+}
+
+
+class KernelError(AssertionError):
+    """The compiler has made a kernel that breaks the rules of the IR."""
+
+
+def check_kernel(kernel: Kernel) -> None:
+    described, function = kernel.signature.parameters, kernel.function
+    elements = [p.element if isinstance(p, Array) else None for p in function.parameters]
+    written = tuple(position for position, p in enumerate(described) if p.is_written)
+    if elements != [p.element for p in described] or written != function.written:
+        raise KernelError(f"{function.name}: the signature does not describe the parameters")
+    check(function)
+
+
+def check(function: Function) -> None:
+    _Checker(function).run()
+
+
+class _Checker:
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._parameters = set(function.parameters)
+        self._written = {function.parameters[position] for position in function.written}
+        self._visible: set[Value | Variable | Array] = set(function.parameters)
+        self._made = set(self._visible)
+
+    def run(self) -> None:
+        result = self._function.result
+        self._block((*self._function.body, *([_use(result)] if result is not None else [])), False)
+
+    def _require(self, holds: object, item: Any, fault: str) -> None:
+        if not holds:
+            what = item.op if isinstance(item, Instruction) else type(item).__name__
+            raise KernelError(f"{self._function.name}: {what}: {fault}")
+
+    def _block(self, block: Block, may_break: bool, *given: Value) -> None:
+        own: list[Value | Variable] = []
+
+        def define(thing: Value | Variable, item: Any) -> None:
+            self._require(thing not in self._made, item, f"{thing.hint} is made twice")
+            self._made.add(thing)
+            self._visible.add(thing)
+            own.append(thing)
+
+        for counter in given:
+            define(counter, block)
+        for item in block:
+            if isinstance(item, Instruction) and item.op == "declare":
+                define(item.args[0], item)
+            variables: list[Any] = [arg for arg in operands_of(item) if isinstance(arg, Variable)]
+            for used in variables + values_of(item):
+                self._require(used in self._visible, item, f"{used.hint} is out of scope")
+            if isinstance(item, Instruction):
+                self._require(may_break or item.op != "break", item, "it has nothing to leave")
+                self._instruction(item)
+                if item.result is not None:
+                    define(item.result, item)
+            elif isinstance(item, Loop):
+                self._block(item.body, False, item.counter)
+            else:
+                self._block(item.body, may_break or isinstance(item, Forever))
+                self._block(item.otherwise if isinstance(item, If) else (), may_break)
+        self._visible.difference_update(own)
+
+    def _instruction(self, item: Instruction) -> None:
+        op, args = item.op, item.args
+        form = "x" * len(args) if op in ("math", "shuffle") else _FORMS.get(op)
+        if op != "call":
+            self._require(form is not None, item, "there is no such op")
+            fits = len(form or "") == len(args) and all(map(_fits, form or "", args))
+            self._require(fits, item, "its arguments are of the wrong kind")
+        for array in (arg.array for arg in args if isinstance(arg, Address)):
+            whole = array.within or array
+            is_local = whole not in self._parameters and array.within is None and array.size
+            self._require(whole in self._parameters or is_local, item, f"{array.hint} is unknown")
+            if array in written_by(item):
+                is_writable = (is_local or whole in self._written) and (
+                    array.element.loaded is array.element
+                )
+                self._require(is_writable, item, f"{array.hint} is read-only")
+        made = item.result.type if item.result else None
+        self._require(self._is_well_typed(item, made), item, "its types do not agree")
+
+    def _is_well_typed(self, item: Instruction, made: Type | None) -> bool:
+        op, args, detail = item.op, item.args, item.detail
+        if op == "call":
+            return self._is_call_right(detail, args, made)
+        types = [arg.type for arg in args if not isinstance(arg, Address)]
+        element = args[0].array.element.loaded if args and isinstance(args[0], Address) else None
+        if op in STORES:
+            return made is None and types[0] in (Type(element or F32), Type(element or F32, detail))
+        if op in ("declare", "assign", "accumulate"):
+            return made is None and types[1] in (types[0], Type(types[0].element))
+        if op in ATOMICS:
+            return element is I64 and all(kind == Type(I64) for kind in [*types, made or Type(I64)])
+        if made is None:
+            return op in ("note", "pause", "yield", "break", "prefetch")
+        if op == "shuffle":
+            lanes = range(sum(kind.lanes for kind in types))
+            same = all(kind.element is made.element for kind in types)
+            return same and made.lanes == len(detail) and all(pick in lanes for pick in detail)
+        if op != "all" and any(kind.lanes not in (1, made.lanes) for kind in types):
+            return False
+        if op in LOADS:
+            return made.element is element
+        if op in ("series", "clock", "read"):
+            return made == (Type(I32, len(detail)) if op == "series" else [*types, Type(I64)][0])
+        if op == "copy":
+            return made.element is types[0].element
+        if op in ("convert", "bitcast"):
+            same_size = made.element.bytes == types[0].element.bytes
+            return made.lanes == types[0].lanes and (op == "convert" or same_size)
+        elements = [kind.element for kind in types[op == "select" :]]
+        if op == "math":
+            wanted = math.parameter_types(detail, 1) if detail in math.FUNCTIONS else []
+            if elements != [kind.element for kind in wanted]:
+                return False
+        return len(set(elements)) == 1 and made == lanewise_type(op, types, detail)
+
+    def _is_call_right(self, callee: Routine | Function, args: Any, made: Type | None) -> bool:
+        function = routines.define(callee, 4) if isinstance(callee, Routine) else callee
+        if isinstance(callee, Function):
+            check(callee)
+        given = [arg.array.element if isinstance(arg, Address) else arg.type for arg in args]
+        wanted = [p.element if isinstance(p, Array) else p.type for p in function.parameters]
+        result = None if function.result is None else function.result.type
+        return given == wanted and made == result and callee.written == function.written
+
+
+def _use(result: Any) -> Instruction:
+    return Instruction("copy", (result,), Value(result.type))
+
+
+def _fits(letter: str, arg: Any) -> bool:
+    if letter.isupper():
+        return isinstance(arg, {"A": Address, "I": Int, "V": Variable}[letter])
+    if not isinstance(arg, Value | Constant | Int):
+        return False
+    element = arg.type.element
+    return {
+        "x": True,
+        "n": element is not BOOL,
+        "f": element.is_float,
+        "b": not element.is_float,
+        "m": element is BOOL,
+        "w": element is I32,
+        "c": isinstance(arg, Constant),
+    }[letter]

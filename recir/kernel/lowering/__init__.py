@@ -1,0 +1,5 @@
+"""From a plan to the kernel IR. It decides nothing, and nothing else in `kernel` knows of plans."""
+
+from recir.kernel.lowering.kernel import lower, stages
+
+__all__ = ["lower", "stages"]

@@ -1,1 +1,0 @@
-"""Turns generated source into machine code and calls it. Nothing else imports numba or LLVM."""
