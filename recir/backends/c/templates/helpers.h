@@ -1,0 +1,225 @@
+/* What works on one register. Each section defines the names that its heading matches, and an export
+   holds those that it mentions. The first match wins. $n is the most lanes that the register has,
+   $e the type of an element, and $v the type that loading one gives. */
+
+//# rc_{e}x1
+typedef rc_$e rc_${e}x1;
+
+//# rc_{e}x{n}
+typedef rc_$e rc_${e}x$n __attribute__((vector_size(RC_LANES($n) * sizeof(rc_$e))));
+
+//# rc_{e}x{n}_at
+typedef rc_${e}x$n rc_${e}x${n}_at __attribute__((aligned(sizeof(rc_$e)), may_alias));
+
+//# RC_LANES_x{n}
+#if RC_LANES($n) == $n
+#define RC_LANES_x$n RC_LIST$n
+#elif RC_LANES($n) == 8
+#define RC_LANES_x$n RC_LIST8
+#else
+#define RC_LANES_x$n RC_LIST4
+#endif
+
+//# rc_splat_{e}x1
+#define rc_splat_${e}x1(a) (a)
+
+//# rc_splat_{e}x{n}
+#define rc_splat_${e}x$n(a) (__extension__(rc_${e}x$n){RC_LANES_x$n(RC_SAME, a)})
+
+//# rc_between_x{n}
+RC_INLINE rc_i32x$n rc_between_x$n(rc_i64 start, rc_i64 stop) {
+#define RC_LANE(lane, a) lane
+  const rc_i32x$n lanes = {RC_LANES_x$n(RC_LANE, )};
+#undef RC_LANE
+  return (lanes >= (int)start) & (lanes < (int)stop);
+}
+
+//# rc_all_x{n}
+RC_INLINE rc_bool rc_all_x$n(rc_i32x$n mask) {
+#if defined(__AVX512F__) && RC_LANES($n) == 16
+  return __builtin_ia32_cmpd512_mask(mask, mask ^ mask, 0, 0xFFFF) == 0;
+#elif defined(__AVX__) && RC_LANES($n) == 8
+  return __builtin_ia32_movmskps256((rc_f32x$n)mask) == 0xFF;
+#elif defined(RC_X86) && RC_LANES($n) == 4
+  return __builtin_ia32_movmskps((rc_f32x$n)mask) == 0xF;
+#else
+  typedef rc_i64 pairs __attribute__((vector_size(sizeof mask)));
+  rc_i64 both = -1;
+  for (int at = 0; at < RC_LANES($n) / 2; at++) both &= ((pairs)mask)[at];
+  return both == -1;
+#endif
+}
+
+//# rc_sqrt_x1
+RC_INLINE float rc_sqrt_x1(float x) {
+#if defined(__AVX__)
+  __asm__("vsqrtss %0, %0, %0" : "+x"(x));
+#elif defined(RC_X86)
+  __asm__("sqrtss %0, %0" : "+x"(x));
+#elif defined(__aarch64__)
+  __asm__("fsqrt %s0, %s0" : "+w"(x));
+#else
+  __asm__("local.get %1\n f32.sqrt\n local.set %0" : "=r"(x) : "r"(x));
+#endif
+  return x;
+}
+
+//# rc_sqrt_x{n}
+/* The instruction itself, since __builtin_sqrtf calls libm to set errno. */
+RC_INLINE rc_f32x$n rc_sqrt_x$n(rc_f32x$n x) {
+#if defined(__AVX512F__) && RC_LANES($n) == 16
+  __asm__("vsqrtps %0, %0" : "+v"(x));
+#elif defined(__AVX__) && (RC_LANES($n) == 8 || RC_LANES($n) == 4)
+  __asm__("vsqrtps %0, %0" : "+x"(x));
+#elif defined(RC_X86) && RC_LANES($n) == 4
+  __asm__("sqrtps %0, %0" : "+x"(x));
+#elif defined(__aarch64__) && RC_LANES($n) == 4
+  __asm__("fsqrt %0.4s, %0.4s" : "+w"(x));
+#elif defined(__wasm_simd128__) && RC_LANES($n) == 4
+  x = __builtin_wasm_sqrt_f32x4(x);
+#else
+  for (int at = 0; at < RC_LANES($n); at++) x[at] = rc_sqrt_x1(x[at]);
+#endif
+  return x;
+}
+
+//# rc_lookup_x1
+RC_INLINE float rc_lookup_x1(const float *table, int at) { return table[at & 15]; }
+
+//# rc_lookup_x{n}
+RC_INLINE rc_f32x$n rc_lookup_x$n(const float *table, rc_i32x$n at) {
+#if defined(__AVX512F__) && RC_LANES($n) == 16 && defined(__clang__)
+  return __builtin_ia32_permvarsf512(*(const rc_f32x${n}_at *)table, at);
+#elif defined(__AVX512F__) && RC_LANES($n) == 16
+  return __builtin_shuffle(*(const rc_f32x${n}_at *)table, at);
+#elif defined(__AVX2__) && RC_LANES($n) == 8
+  const rc_f32x$n low = __builtin_ia32_permvarsf256(*(const rc_f32x${n}_at *)table, at);
+  const rc_f32x$n high = __builtin_ia32_permvarsf256(*(const rc_f32x${n}_at *)(table + 8), at);
+  return __builtin_ia32_blendvps256(low, high, (rc_f32x$n)((rc_u32x$n)at << 28));
+#else
+#define RC_LANE(lane, a) table[at[lane]]
+  at &= 15;
+  const rc_f32x$n found = {RC_LANES_x$n(RC_LANE, )};
+#undef RC_LANE
+  return found;
+#endif
+}
+
+//# rc_load_f16x1
+#define rc_load_f16x1(p) rc_widen_half_x1(*(const rc_f16x1_at *)(p))
+
+//# rc_load_f16x{n}
+RC_INLINE rc_f32x$n rc_load_f16x$n(const rc_f16 *p) {
+#if defined(__F16C__) && RC_LANES($n) >= 4 && (RC_LANES($n) <= 8 || defined(__AVX512F__))
+  rc_f32x$n x;
+  __asm__("vcvtph2ps {%1, %0|%0, %1}" : "=x"(x) : "m"(*(const rc_f16x${n}_at *)p));
+  return x;
+#elif defined(__aarch64__) && RC_LANES($n) == 4
+  rc_f32x$n x;
+  __asm__("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(*(const rc_f16x${n}_at *)p));
+  return x;
+#else
+  return rc_widen_half_x$n(__builtin_convertvector(*(const rc_f16x${n}_at *)p, rc_i32x$n));
+#endif
+}
+
+//# rc_load_bf16x1
+#define rc_load_bf16x1(p) rc_f32_of_bits((rc_i32)((rc_u32)*(const rc_bf16x1_at *)(p) << 16))
+
+//# rc_load_i8x1
+#define rc_load_i8x1(p) ((float)*(p))
+
+//# RC_EXTEND_bf16
+#define RC_EXTEND_bf16 "vpmovzxwd"
+
+//# RC_EXTEND_i8
+#define RC_EXTEND_i8 "vpmovsxbd"
+
+//# rc_widen_bf16x{n}
+#define rc_widen_bf16x$n(x) ((rc_f32x$n)((rc_u32x$n)(x) << 16))
+
+//# rc_widen_i8x{n}
+#define rc_widen_i8x$n(x) __builtin_convertvector(x, rc_f32x$n)
+
+//# rc_load_(?P<e>bf16|i8)x{n}
+RC_INLINE rc_f32x$n rc_load_${e}x$n(const rc_$e *p) {
+#if defined(__AVX2__) && RC_LANES($n) >= 4 && (RC_LANES($n) <= 8 || defined(__AVX512F__))
+  rc_i32x$n x; /* GCC 12 would widen it lane by lane */
+  __asm__(RC_EXTEND_$e " {%1, %0|%0, %1}" : "=x"(x) : "m"(*(const rc_${e}x${n}_at *)p));
+#else
+  const rc_i32x$n x = __builtin_convertvector(*(const rc_${e}x${n}_at *)p, rc_i32x$n);
+#endif
+  return rc_widen_${e}x$n(x);
+}
+
+//# rc_load_{e}x{n}
+#define rc_load_${e}x$n(p) (*(const rc_${e}x${n}_at *)(p))
+
+//# rc_load_part_{e}x1
+RC_INLINE rc_$v rc_load_part_${e}x1(const rc_$e *p, rc_i64 start, rc_i64 stop) {
+  return start <= 0 && stop > 0 ? rc_load_${e}x1(p) : 0;
+}
+
+//# rc_load_part_{e}x{n}
+RC_INLINE rc_${v}x$n rc_load_part_${e}x$n(const rc_$e *p, rc_i64 start, rc_i64 stop) {
+  if (start <= 0 && stop >= RC_LANES($n)) return rc_load_${e}x$n(p);
+  if (stop <= 0 || start >= RC_LANES($n)) return rc_splat_${v}x$n(0);
+#if $is_f32 && defined(__AVX512F__) && RC_LANES($n) == 16
+  const rc_i32x$n mask = rc_between_x$n(start, stop), none = mask ^ mask;
+  return __builtin_ia32_loadups512_mask(
+      p, (rc_f32x$n)none, __builtin_ia32_cmpd512_mask(mask, none, 4, 0xFFFF));
+#elif $is_f32 && defined(__AVX__) && RC_LANES($n) == 8
+  return __builtin_ia32_maskloadps256((const rc_f32x$n *)p, rc_between_x$n(start, stop));
+#elif $is_f32 && defined(__AVX__) && RC_LANES($n) == 4
+  return __builtin_ia32_maskloadps((const rc_f32x$n *)p, rc_between_x$n(start, stop));
+#else
+#define RC_LANE(lane, a) (start <= lane && lane < stop ? rc_load_${e}x1(p + lane) : 0)
+  const rc_${v}x$n some = {RC_LANES_x$n(RC_LANE, )};
+#undef RC_LANE
+  return some;
+#endif
+}
+
+//# rc_gather_{e}x1
+RC_INLINE rc_$v rc_gather_${e}x1(const rc_$e *p, int at, int mask) {
+  return mask ? rc_load_${e}x1(p + at) : 0;
+}
+
+//# rc_gather_{e}x{n}
+RC_INLINE rc_${v}x$n rc_gather_${e}x$n(const rc_$e *p, rc_i32x$n at, rc_i32x$n mask) {
+#define RC_LANE(lane, a) (mask[lane] ? rc_load_${e}x1(p + at[lane]) : 0)
+  const rc_${v}x$n some = {RC_LANES_x$n(RC_LANE, )};
+#undef RC_LANE
+  return some;
+}
+
+//# rc_store_{e}x{n}
+#define rc_store_${e}x$n(p, x) (*(rc_${e}x${n}_at *)(p) = (x))
+
+//# rc_store_part_{e}x1
+RC_INLINE void rc_store_part_${e}x1(rc_$e *p, rc_$e x, rc_i64 start, rc_i64 stop) {
+  if (start <= 0 && stop > 0) rc_store_${e}x1(p, x);
+}
+
+//# rc_store_part_{e}x{n}
+RC_INLINE void rc_store_part_${e}x$n(rc_$e *p, rc_${e}x$n x, rc_i64 start, rc_i64 stop) {
+  if (start <= 0 && stop >= RC_LANES($n)) {
+    rc_store_${e}x$n(p, x);
+    return;
+  }
+#if $is_f32 && defined(__AVX512F__) && RC_LANES($n) == 16
+  const rc_i32x$n mask = rc_between_x$n(start, stop);
+  __builtin_ia32_storeups512_mask(p, x, __builtin_ia32_cmpd512_mask(mask, mask ^ mask, 4, 0xFFFF));
+#else
+#if $is_f32 && defined(__AVX__) && RC_LANES($n) == 8
+  if (!__builtin_constant_p(start) || !__builtin_constant_p(stop)) {
+    __builtin_ia32_maskstoreps256((rc_f32x$n *)p, rc_between_x$n(start, stop), x);
+    return;
+  }
+#endif
+#define RC_LANE(lane, a) \
+  (start <= lane && lane < stop ? (void)rc_store_${e}x1(p + lane, x[lane]) : (void)0)
+  RC_LANES_x$n(RC_LANE, );
+#undef RC_LANE
+#endif
+}

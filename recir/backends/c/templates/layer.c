@@ -1,0 +1,90 @@
+RC_INLINE void rc_one_token(float *state, const float *const *inputs, float *out) {
+  $step;
+}
+
+RC_INLINE void rc_tokens(float *state, const float *const *inputs, float *out, size_t tokens) {
+  $run;
+}
+
+RC_INLINE int rc_overwrites(const float *const *inputs, const float *out) {
+  int found = 0;
+  for (size_t k = 0; k != ${NAME}_INPUTS; k++) found |= inputs[k] == out;
+  return found;
+}
+
+size_t ${name}_state_bytes(void) { return ${NAME}_STATE_BYTES; }
+
+void ${name}_init(void *state) {
+  rc_copy(state, 0, ${NAME}_STATE_BYTES / 4);
+  rc_copy(state, $initial, $initial_words);
+}
+
+void ${name}_step(void *state, const float *const *inputs, float *out) {
+  const rc_mode mode = rc_enter();
+  float *row = rc_overwrites(inputs, out) ? (float *)state + $spare : out;
+  rc_one_token((float *)state, inputs, row);
+  if (row != out) rc_copy(out, row, ${NAME}_OUT_WIDTH);
+  rc_leave(mode);
+}
+
+void ${name}_run(void *state, const float *const *inputs, float *out, size_t tokens) {
+  const rc_mode mode = rc_enter();
+  if (rc_overwrites(inputs, out)) {
+    const float *rows[${NAME}_INPUTS + 1];
+    float *spare = (float *)state + $spare;
+    for (size_t done = 0; done < tokens; done += $spare_rows) {
+      const size_t count = tokens - done < $spare_rows ? tokens - done : $spare_rows;
+      for (size_t k = 0; k != ${NAME}_INPUTS; k++) rows[k] = inputs[k] + done * ${name}_inputs[k].size;
+      rc_tokens((float *)state, rows, spare, count);
+      rc_copy(out + done * ${NAME}_OUT_WIDTH, spare, count * ${NAME}_OUT_WIDTH);
+    }
+  } else if (tokens) {
+    rc_tokens((float *)state, inputs, out, tokens);
+  }
+  rc_leave(mode);
+}
+
+int ${name}_read_state(const void *state, size_t tensor, float *values) {
+  switch (tensor) {$readers
+    default: return -1;
+  }
+}
+
+int ${name}_write_state(void *state, size_t tensor, const float *values) {
+  switch (tensor) {$writers
+    default: return -1;
+  }
+}
+
+/* One step and then a run, on generated inputs. The rows' CRC-32 must be the one that recir got. */
+int ${name}_selftest_in(void *memory) {
+  const float *inputs[${NAME}_INPUTS + 1];
+  float *out = (float *)memory + ${NAME}_STATE_BYTES / 4, *next = out + $tokens * ${NAME}_OUT_WIDTH;
+  const int rule = rc_check_rules();
+  rc_word drawn = 0, crc = ~0u;
+  if (rule) return rule;
+  for (size_t k = 0; k != ${NAME}_INPUTS; k++) {
+    inputs[k] = next;
+    for (size_t left = $tokens * ${name}_inputs[k].size; left; left--)
+      *next++ = (float)(int)(++drawn * ${multiplier}u >> 8) / 16777216.0f;
+  }
+  ${name}_init(memory);
+  ${name}_step(memory, inputs, out);
+  for (size_t k = 0; k != ${NAME}_INPUTS; k++) inputs[k] += ${name}_inputs[k].size;
+  ${name}_run(memory, inputs, out + ${NAME}_OUT_WIDTH, $tokens - 1);
+  for (size_t at = 0; at < $tokens * ${NAME}_OUT_WIDTH; at++) {
+    const rc_word bits = ((const rc_word *)(void *)out)[at];
+    crc ^= bits << 1 > 0xFF000000 ? 0x7FC00000 : bits; /* CPUs differ in their NaNs */
+    for (int bit = 0; bit < 32; bit++) crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320 : 0);
+  }
+  return ~crc == $checksum ? 0 : 8;
+}
+
+int ${name}_selftest(void) {
+#if ${NAME}_SELFTEST_BYTES <= $most_stack
+  float memory[${NAME}_SELFTEST_BYTES / 4] __attribute__((aligned(64)));
+  return ${name}_selftest_in(memory);
+#else
+  return rc_check_rules();
+#endif
+}

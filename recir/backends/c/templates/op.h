@@ -1,0 +1,22 @@
+/* Each of inputs, weights and state is an array of pointers, in the order of its table above, to
+   floats in row-major order. What a call writes must not overlap anything else. */
+
+/* Scratch keeps nothing between calls, and one call uses it at a time. Align it to
+   ${NAME}_ALIGNMENT. */
+#define ${NAME}_SCRATCH_BYTES $scratch_bytes
+size_t ${name}_scratch_bytes(void);
+
+/* Writes the initial state. The first takes ${NAME}_INIT_BYTES of scratch from the stack, and exists
+   only if that is at most $most_stack. */
+#define ${NAME}_INIT_BYTES $init_bytes
+#if ${NAME}_INIT_BYTES <= $most_stack
+void ${name}_init(const float *const *weights, float *const *state);
+#endif
+void ${name}_init_in(const float *const *weights, float *const *state, void *scratch);
+
+/* One token: replaces the state, and writes ${NAME}_OUT_WIDTH floats to out. */
+void ${name}_step(const float *const *inputs, const float *const *weights, float *const *state,
+    float *out, void *scratch);
+
+/* 0 if the compiler has kept the arithmetic that recir's bits need. */
+int ${name}_selftest(void);

@@ -1,0 +1,38 @@
+"""Write a node as C: one header and one source file."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+
+from recir.cli import options
+from recir.cli.targets import one_target
+from recir.errors import UsageError
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_node(parser)
+    add = parser.add_argument_group("export").add_argument
+    add("-o", "--out", default=".", metavar="FOLDER", help="where to write (default: here)")
+    add("--name", help="of the files, and the prefix of the functions (default: model, or op)")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--example", action="store_true", help="generate the weights if they are not given")
+    add("--no-weights", action="store_true", help="the caller owns row-major weights and states")
+    options.add_compiler(parser, backend=False)
+
+
+def run(args: Namespace) -> int:
+    target = one_target(args)
+    rec = target.compile()
+    naming = {} if args.name is None else {"name": args.name}
+    if args.no_weights:
+        paths = rec.export(args.out, **naming)
+    elif "weights" in target.missing(rec) and not args.example:
+        raise UsageError(
+            f"{target.name} needs --weights FILE, --example to generate them, or --no-weights to "
+            "leave them to the caller"
+        )
+    else:
+        paths = target.layer(rec, args).export(args.out, **naming)
+    for path in paths:
+        print(f"wrote {path}")
+    return 0

@@ -1,0 +1,29 @@
+"""A kernel's call in C, which follows from its signature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from recir.backends.c.unit import Unit
+from recir.engine.kernels import Kernel
+from recir.ir import Tensor
+from recir.kernel.signature import Parameter, Purpose
+
+# The argument for each purpose, or what makes it for a parameter.
+Arguments = Mapping[Purpose, str | Callable[[Parameter], str]]
+
+_ONE_THREAD: Arguments = {Purpose.PART: "0", Purpose.PARTS: "1"}
+
+
+def call(unit: Unit, kernel: Kernel, arguments: Arguments) -> str:
+    texts, known = [], {**_ONE_THREAD, **arguments}
+    for parameter in kernel.signature.parameters:
+        argument = known[parameter.purpose]
+        texts.append(argument if isinstance(argument, str) else argument(parameter))
+    return f"{unit.kernel(kernel.code.function)}({', '.join(texts)})"
+
+
+def listed(array: str, tensors: Sequence[Tensor]) -> Callable[[Parameter], str]:
+    """For the caller's array of pointers, one for each of the tensors."""
+    places = {tensor.name: place for place, tensor in enumerate(tensors)}
+    return lambda parameter: f"{array}[{places[parameter.tensor]}]"

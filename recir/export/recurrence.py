@@ -1,0 +1,44 @@
+"""The export for an engine that owns row-major weights and states."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from recir.backends.c.unit import Unit
+from recir.engine.compiled import CompiledEngine
+from recir.export.calls import Arguments, call, listed
+from recir.export.files import Destination
+from recir.kernel.signature import Purpose
+from recir.passes.scratch import whole_lines
+
+_MOST_STACK = 2**20  # bytes, for `init`
+
+
+def export_recurrence(
+    engine: CompiledEngine, folder: str | os.PathLike[str], name: str
+) -> tuple[Path, Path]:
+    destination = Destination(folder, name)
+    node, kernels = engine.node, engine.kernels
+    unit = Unit(kernels.flush_subnormals)
+    arguments: Arguments = {
+        Purpose.INPUT: listed("inputs", node.inputs),
+        Purpose.WEIGHT: listed("weights", node.weights),
+        Purpose.STATE: listed("state", node.states),
+        Purpose.OUTPUT: "out",
+        Purpose.SCRATCH: "(float *)scratch",
+    }
+    init_bytes, step_bytes = (
+        4 * whole_lines(max(1, kernel.signature.scratch_size))
+        for kernel in (kernels.init, kernels.buffers)
+    )
+    return destination.write(
+        node,
+        unit,
+        "op",
+        init=call(unit, kernels.init, {**arguments, Purpose.OUTPUT: arguments[Purpose.STATE]}),
+        step=call(unit, kernels.buffers, arguments),
+        init_bytes=init_bytes,
+        scratch_bytes=max(init_bytes, step_bytes),
+        most_stack=_MOST_STACK,
+    )

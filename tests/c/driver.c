@@ -1,0 +1,117 @@
+/* Runs the export `model`, or with -DOWNED `op`, on the floats of a request, and appends its
+   answer to them. tests/exported.py describes both. It needs no C library as WebAssembly. */
+#ifdef OWNED
+#include "op.h"
+#define NAMED(name) op_##name
+#define INPUTS OP_INPUTS
+#define WIDTH OP_OUT_WIDTH
+#else
+#include "model.h"
+#define NAMED(name) model_##name
+#define INPUTS MODEL_INPUTS
+#define WIDTH MODEL_OUT_WIDTH
+#endif
+#define ALIGNED __attribute__((aligned(64)))
+
+static const float *inputs[INPUTS + 1];
+static float *next;
+
+static float *take(size_t floats) { return (next += floats) - floats; }
+
+/* The next `count` rows of each input. */
+static void advance(const float **rows, size_t count) {
+  for (size_t k = 0; k != INPUTS; k++) rows[k] += count * NAMED(inputs)[k].size;
+}
+
+static void restart(const float **rows) {
+  for (size_t k = 0; k != INPUTS; k++) rows[k] = inputs[k];
+}
+
+static void soil(volatile char *memory, size_t bytes) {
+  while (bytes--) memory[bytes] = -1;
+}
+
+#ifdef OWNED
+static void answer(size_t tokens) {
+  static char scratch[OP_SCRATCH_BYTES] ALIGNED;
+  const float *rows[INPUTS + 1], *weights[OP_WEIGHTS + 1];
+  float *state[OP_STATES + 1], *out;
+  for (size_t k = 0; k != OP_WEIGHTS; k++) weights[k] = take(op_weights[k].size);
+  *take(1) = (float)op_selftest();
+  out = take(tokens * WIDTH);
+  for (size_t k = 0; k != OP_STATES; k++) state[k] = take(op_states[k].size);
+  soil((char *)out, (size_t)(next - out) * sizeof(float));
+  op_init(weights, state);
+  restart(rows);
+  for (size_t t = 0; t < tokens; t++, advance(rows, 1)) {
+    soil(scratch, sizeof scratch);
+    op_step(rows, weights, state, out + t * WIDTH, scratch);
+  }
+}
+#else
+static char first[MODEL_SELFTEST_BYTES] ALIGNED, second[MODEL_STATE_BYTES] ALIGNED;
+
+static void report(const void *state) {
+  for (size_t k = 0; k != MODEL_STATES; k++) model_read_state(state, k, take(model_states[k].size));
+}
+
+static void answer(size_t tokens) {
+  const float *rows[INPUTS + 1];
+  const size_t cut = tokens / 3;
+  const int verdict = model_selftest();
+  float *out;
+  *take(1) = (float)(verdict ? verdict : model_selftest_in(first));
+
+  soil(first, sizeof first);
+  model_init(first);
+  restart(rows);
+  for (size_t t = 0; t < tokens; t++, advance(rows, 1)) model_step(first, rows, take(WIDTH));
+  report(first);
+
+  /* A run, which moves to another state by tensor, and from there back by its bytes. */
+  out = take(tokens * WIDTH);
+  model_init(first);
+  model_init(second);
+  restart(rows);
+  model_run(first, rows, out, cut);
+  for (size_t k = 0; k != MODEL_STATES; k++) {
+    model_read_state(first, k, next);
+    model_write_state(second, k, next);
+  }
+  soil(first, sizeof first);
+  for (size_t at = 0; at != MODEL_SNAPSHOT_BYTES; at++) ((volatile char *)first)[at] = second[at];
+  advance(rows, cut);
+  model_run(first, rows, out + cut * WIDTH, tokens - cut);
+  report(first);
+}
+#endif
+
+#ifdef __wasm__
+__attribute__((export_name("drive")))
+#endif
+void drive(float *memory) {
+  const size_t tokens = (size_t)memory[0];
+  next = memory + 1;
+  for (size_t k = 0; k != INPUTS; k++) inputs[k] = take(tokens * NAMED(inputs)[k].size);
+  answer(tokens);
+}
+
+#ifndef __wasm__
+#include <fenv.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* The export must neither heed this mode nor lose it. */
+int main(int count, char **arguments) {
+  const size_t floats = (size_t)atol(arguments[count - 1]);
+  float *memory = (float *)malloc(floats * sizeof(float));
+  const size_t asked = fread(memory, sizeof(float), floats, stdin);
+  volatile float one = 1, tiny = 1e-30f;
+  fesetround(FE_UPWARD);
+  drive(memory);
+  fwrite(memory + asked, sizeof(float), floats - asked, stdout);
+  const int complete = next == memory + floats;
+  free(memory);
+  return complete && one + tiny > one ? 0 : 1;
+}
+#endif
