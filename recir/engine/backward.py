@@ -19,7 +19,7 @@ from recir.engine.calls import call_once
 from recir.engine.pool import in_parallel
 from recir.formats.arrays import aligned_empty, aligned_zeros
 from recir.ir import reads_of
-from recir.passes.autodiff import gradient_name
+from recir.passes.gradient import gradient_name
 
 if TYPE_CHECKING:
     from recir.engine.compiled import CompiledBound

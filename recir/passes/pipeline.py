@@ -11,12 +11,12 @@ from recir.lazy import lazy
 from recir.passes.align import align
 from recir.passes.alternate import alternate
 from recir.passes.arrange import arrange
-from recir.passes.autodiff import differentiate
 from recir.passes.axes import add_axis, along_streams
 from recir.passes.choices import Choices
 from recir.passes.dead import drop_dead
 from recir.passes.footprint import overflows_by_weights
 from recir.passes.fusion import build_nests, shares_weights
+from recir.passes.gradient import differentiate
 from recir.passes.history import record_states
 from recir.passes.hoist import hoist
 from recir.passes.in_place import place_states
@@ -221,10 +221,7 @@ def _simplify(program: Program) -> Program:
 
 
 def _gradient(forward: Program, wanted: Collection[str]) -> Program:
-    # No schedule has a say in these lanes, because they decide the order of the gradient's sums.
-    minors = {name: layout.minor for name, layout in _row_major(forward, _ROWS).items()}
-    lanes = {s.name: s.lane for s in choose_lanes(forward, minors, None).statements}
-    return _simplify(differentiate(forward, lanes, wanted))
+    return _simplify(differentiate(forward, wanted))
 
 
 def _row_major(program: Program, roles: Collection[Role]) -> dict[str, Layout]:

@@ -41,6 +41,14 @@ def chain_rule(op: Op, value: Expr, g: Expr) -> list[Expr | None]:
         case "erf":
             bell = Op("exp", _neg(_mul(a, a)))
             return [_mul(g, _mul(Const.of(2 / math.sqrt(math.pi)), bell))]
+        case "sin":
+            return [_mul(g, Op("cos", a))]
+        case "cos":
+            return [_neg(_mul(g, Op("sin", a)))]
+        case "log1p":
+            return [_div(g, Op("add", _ONE, a))]
+        case "floor" | "detach" | "atleast":
+            return [None] * len(op.args)
         case "abs":
             return [_where(a, g, _where(_neg(a), _neg(g), ZERO))]
         case "relu":
