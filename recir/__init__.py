@@ -27,7 +27,7 @@ from recir.schedule import Schedule
 
 if TYPE_CHECKING:
     from recir.checkpoint import load_checkpoint
-    from recir.documents import Document, load
+    from recir.documents import Document, Model, load, load_model
     from recir.tuning import tune
 
 __all__ = [
@@ -38,6 +38,7 @@ __all__ = [
     "Layer",
     "LimitError",
     "MissingExtraError",
+    "Model",
     "RecirError",
     "RecirWarning",
     "Recurrence",
@@ -51,14 +52,17 @@ __all__ = [
     "infer_sizes",
     "load",
     "load_checkpoint",
+    "load_model",
     "tune",
 ]
 
 _LAZY_MODULES = ("cells", "dask", "onnx", "torch")
 _LAZY_NAMES = {
     "Document": "documents",
+    "Model": "documents",
     "load": "documents",
     "load_checkpoint": "checkpoint",
+    "load_model": "documents",
     "tune": "tuning",
 }
 

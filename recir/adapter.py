@@ -4,25 +4,32 @@ from __future__ import annotations
 
 import json
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-from recir import documents, frontend
+from recir import frontend
 from recir._version import __version__
-from recir.conformance.evaluation import Evaluation, Unsupported
-from recir.conformance.hex_tensors import decode_all, encode, members_of
-from recir.errors import LimitError, RecirError, SpecError, UsageError
+from recir.api.arguments import whole_number
+from recir.conformance.evaluation import Options, RecurrenceEvaluation, Unsupported, evaluation_of
+from recir.conformance.hex_tensors import encode, encode_all, members_of
+from recir.conformance.refusals import reason_to_refuse
+from recir.conformance.results import dequantized
+from recir.conformance.sequence import STEPS, Sequence
+from recir.errors import LimitError, RecirError, UsageError
 
 Json = dict[str, Any]
-Options = Mapping[str, Any]  # those of `recir.compile`
+_Method = Callable[[Json], Json]
 
 
 def serve(requests: Iterable[bytes], replies: IO[str], options: Options) -> None:
+    methods = _Adapter(options).methods
     for line in requests:
         if line.strip():
-            identity, answer = _id_of(line), _answer(line, options)
+            identity, answer = _id_of(line), _answer(line, methods)
             if identity is None and "skip" in answer:  # no request, so there is nothing to skip
                 answer = {"error": answer["skip"]}
             print(json.dumps({"id": identity, **answer}), file=replies, flush=True)
@@ -37,15 +44,15 @@ def _id_of(line: bytes) -> Any:
     return None
 
 
-def _answer(line: bytes, options: Options) -> Json:
+def _answer(line: bytes, methods: dict[str, _Method]) -> Json:
     try:
         request = frontend.parse_json(line, "the request")
         if not isinstance(request, dict) or not isinstance(request.get("method"), str):
             raise UsageError('a request is an object with "id", "method" and "params"')
-        method = _METHODS.get(request["method"])
+        method = methods.get(request["method"])
         if method is None:
             raise Unsupported(f"recir has no method {request['method']!r}")
-        return {"result": method(members_of(request.get("params"), "params"), options)}
+        return {"result": method(members_of(request.get("params"), "params"))}
     except (Unsupported, LimitError) as reason:
         return {"skip": str(reason)}
     except RecirError as error:
@@ -56,48 +63,75 @@ def _answer(line: bytes, options: Options) -> Json:
         return {"error": f"internal error: {error!r}"}
 
 
-def _hello(params: Json, options: Options) -> Json:
-    return {
-        "engine": "recir",
-        "version": __version__,
-        "backend": "cpu",
-        "exact": True,
-        "profiles": ["recurrence"],
-        "methods": list(_METHODS),
-        "spec": "1.6",
-    }
+class _Adapter:
+    def __init__(self, options: Options) -> None:
+        self._options, self._numbers = options, count(1)
+        self._sequences: dict[str, Sequence] = {}
+        self.methods: dict[str, _Method] = {
+            "hello": self._hello,
+            "run_node": self._run_node,
+            "run_node_grad": self._run_node_grad,
+            "check": _check,
+            "open": self._open,
+            **{method: partial(self._step, method) for method in STEPS},
+            "close": self._close,
+            "dequantize": _dequantize,
+        }
+
+    def _hello(self, params: Json) -> Json:
+        return {
+            "engine": "recir",
+            "version": __version__,
+            "backend": "cpu",
+            "exact": True,
+            "profiles": ["recurrence"],  # "core" would include attention
+            "methods": list(self.methods),
+            "spec": "1.6",
+        }
+
+    def _run_node(self, params: Json) -> Json:
+        evaluation = evaluation_of(params, self._options)
+        slot, given = evaluation.for_slot(params.get("state"), "state")
+        state = evaluation.start(given.get("decl"), given.get("tensors"))
+        outputs, tensors = evaluation.outputs(evaluation.run(state)), evaluation.slot_tensors(state)
+        return {
+            "outputs": {name or "out": encode(rows) for name, rows in outputs.items()},
+            "state": {slot: encode_all(tensors)} if tensors else {},
+        }
+
+    def _run_node_grad(self, params: Json) -> Json:
+        evaluation = RecurrenceEvaluation(params, self._options)
+        return {"grads": encode_all(evaluation.gradients(params.get("out_grad")))}
+
+    def _open(self, params: Json) -> Json:
+        gguf, ir = _path(params, "gguf"), _path(params, "ir")
+        sequence = Sequence(gguf, ir, params.get("evict"), self._options)
+        session, model = f"s{next(self._numbers)}", sequence.model
+        self._sequences[session] = sequence
+        sizes = {"vocab": model.vocab, "applications": model.applications, "state_k": 0}
+        return {"session": session, **sizes}
+
+    def _step(self, method: str, params: Json) -> Json:
+        return encode_all(self._sequences[self._session(params)].step(method, params))
+
+    def _close(self, params: Json) -> Json:
+        del self._sequences[self._session(params)]
+        return {}
+
+    def _session(self, params: Json) -> str:
+        session = params.get("session")
+        if not isinstance(session, str) or session not in self._sequences:
+            raise UsageError(f"there is no open session {session!r}")
+        return session
 
 
-def _run_node(params: Json, options: Options) -> Json:
-    evaluation = Evaluation(params, options)
-    slot, given = evaluation.for_slot(params.get("state"), "state")
-    if given.get("decl") is not None:
-        for fault in frontend.slot_diagnostics(evaluation.node, given["decl"]):
-            raise SpecError(fault)
-    state = evaluation.layer.init(decode_all(given.get("tensors"), "the state's tensors"))
-    rows = evaluation.run(state)
-    return {
-        "outputs": {evaluation.node.out or "out": encode(rows)},
-        "state": {slot: {name: encode(values) for name, values in state.to_dict().items()}},
-    }
+def _check(params: Json) -> Json:
+    message = reason_to_refuse(_path(params, "gguf"), _path(params, "ir"))
+    return {"accepted": True} if message is None else {"accepted": False, "message": message}
 
 
-def _run_node_grad(params: Json, options: Options) -> Json:
-    gradients = Evaluation(params, options).gradients(params.get("out_grad"))
-    return {"grads": {name: encode(gradient) for name, gradient in gradients.items()}}
-
-
-def _check(params: Json, options: Options) -> Json:
-    gguf, ir = (_path(params, key) for key in ("gguf", "ir"))
-    if gguf is None and ir is None:
-        raise UsageError("check needs the path of a gguf or an ir file")
-    findings = documents.diagnose(gguf) if ir is None else documents.diagnose(ir, gguf)
-    for finding in findings:
-        if finding.rule is not None:
-            return {"accepted": False, "message": finding.message}
-        if finding.severity == "error":
-            raise Unsupported(finding.message)
-    raise Unsupported("its recurrences break no rule, and recir does not check other ops")
+def _dequantize(params: Json) -> Json:
+    return {"values": encode(dequantized(params, whole_number(params.get("n"), "n", 0)))}
 
 
 def _path(params: Json, key: str) -> Path | None:
@@ -105,11 +139,3 @@ def _path(params: Json, key: str) -> Path | None:
     if not isinstance(value, str | None):
         raise UsageError(f"{key} must be a path or null")
     return None if value is None else Path(value)
-
-
-_METHODS: dict[str, Callable[[Json, Options], Json]] = {
-    "hello": _hello,
-    "run_node": _run_node,
-    "run_node_grad": _run_node_grad,
-    "check": _check,
-}

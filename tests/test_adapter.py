@@ -10,16 +10,20 @@ from command_line import (
     SUMS,
     W,
     X,
-    document,
     process,
     request,
     saved,
     tensor,
 )
-from gguf_files import write_gguf
+from model_files import write_document, write_model
+from plain_documents import run_document
+from sample_documents import edited, node, slot, small
 
 import recir
 from recir.adapter import serve
+from recir.conformance.hex_tensors import decode
+
+LOOKUP = node("embedding", "tokens", "x", weight="blk.0.w") | {"_": "one row"}
 
 
 def replies(*lines):
@@ -45,7 +49,10 @@ def test_hello():
         "backend": "cpu",
         "exact": True,
         "profiles": ["recurrence"],
-        "methods": ["hello", "run_node", "run_node_grad", "check"],
+        "methods": [
+            *("hello", "run_node", "run_node_grad", "check", "open", "forward", "truncate"),
+            *("snapshot", "restore", "close", "dequantize"),
+        ],
         "spec": "1.6",
     }
 
@@ -76,7 +83,12 @@ def test_run_node_grad():
     ("method", "params", "kind", "words"),
     [
         ("generate", {}, "skip", "generate"),
-        ("run_node", request(node={"op": "rmsnorm"}), "skip", "rmsnorm"),
+        ("run_node", request(node={"op": "rope"}), "skip", "rope"),
+        ("run_node", request(node={"op": "rmsnorm"}), "error", "rule 8"),
+        ("run_node", request(node=SUMS | {"dialect": "recir-1"}), "error", "rule 4"),
+        ("run_node", request(node=LOOKUP, inputs={"tokens": [3]}), "error", "out of range"),
+        ("forward", {"session": "s1", "ids": [1]}, "error", "no open session"),
+        ("dequantize", {"type": "Q8_0", "n": 32, "bytes": "00"}, "error", "34 bytes"),
         ("run_node_grad", request(node={"op": "linear"}), "skip", "linear"),
         ("run_node", request(node=SUMS | {"index": {"i": 2**25}}), "skip", "limit"),
         ("run_node", request(node=SUMS | {"tensor_index": "application"}), "error", "rule 19"),
@@ -93,14 +105,69 @@ def test_skips_and_errors(method, params, kind, words):
     assert words in ask(method, params)[kind]
 
 
-def test_check_refuses_a_broken_rule_and_skips_the_rest(tmp_path):
-    gguf = str(tmp_path / "model.gguf")
-    write_gguf(gguf, {"blk.0.w": W, "blk.1.w": W}, document(SUMS))
-    assert "other ops" in ask("check", {"gguf": gguf, "ir": None})["skip"]
-    ir = str(saved(tmp_path / "three.ir.json", document(SUMS, repeat=3)))
-    assert "skip" in ask("check", {"gguf": None, "ir": ir})
+def test_run_node_of_another_op_from_a_given_state():
+    conv = node("conv1d_causal", "xs", "ys", state="past", channels=3, kernel=2, weight="w")
+    given = {"decl": slot("past", "conv1d_causal", x=[1, 3]), "tensors": {"x": tensor(X[:1])}}
+    params = {
+        "node": conv,
+        "inputs": {"xs": tensor(X[1:])},
+        "weights": {"w": tensor(np.ones((3, 2)))},
+    }
+    assert ask("run_node", params | {"state": {"past": given}})["result"] == {
+        "outputs": {"ys": tensor(X[1:] + X[:-1])},
+        "state": {"past": {"x": tensor(X[-1:])}},
+    }
+    given["decl"]["op"] = "ssm_scan"
+    assert "rule 13" in ask("run_node", params | {"state": {"past": given}})["error"]
+
+
+def test_check_accepts_only_what_it_has_wholly_judged(tmp_path):
+    gguf = str(write_document(tmp_path / "model.gguf", *small()))
+    assert ask("check", {"gguf": gguf, "ir": None}) == {"result": {"accepted": True}}
+    ir = str(saved(tmp_path / "four.ir.json", small(4)[0]))
+    assert ask("check", {"gguf": None, "ir": ir}) == {"result": {"accepted": True}}
     result = ask("check", {"gguf": gguf, "ir": ir})["result"]
     assert result["accepted"] is False and result["message"].startswith("IR_SPEC 3.7 (rule 25)")
+    saved(ir, edited(small()[0], {"block/nodes/5": node("moe_ffn", "x", "x")}))
+    assert "moe_ffn" in ask("check", {"gguf": gguf, "ir": ir})["skip"]
+    saved(ir, [])
+    assert "rule 1" in ask("check", {"ir": ir})["result"]["message"]
+    bare = str(write_model(tmp_path / "bare.gguf", "mamba", {}, small()[1]))
+    assert "no document" in ask("check", {"gguf": bare})["skip"]
+
+
+def test_a_session_is_as_it_was_after_an_error(tmp_path):
+    gguf = str(write_document(tmp_path / "model.gguf", *small()))
+    calls = [
+        ("forward", {"ids": [4, 2, 9]}, {"len": 3}),
+        ("snapshot", {"tag": "t"}, {"len": 3}),
+        ("truncate", {"n": 0, "report": ["depth"]}, {"len": 0, "depth": []}),
+        ("restore", {"tag": "t"}, {"len": 3}),
+        ("forward", {"ids": [1, 11]}, None),
+        ("forward", {"ids": [1] * 10}, None),
+        ("forward", {"ids": []}, None),
+        ("forward", {"ids": [1], "report": ["scores"]}, None),
+        ("truncate", {"n": 4}, None),
+        ("truncate", {"n": 1, "report": ["logits"]}, None),
+        ("restore", {"tag": "other"}, None),
+    ]
+    evicting, opened, *answers, last, closed, again = replies(
+        line("open", {"gguf": gguf, "evict": True}),
+        line("open", {"gguf": gguf, "ir": None, "evict": None}),
+        *(line(method, {"session": "s1", **params}) for method, params, _ in calls),
+        line("forward", {"session": "s1", "ids": [5], "report": ["logits"]}),
+        *[line("close", {"session": "s1"})] * 2,
+    )
+    assert opened["result"] == {"session": "s1", "vocab": 11, "applications": 3, "state_k": 0}
+    assert [answer.get("result") for answer in answers] == [result for *_, result in calls]
+    expected = run_document(*small(), [4, 2, 9, 5])[0][3:]
+    np.testing.assert_allclose(decode(last["result"]["logits"], ""), expected, atol=1e-5)
+    assert closed["result"] == {} and "error" in again and "eviction" in evicting["error"]
+
+
+def test_dequantize():
+    result = ask("dequantize", {"type": "F16", "n": 2, "bytes": "003c00c0"})["result"]
+    assert result == {"values": tensor([1.0, -2.0])}
 
 
 def test_a_malformed_line_gets_an_error_and_the_loop_goes_on():

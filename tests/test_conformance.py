@@ -4,11 +4,15 @@ import numpy as np
 import pytest
 from command_line import REFERENCE, ROWS, SLOT, SUMS, W, X, cli, document, request, saved, tensor
 from gguf_files import write_gguf
+from model_files import write_document
+from sample_documents import edited, node, small
 
 from recir.conformance.compare import difference
 from recir.conformance.evaluation import Evaluation
+from recir.resources import data_folder
 
 UNDECLARED = SUMS | {"readout": "y[i] = t[i]"}
+WITH_ROPE = edited(small()[0], {"block/nodes/5": node("rope", "x x pos", ["x", "k"])})
 NAN, INF = np.nan, np.inf
 
 
@@ -30,7 +34,10 @@ def test_the_bundled_cases_run_by_default_and_none_is_skipped():
     result = cli("conformance", "--json", *REFERENCE)
     report = result.json()
     assert (result.code, report["failed"], report["skipped"]) == (0, 0, 0)
-    assert {"op", "gradient", "node refusal"} <= {case["kind"] for case in report["cases"]}
+    assert {case["kind"] for case in report["cases"]} == {
+        *("op", "gradient", "node refusal", "document refusal"),
+        *("model", "trace", "acceptance", "stored type"),
+    }
 
 
 def test_a_case_passes_on_the_default_backend(tmp_path):
@@ -84,11 +91,11 @@ def test_decode_must_give_the_bits_of_prefill(judge, monkeypatch):
 
 
 def test_gradients_of_a_value_used_twice_are_summed(judge):
-    node = SUMS | {"in": ["xs", "xs"], "inputs": ["x[i]", "z[i]"]}
-    node["let"] = ["p[i] = w[i] * (x[i] + z[i])"]
+    twice = SUMS | {"in": ["xs", "xs"], "inputs": ["x[i]", "z[i]"]}
+    twice["let"] = ["p[i] = w[i] * (x[i] + z[i])"]
     later_tokens = np.float32([[4], [3], [2], [1]])
     expect = {"xs": tensor(2 * later_tokens * W), "blk.0.w": tensor((2 * later_tokens * X).sum(0))}
-    case = request(node=node, out_grad=tensor(np.ones((4, 3))), expect=expect)
+    case = request(node=twice, out_grad=tensor(np.ones((4, 3))), expect=expect)
     assert judge(case) == ("PASS", "")
     expect["blk.0.w"] = tensor(W)
     assert judge(case)[1].startswith("the gradient of 'blk.0.w': element [0]")
@@ -104,11 +111,20 @@ def test_gradients_of_a_value_used_twice_are_summed(judge):
         ({"node": SUMS, "rule": 32}, "FAIL", "accepted"),
         ({"node": SUMS, "slot": SLOT | {"op": "gla"}, "rule": 33}, "PASS", ""),
         ({"doc": document(UNDECLARED), "rule": 32, "section": "6.10"}, "PASS", ""),
-        ({"doc": document(SUMS), "rule": 32, "section": "6.10"}, "FAIL", "accepted"),
+        ({"doc": small()[0], "rule": 32, "section": "6.10"}, "FAIL", "accepted"),
         ({"doc": document(SUMS), "rule": 25, "gguf": "absent.gguf"}, "SKIP", "absent.gguf"),
-        ({"doc": document(SUMS), "rule": 7, "section": "5.1"}, "SKIP", "other ops"),
+        ({"doc": WITH_ROPE, "rule": 10, "section": "5.14"}, "SKIP", "rope"),
+        ({"doc": document(SUMS), "rule": 7}, "FAIL", "rule is 1, expected 7"),
+        ({"gguf": "absent.gguf", "rule": 24}, "SKIP", "absent.gguf"),
+        ({"ir": document(SUMS)}, "FAIL", "rule 1"),
+        ({"model": "absent", "prompts": [{}]}, "SKIP", "absent/absent.gguf"),
+        (
+            {"type": "F16", "rows": 1, "n": 1, "bytes": "003c", "expect": tensor([2])},
+            "FAIL",
+            "is 1.0",
+        ),
         ({"text": '{"block": 1, "block": 2}', "rule": 35, "section": "3.2"}, "PASS", ""),
-        (op_case(node={"op": "rmsnorm"}), "SKIP", "rmsnorm"),
+        (op_case(node={"op": "rope"}), "SKIP", "rope"),
         (op_case(node=SUMS | {"index": {"i": 2**25}}), "SKIP", "limit"),
         (op_case(node="/etc/hostname"), "FAIL", "JSON object"),
         (op_case(inputs={}), "FAIL", "lacks 'xs'"),
@@ -130,8 +146,35 @@ def test_a_refusal_finds_its_gguf_file_from_the_top_of_the_suite(tmp_path):
     assert cli("conformance", tmp_path).out.startswith("PASS refuse/a.json\n")
 
 
+@pytest.mark.parametrize(
+    ("file", "edits", "words"),
+    [
+        ("models", {"prompts/1/logprobs/2": -1.0}, "prompt 1: logprobs: element [2]"),
+        ("models", {"prompts/0/argmax/0": 0}, "prompt 0: argmax is"),
+        ("traces", {"expect/2/len": 2}, "step 2 (truncate): len is 1, expected 2"),
+        ("traces", {"expect/3/logits": tensor(np.ones((1, 11)))}, "step 3 (forward): logits"),
+        ("traces", {"expect/4/recurrent/conv/1/x": tensor(np.ones((2, 6)))}, "recurrent.conv[1].x"),
+        ("traces", {"expect/4/recurrent/conv": []}, "other members"),
+    ],
+)
+def test_a_wrong_model_or_trace_fails(judge, tmp_path, file, edits, words):
+    (tmp_path / "models/small").mkdir(parents=True)
+    write_document(tmp_path / "models/small/small.gguf", *small())
+    cases = json.loads((data_folder("spec_cases") / f"documents/{file}.json").read_text())["cases"]
+    status, detail = judge(edited(cases[0], edits))
+    assert status == "FAIL" and words in detail
+
+
+def test_a_manifest_lists_files_and_a_gguf_file_may_be_at_fault(tmp_path):
+    write_document(tmp_path / "model.gguf", *small(), ir_version=None)
+    saved(tmp_path / "a.json", {"gguf": "model.gguf", "rule": 24, "section": "3.1"})
+    manifest = saved(tmp_path / "manifest.json", {"cases": [{"id": "a", "file": "a.json"}]})
+    for path in (tmp_path, manifest):
+        assert cli("conformance", path).out == "PASS a.json\n1 passed, 0 failed, 0 skipped\n"
+
+
 def test_a_folder_may_hold_documents_and_other_json(tmp_path):
-    saved(tmp_path / "model.ir.json", document(SUMS))
+    saved(tmp_path / "model.ir.json", small()[0])
     saved(tmp_path / "notes.json", [1])
     assert cli("conformance", tmp_path).out.endswith("1 passed, 0 failed, 1 skipped\n")
     (tmp_path / "cut.json").write_text(json.dumps(SUMS)[:50])
@@ -140,7 +183,7 @@ def test_a_folder_may_hold_documents_and_other_json(tmp_path):
 
 
 def test_a_run_in_which_no_case_ran_fails(tmp_path):
-    saved(tmp_path / "other.json", {"cases": [op_case(node={"op": "rmsnorm"})]})
+    saved(tmp_path / "other.json", {"cases": [op_case(node={"op": "rope"})]})
     for arguments in ([tmp_path], ["-k", "no such case"]):
         result = cli("conformance", *arguments)
         assert result.code == 1 and "no case ran" in result.err

@@ -4,10 +4,12 @@ import pickle
 
 import numpy as np
 import pytest
+import sample_documents
 from gguf_files import write_gguf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
+from sample_documents import DELETE
 
 import recir
 from recir import documents
@@ -71,22 +73,8 @@ def tensors(count=3):
     }
 
 
-DELETE = object()
-
-
 def edited(edits):
-    """The model with values replaced, by paths such as "block/nodes/3/in"."""
-    document = model()
-    for path, value in edits.items():
-        *parents, last = (int(key) if key.isdigit() else key for key in path.split("/"))
-        parent = document
-        for key in parents:
-            parent = parent[key]
-        if value is DELETE:
-            del parent[last]
-        else:
-            parent[last] = value
-    return document
+    return sample_documents.edited(model(), edits)
 
 
 def load(source, weights=None):

@@ -14,6 +14,15 @@ def encode(array: np.ndarray) -> dict[str, Any]:
     return {"shape": list(array.shape), "f32": array.astype(">f4").tobytes().hex()}
 
 
+def encode_all(value: Any) -> Any:
+    """Nested lists and dicts, with each array in them encoded."""
+    if isinstance(value, dict):
+        return {key: encode_all(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return [encode_all(item) for item in value]
+    return encode(value) if isinstance(value, np.ndarray) else value
+
+
 def decode(tensor: Any, what: str) -> np.ndarray:
     members = tensor if isinstance(tensor, dict) else {}
     shape, digits = members.get("shape"), members.get("f32")

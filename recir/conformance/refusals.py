@@ -1,15 +1,24 @@
-"""Refusals of nodes and of documents. Each function returns what is wrong, or None."""
+"""Refusals and acceptances. Each function returns what is wrong, or None."""
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
-from recir import documents, frontend
+from recir import frontend
 from recir.conformance.evaluation import Unsupported
-from recir.errors import Diagnostic, SpecError, UsageError
+from recir.conformance.paths import beside, needed
+from recir.documents.judgement import judge
+from recir.documents.sources import ModelSource, document_in
+from recir.errors import Diagnostic, LimitError, SpecError, UsageError
+from recir.formats.gguf_file import GgufSource
+from recir.formats.source import TensorSource
+from recir.formats.tensors import open_tensors
 
 _PINNED = ("rule", "section", "where", "column")
+_NEED_TENSORS = (24, 25, 27, 30, 34, 37)
+_NOT_WHOLLY_JUDGED = (29, 38)  # a sidecar file, and llama.cpp's graphs
 
 
 def is_document_refusal(raw: Any) -> bool:
@@ -26,41 +35,66 @@ def refused_document(case: dict[str, Any]) -> Any:
 
 
 def node_refusal_fault(case: dict[str, Any]) -> str | None:
-    errors = _errors(frontend.diagnose(case.get("node")))
+    errors = _errors(frontend.diagnose(case.get("node"), strict=True))
     if not errors and "slot" in case:
         errors = frontend.slot_diagnostics(frontend.build(case["node"]), case["slot"])
     return _mismatch(case, errors)
 
 
 def document_refusal_fault(case: dict[str, Any], folder: Path) -> str | None:
-    gguf = _beside(case.get("gguf"), folder)
+    """Without `doc` and `text`, the GGUF file is at fault."""
+    gguf, holds_document = beside(case.get("gguf"), folder), is_document_refusal(case)
+    if gguf is None and not holds_document:
+        raise Unsupported(f"{case.get('gguf')} is not here")
     try:
-        raw = refused_document(case)
-        if not documents.is_document(raw):
-            raise Unsupported("it holds no model document")
-        errors = _errors(documents.diagnose(raw, gguf))
+        document = refused_document(case) if holds_document else None
+        file = None if gguf is None else open_tensors(gguf)
+        judgement = judge(ModelSource(document if holds_document else _embedded(file), file))
     except SpecError as error:
-        errors = [error.diagnostic]
-    fault = _mismatch(case, errors)
-    if fault is None or (errors and errors[0].rule is not None):
-        return fault
-    if errors:
-        raise Unsupported(errors[0].message)
-    if case["rule"] in (25, 34) and case.get("gguf") and gguf is None:
+        return _mismatch(case, [error.diagnostic])
+    if any(_mismatch(case, [error]) is None for error in judgement.errors):
+        return None
+    if case["rule"] in _NEED_TENSORS and case.get("gguf") and gguf is None:
         raise Unsupported(f"rule {case['rule']} needs {case['gguf']}, which is not here")
-    if case["rule"] in (2, 18, 35) or case.get("section") == "6.10":
-        return fault
-    raise Unsupported(f"its recurrences keep rule {case['rule']}, and other ops are not judged")
+    if case["rule"] in _NOT_WHOLLY_JUDGED:
+        raise Unsupported(f"recir does not judge all of rule {case['rule']}")
+    if judgement.declined is not None:
+        raise Unsupported(judgement.declined)
+    for limit in (error for error in judgement.errors if error.rule is None):
+        raise Unsupported(limit.message)
+    return _mismatch(case, judgement.errors)
 
 
-def document_fault(raw: dict[str, Any]) -> str | None:
-    """A document on its own is expected to load."""
-    errors = _errors(documents.diagnose(raw))
-    if errors:
-        return errors[0].message
-    if not documents.load(raw, backend="reference"):
-        raise Unsupported("the document has no recurrence, and other ops are not judged")
+def acceptance_fault(case: dict[str, Any], folder: Path) -> str | None:
+    return reason_to_refuse(needed(case.get("gguf"), folder), needed(case.get("ir"), folder))
+
+
+def reason_to_refuse(gguf: Path | None, ir: Any) -> str | None:
+    """The first broken rule of a model, or None if all of it has been judged. `ir` is a path or a
+    document, and takes the place of the embedded one.
+    """
+    if gguf is None and ir is None:
+        raise UsageError("check needs the path of a gguf or an ir file")
+    for path in (gguf, ir):
+        if isinstance(path, Path) and not os.path.isfile(path):
+            raise UsageError(f"there is no file {path}")
+    try:
+        file = None if gguf is None else open_tensors(gguf)
+        judge(
+            ModelSource(_embedded(file) if ir is None else frontend.read_json(ir), file)
+        ).runnable()
+    except LimitError:
+        raise
+    except (SpecError, UsageError) as error:
+        return str(error)
     return None
+
+
+def _embedded(file: TensorSource | None) -> Any:
+    assert file is not None
+    if isinstance(file, GgufSource) and file.document is None:
+        raise Unsupported(f"{file.label} has no document")
+    return document_in(file)
 
 
 def _errors(findings: list[Diagnostic]) -> list[Diagnostic]:
@@ -75,11 +109,3 @@ def _mismatch(case: dict[str, Any], errors: list[Diagnostic]) -> str | None:
         if case.get(key) is not None and str(case[key]) != str(found):
             return f"{key} is {found}, expected {case[key]}: {errors[0].message}"
     return None
-
-
-def _beside(name: Any, folder: Path) -> Path | None:
-    """A case names its GGUF file from its own folder or from one above, such as the suite's."""
-    if not isinstance(name, str):
-        return None
-    folder = folder.resolve()
-    return next((f / name for f in (folder, *folder.parents) if (f / name).is_file()), None)

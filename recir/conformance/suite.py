@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from recir import documents, frontend
-from recir.conformance import refusals, results
-from recir.conformance.evaluation import Unsupported
+from recir.conformance import models, refusals, results
+from recir.conformance.evaluation import Options, Unsupported
+from recir.conformance.hex_tensors import members_of
 from recir.errors import LimitError, RecirError, UsageError
+from recir.formats.paths import expanded
 from recir.resources import data_folder
 
 # Returns what is wrong, or None.
 _Judge = Callable[[], str | None]
+_MANIFEST = "manifest.json"  # lists the files that a walk of its folder finds anyway
 
 
 class Verdict(NamedTuple):
@@ -28,10 +31,13 @@ class Verdict(NamedTuple):
 def case_files(paths: Sequence[str]) -> dict[Path, str]:
     """The JSON files at or under `paths`, the bundled ones by default, and a label for each."""
     files: dict[Path, str] = {}
-    for path in map(Path, paths) if paths else [data_folder("spec_cases")]:
+    for path in (Path(expanded(each)) for each in paths) if paths else [data_folder("spec_cases")]:
         if path.is_dir():
             found = sorted(file for file in path.rglob("*.json") if file.is_file())
+            found = [file for file in found if file.name != _MANIFEST]
             files |= {file: file.relative_to(path).as_posix() for file in found}
+        elif path.name == _MANIFEST:
+            files |= {path.parent / name: name for name in _listed_in(path)}
         elif path.exists():
             files[path] = str(path)
         else:
@@ -39,9 +45,15 @@ def case_files(paths: Sequence[str]) -> dict[Path, str]:
     return files
 
 
-def verdicts(
-    files: Mapping[Path, str], options: Mapping[str, Any], only: str = ""
-) -> Iterator[Verdict]:
+def _listed_in(manifest: Path) -> list[str]:
+    cases = members_of(frontend.read_json(manifest), str(manifest)).get("cases")
+    if not isinstance(cases, list):
+        raise UsageError(f'{manifest} must list its "cases"')
+    names = (members_of(case, f"each case of {manifest}").get("file") for case in cases)
+    return [name for name in names if isinstance(name, str) and name.endswith(".json")]
+
+
+def verdicts(files: Mapping[Path, str], options: Options, only: str = "") -> Iterator[Verdict]:
     """`options` are those of `recir.compile`. `only` keeps the cases with it in `file:name`."""
     for path, label in files.items():
         try:
@@ -55,11 +67,11 @@ def verdicts(
                 yield Verdict(status, label, name, kind, detail)
 
 
-def _cases(raw: Any, path: Path, options: Mapping[str, Any]) -> Iterator[tuple[str, str, _Judge]]:
-    if refusals.is_document_refusal(raw):
+def _cases(raw: Any, path: Path, options: Options) -> Iterator[tuple[str, str, _Judge]]:
+    if isinstance(raw, dict) and raw.keys() & {"rule", "prompts", "steps"}:
         yield "", *_kind_of(raw, path, options)
     elif documents.is_document(raw):
-        yield "", "document", partial(refusals.document_fault, raw)
+        yield "", "document", partial(refusals.reason_to_refuse, None, raw)
     elif isinstance(raw, dict) and isinstance(raw.get("cases"), list):
         for number, case in enumerate(raw["cases"]):
             name = case.get("name", number) if isinstance(case, dict) else number
@@ -68,11 +80,20 @@ def _cases(raw: Any, path: Path, options: Mapping[str, Any]) -> Iterator[tuple[s
         yield "", "file", partial(_skip, "this is neither a case file nor a document")
 
 
-def _kind_of(case: Any, path: Path, options: Mapping[str, Any]) -> tuple[str, _Judge]:
-    if refusals.is_document_refusal(case):
-        return "document refusal", partial(refusals.document_refusal_fault, case, path.parent)
-    if not isinstance(case, dict) or "node" not in case:
-        return "unknown", partial(_skip, "the case has no node")
+def _kind_of(case: Any, path: Path, options: Options) -> tuple[str, _Judge]:
+    keys, folder = case.keys() if isinstance(case, dict) else set(), path.parent
+    if "rule" in keys and keys & {"doc", "text", "gguf"}:
+        return "document refusal", partial(refusals.document_refusal_fault, case, folder)
+    if keys >= {"model", "prompts"}:
+        return "model", partial(models.model_fault, case, folder, options)
+    if keys >= {"model", "steps"}:
+        return "trace", partial(models.trace_fault, case, folder, options)
+    if keys >= {"type", "bytes"}:
+        return "stored type", partial(results.stored_type_fault, case)
+    if "node" not in keys:
+        if keys & {"gguf", "ir"}:
+            return "acceptance", partial(refusals.acceptance_fault, case, folder)
+        return "unknown", partial(_skip, "recir does not know this kind of case")
     if "rule" in case:
         return "node refusal", partial(refusals.node_refusal_fault, case)
     if "out_grad" in case:

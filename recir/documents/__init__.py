@@ -1,6 +1,8 @@
-"""Model documents: their recurrences, slots, tensors and widths."""
+"""Model documents: their rules, their recurrences, and the whole model as one node."""
 
 from recir.documents.document import Document, diagnose, load
+from recir.documents.model import Model, load_model
 from recir.documents.outline import is_document
+from recir.documents.sources import is_model_source
 
-__all__ = ["Document", "diagnose", "is_document", "load"]
+__all__ = ["Document", "Model", "diagnose", "is_document", "is_model_source", "load", "load_model"]

@@ -14,7 +14,8 @@ from recir.api.recurrence import Recurrence
 from recir.documents.outline import MalformedDocumentError, Outline, outline_of
 from recir.documents.rules import findings
 from recir.errors import Diagnostic, LimitError, SpecError, UsageError
-from recir.formats.gguf_file import DOCUMENT_KEY, GgufSource
+from recir.formats.gguf_file import DOCUMENT_KEY, GgufSource, open_gguf
+from recir.formats.paths import expanded
 from recir.formats.source import TensorSource
 from recir.formats.tensors import open_tensors, reader_for
 
@@ -110,16 +111,17 @@ def diagnose(source: Any, weights: Any = None) -> list[Diagnostic]:
 
 
 def _open(source: Any, weights: Any) -> tuple[Outline, TensorSource | None]:
-    is_file = isinstance(source, str | os.PathLike) and os.path.isfile(source)
+    is_file = isinstance(source, str | os.PathLike) and os.path.isfile(expanded(source))
+    source = expanded(source) if is_file else source
     reader = reader_for(source) if is_file else None
     if reader is None:
         raw = frontend.read_json(source)
     elif reader is GgufSource:
-        file = GgufSource(source)
+        file = open_gguf(source)
         if file.document is None:
             raise UsageError(
                 f"{file.label} has no {DOCUMENT_KEY!r} string, and so no document; "
-                "load an .ir.json with this file as its weights"
+                "use `recir.load_model`, or load an .ir.json with this file as its weights"
             )
         raw = frontend.parse_json(file.document, f"the document in {file.label}")
         weights = file if weights is None else weights

@@ -5,11 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from recir.errors import SpecError, UsageError, breach
+from recir.errors import LimitError, SpecError, UsageError, breach
+
+MAX_POSITIONS = 1 << 47  # what a model's state can count
 
 
 class MalformedDocumentError(UsageError):
     """JSON whose recurrences cannot be found. No rule that recir knows covers it."""
+
+
+class DeclinedError(LimitError, UsageError):
+    """A model that may be valid, and needs something that recir lacks."""
 
 
 class Placed(NamedTuple):
@@ -21,6 +27,18 @@ class Placed(NamedTuple):
     @property
     def is_recurrence(self) -> bool:
         return self.raw.get("op") == "recurrence"
+
+    @property
+    def inputs(self) -> list[str]:
+        return self._names("in")
+
+    @property
+    def outputs(self) -> list[str]:
+        return self._names("out")
+
+    def _names(self, key: str) -> list[str]:
+        value = self.raw.get(key)
+        return [n for n in (value if isinstance(value, list) else [value]) if isinstance(n, str)]
 
     @property
     def bare(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def findings(outline: Outline, tensors: TensorSource | None) -> list[Diagnostic]
     found = [*numbering, *_misplaced(outline), *_slot_use_faults(outline)]
     nodes = {}
     for node in outline.recurrences:
-        own = frontend.diagnose(node.raw, weight_index=outline.has_weight_index)
+        own = frontend.diagnose(node.raw, weight_index=outline.has_weight_index, strict=True)
         broken = {finding.rule for finding in own if finding.severity == "error"}
         if not broken:
             nodes[node.place] = checked = frontend.build(node.bare)
@@ -39,7 +39,7 @@ def findings(outline: Outline, tensors: TensorSource | None) -> list[Diagnostic]
     if numbering:
         outline = dataclasses.replace(outline, has_weight_index=False)
     found += width_faults(outline, nodes, open_tensors(tensors))
-    return sorted(found, key=_precedence)
+    return sorted(found, key=precedence)
 
 
 def _weight_index_faults(outline: Outline) -> Iterator[Diagnostic]:
@@ -135,6 +135,6 @@ def _at(owner: Placed, finding: Diagnostic) -> Diagnostic:
     )
 
 
-def _precedence(finding: Diagnostic) -> tuple[bool, bool, int]:
+def precedence(finding: Diagnostic) -> tuple[bool, bool, int]:
     number = int(str(finding.rule or 0).rstrip("a"))
     return finding.severity == "warning", finding.rule is None, number

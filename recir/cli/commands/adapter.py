@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
 
 from recir.adapter import serve
-from recir.cli import options
+from recir.cli import options, streams
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -18,5 +18,5 @@ def run(args: Namespace) -> int:
     replies = sys.stdout
     # A stray print, such as one of numba's debug dumps, would break the protocol.
     with redirect_stdout(sys.stderr):
-        serve(sys.stdin.buffer, replies, options.compile_options(args))
+        serve(streams.stdin(), replies, options.compile_options(args))
     return 0

@@ -4,31 +4,36 @@ from __future__ import annotations
 
 import dataclasses
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
 
 from recir import documents, frontend
+from recir.api.preconditions import weight_warnings
 from recir.cli import options, output
 from recir.cli.files import Files
 from recir.cli.sizing import sized
 from recir.cli.sources import Source, open_source
 from recir.cli.targets import refuse_node_options
-from recir.errors import Diagnostic, RecirError, SpecError
+from recir.documents.judgement import judge
+from recir.documents.sources import open_model
+from recir.errors import Diagnostic, RecirError, SpecError, caution
 from recir.formats.tensors import fill, stored_names, weight_fault
 
-_DOCUMENT_NOTE = "only recurrences are checked; other ops are neither run nor judged"
+_AS_A_MODEL = "as a whole model: "
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("nodes", nargs="+", metavar="NODE", help=options.NODE_HELP)
     options.add_sizes(parser)
     options.add_weights(parser)
+    options.add_graph(parser)
     parser.add_argument("--strict", action="store_true", help="fail on a warning too")
     options.add_json(parser)
 
 
 def run(args: Namespace) -> int:
     files = Files(args)
-    reports = [_report(argument, dict(args.set), files) for argument in args.nodes]
+    reports = [_report(argument, args, files) for argument in args.nodes]
     if args.json:
         output.print_json(reports)
     else:
@@ -38,11 +43,10 @@ def run(args: Namespace) -> int:
     return int(any(failed))
 
 
-def _report(argument: str, sizes: dict[str, int], files: Files) -> dict[str, Any]:
-    source = None
+def _report(argument: str, args: Namespace, files: Files) -> dict[str, Any]:
+    note = None
     try:
-        source = open_source(argument)
-        findings = _findings(source, sizes, files)
+        findings, note = _findings(open_source(argument, args), dict(args.set), files)
     except SpecError as error:
         findings = [error.diagnostic]
     except RecirError as error:
@@ -50,15 +54,37 @@ def _report(argument: str, sizes: dict[str, int], files: Files) -> dict[str, Any
     return {
         "node": argument,
         "valid": all(finding.severity != "error" for finding in findings),
-        "note": _DOCUMENT_NOTE if source is not None and source.is_document else None,
+        "note": note,
         "diagnostics": [dataclasses.asdict(finding) for finding in findings],
     }
 
 
-def _findings(source: Source, sizes: dict[str, int], files: Files) -> list[Diagnostic]:
-    if source.is_document:
-        refuse_node_options(sizes, files)
-        return documents.diagnose(source.content, files.weights)
+def _findings(
+    source: Source, sizes: dict[str, int], files: Files
+) -> tuple[list[Diagnostic], str | None]:
+    """And the reason, if there is one, why recir would not run a whole model."""
+    if not source.is_document:
+        return _node_findings(source, sizes, files), None
+    refuse_node_options(sizes, files)
+    if isinstance(source.content, Path) and documents.is_model_source(source.content):
+        judgement = judge(open_model(source.content, files.weights))
+        return judgement.errors, judgement.declined
+    findings = documents.diagnose(source.content, files.weights)
+    if any(finding.severity == "error" for finding in findings):
+        return findings, None
+    # Its recurrences can be used, so what keeps it from running whole only warns.
+    try:
+        judgement = judge(open_model(source.content, files.weights))
+    except RecirError as error:
+        return [*findings, caution(f"{_AS_A_MODEL}{error}")], None
+    faults = (
+        dataclasses.replace(error, severity="warning", message=_AS_A_MODEL + error.message)
+        for error in judgement.errors
+    )
+    return [*findings, *faults], judgement.declined
+
+
+def _node_findings(source: Source, sizes: dict[str, int], files: Files) -> list[Diagnostic]:
     raw = sized(source, sizes, files)[0]
     findings = frontend.diagnose(raw)
     if files.weights is None or any(finding.severity == "error" for finding in findings):
@@ -70,7 +96,8 @@ def _findings(source: Source, sizes: dict[str, int], files: Files) -> list[Diagn
     if any(faults):
         return [*filter(None, faults), *findings]
     shapes = {weight.name: files.weights.shape(name) for weight, name in names.items()}
-    return findings + frontend.stored_shape_warnings(node, shapes, raw)
+    doubts = weight_warnings(raw, node, files.weights, stored, number)
+    return [*findings, *frontend.stored_shape_warnings(node, shapes, raw), *map(caution, doubts)]
 
 
 def _print(report: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Run op cases, gradient cases and refusals, the bundled ones by default."""
+"""Run conformance cases of every kind, the bundled ones by default."""
 
 from __future__ import annotations
 

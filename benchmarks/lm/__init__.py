@@ -1,0 +1,1 @@
+"""A language model of Mamba-130m's sizes, on recir and on llama.cpp."""

@@ -1,0 +1,1 @@
+"""The rules that a whole model keeps, beyond those of its recurrences."""

@@ -1,0 +1,220 @@
+"""The rules that one node can break alone. A recurrence's own are the front end's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, TypeGuard
+
+from recir.documents import signatures
+from recir.documents.checks.expressions import expression_faults
+from recir.documents.checks.structure import key_faults, mistyped
+from recir.documents.outline import Placed, is_count
+from recir.documents.signatures import DECLINED, SIGNATURES, Signature, is_per_layer
+from recir.errors import Diagnostic, breach
+from recir.frontend.report import counted, shown, suggestion
+from recir.frontend.source import without_prose
+
+_OPS = (*SIGNATURES, "recurrence", *DECLINED)
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least that rounds to infinity
+# The op and the position, from 0, at which a given value may be read.
+_GIVEN_AT = {("embedding", 0): "tokens", ("pos_embedding", 1): "pos", ("rope", 2): "pos"}
+
+
+def node_faults(node: Placed, repeat: int | None, has_weight_index: bool) -> Iterator[Diagnostic]:
+    """`repeat` is the block's, and None for a node outside the block."""
+    members, op = without_prose(node.raw), node.raw.get("op")
+    if varying := list(per_layer_faults(node, repeat)):
+        yield from varying
+    elif op not in _OPS:
+        yield _unknown_op(node)
+    elif op == "recurrence":
+        yield from _given_value_faults(node)
+    else:
+        yield from _wiring_faults(node)
+        yield from _given_value_faults(node)
+        yield from _apply_faults(node, repeat)
+        yield from _tensor_index_faults(node, repeat, has_weight_index)
+        if op in SIGNATURES:
+            yield from _attribute_faults(node, SIGNATURES[op], repeat)
+        elif op == "attention":
+            yield from _unknown_attributes(node, signatures.ATTENTION_ATTRIBUTES)
+        if "state" in members and repeat is None:
+            yield breach(11, f"{op} needs a slot, and so must be in the block", node.place)
+
+
+def per_layer_faults(
+    owner: Placed, repeat: int | None, structural: tuple[str, ...] = signatures.STRUCTURAL
+) -> Iterator[Diagnostic]:
+    for key, value in without_prose(owner.raw).items():
+        if not is_per_layer(value) or (key == "apply" and repeat is None):
+            continue
+        entries, where = value["per_layer"], _at(owner, key)
+        if repeat is None:
+            text = "per_layer is allowed in the block only"
+        elif key in structural or owner.is_recurrence:
+            text = "is structural, and cannot be per_layer"
+        elif not isinstance(entries, list) or len(entries) != repeat:
+            text = f"per_layer must list {repeat} entries, one for each application"
+        else:
+            yield from key_faults(value, where, ("per_layer",))
+            continue
+        yield breach(6, text, where, section="3.8")
+
+
+def _at(node: Placed, key: str) -> str:
+    return f"{node.place}.{key}" if key.isidentifier() else f"{node.place}[{shown(key)}]"
+
+
+def _entries(value: Any) -> list[Any]:
+    return value["per_layer"] if is_per_layer(value) else [value]
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and value != ""
+
+
+def _is_names(value: Any) -> TypeGuard[list[str]]:
+    return isinstance(value, list) and all(map(_is_name, value))
+
+
+def _missing(node: Placed, key: str) -> Diagnostic:
+    return breach(8, f"{shown(key)} is missing", node.place, section="3.5")
+
+
+def _unknown_op(node: Placed) -> Diagnostic:
+    if "op" not in node.raw:
+        return _missing(node, "op")
+    op = node.raw["op"]
+    if not isinstance(op, str):
+        return mistyped(op, "a string", _at(node, "op"))
+    return breach(4, f"there is no op {shown(op)}{suggestion(op, _OPS)}", node.place)
+
+
+def _wiring_faults(node: Placed) -> Iterator[Diagnostic]:
+    op, inputs, out = node.raw["op"], node.raw.get("in", []), node.raw.get("out", [])
+    if not _is_names(inputs):
+        yield mistyped(inputs, "a list of value names", _at(node, "in"))
+    elif not (_is_name(out) or _is_names(out)):
+        yield mistyped(out, "a value name", _at(node, "out"))
+    elif op in SIGNATURES:
+        yield from (_missing(node, key) for key in ("in", "out") if key not in node.raw)
+        most = SIGNATURES[op].inputs
+        least, wanted = (
+            (1, f"1 to {most} inputs") if op == "expr" else (most, counted(most, "input"))
+        )
+        if "in" in node.raw and not least <= len(inputs) <= most:
+            yield breach(7, f"{op} takes {wanted}, not {len(inputs)}", node.place, section="3.5")
+        if "out" in node.raw and isinstance(out, list) != (op == "split"):
+            wanted = "a list of names" if op == "split" else "one name"
+            yield breach(7, f'"out" of {op} must be {wanted}', node.place, section="3.5")
+
+
+def _given_value_faults(node: Placed) -> Iterator[Diagnostic]:
+    inputs = node.raw.get("in")
+    for position, name in enumerate(inputs if _is_names(inputs) else ()):
+        wanted = _GIVEN_AT.get((node.raw["op"], position))
+        if wanted is not None and name != wanted:
+            text = f"must be {shown(wanted)}, not {shown(name)}"
+        elif wanted is None and name in signatures.GIVEN_VALUES:
+            text = f"{shown(name)} holds integers, which {node.raw['op']} cannot read here"
+        else:
+            continue
+        yield breach("17a", text, f"{node.place}.in[{position}]", section="3.5")
+    for name in node.outputs:
+        if name in signatures.GIVEN_VALUES:
+            yield breach("17a", f"no node may write {shown(name)}", node.place, section="3.5")
+
+
+def _apply_faults(node: Placed, repeat: int | None) -> Iterator[Diagnostic]:
+    if "apply" not in node.raw:
+        return
+    where = _at(node, "apply")
+    if repeat is None:
+        yield breach(43, "is allowed in the block only", where, section="3.8")
+    elif "state" in node.raw:
+        yield breach(4, "a node with a slot runs in every application", where)
+    elif not all(isinstance(entry, bool) for entry in _entries(node.raw["apply"])):
+        yield breach(43, "must be true, false or per_layer booleans", where, section="3.8")
+
+
+def _tensor_index_faults(
+    node: Placed, repeat: int | None, has_weight_index: bool
+) -> Iterator[Diagnostic]:
+    if "tensor_index" not in node.raw:
+        return
+    value, where = node.raw["tensor_index"], _at(node, "tensor_index")
+    if node.raw["op"] not in signatures.TAKE_TENSOR_INDEX:
+        yield breach(4, f"{node.raw['op']} has no such attribute", where)
+    elif value != "application":
+        yield breach(5, f'must be "application", not {shown(value)}', where)
+    elif repeat is None or not has_weight_index:
+        yield breach(19, "is allowed only in a block with weight_index", where)
+
+
+def _attribute_faults(
+    node: Placed, signature: Signature, repeat: int | None
+) -> Iterator[Diagnostic]:
+    yield from _unknown_attributes(node, signature.attributes)
+    yield from (_missing(node, key) for key in signature.required if key not in node.raw)
+    for key in (key for key in signature.attributes if key in node.raw):
+        for entry in _entries(node.raw[key]):
+            if faults := list(_value_faults(node, key, entry, repeat is not None)):
+                yield from faults
+                break
+
+
+def _unknown_attributes(node: Placed, known: tuple[str, ...]) -> Iterator[Diagnostic]:
+    for key in without_prose(node.raw):
+        if key not in (*known, "op", "in", "out", "apply", "tensor_index"):
+            text = f"{node.raw['op']} has no attribute {shown(key)}{suggestion(key, known)}"
+            yield breach(4, text, node.place)
+
+
+def _value_faults(node: Placed, key: str, value: Any, in_block: bool) -> Iterator[Diagnostic]:
+    signature, where = SIGNATURES[node.raw["op"]], _at(node, key)
+    section = signature.section
+    if key in signatures.TENSORS:
+        if value is not None or key in signature.required:
+            yield from _tensor_name_faults(value, where, in_block)
+    elif key in signatures.FLOATS:
+        if type(value) not in (int, float) or not abs(value) < _FLOAT32_OVERFLOW:
+            yield mistyped(value, "a number that float32 holds", where)
+    elif key in signatures.LEAST:
+        if type(value) is not int:
+            yield mistyped(value, "an integer", where)
+        elif value < signatures.LEAST[key]:
+            text = f"must be at least {signatures.LEAST[key]}, not {shown(value)}"
+            yield breach(10, text, where, section=section)
+    elif key in ("causal", "dt_softplus"):
+        if not isinstance(value, bool):
+            yield mistyped(value, "true or false", where)
+        elif key == "causal" and not value:
+            yield breach(14, "must be true", where, section=section)
+    elif key == "sizes":
+        yield from _sizes_faults(value, node.raw.get("out"), where)
+    elif not isinstance(value, str):
+        yield mistyped(value, "a string", where)
+    elif key == "expr":
+        inputs = node.raw.get("in")
+        yield from expression_faults(value, len(inputs) if _is_names(inputs) else 1, where)
+    elif value not in signatures.CHOICES.get(key, (value,)):
+        choices = " or ".join(map(shown, signatures.CHOICES[key]))
+        yield breach(5, f"must be {choices}, not {shown(value)}", where, section=section)
+
+
+def _tensor_name_faults(name: Any, where: str, in_block: bool) -> Iterator[Diagnostic]:
+    if not _is_name(name):
+        yield mistyped(name, "a tensor name", where)
+    elif name.count("{i}") > in_block:
+        text = "may hold {i} only once" if in_block else "may hold {i} in the block only"
+        yield breach("17a", f"{shown(name)} {text}", where)
+
+
+def _sizes_faults(sizes: Any, out: Any, where: str) -> Iterator[Diagnostic]:
+    if not isinstance(sizes, list) or not all(type(size) is int for size in sizes):
+        yield mistyped(sizes, "a list of integers", where)
+    elif not sizes or not all(map(is_count, sizes)):
+        yield breach(10, f"must list positive sizes, not {shown(sizes)}", where, section="5.5")
+    elif isinstance(out, list) and len(out) != len(sizes):
+        text = f"lists {counted(len(sizes), 'size')} for {counted(len(out), 'output')}"
+        yield breach(10, text, where, section="5.5")

@@ -1,0 +1,93 @@
+"""The rules for slots (1, 6, 11 and 13). Those of a recurrence's slot are in `rules.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from recir.documents.checks.nodes import per_layer_faults
+from recir.documents.checks.structure import key_faults, mistyped
+from recir.documents.outline import Outline, Placed
+from recir.documents.signatures import SIGNATURES, attributes_of, is_per_layer, slot_shapes
+from recir.errors import Diagnostic, breach
+from recir.frontend.report import shown
+
+_KEYS = ("name", "kind", "op", "dtype", "tensors")
+_STRUCTURAL = (*_KEYS, "evict", "kv_rows")
+_RECURRENT_OPS = ("recurrence", *(op for op in SIGNATURES if SIGNATURES[op].has_state))
+
+
+def declaration_faults(slot: Placed, repeat: int) -> Iterator[Diagnostic]:
+    """What is wrong with a slot, whichever node reads it."""
+    if varying := list(per_layer_faults(slot, repeat, _STRUCTURAL)):
+        yield from varying
+        return
+    name, kind, op = (slot.raw.get(key) for key in ("name", "kind", "op"))
+    if not isinstance(name, str):
+        yield mistyped(name, "a string", f"{slot.place}.name")
+    if kind not in ("kv", "recurrent"):
+        yield breach(11, f'"kind" must be "kv" or "recurrent", not {shown(kind)}', slot.place)
+    if kind != "recurrent":
+        return
+    yield from key_faults(slot.raw, slot.place, (), _KEYS)
+    if op not in _RECURRENT_OPS:
+        yield breach(13, f"{shown(op)} is not a recurrent op", slot.place)
+    tensors = slot.raw.get("tensors")
+    for number, tensor in enumerate(tensors if isinstance(tensors, list) else ()):
+        where = f"{slot.place}.tensors[{number}]"
+        yield from key_faults(tensor, where, (), ("name", "shape", "init"))
+
+
+def use_faults(outline: Outline) -> Iterator[Diagnostic]:
+    """Whether the slots and their readers match, given that each is sound alone."""
+    slots: dict[str, Placed] = {}
+    for slot in outline.slots:
+        name = slot.raw["name"]
+        if (first := slots.setdefault(name, slot)) is not slot:
+            yield breach(11, f"slot {name!r} is declared at {first.place} too", slot.place)
+    readers = [node for node in outline.block if isinstance(node.raw.get("state"), str)]
+    read = {node.raw["state"] for node in readers}
+    for name, slot in slots.items():
+        if name not in read:
+            yield breach(11, f"no node reads slot {name!r}", slot.place)
+    for node in readers:
+        name = node.raw["state"]
+        if name not in slots:
+            yield breach(11, f"slot {name!r} is not declared", node.place)
+        elif not node.is_recurrence:
+            yield from reader_faults(node, slots[name], outline.repeat)
+
+
+def reader_faults(node: Placed, slot: Placed, repeat: int) -> Iterator[Diagnostic]:
+    op = node.raw["op"]
+    kind = "recurrent" if op in SIGNATURES else "kv"
+    if slot.raw.get("kind") != kind:
+        yield breach(11, f'{node.place} ({op}) needs a slot of the kind "{kind}"', slot.place)
+    elif kind == "recurrent":
+        for text in _misfits(node, slot, repeat):
+            yield breach(13, text, slot.place)
+
+
+def _misfits(node: Placed, slot: Placed, repeat: int) -> Iterator[str]:
+    op = node.raw["op"]
+    for key, wanted in (("op", op), ("dtype", "f32")):
+        if slot.raw.get(key) != wanted:
+            found = shown(slot.raw[key]) if key in slot.raw else "missing"
+            yield f'"{key}" is {found}, but {node.place} needs "{wanted}"'
+    tensors = slot.raw.get("tensors")
+    declared = sorted(map(_spelled, tensors)) if isinstance(tensors, list) else None
+    for application in range(repeat if any(map(is_per_layer, node.raw.values())) else 1):
+        shapes = slot_shapes(op, attributes_of(node.raw, application))
+        needed = sorted(_spelled({"name": n, "shape": s, "init": 0}) for n, s in shapes.items())
+        if declared != needed:
+            found = "; ".join(declared[:4]) if declared else "none"
+            yield f"{node.place} ({op}) needs the tensors {'; '.join(needed)}, and it has {found}"
+            return
+
+
+def _spelled(tensor: object) -> str:
+    """As text, in which 2, 2.0 and true all differ."""
+    if not isinstance(tensor, dict):
+        return shown(tensor)
+    init = tensor.get("init")
+    start = "0" if init == 0 and init is not False else shown(init)
+    return f"{shown(tensor.get('name'))} {shown(tensor.get('shape'), 300)} with init {start}"

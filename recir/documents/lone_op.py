@@ -1,0 +1,44 @@
+"""One node of any op, outside a document, as the conformance cases have it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from recir.documents.checks.nodes import node_faults
+from recir.documents.checks.slots import declaration_faults, reader_faults
+from recir.documents.lowering import Lowered, lower_step
+from recir.documents.outline import DeclinedError, Placed
+from recir.documents.rules import precedence
+from recir.documents.signatures import SIGNATURES
+from recir.documents.steps import Flow, Step
+from recir.errors import Diagnostic, SpecError
+from recir.formats.source import TensorSource
+
+
+def check_lone_op(raw: dict[str, Any], slot: Any = None) -> Placed:
+    """Raises the first fault of a node, as the only application of a block, or of its slot."""
+    node, op = Placed("node", raw), raw.get("op")
+    if isinstance(op, str) and op not in SIGNATURES:
+        raise DeclinedError(f"recir does not run the op {op!r}")
+    _raise_first(list(node_faults(node, repeat=1, has_weight_index=False)))
+    if isinstance(slot, dict):
+        declared = Placed("decl", slot)
+        _raise_first([*declaration_faults(declared, 1), *reader_faults(node, declared, 1)])
+    return node
+
+
+def lower_lone_op(
+    node: Placed, widths: Mapping[str, int], tensors: TensorSource
+) -> tuple[Step, Lowered]:
+    """`widths` has each value that the node reads."""
+    flow = Flow({}, tensors)
+    flow.widths.update(widths)
+    step = flow.step(node, 0, 0)
+    _raise_first(list(flow.faults.values()))
+    return step, lower_step(step, widths, tensors)
+
+
+def _raise_first(faults: list[Diagnostic]) -> None:
+    if faults:
+        raise SpecError(min(faults, key=precedence))

@@ -1,0 +1,67 @@
+"""Checks the token ids of a call, before anything is computed from them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from recir.api.arguments import tokens_of, whole_numbers
+from recir.errors import UsageError
+
+
+class Ids(NamedTuple):
+    rows: np.ndarray  # [streams, tokens, 1] as float32, which holds any id that passes
+    lengths: np.ndarray
+
+
+def single_ids(ids: Any, batch: int | None, vocab: int) -> np.ndarray:
+    """One id for each stream, as the input of a step."""
+    if batch is None and type(ids) is int and 0 <= ids < vocab:
+        return np.array([ids], np.float32)
+    array, shape = _integers(ids, vocab), () if batch is None else (batch,)
+    if array.shape != shape:
+        wanted = "one id" if batch is None else f"one id for each of the {batch} streams"
+        raise UsageError(f"step takes {wanted}, not the shape {list(array.shape)}; see `run`")
+    return _in_range(array, vocab)[..., None]
+
+
+def sequences(ids: Any, lengths: Any, batch: int | None, vocab: int) -> Ids:
+    """A batch is `[B, T]`, or a list of lists of any lengths. Padding may hold any integer."""
+    if batch is not None and lengths is None and _is_ragged(ids):
+        streams = [whole_numbers(_integers(stream, vocab), "each stream's ids") for stream in ids]
+        lengths = [len(stream) for stream in streams]
+        ids = [np.pad(stream, (0, max(lengths) - len(stream))) for stream in streams]
+    array, leading = _integers(ids, vocab), () if batch is None else (batch,)
+    if array.shape[:-1] != leading or array.ndim == 0:
+        wanted = "[T]" if batch is None else f"[{batch}, T]"
+        raise UsageError(f"ids must have the shape {wanted}, not {list(array.shape)}")
+    array = array[None] if batch is None else array
+    counts = np.array(tokens_of([array], lengths, 1).lengths, np.int64)
+    used = np.arange(array.shape[1]) < counts[:, None]
+    return Ids(_in_range(np.where(used, array, 0), vocab)[..., None], counts)
+
+
+def _is_ragged(ids: Any) -> bool:
+    try:
+        return isinstance(ids, list | tuple) and len({len(stream) for stream in ids}) > 1
+    except TypeError:
+        return False
+
+
+def _integers(ids: Any, vocab: int) -> np.ndarray:
+    try:
+        array = np.asarray(ids)
+    except (TypeError, ValueError, RuntimeError):
+        array = np.asarray(None)
+    if array.size and array.dtype.kind not in "iu":
+        hint = "; a tokenizer makes ids of text" if array.dtype.kind in "US" else ""
+        raise UsageError(f"token ids must be integers from 0 to {vocab - 1}{hint}")
+    return array if array.size else array.astype(np.int64)
+
+
+def _in_range(array: np.ndarray, vocab: int) -> np.ndarray:
+    outside = array[(array < 0) | (array >= vocab)]
+    if outside.size:
+        raise UsageError(f"the token id {outside[0]} is out of range: ids go from 0 to {vocab - 1}")
+    return array.astype(np.float32)

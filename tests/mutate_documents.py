@@ -1,0 +1,154 @@
+"""Damages models at random. Each must give a result or a RecirError, within time and memory.
+
+python tests/mutate_documents.py FIRST LAST [--backend numba]
+"""
+
+import argparse
+import copy
+import json
+import random
+import signal
+import tempfile
+import time
+import traceback
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from model_files import write_document
+from plain_documents import run_document
+from sample_documents import every_op, per_layer, small
+
+import recir
+from recir import documents
+
+SECONDS, BYTES = 20, 4 << 30
+VALUES = [
+    *(
+        None,
+        True,
+        False,
+        0,
+        1,
+        -1,
+        2,
+        3,
+        6,
+        2**24 + 1,
+        2**31,
+        10**30,
+        0.5,
+        -0.0,
+        1e39,
+        float("nan"),
+    ),
+    *("", "x", "pos", "tokens", "{i}", "{i}{i}", "_", "\0", "\ud800", "é", "application", "kv"),
+    *("attention", "recurrence", "sum(j, x)", "rowmax(x)", "x" * 70000, [], [[]], [1], ["x"], {}),
+]
+KEYS = [
+    *("apply", "tensor_index", "state", "bias", "tied_to", "group", "groups", "per_layer", "_"),
+    *("weight_index", "dialect", "tokenizer", "inputs", "modes", "dt_softplus", "d", "init"),
+]
+
+
+def places(value):
+    """Each container within `value`, with each of its keys."""
+    if isinstance(value, dict | list):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places(value[key])
+
+
+def mutate(document, layers, rng):
+    every = list(places(document))
+    holder, key = rng.choice(every)
+    old = holder[key]
+    alike = [h[k] for h, k in every if type(h[k]) is type(old) and (k == key or type(key) is int)]
+    other = copy.deepcopy(rng.choice(rng.choice([VALUES, alike, alike])))
+    match rng.randrange(8):
+        case 0:
+            del holder[key]
+        case 1 if isinstance(holder, dict):
+            holder[rng.choice(KEYS)] = other
+        case 1:
+            holder.insert(key, other)
+        case 2:
+            holder[key] = per_layer(
+                *(copy.deepcopy(rng.choice([old, other])) for _ in range(layers))
+            )
+        case 3 if isinstance(old, str) and old:
+            at = rng.randrange(len(old))
+            holder[key] = old[:at] + rng.choice(["", *"()[],+-^.e19 x"]) + old[at + 1 :]
+        case 4 if isinstance(old, dict):
+            old["apply"] = per_layer(*(rng.random() < 0.7 for _ in range(layers)))
+        case _:
+            holder[key] = other
+
+
+def damaged_file(folder, document, tensors, rng):
+    path = write_document(Path(folder, "model.gguf"), document, tensors)
+    data = bytearray(path.read_bytes())
+    for _ in range(rng.randint(1, 3)):
+        data[rng.randrange(len(data))] = rng.randrange(256)
+    path.write_bytes(data[: rng.choice([len(data)] * 4 + [rng.randrange(len(data))])])
+    return path
+
+
+def outcome(seed, backend="reference"):
+    """The name of the error, or "ran". A document that runs must agree with a plain run."""
+    rng, ids = random.Random(seed), [1, 0, 1]
+    document, tensors = rng.choice([small, every_op])()
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if in_file := rng.random() < 0.15:
+            source = damaged_file(folder, document, tensors, rng), None
+        else:
+            layers = document["block"]["repeat"]
+            for _ in range(rng.choice([1, 1, 1, 2, 4])):
+                mutate(document, layers, rng)
+            source = json.dumps(document), tensors
+        try:
+            documents.diagnose(*source)
+            model = recir.load_model(*source, backend=backend)
+            logits = model.run(model.init(), ids)
+        except recir.RecirError as error:
+            return type(error).__name__
+        if not in_file:
+            expected = run_document(document, tensors, ids)[0]
+            if np.abs(expected).max() < 1e3:  # else rounding may grow without bound
+                np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=1e-3)
+    return "ran"
+
+
+def out_of_time(*_):
+    raise KeyboardInterrupt(f"over {SECONDS} s")  # which no `except Exception` swallows
+
+
+def main():
+    import resource
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int)
+    parser.add_argument("last", type=int)
+    parser.add_argument("--backend", default="reference")
+    args, counts, longest = parser.parse_args(), Counter(), 0.0
+    resource.setrlimit(resource.RLIMIT_AS, (BYTES, BYTES))
+    signal.signal(signal.SIGPROF, out_of_time)
+    for seed in range(args.first, args.last):
+        began = time.process_time()
+        signal.setitimer(signal.ITIMER_PROF, SECONDS)
+        try:
+            counts[outcome(seed, args.backend)] += 1
+        except (Exception, KeyboardInterrupt) as error:
+            if isinstance(error, KeyboardInterrupt) and not error.args:
+                raise
+            counts["FAILED"] += 1
+            print(f"seed {seed}:", traceback.format_exc(limit=-2), flush=True)
+        longest = max(longest, time.process_time() - began)
+    print(dict(counts), f"longest {longest:.2f} s")
+    return int("FAILED" in counts)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
