@@ -16,7 +16,7 @@ from recir.backends.numba.emitter import Emitter
 from recir.backends.numba.vectors import Pieces
 from recir.kernel.values import F32, Type
 
-ULP_BOUNDS = {"exp": 1, "log": 1, "tanh": 2, "erf": 2, "pow": 2}
+ULP_BOUNDS = {"exp": 1, "log": 1, "tanh": 2, "erf": 2, "pow": 2, "sin": 1, "cos": 1, "log1p": 2}
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def _pow(x: float, y: float) -> float:
 
 def expected(name: str, *arguments: np.ndarray) -> np.ndarray:
     """The function in float64, from NumPy or the C library."""
-    function = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": _erf, "pow": _pow}[name]
+    function = {"erf": _erf, "pow": _pow}.get(name) or getattr(np, name)
     with np.errstate(all="ignore"):
         return function(*(argument.astype(np.float64) for argument in arguments))
 

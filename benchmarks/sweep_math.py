@@ -1,6 +1,6 @@
-"""Finds the worst error of exp, log, tanh and erf over every float32, and of pow over a sample.
+"""Finds the worst error of each math function over every float32, or for pow, over a sample.
 
-    python -m benchmarks.sweep_math [exp log tanh erf pow] [--all-targets]
+    python -m benchmarks.sweep_math [exp log tanh erf pow sin cos log1p] [--all-targets]
 
 Exits with 1 if a function is past its bound, or if two targets differ in a bit.
 """

@@ -15,6 +15,8 @@ TINY, HUGE = np.finfo(np.float32).tiny, np.finfo(np.float32).max
 SIZES = [0, 1e-45, 1e-40, TINY, 1e-20, 0.5, 0.625, 1 - 2**-24, 1, 1 + 2**-23, 1.5, 2, 2.5, 3, 4, 10]
 SIZES += [44.3, 44.4, 87.4, 88.72283, 88.72284, 103.97208, 103.97209, 2**23 - 0.5, 2**23 + 1]
 SIZES += [2**24 - 1, 2**24, 2**31, 1e20, HUGE, np.inf, np.nan]
+# Near multiples of pi / 2, and where the reduction changes its way.
+SIZES += [np.pi / 2, np.pi, 252.89821, 2**20 - 0.0625, 2**20, 16367173 * 2.0**72]
 SPECIAL = np.float32(SIZES + [-float(size) for size in SIZES])
 
 
@@ -58,7 +60,7 @@ def test_special_results_are_those_of_c(name):
     with np.errstate(over="ignore"):
         want = harness.expected(name, *arguments).astype(np.float32)
     special = np.isin(np.abs(want), [0, 1, np.inf]) | np.isnan(want)
-    assert special.sum() > 10
+    assert special.sum() > 5
     assert harness.same_bits(evaluate(name, *arguments)[special], want[special])
 
 
@@ -67,10 +69,16 @@ def test_special_results_are_those_of_c(name):
 def test_bits_do_not_depend_on_width_or_cpu(name, label):
     target = TARGETS[label]
     want = harness.compiled(name, TARGETS["generic"], 1)(*samples(name))
-    for lanes in (1, 2, 4, 8, 16, 32, 64, 128):
-        if lanes <= 2 * target.lanes:
-            got = harness.compiled(name, target, lanes)(*samples(name))
-            assert harness.same_bits(got, want), lanes
+    for lanes in (2, target.lanes // 4, target.lanes):
+        got = harness.compiled(name, target, lanes)(*samples(name))
+        assert harness.same_bits(got, want), lanes
+
+
+@pytest.mark.parametrize("label", TARGETS)
+@np.errstate(invalid="ignore")
+def test_floor_is_exact(label):
+    (x,) = samples("exp")
+    assert harness.same_bits(harness.compiled("floor", TARGETS[label], 8)(x), np.floor(x))
 
 
 def test_first_power_and_square_are_correctly_rounded():

@@ -18,9 +18,10 @@ from recir.kernel.values import F32, I32, Type, Value
 from . import simple
 from .exponential import exp
 from .lanes import Lanes
-from .logarithm import log
+from .logarithm import log, log1p
 from .power import power
 from .sigmoidal import erf, sigmoid, tanh
+from .trigonometric import cos, sin
 
 __all__ = ["FUNCTIONS", "LONG", "define", "parameter_types"]
 
@@ -31,6 +32,9 @@ LONG: dict[str, Callable[..., Lanes]] = {
     "tanh": tanh,
     "erf": erf,
     "pow": power,
+    "sin": sin,
+    "cos": cos,
+    "log1p": log1p,
 }
 FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     **LONG,

@@ -22,6 +22,14 @@ def log(x: Lanes) -> Lanes:
     return shortcut(positive_normal, lambda: _log_normal(x), lambda: _log_anywhere(x))
 
 
+def log1p(x: Lanes) -> Lanes:
+    """The logarithm of the rounded sum, plus what the rounding lost times the slope there."""
+    total = x + 1.0
+    rough = log(total)
+    corrected = rough + (x - (total - 1.0)) / total
+    return rough.replace(abs(rough) < math.inf, corrected).replace(x.equals(0.0), x)
+
+
 def _log_anywhere(x: Lanes) -> Lanes:
     subnormal = x.bits() < _SMALLEST_NORMAL_BITS
     # Lowers the exponent again after normalising, below what a float could hold.
