@@ -80,7 +80,7 @@ def test_check_judges_weights_and_infers_sizes_from_them():
 def test_check_takes_documents_and_says_what_it_leaves_out():
     write_gguf("model.gguf", {"blk.0.w": W, "blk.1.w": W}, document(SUMS))
     result = cli("check", "model.gguf", saved("model.ir.json", document(SUMS)))
-    assert result.code == 0 and result.out.count("other ops are neither run nor judged") == 2
+    assert result.code == 0 and "warning: as a whole model: IR_SPEC 3.2 (rule 1)" in result.err
     refusal = saved("refusal.json", {"doc": document(TWO_FAULTS), "rule": 31})
     assert "(rule 31): block.nodes[0].update[0]" in cli("check", refusal).err
 

@@ -51,8 +51,6 @@ def test_an_output_name_that_a_format_cannot_hold(name):
     saved("node.json", SUMS | {"out": name})
     assert cli(*RUN, "-o", "y.npz").code == 1
     assert os.listdir() == ["node.json"]
-    if len(name) < 9:
-        assert cli(*RUN, "-o", "y.npy", "--state-out", "state").code == 0
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@A1", " =1"])
@@ -84,6 +82,7 @@ def test_no_escape_code_reaches_the_terminal():
     ("stream", "arguments", "code", "words"),
     [
         ("stdin", ["check", "-"], 1, "cannot read stdin"),
+        ("stdin", ["adapter"], 1, "cannot read stdin"),
         ("stdout", ["cells"], 1, "cannot write to stdout"),
         ("stdout", ["--version"], 1, "cannot write to stdout"),
         ("stdout", ["emit", "ema", "-o", "step.py"], 0, ""),

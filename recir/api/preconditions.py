@@ -20,6 +20,7 @@ KEY = "_preconditions"
 
 _LARGEST_MATRIX = 512  # the time to find eigenvalues grows with the cube
 _MOST_WORK = 2**28
+_SQUARINGS = 8
 _ROUNDING = 2.0**-24
 _SLACK = 1e-5  # for a matrix or a pole that is meant to lie on the boundary
 
@@ -111,6 +112,11 @@ def _stable_poles(pairs: np.ndarray) -> str | None:
 def _stable_matrix(matrix: np.ndarray) -> str | None:
     if len(matrix) > _LARGEST_MATRIX:
         return None
+    power = matrix
+    for _ in range(_SQUARINGS):  # a power whose norm is below 1 settles it, ten times as fast
+        power = power @ power
+        if np.square(power).sum() < 1:
+            return None
     largest = np.abs(np.linalg.eigvals(matrix.astype(float))).max()
     # A repeated eigenvalue moves by a root of the rounding.
     return _growth(largest, 1 + _ROUNDING**0.5, "an eigenvalue")

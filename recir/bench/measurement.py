@@ -9,6 +9,7 @@ import numpy as np
 
 from recir.api.internal import node_of
 from recir.bench import timing
+from recir.bench.shares import Share, step_shares
 from recir.bench.workload import Workload
 
 _MICROSECONDS = 1e6
@@ -38,7 +39,7 @@ class Measurement:
     grad_us_per_token: float | None = None
     grad_ratio: float | None = None
     hazards: list[str] = field(default_factory=list)
-    profile: list[dict[str, str | float]] | None = None
+    profile: list[Share] | None = None
     step_change: float | None = None  # from an earlier run: 0.1 is 10% slower
     prefill_change: float | None = None
 
@@ -90,13 +91,6 @@ def measure(
         both = timing.gradient_time(workload, plan.seconds, plan.threads) * per_token
         found.grad_us_per_token, found.grad_ratio = both, both / found.prefill_us_per_token
     if plan.profile:
-        found.profile = _profile(workload)
+        token = [row if workload.batch is None else row[0] for row in workload.token(0)]
+        found.profile = step_shares(workload.layer, token, plan.seconds)
     return found
-
-
-def _profile(workload: Workload) -> list[dict[str, str | float]]:
-    from recir.api.profile import profile
-
-    token = [row if workload.batch is None else row[0] for row in workload.token(0)]
-    shares = profile(workload.layer, workload.layer.init(), *token)
-    return [{"part": part, "share": float(share)} for part, share in shares]

@@ -6,26 +6,39 @@ import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
+from recir.api.state import State
 from recir.bench.workload import Workload
 from recir.formats.tensors import fill
 
 _LEAST_SAMPLES = 3
 _STEPS_IN_A_PASS = 512
+_T = TypeVar("_T")
 
 
 def step_samples(workload: Workload, seconds: float, threads: int = 1) -> np.ndarray:
-    """The time of each call of `step` with `out=`, in passes that begin at the initial state."""
-    layer, state = workload.layer, workload.new_state()
     tokens = [workload.token(n) for n in range(min(workload.tokens, _STEPS_IN_A_PASS))]
-    out = layer.step(state, *tokens[0], threads=threads)
-    step, clock = layer.step, time.perf_counter
+    layer = workload.layer
+    return samples_of(layer.step, layer, workload.new_state(), tokens, seconds, threads)
+
+
+def samples_of(
+    step: Callable[..., np.ndarray],
+    layer: Layer,
+    state: State,
+    tokens: Sequence[Sequence[Any]],
+    seconds: float,
+    threads: int,
+) -> np.ndarray:
+    """The time of each call of `step` with `out=`, in passes that begin at the initial state."""
+    layer.reset(state)
+    out, clock = step(state, *tokens[0], threads=threads), time.perf_counter
     samples: list[float] = []
     deadline = clock() + seconds
     while True:
@@ -43,7 +56,7 @@ def prefill_time(workload: Workload, seconds: float, threads: int = 1) -> float:
     """The median time of a `run` over all of the tokens."""
     layer, state, out = workload.layer, workload.new_state(), workload.new_rows()
     layer.run(state, *workload.between(0, 2).inputs, threads=threads)
-    return _median_time(
+    return median_time(
         lambda: layer.run(state, *workload.inputs, out=out, threads=threads),
         seconds,
         before=lambda: layer.reset(state),
@@ -58,7 +71,7 @@ def gradient_time(workload: Workload, seconds: float, threads: int = 1) -> float
 
     start, dy = workload.between(0, 2), workload.new_rows() + 1
     forward_and_backward(start, dy[..., :2, :])
-    return _median_time(lambda: forward_and_backward(workload, dy), seconds)
+    return median_time(lambda: forward_and_backward(workload, dy), seconds)
 
 
 class CompileTime(NamedTuple):
@@ -72,17 +85,25 @@ def compile_time(make: Callable[[], Recurrence], backend: str) -> CompileTime:
 
     Call it before anything else runs the node, since a process keeps its kernels.
     """
+
+    def first_step() -> None:
+        rec = make()
+        weights = {fill(w.tensor, 0): np.zeros(w.shape, np.float32) for w in rec.weights}
+        layer = Layer(rec, weights, 0)
+        layer.step(layer.init(), *(np.zeros(width, np.float32) for width in rec.input_widths))
+
+    return timed_compile(first_step, backend)[1]
+
+
+def timed_compile(work: Callable[[], _T], backend: str) -> tuple[_T, CompileTime]:
     before, had_numba = _kernel_counts(backend), "numba" in sys.modules
     start = time.perf_counter()
-    rec = make()
-    weights = {fill(w.tensor, 0): np.zeros(w.shape, np.float32) for w in rec.weights}
-    layer = Layer(rec, weights, 0)
-    layer.step(layer.init(), *(np.zeros(width, np.float32) for width in rec.input_widths))
+    result = work()
     elapsed, new = time.perf_counter() - start, _kernel_counts(backend) - before
-    origin = "cached" if rec.backend == "numba" else "interpreted"
+    origin = "cached" if backend == "numba" else "interpreted"
     if new["compiled"]:
         origin = "partly cached" if new["loaded"] else "cold"
-    return CompileTime(elapsed, origin, "numba" in sys.modules and not had_numba)
+    return result, CompileTime(elapsed, origin, "numba" in sys.modules and not had_numba)
 
 
 def _kernel_counts(backend: str) -> Counter[str]:
@@ -93,7 +114,7 @@ def _kernel_counts(backend: str) -> Counter[str]:
     return jit.counts.copy()
 
 
-def _median_time(
+def median_time(
     work: Callable[[], object], seconds: float, before: Callable[[], object] = lambda: None
 ) -> float:
     samples: list[float] = []

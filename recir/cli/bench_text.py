@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import re
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from recir.api.explain import LEGEND
 from recir.bench.measurement import Measurement
+from recir.bench.whole_token import TokenMeasurement
 from recir.cli.output import counted, figure, print_table, settings
 
+_MOST_PARTS = 40
+_MARKS = re.compile(r"\((let|update|readout)")  # of a nest's title, and not of a label
 _COMPILE_REMARKS = {
     "cold": "cold",
     "partly cached": "partly from the cache; --no-cache times a cold compile",
@@ -19,6 +24,10 @@ _COMPILE_REMARKS = {
 
 def _percent(change: float) -> str:
     return f"{change:+.1%}"
+
+
+def _size(count: int) -> str:
+    return f"{figure(count / 2**20)} MiB" if count >= 2**20 else f"{figure(count / 2**10)} KiB"
 
 
 def _times(ratio: float) -> str:
@@ -46,9 +55,28 @@ def print_each(measurements: Sequence[Measurement]) -> None:
         if number:
             print()
         print(f"{title(found)}\n{_conditions(found)}")
-        for label, text in _lines(found):
-            print(f"  {label:<10} {text}")
+        _print_lines(_lines(found))
         _print_profile(found, "where a step's time goes")
+
+
+def print_model(found: TokenMeasurement) -> None:
+    print(
+        f"{found.name}: the whole token, {counted(found.applications, 'block')}, vocab {found.vocab}"
+    )
+    print(_conditions(found))
+    memory = f"{_size(found.state_bytes)} of state"
+    if found.peak_resident_bytes is not None:
+        memory = f"{_size(found.peak_resident_bytes)} at this process's peak, {memory}"
+    loading = (
+        f"{figure(found.load_s)} s to the first token ({_COMPILE_REMARKS[found.compile_from]})"
+    )
+    rates = [
+        ("decode", found.decode_tokens_per_s, found.decode_change),
+        ("prefill", found.prefill_tokens_per_s, found.prefill_change),
+    ]
+    lines = [(n, f"{figure(rate)} tokens a second{_since(c, ' in time')}") for n, rate, c in rates]
+    _print_lines([("load", loading), *lines, ("memory", memory)])
+    _print_profile(found, "where a token's time goes")
 
 
 def print_sweep(measurements: Sequence[Measurement], swept: Sequence[str]) -> None:
@@ -69,24 +97,30 @@ def print_sweep(measurements: Sequence[Measurement], swept: Sequence[str]) -> No
         _print_profile(found, title(found))
 
 
-def _conditions(found: Measurement) -> str:
+def _print_lines(lines: list[tuple[str, str]]) -> None:
+    for label, text in lines:
+        print(f"  {label:<10} {text}")
+
+
+def _since(change: float | None, unit: str = "") -> str:
+    return "" if change is None else f", {_percent(change)}{unit} from the earlier run"
+
+
+def _conditions(found: Measurement | TokenMeasurement) -> str:
     parts = [f"{found.backend} backend", found.data, counted(found.tokens, "token")]
     parts += [] if found.batch is None else [f"{counted(found.batch, 'stream')} at once"]
     return ", ".join([*parts, counted(found.threads, "thread")])
 
 
 def _lines(found: Measurement) -> list[tuple[str, str]]:
-    def since(change: float | None) -> str:
-        return "" if change is None else f", {_percent(change)} from the earlier run"
-
     step = f"{figure(found.step_median_us)} us median, {figure(found.step_p99_us)} us p99"
     prefill = f"{figure(found.prefill_us_per_token)} us a token"
     first_step = f"{figure(found.compile_s)} s to the first step"
     first_step += ", loading numba included" if found.compile_loaded_numba else ""
     lines = [
         ("compile", f"{first_step} ({_COMPILE_REMARKS[found.compile_from]})"),
-        ("step", step + since(found.step_change)),
-        ("prefill", prefill + since(found.prefill_change)),
+        ("step", step + _since(found.step_change)),
+        ("prefill", prefill + _since(found.prefill_change)),
     ]
     if found.grad_us_per_token is not None and found.grad_ratio is not None:
         both = f"{figure(found.grad_us_per_token)} us a token forward and backward"
@@ -97,9 +131,17 @@ def _lines(found: Measurement) -> list[tuple[str, str]]:
     return lines
 
 
-def _print_profile(found: Measurement, heading: str) -> None:
-    if found.profile is not None:
-        print(f"\n{heading}")
-        for part in found.profile:
-            print(f"  {part['share']:>6.1%}  {part['part']}")
+def _print_profile(found: Measurement | TokenMeasurement, heading: str) -> None:
+    if found.profile is None:
+        return
+    print(f"\n{heading}")
+    shown = found.profile
+    if len(shown) > _MOST_PARTS:
+        shown = sorted(shown, key=lambda part: -part["share"])[:_MOST_PARTS]
+    for part in shown:
+        print(f"  {part['share']:>6.1%}  {textwrap.shorten(part['part'], 150, placeholder=' ...')}")
+    if more := len(found.profile) - len(shown):
+        rest = 1 - sum(part["share"] for part in shown)
+        print(f"  {rest:>6.1%}  {counted(more, 'smaller part')}; --json lists them")
+    if any(_MARKS.search(part["part"]) for part in shown):
         print(f"  ({LEGEND})")

@@ -32,6 +32,9 @@ def add_node(parser: ArgumentParser) -> None:
     add_sizes(parser)
     add_weights(parser)
     parser.add_argument("--slot", help="the recurrence of a document, by its slot's name")
+    parser.add_argument(
+        "--model", action="store_true", help="all of a document, from ids to logits"
+    )
     add_graph(parser)
 
 

@@ -29,6 +29,7 @@ class Source:
     name: str
     content: Any = None  # parsed JSON, or the path of a GGUF file or of a model's folder
     is_cell: bool = False
+    is_model: bool = False  # with no document, so that it opens only as a whole
     is_written: bool = True  # by a person, who can act on warnings about the formulas
     weights: Mapping[str, Any] | None = None  # those that a graph or a checkpoint brings
     application: int = 0
@@ -71,10 +72,14 @@ def _other_source(argument: str, path: Path) -> Source:
         close = difflib.get_close_matches(argument, cells.names(), 1)
         hint = f"did you mean '{close[0]}'?" if close else "`recir cells` lists the cells"
         raise UsageError(f"{argument!r} is neither a file nor a cell; {hint}")
-    if (path / "config.json").is_file():
-        return Source(path.resolve().name, path)
-    if path.is_file() and reader_for(path) is not None:
-        return _of_checkpoint(path) if is_checkpoint(path) else Source(path.stem, path)
+    is_weights = path.is_file() and reader_for(path) is not None
+    if is_weights and is_checkpoint(path):
+        return _of_checkpoint(path)
+    has_model = not path.is_dir() or (path / "config.json").exists() or any(path.glob("*.gguf"))
+    if has_model and documents.is_model_source(path):
+        return Source(path.resolve().name if path.is_dir() else path.stem, path, is_model=True)
+    if is_weights:
+        return Source(path.stem, path)
     return _of_json(path.stem.removesuffix(".ir"), frontend.read_json(path))
 
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from recir import cells, documents, frontend
 from recir.api.entry import compile
-from recir.api.internal import stored_weights
+from recir.api.internal import core_of, stored_weights
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.bench.workload import Feed, Workload, generated, token_count
-from recir.cli import options
+from recir.cli import models, options
 from recir.cli.files import Files
 from recir.cli.recording import Recording
 from recir.cli.sizing import sized
@@ -32,6 +32,7 @@ class Target:
     files: Files
     options: dict[str, Any]  # those of `recir.compile`
     document: documents.Document | None = None
+    model: documents.Model | None = None
 
     @property
     def name(self) -> str:
@@ -39,12 +40,14 @@ class Target:
         return self.source.name + suffix
 
     def compile(self) -> Recurrence:
+        if self.model is not None:
+            return self.model.layer.recurrence
         return compile(self.node, **self.options)
 
     def missing(self, rec: Recurrence) -> list[str]:
         """Which of the weights and the inputs no file gives."""
         has_weights = self.files.weights is not None or not rec.weights
-        has_weights |= self.source.weights is not None
+        has_weights |= self.source.weights is not None or self.model is not None
         if self.document is not None:
             has_weights |= self.document.has_weights
         given = {"weights": has_weights, "inputs": self.files.has_inputs}
@@ -65,6 +68,9 @@ class Target:
     def feed(self, rec: Recurrence, args: Namespace) -> Feed:
         """What the files give, and generated data for the rest."""
         missing, files = self.missing(rec), self.files
+        if self.model is not None:
+            ids = models.ids_for(self.model, files, args)
+            return Workload(self.model.layer, [ids[..., None].astype(np.float32, order="C")])
         given = files.inputs([tensor.value for tensor in rec.inputs]) if files.has_inputs else []
         if files.recordings:
             return Recording(self.layer(rec, args), given, files.frame, args.tokens, args.batch)
@@ -95,6 +101,8 @@ class Target:
 
     def _bind(self, rec: Recurrence) -> Layer:
         files = self.files
+        if self.model is not None:
+            return self.model.layer
         if self.source.weights is not None and files.weights is None:
             return Layer(rec, self.source.weights, self.source.application)
         if self.document is None:
@@ -121,6 +129,9 @@ def targets(source: Source, sizes: Mapping[str, Any], args: Namespace) -> list[T
             f"{source.name} brings its weights; --prefix, --rename and --application "
             "apply to those of --weights"
         )
+    if is_whole(source, sizes, files, args):
+        model = models.load_model(source, files, chosen)
+        return [Target(source, core_of(model.layer).json, {}, files, chosen, model=model)]
     if source.is_document:
         refuse_node_options(sizes, files)
         # A schedule fits one node alone, so the slots that are not picked must not meet it.
@@ -138,6 +149,23 @@ def targets(source: Source, sizes: Mapping[str, Any], args: Namespace) -> list[T
         for warning in frontend.diagnose(target.node):
             warnings.warn(warning.message, RecirWarning, stacklevel=1)
     return found
+
+
+def is_whole(source: Source, sizes: Mapping[str, Any], files: Files, args: Namespace) -> bool:
+    """Whether the command is about a whole model. If so, it refuses what picks a part of one."""
+    if not (source.is_model or args.model or _has_only_fixed_ops(source, files)):
+        return False
+    refuse_node_options(sizes, files)
+    if args.slot is not None or files.application:
+        raise UsageError("--slot and --application pick a recurrence, and this is a whole model")
+    return True
+
+
+def _has_only_fixed_ops(source: Source, files: Files) -> bool:
+    if not source.is_document:
+        return False
+    document = documents.load(source.content, files.weights, backend="reference")
+    return document.has_weights and not document
 
 
 def refuse_node_options(sizes: Mapping[str, int], files: Files) -> None:

@@ -1,19 +1,26 @@
-"""Time the compiler, the step and the prefill of a node, at one size or over a grid."""
+"""Time the compiler, the step and the prefill of a node or a model, at one size or over a grid."""
 
 from __future__ import annotations
 
 import itertools
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
 
 from recir.bench import report, timing
 from recir.bench.chart import Chart
 from recir.bench.measurement import Measurement, Plan, measure
 from recir.bench.progress import progress_bar
+from recir.bench.whole_token import TokenMeasurement, measure_token
 from recir.cli import bench_text, options, output
-from recir.cli.sources import open_source
-from recir.cli.targets import Target, targets
-from recir.errors import LimitError, UsageError
+from recir.cli.files import Files
+from recir.cli.models import ids_for, load_model
+from recir.cli.sources import Source, open_source
+from recir.cli.targets import Target, is_whole, targets
+from recir.documents import Model
+from recir.errors import LimitError, RecirError, UsageError
 from recir.formats.atomic import all_or_none, atomic_file
 
 _MAX_POINTS = 1000
@@ -56,9 +63,18 @@ def run(args: Namespace) -> int:
     swept = [name for name, _ in args.sweep]
     _check(args, swept)
     chart = None if args.plot is None else Chart(args.plot)
-    earlier = None if args.compare is None else report.read_results(args.compare)
+    earlier = None if args.compare is None else report.read_report(args.compare)
     source = open_source(args.node, args)
-    chosen = [target for sizes in _grid(args) for target in targets(source, sizes, args)]
+    grid, files = _grid(args), Files(args)
+    if is_whole(source, grid[0], files, args):
+        chosen, models = [], [_measure_model(source, files, args)]
+    else:
+        chosen = [target for sizes in grid for target in targets(source, sizes, args)]
+        models = []
+        if _may_add_model(chosen[0], args):
+            # A document need not be a complete model, nor one without attention.
+            with suppress(RecirError):
+                models = [_measure_model(source, files, args)]
 
     measurements: list[Measurement] = []
     with progress_bar("measuring", len(chosen), None if len(chosen) > 1 else False) as advance:
@@ -72,21 +88,29 @@ def run(args: Namespace) -> int:
                 f"warning: {title}: on the {found.data} the state reaches "
                 f"{' and '.join(found.hazards)}, so these times may not be typical"
             )
-        if earlier is not None and not report.compare(found, earlier):
+        if earlier is not None and not report.compare(found, earlier["results"]):
             output.note(f"warning: {args.compare} has no result for {title} to compare with")
+    for model in models:
+        if earlier is not None and not report.compare_model(model, earlier["models"]):
+            output.note(
+                f"warning: {args.compare} has no whole token of {model.name} to compare with"
+            )
 
     with all_or_none(args.out, args.plot):
         if args.out is not None:
             with atomic_file(args.out) as file:
-                file.write(_WRITERS[Path(args.out).suffix.lower()](measurements).encode())
+                file.write(_WRITERS[Path(args.out).suffix.lower()](measurements, models).encode())
         if chart is not None:
             chart.save(measurements, swept)
     if args.json or args.csv:
-        print(_WRITERS[".json" if args.json else ".csv"](measurements), end="")
+        print(_WRITERS[".json" if args.json else ".csv"](measurements, models), end="")
     elif swept:
         bench_text.print_sweep(measurements, swept)
     else:
         bench_text.print_each(measurements)
+        for model in models:
+            print(end="\n" if measurements else "")
+            bench_text.print_model(model)
     return 0
 
 
@@ -98,6 +122,8 @@ def _check(args: Namespace, swept: list[str]) -> None:
         raise UsageError("--plot charts a sweep, such as --sweep heads=8,16,32")
     if args.out is not None and Path(args.out).suffix.lower() not in _WRITERS:
         raise UsageError(f"cannot write {args.out}: its name must end in .json or .csv")
+    if args.profile and args.backend != "numba":
+        raise UsageError("--profile needs the numba backend")
     output.check_destinations(args.out, args.plot)
 
 
@@ -112,19 +138,48 @@ def _grid(args: Namespace) -> list[dict[str, int]]:
 def _measure(target: Target, args: Namespace) -> Measurement:
     compiled = timing.compile_time(target.compile, args.backend)
     rec = target.compile()
-    if args.profile and rec.backend != "numba":
-        raise UsageError("--profile needs the numba backend")
     workload = target.workload(rec, args)
     if not workload.inputs[0].size:
         raise UsageError("a benchmark needs at least one token")
-    plan = Plan(
+    data = target.data_origin(rec)
+    return measure(
+        workload, _plan(args), name=target.name, sizes=target.sizes, data=data, compiled=compiled
+    )
+
+
+def _may_add_model(first: Target, args: Namespace) -> bool:
+    """For a document with tensors, unless an option is about its recurrences or fixes columns."""
+    about_parts = args.slot is not None or args.application or args.inputs or args.schedule
+    as_csv = args.csv or (args.out or "").lower().endswith(".csv")
+    has_weights = first.document is not None and first.document.has_weights
+    return has_weights and not (about_parts or args.grad or as_csv)
+
+
+def _measure_model(source: Source, files: Files, args: Namespace) -> TokenMeasurement:
+    if args.grad:
+        raise UsageError("--grad times a recurrence, and this is a whole model")
+
+    def prompt_for(model: Model) -> np.ndarray:
+        ids = ids_for(model, files, args)
+        if not ids.size:
+            raise UsageError("a benchmark needs at least one token")
+        return ids
+
+    return measure_token(
+        lambda: load_model(source, files, options.compile_options(args)),
+        prompt_for,
+        _plan(args),
+        name=source.name,
+        backend=args.backend,
+        data="given ids" if files.has_inputs else "random ids",
+    )
+
+
+def _plan(args: Namespace) -> Plan:
+    return Plan(
         seconds=args.seconds,
         threads=args.threads,
         reference=not args.no_reference,
         grad=args.grad,
         profile=args.profile,
-    )
-    data = target.data_origin(rec)
-    return measure(
-        workload, plan, name=target.name, sizes=target.sizes, data=data, compiled=compiled
     )

@@ -15,7 +15,7 @@ from recir.api.preconditions import input_warnings
 from recir.api.recurrence import Recurrence
 from recir.bench.watched_run import WatchedRun
 from recir.bench.workload import Workload, rows_shape
-from recir.cli import options, output
+from recir.cli import models, options, output
 from recir.cli.rows import into, is_audio_name, rows_file
 from recir.cli.targets import one_target
 from recir.errors import UsageError
@@ -72,6 +72,8 @@ def run(args: Namespace) -> int:
     state = feed.layer.init(batch=feed.batch)
     if args.state_in is not None:
         state.load(args.state_in)
+    if target.model is not None:
+        models.check_ids(target.model, state, feed.between(0, feed.tokens).inputs[0], args.lengths)
 
     done = WatchedRun(feed, state, args.lengths, args.threads, traced)
     shown = np.zeros(rows_shape(feed) if args.out is None else 0, np.float32)
