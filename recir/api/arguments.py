@@ -30,6 +30,14 @@ def flag(value: Any, what: str) -> bool:
     return bool(value)
 
 
+def booleans(array: np.ndarray, what: str) -> np.ndarray:
+    if array.dtype == bool:
+        return array
+    if array.dtype.kind not in "iuf" or (array != (flags := array == 1)).any():
+        raise UsageError(f"{what} must hold only True and False, or 1 and 0")
+    return np.asarray(flags)
+
+
 def thread_count(value: Any) -> int:
     # A step or a run on one thread has always taken whatever equals 1.
     threads = 1 if isinstance(value, Real) and value == 1 else whole_number(value, "threads", 1)

@@ -84,14 +84,14 @@ def _mask_and_reset(
     core: Core, given: Selection, leading: tuple[int, ...]
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
     """Each is flat, or None if it changes nothing."""
-    mask, reset = (token_flags(getattr(given, name), name, leading) for name in ("mask", "reset"))
+    mask, reset = (_token_flags(getattr(given, name), name, leading) for name in ("mask", "reset"))
     return (
         None if mask is None or mask.all() else mask.ravel(),
         None if reset is None or not (core.node.states and reset.any()) else reset.ravel(),
     )
 
 
-def token_flags(value: Any, what: str, leading: tuple[int, ...]) -> np.ndarray | None:
+def _token_flags(value: Any, what: str, leading: tuple[int, ...]) -> np.ndarray | None:
     """Booleans in the shape `leading`. Those for `[T]` serve every stream."""
     if value is None:
         return None
@@ -102,8 +102,5 @@ def token_flags(value: Any, what: str, leading: tuple[int, ...]) -> np.ndarray |
             f"{what} has one flag for each token, so its shape must be {shapes}, "
             f"not {list(flags.shape)}"
         )
-    if flags.dtype != bool:
-        numbers, flags = flags, flags == 1
-        if numbers.dtype.kind not in "iuf" or (numbers != flags).any():
-            raise UsageError(f"{what} must hold only True and False, or 1 and 0")
+    flags = arguments.booleans(flags, what)
     return flags if flags.shape == leading else np.broadcast_to(flags, leading)

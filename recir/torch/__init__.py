@@ -8,5 +8,6 @@ except ModuleNotFoundError as error:
     raise missing_extra("torch", "torch") from error
 
 from recir.torch._module import Recurrence
+from recir.torch._stand_in import from_module
 
-__all__ = ["Recurrence"]
+__all__ = ["Recurrence", "from_module"]

@@ -6,20 +6,21 @@
 from __future__ import annotations
 
 import re
-import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.forward_ad import unpack_dual
 
 from recir import frontend
 from recir.api import arguments, entry, recurrence
 from recir.api.internal import core_of, node_of
-from recir.errors import RecirWarning, SpecError, UsageError, breach
-from recir.formats.tensors import Rename, fill
-from recir.torch import _operators  # noqa: F401  (registers them)
+from recir.api.preconditions import weight_warnings
+from recir.api.sequences import Selection
+from recir.errors import SpecError, UsageError, breach, warn
+from recir.formats.tensors import Rename, fill, open_tensors
+from recir.torch import _calls, _exporters
+from recir.torch._calls import checked
 from recir.torch._initial import initial_weights
 from recir.torch._program import Program, describe, program_of
 
@@ -44,8 +45,6 @@ class Recurrence(nn.Module):
     ) -> None:
         super().__init__()
         rec = node if isinstance(node, recurrence.Recurrence) else entry.compile(node)
-        if core_of(rec).options.dtype != "float32":
-            raise UsageError("recir.torch computes in float32; compile the node without dtype=")
         self._application = arguments.whole_number(application, "application", 0)
         self._description = describe(rec, self._application)
         self._inputs = [(str(tensor), tensor.numel, tensor.shape) for tensor in node_of(rec).inputs]
@@ -66,66 +65,93 @@ class Recurrence(nn.Module):
         return self._program.rec
 
     def forward(
-        self, *inputs: Tensor, state: TensorsByName | None = None, lengths: Any = None
+        self,
+        *inputs: Tensor,
+        state: TensorsByName | None = None,
+        lengths: Any = None,
+        mask: Any = None,
+        reset: Any = None,
+        offsets: Any = None,
+        reverse: bool = False,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The rows and the final state, for `[B, T, w]` inputs. `state` is left alone.
 
-        A state tensor that is not given starts from its `init` body.
+        A state tensor that is not given starts from its `init` body. The other keywords are those
+        of `Layer.run`; with `offsets`, inputs are `[N, w]`.
         """
-        if isinstance(lengths, Tensor):
-            _require_cpu(lengths, "lengths")
-        elif lengths is not None:
-            tracing = torch.compiler.is_compiling()
-            listed = lengths if tracing else arguments.whole_numbers(lengths, "lengths")
-            lengths = torch.as_tensor(listed, device="cpu")
-        return self._run(self._tensors(inputs, state, ("B", "T")), lengths)
+        _exporters.refuse_tracing()
+        selection = _calls.selection_of(lengths, mask, reset, offsets, reverse)
+        if offsets is None:
+            rows = self._checked_inputs(inputs, ("B", "T"))
+            streams = rows[0].shape[0]
+        else:
+            if selection.offsets.dim() != 1 or not selection.offsets.shape[0]:
+                raise UsageError("offsets must be a flat list, with one more entry than streams")
+            rows, streams = self._checked_inputs(inputs, ("N",)), selection.offsets.shape[0] - 1
+        tensors = self._tensors(rows, state, streams)
+        return self._named(_calls.run(self._description, tensors, selection))
 
     def step(
         self, *inputs: Tensor, state: TensorsByName | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """One token of `forward`, with the same bits, for `[B, w]` inputs."""
-        tensors = self._tensors(inputs, state, ("B",))
-        if any(_wanted(tensors)):
-            tensors[: len(inputs)] = [x[:, None] for x in tensors[: len(inputs)]]
-            rows, final = self._run(tensors, None)
-            return rows[:, 0], final
-        row, *after = torch.ops.recir.step(self._description, [t.detach() for t in tensors])
-        return row, dict(zip(self._state_shapes, after, strict=True))
+        _exporters.refuse_tracing()
+        rows = self._checked_inputs(inputs, ("B",))
+        if self._has_hooks():  # they may rebuild the weights, as pruning and FSDP do
+            row, final = self(*(x[:, None] for x in inputs), state=state)
+            return row[:, 0], final
+        tensors = self._tensors(rows, state, rows[0].shape[0])
+        return self._named(_calls.step(self._description, tensors, len(rows)))
 
     def reset_parameters(self) -> None:
         """Draws new weights, as if none had been given."""
         with torch.no_grad():
             for name, value in self._drawn().items():
                 parameter = self._weight(name)
-                parameter.copy_(torch.from_numpy(value).reshape(parameter.shape))
+                parameter.copy_(torch.as_tensor(value).reshape(parameter.shape))
 
     def extra_repr(self) -> str:
         return repr(self.recurrence).removeprefix("<Recurrence ").removesuffix(">")
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        _exporters.refuse("torch.jit.script")
 
     @property
     def _program(self) -> Program:
         return program_of(self._description)
 
-    def _run(self, tensors: list[Tensor], lengths: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        rows, *final, _ = torch.ops.recir.run(self._description, tensors, lengths, _wanted(tensors))
-        return rows, dict(zip(self._state_shapes, final, strict=True))
+    def _has_hooks(self) -> bool:
+        return bool(
+            self._forward_pre_hooks
+            or self._forward_hooks
+            or self._backward_pre_hooks
+            or self._backward_hooks
+            or nn.modules.module._global_forward_pre_hooks
+            or nn.modules.module._global_forward_hooks
+        )
 
-    def _tensors(self, inputs: tuple[Any, ...], state: Any, axes: tuple[str, ...]) -> list[Tensor]:
+    def _named(self, results: Sequence[Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        return results[0], dict(zip(self._state_shapes, results[1:], strict=True))
+
+    def _tensors(self, rows: list[Tensor], state: Any, streams: int) -> list[Tensor]:
         """The operators' checked arguments."""
-        tensors = self._checked_inputs(inputs, axes)
+        weights = []
         for name, size in self._sizes.items():
-            weight = _checked(self._weight(name), f"the parameter '{name}'")
+            weight = checked(self._weight(name, rebuilt=True), f"the parameter '{name}'")
             if weight.numel() != size:
                 problem = f"the parameter '{name}' has {weight.numel()} elements, not {size}"
                 raise SpecError(breach(34, problem, "weights"))
-            tensors.append(weight)
+            weights.append(weight)
         if state is None:
-            return tensors
-        given = self._checked_state(state, tensors[0].shape[0])
+            return [*rows, *weights]
+        given = self._checked_state(state, streams)
         if len(given) < len(self._state_shapes):
-            no_tokens = [x.new_empty(x.shape[0], 0, x.shape[-1]) for x in tensors[: len(inputs)]]
-            given = {**self._run([*no_tokens, *tensors[len(inputs) :]], None)[1], **given}
-        return [*tensors, *(given[name] for name in self._state_shapes)]
+            no_tokens = [x.new_empty(streams, 0, x.shape[-1]) for x in rows]
+            _, initial = self._named(
+                _calls.run(self._description, no_tokens + weights, Selection())
+            )
+            given = {**initial, **given}
+        return [*rows, *weights, *(given[name] for name in self._state_shapes)]
 
     def _checked_inputs(self, inputs: tuple[Any, ...], axes: tuple[str, ...]) -> list[Tensor]:
         if len(inputs) != len(self._inputs):
@@ -136,7 +162,9 @@ class Recurrence(nn.Module):
             )
         rows, count = [], len(axes)
         for position, (name, width, shape) in enumerate(self._inputs):
-            x = _checked(inputs[position], f"input {name}")
+            x = checked(inputs[position], f"input {name}")
+            if width == 1 and x.dim() == count:
+                x = x[..., None]
             if x.shape[count:] != (width,):
                 if x.shape[count:] != shape:
                     problem = f"{name} has width {width}, so its shape must be "
@@ -160,7 +188,7 @@ class Recurrence(nn.Module):
         for name, value in state.items():
             if name not in self._state_shapes:
                 raise arguments.unknown_name(name, "a state tensor", self._state_shapes)
-            tensor, shape = _checked(value, f"state '{name}'"), self._state_shapes[name]
+            tensor, shape = checked(value, f"state '{name}'"), self._state_shapes[name]
             if tensor.shape == shape:
                 tensor = tensor.expand(streams, *shape)
             elif tensor.shape != (streams, *shape):
@@ -196,11 +224,17 @@ class Recurrence(nn.Module):
         owner.register_parameter(path[-1], nn.Parameter(value))
         self._paths[name], self._sizes[name] = path, value.numel()
 
-    def _weight(self, name: str) -> Tensor:
-        found: Any = self
-        for part in self._paths[name]:
-            found = getattr(found, part)
-        return found
+    def _weight(self, name: str, rebuilt: bool = False) -> Tensor:
+        *owners, attribute = self._paths[name]
+        owner: Any = self
+        for part in owners:
+            owner = getattr(owner, part)
+        if rebuilt and owners:
+            # A submodule only holds parameters. Nothing calls it, which a pruned one relies on.
+            for number, hook in owner._forward_pre_hooks.items():
+                if number not in owner._forward_pre_hooks_with_kwargs:
+                    hook(owner, ())
+        return getattr(owner, attribute)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *rest)
@@ -210,41 +244,29 @@ class Recurrence(nn.Module):
 
     def _load_from_state_dict(self, stored: dict[str, Any], prefix: str, *rest: Any) -> None:
         """As for `bind`, a tensor may come in any shape that has its count."""
-        shapes = {}
+        loaded = {}
         for name, path in self._paths.items():
             value = stored.get(prefix + name)
             if isinstance(value, Tensor):
                 del stored[prefix + name]
                 if value.numel() == self._sizes[name]:
-                    shapes[name] = value.shape
+                    loaded[name] = value
                     value = value.reshape(self._weight(name).shape)
                 stored[prefix + ".".join(path)] = value
-        rec = self.recurrence
-        names = {weight.decl: fill(weight.tensor, self._application) for weight in rec.weights}
-        declared = {decl: shapes[name] for decl, name in names.items() if name in shapes}
-        for warning in frontend.stored_shape_warnings(node_of(rec), declared, core_of(rec).json):
-            warnings.warn(warning.message, RecirWarning, stacklevel=2)
+        self._warn_of(loaded)
         super()._load_from_state_dict(stored, prefix, *rest)
 
-
-def _wanted(tensors: list[Tensor]) -> list[bool]:
-    recording = torch.is_grad_enabled()
-    return [recording and tensor.requires_grad for tensor in tensors]
-
-
-def _checked(value: Any, what: str) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise UsageError(f"{what} must be a torch.Tensor, not {type(value).__name__}")
-    _require_cpu(value, what)
-    if unpack_dual(value).tangent is not None:  # PyTorch would silently drop it
-        raise UsageError(f"{what} has a tangent, and recir.torch has no forward-mode derivative")
-    if value.dtype == torch.float32:
-        return value
-    if value.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled("cpu"):
-        return value.float()
-    raise UsageError(f"{what} is {value.dtype}, and recir computes in float32; call .float() on it")
-
-
-def _require_cpu(tensor: Tensor, what: str) -> None:
-    if not tensor.is_cpu:
-        raise UsageError(f"{what} is on the device '{tensor.device}', and recir runs on the CPU")
+    def _warn_of(self, loaded: dict[str, Tensor]) -> None:
+        """What `bind` would say of these tensors."""
+        core, application = core_of(self.recurrence), self._application
+        names = {weight.name: fill(weight.tensor, application) for weight in core.node.weights}
+        shapes = {decl: loaded[name].shape for decl, name in names.items() if name in loaded}
+        for warning in frontend.stored_shape_warnings(core.node, shapes, core.json):
+            warn(warning.message)
+        plain = (
+            type(value) in (Tensor, nn.Parameter) and value.is_cpu for value in loaded.values()
+        )
+        if len(loaded) == len(self._paths) and all(plain):
+            source, same = open_tensors(loaded), {name: name for name in loaded}
+            for message in weight_warnings(core.json, core.node, source, same, application):
+                warn(message)

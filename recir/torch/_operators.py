@@ -1,7 +1,8 @@
 """The operators `recir::run`, `recir::run_backward` and `recir::step`.
 
 Each takes a program's description and `tensors`: the inputs, the weights, and the state if there is
-one. `wanted` says which of those need a gradient.
+one. `wanted` says which of those need a gradient. `course` is the mask, the resets, the offsets and
+whether to reverse; a graph that was exported before they existed lacks them.
 """
 
 from __future__ import annotations
@@ -13,31 +14,48 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from recir.api.arguments import MAX_THREADS
+from recir.api.sequences import Selection
 from recir.errors import UsageError
+from recir.torch._exporters import refuse_tracing
 from recir.torch._program import Call, Program, Pullback, program_of
 
-_library = torch.library.Library("recir", "DEF")
-_library.define("step(str program, Tensor[] tensors) -> Tensor[]")
-_library.define("run(str program, Tensor[] tensors, Tensor? lengths, bool[] wanted) -> Tensor[]")
-_library.define(
-    "run_backward(str program, Tensor[] tensors, Tensor? lengths, bool[] wanted, Tensor ticket, "
-    "Tensor[] gradients) -> Tensor[]"
-)
+_RUN = "str program, Tensor[] tensors, Tensor? lengths, bool[] wanted"
+_COURSE = "Tensor? mask=None, Tensor? reset=None, Tensor? offsets=None, bool reverse=False"
+
+library = torch.library.Library("recir", "DEF")
+library.define("step(str program, Tensor[] tensors) -> Tensor[]")
+library.define(f"run({_RUN}, {_COURSE}) -> Tensor[]")
+library.define(f"run_backward({_RUN}, Tensor ticket, Tensor[] gradients, {_COURSE}) -> Tensor[]")
 
 # An operator cannot return a pullback. `run` returns a one-element ticket in its place, which
 # autograd saves; the pullback is kept under the ticket's address until that memory is freed.
 _pullbacks: dict[int, tuple[object, Pullback]] = {}
 
 
-def _call(program: Program, tensors: list[Tensor], lengths: Tensor | None = None) -> Call:
-    inputs, weights, state = program.split([tensor.numpy(force=True) for tensor in tensors])
+class _Lent:
+    """`Tensor.numpy()` makes a storage unresizable for good, and FSDP frees one by resizing it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor.resolve_neg()
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return to_dlpack(self._tensor)
+
+
+def _array(value: Any) -> Any:
+    return np.from_dlpack(_Lent(value)) if isinstance(value, Tensor) else value
+
+
+def _call(program: Program, tensors: list[Tensor], *selection: Any) -> Call:
+    inputs, weights, state = program.split(list(map(_array, tensors)))
     return Call(
         inputs,
         weights,
         state,
-        None if lengths is None else lengths.numpy(force=True),
+        Selection(*map(_array, selection)),
         min(torch.get_num_threads(), MAX_THREADS),
         tensors[len(inputs)].untyped_storage() if weights else program,
     )
@@ -49,19 +67,23 @@ def _question(description: str, tensors: list[Tensor], wanted: list[bool]) -> ob
     return description, list(wanted), [(x.data_ptr(), x.shape, x.stride()) for x in inputs]
 
 
-@torch.library.impl(_library, "step", "CPU")
+@torch.library.impl(library, "step", "CPU")
 def _step(description: str, tensors: list[Tensor]) -> list[Tensor]:
     program = program_of(description)
     return list(map(torch.from_numpy, program.step(_call(program, tensors))))
 
 
-@torch.library.impl(_library, "run", "CPU")
+@torch.library.impl(library, "run", "CPU")
 def _run(
-    description: str, tensors: list[Tensor], lengths: Tensor | None, wanted: list[bool]
+    description: str,
+    tensors: list[Tensor],
+    lengths: Tensor | None,
+    wanted: list[bool],
+    *course: Any,
 ) -> list[Tensor]:
     """The rows, the final state and the ticket."""
     program, ticket = program_of(description), np.zeros(1, np.int64)
-    call = _call(program, tensors, lengths)
+    call = _call(program, tensors, lengths, *course)
     if any(wanted):
         results, pullback = program.vjp(call, wanted)
         _pullbacks[ticket.ctypes.data] = _question(description, tensors, wanted), pullback
@@ -71,7 +93,7 @@ def _run(
     return list(map(torch.from_numpy, [*results, ticket]))
 
 
-@torch.library.impl(_library, "run_backward", "CPU")
+@torch.library.impl(library, "run_backward", "CPU")
 def _run_backward(
     description: str,
     tensors: list[Tensor],
@@ -79,35 +101,41 @@ def _run_backward(
     wanted: list[bool],
     ticket: Tensor,
     gradients: list[Tensor],
+    *course: Any,
 ) -> list[Tensor]:
     """The wanted gradients, given those of the rows and of the final state."""
     question, pullback = _pullbacks.get(ticket.data_ptr(), (None, None))
     # Saved tensors may have been copied or recomputed, and the memory that it reads reused.
     if pullback is None or question != _question(description, tensors, wanted):
         program = program_of(description)
-        _, pullback = program.vjp(_call(program, tensors, lengths), wanted)
+        _, pullback = program.vjp(_call(program, tensors, lengths, *course), wanted)
     dy, *dstate = (gradient.numpy(force=True) for gradient in gradients)
     pairs = zip(pullback(dy, dstate), itertools.compress(tensors, wanted), strict=True)
-    return [torch.from_numpy(found).reshape(tensor.shape) for found, tensor in pairs]
+    return [torch.from_numpy(np.asarray(found)).reshape(tensor.shape) for found, tensor in pairs]
 
 
-def _empty_results(description: str, x: Tensor, leading: int) -> list[Tensor]:
+def _empty_results(description: str, x: Tensor, streams: int) -> list[Tensor]:
+    refuse_tracing()  # the ONNX exporter tries again through Dynamo, which hides it from a module
     program = program_of(description)
-    shapes = [(x.shape[0], *shape) for shape in program.state_shapes.values()]
-    return [x.new_empty(shape) for shape in [(*x.shape[:leading], program.rec.out_width), *shapes]]
+    shapes = [(streams, *shape) for shape in program.state_shapes.values()]
+    return [x.new_empty(shape) for shape in [(*x.shape[:-1], program.rec.out_width), *shapes]]
 
 
-@torch.library.register_fake("recir::step", lib=_library)
+@torch.library.register_fake("recir::step", lib=library)
 def _step_shapes(description: str, tensors: list[Tensor]) -> list[Tensor]:
-    return _empty_results(description, tensors[0], 1)
+    return _empty_results(description, tensors[0], tensors[0].shape[0])
 
 
-@torch.library.register_fake("recir::run", lib=_library)
-def _run_shapes(description: str, tensors: list[Tensor], *_: Any) -> list[Tensor]:
-    return [*_empty_results(description, tensors[0], 2), tensors[0].new_empty(1, dtype=torch.int64)]
+@torch.library.register_fake("recir::run", lib=library)
+def _run_shapes(
+    description: str, tensors: list[Tensor], lengths: Tensor | None, _: list[bool], *course: Any
+) -> list[Tensor]:
+    x, offsets = tensors[0], Selection(lengths, *course).offsets
+    streams = x.shape[0] if offsets is None else offsets.shape[0] - 1
+    return [*_empty_results(description, x, streams), x.new_empty(1, dtype=torch.int64)]
 
 
-@torch.library.register_fake("recir::run_backward", lib=_library)
+@torch.library.register_fake("recir::run_backward", lib=library)
 def _run_backward_shapes(
     description: str, tensors: list[Tensor], lengths: Tensor | None, wanted: list[bool], *_: Any
 ) -> list[Tensor]:
@@ -115,24 +143,28 @@ def _run_backward_shapes(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.description, tensors, lengths, _ = inputs
-    ctx.save_for_backward(output[-1], lengths, *tensors)
+    ctx.description, tensors, lengths, _, *flags, ctx.reverse = inputs
+    ctx.save_for_backward(output[-1], lengths, *flags, *tensors)
 
 
 def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
-    ticket, lengths, *tensors = ctx.saved_tensors
-    wanted = list(ctx.needs_input_grad[1])
-    found = iter(
-        torch.ops.recir.run_backward(
-            ctx.description, tensors, lengths, wanted, ticket, gradients[:-1]
-        )
+    ticket, lengths, mask, reset, offsets, *tensors = ctx.saved_tensors
+    wanted, course = list(ctx.needs_input_grad[1]), (mask, reset, offsets, ctx.reverse)
+    found = torch.ops.recir.run_backward(
+        ctx.description, tensors, lengths, wanted, ticket, gradients[:-1], *course
     )
-    return None, [next(found) if needed else None for needed in wanted], None, None
+    return None, spread(found, wanted), *[None] * (len(ctx.needs_input_grad) - 2)
 
 
-def _refuse_second_derivative(*_: Any) -> None:
+def spread(found: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
+    """The gradients in their arguments' places."""
+    remaining = iter(found)
+    return [next(remaining) if needed else None for needed in wanted]
+
+
+def refuse_second_derivative(*_: Any) -> None:
     raise UsageError("recir.torch has no second derivative: its gradients cannot be differentiated")
 
 
-torch.library.register_autograd("recir::run", _differentiate, setup_context=_save, lib=_library)
-torch.library.register_autograd("recir::run_backward", _refuse_second_derivative, lib=_library)
+torch.library.register_autograd("recir::run", _differentiate, setup_context=_save, lib=library)
+torch.library.register_autograd("recir::run_backward", refuse_second_derivative, lib=library)

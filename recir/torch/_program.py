@@ -20,7 +20,9 @@ from recir.api.entry import compile
 from recir.api.internal import core_of
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
+from recir.api.sequences import Selection
 from recir.api.state import State
+from recir.errors import SpecError, UsageError, breach
 from recir.formats.tensors import fill
 from recir.schedule import Schedule
 
@@ -39,13 +41,15 @@ class Call(NamedTuple):
     inputs: Arrays
     weights: Arrays
     state: Arrays  # empty to start from the `init` bodies
-    lengths: np.ndarray | None
+    selection: Selection
     threads: int
     owner: Any  # lives as long as the weights do, and so does their packed copy
 
 
 def describe(rec: Recurrence, application: int) -> str:
     options = dataclasses.asdict(core_of(rec).options)
+    if options["dtype"] != "float32":
+        raise UsageError("recir.torch computes in float32; compile the node without dtype=")
     return json.dumps({"node": rec.node, "options": options, "application": application})
 
 
@@ -64,7 +68,8 @@ class Program:
         self.state_shapes = {record.name: record.shape for record in rec.state}
         self._declared = [self.tensors.index(name) for name in names]
         self._input_count = len(rec.inputs)
-        self._layers: weakref.WeakKeyDictionary[Any, Layer] = weakref.WeakKeyDictionary()
+        self._layers: weakref.WeakKeyDictionary[Any, tuple[Layer, Arrays]]
+        self._layers = weakref.WeakKeyDictionary()
         weights, state = (sum(t.numel for t in group) for group in (rec.weights, rec.state))
         self._weight_heavy = weights >= _WEIGHT_HEAVY * state
 
@@ -77,7 +82,7 @@ class Program:
         """The rows, then the final state."""
         layer = self._layer(call)
         state = self._state(layer, call)
-        rows = layer.run(state, *call.inputs, lengths=call.lengths, threads=call.threads)
+        rows = layer.run(state, *call.inputs, threads=call.threads, **call.selection._asdict())
         return [rows, *state.to_dict().values()]
 
     def step(self, call: Call) -> Arrays:
@@ -91,7 +96,9 @@ class Program:
         weights = [call.weights[position] for position in self._declared]
         after = [array.copy() for array in call.state]
         for n in range(streams):
-            self.rec.step([x[n] for x in call.inputs], weights, [s[n] for s in after], rows[n])
+            self.rec.step(
+                [x[n] for x in call.inputs], weights, [s[n : n + 1] for s in after], rows[n]
+            )
         return [rows, *after]
 
     def vjp(self, call: Call, wanted: Sequence[bool]) -> tuple[Arrays, Pullback]:
@@ -101,7 +108,7 @@ class Program:
         rows, final, pullback = layer.vjp(
             self._state(layer, call) if call.state else None,
             *call.inputs,
-            lengths=call.lengths,
+            **call.selection._asdict(),
             threads=call.threads,
             wrt=list(itertools.compress(words, wanted)),
         )
@@ -119,15 +126,23 @@ class Program:
 
     def _state(self, layer: Layer, call: Call) -> State:
         values = dict(zip(self.state_shapes, call.state, strict=False))
-        return layer.init(values, batch=len(call.inputs[0]))
+        offsets = call.selection.offsets
+        return layer.init(values, len(call.inputs[0]) if offsets is None else len(offsets) - 1)
 
     def _layer(self, call: Call) -> Layer:
         # The bits decide: an edit through `.data` or NumPy moves no version counter.
-        weights = dict(zip(self.tensors, map(np.ravel, call.weights), strict=True))
-        layer = self._layers.get(call.owner)
-        if layer is None or not all(
-            np.array_equal(array.view(np.uint32), layer.weights[name].view(np.uint32))
-            for name, array in weights.items()
-        ):
-            layer = self._layers[call.owner] = Layer(self.rec, weights, self._application)
+        bits = [array.ravel().view(np.uint32) for array in call.weights]
+        layer, known = self._layers.get(call.owner, (None, []))
+        if layer is None or not all(map(np.array_equal, bits, known)):
+            layer = Layer(self.rec, self._counted(call.weights), self._application)
+            self._layers[call.owner] = layer, [array.copy() for array in bits]
         return layer
+
+    def _counted(self, weights: Arrays) -> dict[str, np.ndarray]:
+        for record, position in zip(self.rec.weights, self._declared, strict=True):
+            if (size := weights[position].size) != record.numel:
+                problem = (
+                    f"{record.tensor} needs {record.numel} elements, and its parameter has {size}"
+                )
+                raise SpecError(breach(34, problem, "weights"))
+        return dict(zip(self.tensors, weights, strict=True))
