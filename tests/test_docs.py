@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,12 @@ from recir.cli import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXTRAS = {"training.md": ["torch"], "dask.md": ["dask.array", "distributed"]}
+EXTRAS = {
+    "export.md": ["torch"],
+    "onnx.md": ["onnx"],
+    "training.md": ["torch"],
+    "dask.md": ["dask.array", "distributed"],
+}
 
 
 @pytest.mark.filterwarnings("ignore::recir.RecirWarning")
@@ -20,7 +27,7 @@ def test_examples(page, tmp_path, monkeypatch):
         pytest.importorskip(module)
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(
-        r"^```(python|sh)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S
+        r"^```(python|sh|c)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S
     )
     assert blocks
     namespace = {"__name__": "example"}
@@ -28,7 +35,15 @@ def test_examples(page, tmp_path, monkeypatch):
         if language == "python":
             exec(compile(text, page.name, "exec"), namespace)
             continue
+        if language == "c":  # a whole file names itself in its first line
+            if named := re.match(r"/\* (\w+\.\w+) \*/", text):
+                Path(named[1]).write_text(text, encoding="utf-8")
+            continue
         for line in text.replace("\\\n", " ").splitlines():
+            if line.startswith(("cc ", "./")):
+                if not shutil.which("cc"):
+                    pytest.skip("needs cc")
+                subprocess.run(line, shell=True, check=True)
             if line.startswith("recir "):
                 if "--plot" in line:
                     pytest.importorskip("matplotlib")

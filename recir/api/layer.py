@@ -6,12 +6,13 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from recir.api import arguments, gradients, saving, sequences
+from recir.api import arguments, exporting, gradients, saving, sequences
 from recir.api.core import Core, Maker, core_of
 from recir.api.sequences import Selection
 from recir.api.state import State
@@ -213,6 +214,10 @@ class Layer(Generic[Maker]):
             self._check_node(state)
             batch, values = state.batch, state.to_dict()
         saving.save(path, self._core, batch, values, self._application, self.weights)
+
+    def export(self, folder: str | os.PathLike[str], name: str = "model") -> tuple[Path, Path]:
+        """Writes `name.h` and `name.c`, with the weights inside, and returns their paths."""
+        return exporting.layer_files(self._core, self._bound, folder, name)
 
     def _check_node(self, state: State) -> None:
         if not isinstance(state, State):

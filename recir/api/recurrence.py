@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from recir import frontend
-from recir.api import arguments, preconditions
+from recir.api import arguments, exporting, preconditions
 from recir.api.buffers import Buffers
 from recir.api.core import Core
 from recir.api.description import Description
@@ -38,6 +40,10 @@ class Recurrence(Description):
         from recir.api.explain import explain
 
         return explain(self)
+
+    def export(self, folder: str | os.PathLike[str], name: str = "op") -> tuple[Path, Path]:
+        """Writes `name.h` and `name.c` for an engine that owns row-major weights and states."""
+        return exporting.recurrence_files(self._core, folder, name)
 
     def init(self, weights: Any, state: Any) -> None:
         """Writes the initial state into the caller's arrays."""
