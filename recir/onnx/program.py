@@ -1,0 +1,154 @@
+"""What a graph is lowered to before it is written as a node.
+
+Every element of every tensor has a number, its id, and id 0 is +0. A value is an array of ids, or of
+float32 if it is a constant. So NumPy does all data movement at import, and nothing is copied at run
+time: `reads.py` turns whatever arrangement of ids results back into subscripts.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from recir.errors import LimitError
+
+Value = np.ndarray
+Shape = tuple[int, ...]
+Role = Literal["constant", "table", "input", "state", "let", "carried", "steps", "output"]
+
+LARGEST = 2**26  # elements of one value, each of which has an id of 8 bytes
+_MOST_WORK = 2**30  # elements of all values together
+_MOST_TENSORS = 2**16
+
+
+def is_constant(value: Value) -> bool:
+    return value.dtype != np.int64
+
+
+def constant(values: object) -> Value:
+    with np.errstate(over="ignore"):
+        return np.asarray(values).astype(np.float32, copy=False)
+
+
+def content_of(value: Value) -> tuple[Shape, str, bytes]:
+    """Equal for equal values."""
+    return value.shape, value.dtype.char, hashlib.sha256(np.ascontiguousarray(value)).digest()
+
+
+def compact(value: Value) -> Value:
+    """The value with length 1 along each axis that it does not vary on."""
+    bits = value if value.dtype != np.float32 else value.view(np.int32)
+    for axis, size in enumerate(value.shape):
+        first = (slice(None),) * axis + (slice(0, 1),)
+        if size > 1 and (bits.strides[axis] == 0 or (bits == bits[first]).all()):
+            value, bits = value[first], bits[first]
+    return value
+
+
+@dataclass(eq=False)
+class Tensor:
+    """`table` is a constant that is kept whole, `carried` the state of an inner recurrence, and
+    `steps` what `inner` held at each step of one."""
+
+    role: Role
+    dims: Shape
+    base: int
+    label: str
+    values: Value | None = None
+    inner: Tensor | None = None
+    # A let has one. A state has its start, if that is not zero, and its update.
+    definition: Statement | None = None
+    start: Statement | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.dims)
+
+    def ids(self) -> Value:
+        return np.arange(self.base, self.base + self.size, dtype=np.int64).reshape(self.dims)
+
+
+@dataclass(eq=False)
+class Statement:
+    """`formula` has `{0}` for the first operand, and so on.
+
+    An operand has an axis for each inner recurrence around it, then the target's, then those that
+    `reducer` runs over, and has length 1 where it does not vary. The reducer `at` is a lookup: the
+    second operand replaces the first subscript of the first.
+    """
+
+    target: Tensor
+    formula: str
+    operands: list[Value]
+    scope: Scope
+    reducer: str = ""
+    reduced: Shape = ()
+
+    @property
+    def loops(self) -> Shape:
+        return (*self.scope.lengths, *self.target.dims, *self.reduced)
+
+
+@dataclass(eq=False)
+class Scope:
+    """One token, or one step of an inner recurrence."""
+
+    lengths: Shape = ()
+    lets: list[Tensor | Scope] = field(default_factory=list)
+    states: list[Tensor] = field(default_factory=list)
+
+
+class Program:
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self.token = Scope()
+        self.inputs: list[Tensor] = []
+        self.outputs: list[Tensor] = []
+        self.kept: list[Tensor] = []  # the graph's own states, which stay even if unread
+        self.fitted: dict[tuple, Any] = {}  # what `reads.fit` has found, by content
+        self._bases = np.zeros(_MOST_TENSORS, np.int64)
+        self._next = self._work = 0
+        self.tensor("constant", (), "zero").values = constant(0)
+
+    def tensor(self, role: Role, dims: Shape, label: str) -> Tensor:
+        if len(self.tensors) == _MOST_TENSORS:
+            raise LimitError(f"the graph needs more than {_MOST_TENSORS:,} tensors")
+        self.afford(dims)
+        made = Tensor(role, tuple(map(int, dims)), self._next, label)
+        self._bases[len(self.tensors)] = self._next
+        self.tensors.append(made)
+        self._next += max(made.size, 1)
+        return made
+
+    def afford(self, shape: Shape) -> None:
+        """Called before a value of this shape is made."""
+        size = math.prod(max(int(length), 1) for length in shape)
+        if size > LARGEST:
+            raise LimitError(f"a value of shape {list(shape)} has more than 2^26 elements")
+        self._work += size
+        if self._work > _MOST_WORK:
+            raise LimitError("the values of the graph have more than 2^30 elements together")
+
+    def owners(self, ids: Value) -> Value:
+        """For each id, its tensor's place in `tensors`."""
+        return np.asarray(np.searchsorted(self._bases[: len(self.tensors)], ids, "right") - 1)
+
+    def sources(self, value: Value) -> list[Tensor]:
+        if is_constant(value) or not value.size:
+            return []
+        low, high = self.owners(np.array([value.min(), value.max()]))
+        places = [low] if low == high else np.unique(self.owners(value))
+        return [self.tensors[place] for place in places]
+
+    def constants_in(self, ids: Value) -> Value:
+        """The elements that are constants, and 0 for the rest."""
+        found = np.zeros(ids.shape, np.float32)
+        for source in self.sources(ids):
+            if source.role == "constant" and source.values is not None:
+                inside = (ids >= source.base) & (ids < source.base + source.size)
+                found[inside] = source.values.ravel()[ids[inside] - source.base]
+        return found
