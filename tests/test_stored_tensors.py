@@ -140,6 +140,14 @@ def test_any_shard_or_the_folder_stands_for_the_model(rec, tmp_path, suffix):
             rec.bind(path)
 
 
+def test_numbered_files_that_repeat_a_name_are_each_on_their_own(tmp_path):
+    for number in (1, 2):
+        save_file({"w": number * W}, tmp_path / f"part-{number}-of-2.safetensors")
+    np.testing.assert_array_equal(open_tensors(tmp_path / "part-1-of-2.safetensors").read("w"), W)
+    with pytest.raises(recir.UsageError, match="'w' is in both"):
+        open_tensors(tmp_path)
+
+
 def test_an_index_names_the_shards(rec, tmp_path):
     save_file({"weight": PARTS["weight"], "bias": W}, tmp_path / "a.safetensors")
     save_file({"bias": PARTS["bias"]}, tmp_path / "b.safetensors")

@@ -60,9 +60,8 @@ def print_each(measurements: Sequence[Measurement]) -> None:
 
 
 def print_model(found: TokenMeasurement) -> None:
-    print(
-        f"{found.name}: the whole token, {counted(found.applications, 'block')}, vocab {found.vocab}"
-    )
+    blocks = counted(found.applications, "block")
+    print(f"{found.name}: the whole token, {blocks}, vocab {found.vocab}")
     print(_conditions(found))
     memory = f"{_size(found.state_bytes)} of state"
     if found.peak_resident_bytes is not None:

@@ -17,16 +17,13 @@ Source = TypeVar("Source", bound=TensorSource)
 
 _NUMBERED = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})(?:\..*)?)")
 _LONGEST_INDEX = 10**8
+_MOST_SHARDS = 10**4
 
 
 class ShardedSource(TensorSource):
     def __init__(self, label: str, shards: Iterable[TensorSource], gap: str | None = None) -> None:
         self.label, self.gap = label, gap
-        self._holders: dict[str, TensorSource] = {}
-        for shard in shards:
-            for name in shard.names:
-                if (other := self._holders.setdefault(name, shard)) is not shard:
-                    raise UsageError(f"tensor {name!r} is in both {other.label} and {shard.label}")
+        self._holders = {name: shard for shard in shards for name in shard.names}
 
     @property
     def names(self) -> Collection[str]:
@@ -45,11 +42,12 @@ def numbered_shards(
     """A file and, if it is named like `model-00002-of-00003.gguf`, the others of its set, in order.
 
     A shard is of use alone, so the first that will not open is returned as a gap, in words.
+    Files that repeat a name, as pieces of a sequence do, are no set.
     """
     given = open_file(path)
     folder, name = os.path.split(path)
     match = _NUMBERED.fullmatch(name)
-    if match is None or not 1 <= int(match[2]) <= int(match[4]):
+    if match is None or not 1 <= int(match[2]) <= int(match[4]) <= _MOST_SHARDS:
         return [given], None
     shards, gap = [], None
     for number in range(1, int(match[4]) + 1):
@@ -58,6 +56,11 @@ def numbered_shards(
             shards.append(given if sibling == name else open_file(os.path.join(folder, sibling)))
         except UsageError as error:
             gap = gap or f"{path} is one of {int(match[4])} shards, and {error}"
+    holders: dict[str, Source] = {}
+    for shard in shards:
+        for tensor in shard.names:
+            if (other := holders.setdefault(tensor, shard)) is not shard:
+                return [given], f"tensor {tensor!r} is in both {other.label} and {shard.label}"
     return shards, gap
 
 
@@ -83,13 +86,11 @@ def indexed_shards(path: str, open_file: Callable[[str], TensorSource]) -> Shard
             shards[name] = open_file(os.path.join(os.path.dirname(path), name))
         except UsageError as error:
             raise UsageError(f"{path} lists the shard {name!r}, but {error}") from error
-    source = ShardedSource(path, ())
-    # The index says which copy counts, if several shards hold a tensor.
-    source._holders = {tensor: shard for shard in shards.values() for tensor in shard.names}
+    source = ShardedSource(path, shards.values())
     for tensor, name in files.items():
         if tensor not in shards[name].names:
             raise UsageError(f"{path} puts tensor {tensor!r} in {name}, which lacks it")
-        source._holders[tensor] = shards[name]
+        source._holders[tensor] = shards[name]  # if several have it, this copy counts
     return source
 
 
