@@ -53,8 +53,10 @@ class Automaton:
             state: {str(symbol): reductions.get(to, to) for symbol, (_, to) in row.items()}
             for state, row in tables[starts[0]].states.items()
         }
+        self._settled: dict[tuple[int, str, str], int] = {}
         symbols = (symbol for rule in lark.rules for symbol in rule.expansion)
         self._silent = {symbol.name for symbol in symbols if getattr(symbol, "filter_out", False)}
+        self._silent.add(END)
         patterns = {terminal.name: terminal.pattern for terminal in lark.terminals}
         spaces = "|".join(patterns.pop(name).to_regexp() for name in lark.ignore_tokens)
         self._keywords = {p.value: kind for kind, p in patterns.items() if p.value.isidentifier()}
@@ -64,15 +66,17 @@ class Automaton:
 
     def parse(self, text: str, start: str) -> Any:
         """What the builder makes of `text`. Nothing recurses, however deep the text nests."""
-        actions, keywords, silent = self._actions, self._keywords, self._silent
+        actions, settled = self._actions, self._settled
+        keywords, silent = self._keywords, self._silent
         state, last = self._bounds[start]
         # For each symbol on the stack: the state before it, and where its values begin.
         stack: list[tuple[int, int]] = []
         values: list[Any] = []
         for match in self._scanner.finditer(text):
             kind = match.lastgroup or END
-            if kind == "NAME" and keywords.get(match[kind]) in actions[state]:
-                kind = keywords[match[kind]]
+            found = "" if kind in silent else match[kind]
+            if found in keywords and keywords[found] in actions[state]:
+                kind = keywords[found]
             while (action := actions[state].get(kind)).__class__ is _Reduction:
                 origin, length, build = action  # type: ignore[misc]
                 if length > 1:
@@ -80,7 +84,7 @@ class Automaton:
                 before, first = stack[-1]
                 if build:
                     values[first:] = (build(*values[first:]),)
-                state = actions[before][origin]
+                state = settled.get((before, origin, kind)) or self._settle(before, origin, kind)
                 if state == last and kind == END:
                     return values[0]
             if action is None:
@@ -90,8 +94,17 @@ class Automaton:
             stack.append((state, len(values)))
             state = action
             if kind not in silent:
-                values.append(Word(match[kind], match.start(kind) + 1))
+                values.append(Word(found, match.start(kind) + 1))
         raise AssertionError("the end of the text is accepted or refused")
+
+    def _settle(self, before: int, origin: str, kind: str) -> int:
+        """The state after `origin`, and after the rules that only pass it on when `kind` follows."""
+        state = self._actions[before][origin]
+        action = self._actions[state].get(kind)
+        if isinstance(action, _Reduction) and action.length == 1 and not action.build:
+            state = self._settle(before, action.origin, kind)
+        self._settled[before, origin, kind] = state
+        return state
 
 
 def _reduction(rule: Any, builder: object) -> _Reduction:

@@ -56,13 +56,13 @@ def check_text(texts: list[str], tensors: int, dialect: bool) -> None:
         enforce(operations, most.operations, "the node", "operations")
 
 
-def check_subscript(subscript: ir.Subscript, where: str) -> None:
+def check_subscript(subscript: ir.Subscript) -> None:
     """Judged at each step of the arithmetic, which keeps every step cheap."""
     reach, terms, depth = _extent(subscript)
     if reach > MAX_COORDINATE:
-        raise LimitError(f"a subscript in {where} reaches past recir's limit of 2^60")
-    enforce(terms, MAX_SUBSCRIPT_TERMS, f"a subscript in {where}", "terms")
-    enforce(depth, MAX_DIVISION_DEPTH, f"a subscript in {where}", "divisions inside each other")
+        raise LimitError("a subscript reaches past recir's limit of 2^60")
+    enforce(terms, MAX_SUBSCRIPT_TERMS, "a subscript", "terms")
+    enforce(depth, MAX_DIVISION_DEPTH, "a subscript", "divisions inside each other")
 
 
 def _extent(subscript: ir.Subscript) -> tuple[int, int, int]:

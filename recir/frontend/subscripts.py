@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Protocol
 
 from recir import ir
@@ -12,7 +15,21 @@ from recir.frontend.report import shown
 from recir.frontend.syntax import Term
 
 _Whole = int | ir.Subscript  # an int is a constant as written, whatever the indices' sizes
-_UNKNOWN = 1  # stands in for a refused or open part
+# These stand in for what follows from a refused or open part.
+_UNKNOWN = 1
+_VARIES = ir.Subscript(None)
+_ON_CONSTANTS = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.floordiv,
+    "mod": operator.mod,
+}
+_BY_CONSTANT: dict[str, Callable[..., ir.Subscript]] = {
+    "mul": ir.Subscript.times,
+    "div": ir.Subscript.divided,
+    "mod": ir.Subscript.modulo,
+}
 
 
 class Body(Protocol):
@@ -36,8 +53,8 @@ class SubscriptChecker:
         # The strict forms take a number of any length.
         if term.kind == "number":
             return ir.Subscript(None, self._digits(term.word, literals.MAX_OFFSET))
-        kinds = (term.word.text, *(arg.kind for arg in term.args))
-        if kinds in (("add", "name", "number"), ("sub", "name", "number")):
+        is_sum = term.kind == "binary" and term.word.text in ("add", "sub")
+        if is_sum and (term.args[0].kind, term.args[1].kind) == ("name", "number"):
             along = self.body.live_index(term.args[0].word)
             offset = self._digits(term.args[1].word, literals.MAX_OFFSET)
             return ir.Subscript(along, -offset if term.word.text == "sub" else offset)
@@ -49,9 +66,9 @@ class SubscriptChecker:
 
     def _whole(self, term: Term) -> _Whole:
         first, steps = term.chain()
-        total = self._bounded(self._operand(first))
+        total = self._operand(first)
         for step in steps:
-            total = self._bounded(self._applied(step.word, total, self._whole(step.args[1])))
+            total = self._applied(step.word, total, self._whole(step.args[1]))
         return total
 
     def _operand(self, term: Term) -> _Whole:
@@ -59,47 +76,37 @@ class SubscriptChecker:
         if term.kind == "name":
             return ir.Subscript(self.body.live_index(word))
         if term.kind == "number":
-            return self._digits(word, limits.MAX_COORDINATE + 1)
+            return self._bounded("add", self._digits(word, limits.MAX_COORDINATE + 1), 0)
         if term.kind == "operator":
-            return _times(self._whole(term.args[0]), -1)
+            return self._bounded("mul", self._whole(term.args[0]), -1)
         if word.text == "at":
             self.looked_up.append(self.body.value(term.args[0]))
             return ir.Subscript.looked_up(self.looked_up[-1])
         if word.text == "size":
             size = self.body.size(term)
             self.sure &= size is not None
-            return size or _UNKNOWN
+            return self._bounded("add", size or _UNKNOWN, 0)
         text = f"a subscript may call only size and at; for a value, write at({word.text}(...))"
         return self._refuse(text, word)
 
     def _applied(self, sign: Word, left: _Whole, right: _Whole) -> _Whole:
-        if sign.text in ("add", "sub"):
-            right = _times(right, -1) if sign.text == "sub" else right
-            if isinstance(left, int):
-                return left + right if isinstance(right, int) else right.plus(left)
-            return left.plus(right)
-        if sign.text == "mul" and isinstance(left, int):
-            return _times(right, left)
-        if not isinstance(right, int):
+        divides = sign.text in ("div", "mod")
+        if not isinstance(right, int) and (
+            divides or (sign.text == "mul" and not isinstance(left, int))
+        ):
             text = "a subscript is multiplied and divided only by constants"
             return self._refuse(f"{text}; at(...) takes any value, as in at(i * j)", sign)
-        if sign.text == "mul":
-            return _times(left, right)
-        if right < 1 and self.sure:
+        if divides and isinstance(right, int) and right < 1 and self.sure:
             return self._refuse(f"a subscript's divisor must be positive, not {right}", sign)
-        by = max(right, 1)
-        if isinstance(left, int):
-            return left // by if sign.text == "div" else left % by
-        return left.divided(by) if sign.text == "div" else left.modulo(by)
+        return self._bounded(sign.text, left, right)
 
-    def _bounded(self, whole: _Whole) -> _Whole:
+    def _bounded(self, operation: str, left: _Whole, right: _Whole) -> _Whole:
+        if not self.sure:
+            return _UNKNOWN if isinstance(left, int) and isinstance(right, int) else _VARIES
         try:
-            limits.check_subscript(_varying(whole), self.where)
-        except LimitError:
-            if self.sure:
-                raise
-            return _UNKNOWN
-        return whole
+            return _arithmetic(operation, left, right)
+        except LimitError as error:
+            raise LimitError(f"{self.where}: {error}") from None
 
     def _digits(self, word: Word, most: int) -> int:
         if word.text.isdigit():
@@ -112,8 +119,18 @@ class SubscriptChecker:
         return _UNKNOWN
 
 
-def _times(whole: _Whole, factor: int) -> _Whole:
-    return whole * factor if isinstance(whole, int) else whole.times(factor)
+@lru_cache(maxsize=4096)  # a generated node repeats a few subscripts many times
+def _arithmetic(operation: str, left: _Whole, right: _Whole) -> _Whole:
+    result: _Whole
+    if isinstance(left, int) and isinstance(right, int):
+        result = _ON_CONSTANTS[operation](left, right)
+    elif operation in ("add", "sub"):
+        result = _varying(left).plus(_varying(right).times(-1 if operation == "sub" else 1))
+    else:
+        varying, constant = (right, left) if isinstance(left, int) else (left, right)
+        result = _BY_CONSTANT[operation](varying, constant)
+    limits.check_subscript(_varying(result))
+    return result
 
 
 def _varying(whole: _Whole) -> ir.Subscript:
