@@ -26,6 +26,7 @@ from recir.errors import (
 from recir.schedule import Schedule
 
 if TYPE_CHECKING:
+    from recir.chaining import chain
     from recir.checkpoint import load_checkpoint
     from recir.documents import Document, Model, load, load_model
     from recir.tuning import tune
@@ -47,6 +48,7 @@ __all__ = [
     "State",
     "UsageError",
     "__version__",
+    "chain",
     "check",
     "compile",
     "infer_sizes",
@@ -60,6 +62,7 @@ _LAZY_MODULES = ("cells", "dask", "onnx", "torch")
 _LAZY_NAMES = {
     "Document": "documents",
     "Model": "documents",
+    "chain": "chaining",
     "load": "documents",
     "load_checkpoint": "checkpoint",
     "load_model": "documents",

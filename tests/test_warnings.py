@@ -39,11 +39,17 @@ def test_real_cells_are_quiet(case):
         ("where(e - 4.5, 1, k[e])", "the excess reads as 0"),
         ("where(e - 3.5, k[e], 1)", "the excess reads as 0"),
         ("where(v[e], 1, k[e])", "the excess reads as 0"),
+        ("k[e] + k[e - 5]", "the excess reads as 0"),
+        ("k[e] + k[e - 3]", "the excess reads as 0"),
+        ("v[e] ^ 0.5", "ten times as long as sqrt(x)"),
+        ("(1 + v[e]) ^ -0.5", "ten times as long as 1 / sqrt(x)"),
+        ("v[e] ^ 3", "ten times as long as x * x * x"),
     ],
 )
 def test_slips(term, text):
-    (found,) = warnings(term)
-    assert text in found.message and found.where == "readout"
+    found = warnings(term)
+    assert len(found) == 1 + term.startswith("k[e] + k")
+    assert all(text in each.message and each.where == "readout" for each in found)
 
 
 @pytest.mark.parametrize(
@@ -56,10 +62,25 @@ def test_slips(term, text):
         "where(e - 3.5, 1, k[e])",
         "where(e, where(5 - e, k[e - 1], 0), 0)",
         "sum(d, where(abs(d - e), 0, k[e]))",
+        "where(e - 3.5, k[e - 4], k[e])",
+        "2 * k[e] + k[e - 4]",
+        "sum(d, v[d]) + v[4] * v[5]",
+        "v[e] ^ 2 + v[e] ^ 0.3 + W[0,e] ^ 0.5 + e ^ 3",
     ],
 )
 def test_deliberate_reads_are_quiet(term):
     assert warnings(term) == []
+
+
+def test_a_split_may_be_spread_over_bodies():
+    members = {"index": {"d": 4, "e": 6, "r": 2}, "let": ["head[r] = v[r]"]}
+    assert len(warnings("head[0]", **members)) == 1
+    assert warnings("head[0] + sum(d, v[d + 2])", **members) == []
+
+
+def test_a_power_that_is_worked_out_once_is_quiet():
+    members = {"init": ["S[d,e] = W[d,e] ^ 3"], "let": ["t[e] = W[0,e] + 1"]}
+    assert warnings("t[e] ^ 0.5", **members) == []
 
 
 def test_a_warning_points_at_its_read():

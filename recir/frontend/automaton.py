@@ -98,7 +98,7 @@ class Automaton:
         raise AssertionError("the end of the text is accepted or refused")
 
     def _settle(self, before: int, origin: str, kind: str) -> int:
-        """The state after `origin`, and after the rules that only pass it on when `kind` follows."""
+        """The state after `origin`, and the rules that only pass it on, when `kind` follows."""
         state = self._actions[before][origin]
         action = self._actions[state].get(kind)
         if isinstance(action, _Reduction) and action.length == 1 and not action.build:

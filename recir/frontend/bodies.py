@@ -73,7 +73,7 @@ class BodyChecker:
 
     def size(self, call: Term) -> int | None:
         """The value of `size(i)`; None if it is open, or after a fault."""
-        if call.args[0].kind != "name":
+        if [arg.kind for arg in call.args] != ["name"]:
             self.fault(31, "size takes the name of an index", call.word)
             return None
         name = self.names.index(call.args[0].word, self.statement.place).name
@@ -123,7 +123,7 @@ class BodyChecker:
     def _call(self, term: Term) -> ir.Expr:
         word, name = term.word, term.word.text
         arity = self.names.words.functions.get(name)
-        if arity and name == "size" and len(term.args) == arity:
+        if arity and name == "size":
             return ir.Const(literals.float32_bits(str(self.size(term) or 1)))
         if arity and name in ir.EXTREMES:
             if len(term.args) == arity and term.args[0].kind == "name":

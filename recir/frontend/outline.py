@@ -51,8 +51,13 @@ def read_outline(
 
 
 def _is_name(value: Any) -> bool:
-    """JSON can spell half of a surrogate pair, which no file or terminal can hold."""
+    """JSON can spell a lone surrogate, which no file or terminal can hold."""
     return isinstance(value, str) and not _SURROGATE.search(value)
+
+
+def _wrong(value: Any) -> str:
+    broken = isinstance(value, str) and not _is_name(value)
+    return f"not {shown(value)}" + ", which has half of a surrogate pair" * broken
 
 
 class _Reader:
@@ -129,7 +134,7 @@ class _Reader:
         texts = self._list(self.members, "inputs", "declarations", needed=True)
         for position, value in enumerate(values):
             if not _is_name(value):
-                self.report.add(31, f"must be a value name, not {shown(value)}", f"in[{position}]")
+                self.report.add(31, f"must be a value name, {_wrong(value)}", f"in[{position}]")
         if values and texts and len(values) != len(texts):
             text = f'has {counted(len(texts), "declaration")}, but "in" names '
             self.report.add(31, text + counted(len(values), "value"), "inputs")
@@ -145,9 +150,7 @@ class _Reader:
         entries = [_Entry("weights", f"weights[{position}]", *pair) for position, pair in pairs]
         for _, where, text, tensor, _ in entries:
             if not _is_name(tensor) or not tensor:
-                self.report.add(
-                    31, f"{shown(text)} needs a tensor name, not {shown(tensor)}", where
-                )
+                self.report.add(31, f"{shown(text)} needs a tensor name, {_wrong(tensor)}", where)
             elif tensor.count("{i}") > 1:
                 self.report.add("17a", f"the tensor name {shown(tensor)} has {{i}} twice", where)
         return entries
@@ -205,7 +208,7 @@ class _Reader:
         self, members: dict[str, Any], key: str, wanted: str, prefix: str = "", hint: str = ""
     ) -> None:
         if key in members:
-            self.report.add(31, f"must be {wanted}, not {shown(members[key])}{hint}", prefix + key)
+            self.report.add(31, f"must be {wanted}, {_wrong(members[key])}{hint}", prefix + key)
         else:
             self.report.add(31, f"is missing; it must be {wanted}{hint}", prefix + key)
         self._lose_tensor(key)
