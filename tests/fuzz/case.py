@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from .data import STORED_TYPES
-from .families import FAMILIES
+from .families import FAMILIES, STRICT
 
 _SWITCHES = ("fuse", "inline", "in_place", "alternate", "tile_time", "batch_lanes")
 _OPTIONS = {
@@ -20,6 +20,8 @@ _PLANS = (
     *[("run", "batch")] * 3,
     ("run", "states"),
     ("run", "trace"),
+    ("sequences",),
+    ("c",),
     ("buffers",),
     *[("vjp",)] * 2,
 )
@@ -41,7 +43,7 @@ class Case:
 
 def random_case(seed, families=(), checks=()):
     rng = random.Random(seed)
-    family, plan = rng.choice(sorted(FAMILIES)), rng.choice(_PLANS)
+    family, plan = rng.choice(sorted(STRICT)), rng.choice(_PLANS)
     if families and family not in families:
         family = families[seed % len(families)]
     special = rng.choice((0, 0, 0, 0.001, 0.03))
@@ -50,7 +52,7 @@ def random_case(seed, families=(), checks=()):
     computed = (indices for name, indices in builder.indices.items() if name[0] in "sty")
     lanes = [i for indices in computed for i in indices if builder.sizes[i] > 1]
     options, share = {"lane": lanes or [None], **_OPTIONS}, rng.choice((0, 0, 0.3, 0.6))
-    long = (130, 300, 300) if family == "history" else ()
+    long = (130, 300, 300) if family in ("history", "delay") else ()
     return Case(
         seed=seed,
         family=family,

@@ -3,6 +3,7 @@
 import pickle
 from itertools import pairwise
 
+import exported
 import numpy as np
 
 from .data import same_bits, same_tensors
@@ -124,3 +125,23 @@ def buffers(trial):
         rec.step(trial.rows(0, token), weights, own, out := trial.out())
         same_bits(out, rows[token], f"buffers: token {token}")
         same_tensors(own, states[token + 1], f"buffers: token {token}")
+
+
+def c(trial):
+    """The exported C, under one of the toolchains that the machine has."""
+    rng, inputs = trial.rng, [x[0] for x in trial.inputs]
+    toolchains = [each for each in exported.TOOLCHAINS.values() if not each.lacks]
+    if not toolchains:
+        return
+    toolchain = rng.choice(toolchains)
+    if rng.random() < 0.7:
+        found = exported.run_layer(trial.layer, inputs, toolchain)
+    else:
+        weights = [trial.weights[w.tensor] for w in trial.rec.weights]
+        found = exported.run_recurrence(trial.rec, weights, inputs, toolchain)
+    what, state = f"c: {toolchain.compiler[0]} {toolchain.flags}", trial.reference.init()
+    wanted = trial.reference.run(state, *inputs)
+    for rows, final in found.passes:
+        same_bits(rows, wanted, what)
+        same_tensors(final, state.to_dict(), what)
+    assert not found.selftest, f"{what}: the self-test fails"

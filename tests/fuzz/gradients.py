@@ -36,9 +36,9 @@ def vjp(trial):
     exact = recir.compile(node, "reference", dtype="float64")
     wide = gradients(exact.bind(trial.weights))[1]
     # Where float32 itself cannot follow float64, there is nothing to compare with.
-    if trial.case.special or not np.isfinite(rows).all() or _furthest(narrow, wide)[0] > 2e-5:
+    if trial.case.special or not np.isfinite(rows).all() or furthest(narrow, wide)[0] > 2e-5:
         return
-    error, name = _furthest(found, wide)
+    error, name = furthest(found, wide)
     assert error < 1e-3, f"vjp values: {name} is off by {error:.3g} of its largest element"
     if "detach" not in json.dumps(node):
         point = flat(recir.Gradients(inputs, trial.weights, {} if through_init else first))
@@ -51,7 +51,7 @@ def flat(gradients):
     return {(g, k): a for g, group in groups.items() for k, a in group.items() if a is not None}
 
 
-def _furthest(found, wanted):
+def furthest(found, wanted):
     errors = []
     for key, array in wanted.items():
         scale = 1 + np.abs(array).max(initial=0)

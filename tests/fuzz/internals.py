@@ -22,8 +22,10 @@ THRESHOLDS = {
     "recir.passes.fusion.FIRST_LEVEL": (64,),
     "recir.passes.pipeline._CACHED_SCRATCH": (256, 2**16),
 }
+_OF_DIALECT = ("sin", "cos", "log1p")
 _FORMULAS = {
     **{name: f"{name}(a[i])" for name in ("exp", "log", "tanh", "erf", "sigmoid")},
+    **{name: f"{name}(a[i])" for name in _OF_DIALECT},
     "pow": "a[i] ^ b[i]",
 }
 _ROW = 16
@@ -60,7 +62,7 @@ def with_recirs_functions():
 
 
 def compile_functions():
-    for name in _FORMULAS:
+    for name in _FORMULAS.keys() - _OF_DIALECT:
         _apply(name, None, np.float32(1))
 
 
@@ -91,4 +93,4 @@ def _layer(name):
         "update": ["h[i] = b[i]"],
         "readout": f"y[i] = {_FORMULAS[name]}",
     }
-    return recir.compile(node).bind()
+    return recir.compile(node | ({"dialect": "recir-1"} if name in _OF_DIALECT else {})).bind()

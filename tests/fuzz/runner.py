@@ -7,14 +7,14 @@ import warnings
 
 import recir
 
-from . import checks, gradients
+from . import checks, gradients, sequences
 from .trial import trial_of
 
 CHECKS = {
     check.__name__: check
     for check in (
         *(checks.run, checks.batch, checks.states, checks.trace, checks.buffers),
-        gradients.vjp,
+        *(sequences.sequences, gradients.vjp, checks.c),
     )
 }
 _PATIENCE = 300  # seconds
