@@ -29,6 +29,11 @@ COMPARISONS = (
     Comparison("prefill vs best library", "recir", LIBRARIES, TOKENS),
     Comparison("step vs torch", "recir", ("torch",), 1, only=CALL_COST),
     Comparison("recir_buffers vs c", "recir_buffers", ("c",), 1),
+    *(
+        Comparison(f"{compiler} {form} vs JIT", f"recir_{compiler}", ("recir",), tokens)
+        for compiler in ("gcc", "clang")
+        for form, tokens in (("step", 1), ("prefill", TOKENS))
+    ),
 )
 
 

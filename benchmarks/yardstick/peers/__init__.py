@@ -15,6 +15,11 @@ class Peer:
     summary: str
     options: dict[str, Any] = field(default_factory=dict)
     by_default: bool = True
+    program: str | None = None  # one that it runs, which its `version` and `build` are given
+
+    @property
+    def _programs(self) -> list[str]:
+        return [self.program] if self.program else []
 
     def _import(self) -> Any:
         try:
@@ -24,16 +29,18 @@ class Peer:
 
     def version(self) -> str:
         """Raises Absent if the peer cannot run here."""
-        return self._import().version()
+        return self._import().version(*self._programs)
 
     def build(self, workload: Workload, tokens: int) -> Runner | None:
         """None where the peer has nothing for the workload, or for that many tokens."""
-        return self._import().build(workload, tokens, **self.options)
+        return self._import().build(workload, tokens, *self._programs, **self.options)
 
 
 PEERS = {
     "recir": Peer("recir", "recir_layer", "Layer.step and Layer.run"),
     "recir_buffers": Peer("recir", "recir_buffers", "Recurrence.step on row-major buffers"),
+    "recir_gcc": Peer("recir", "recir_c", "Layer.export, built by GCC", program="gcc"),
+    "recir_clang": Peer("recir", "recir_c", "Layer.export, built by Clang", program="clang"),
     "ggml": Peer(
         "library",
         "ggml",

@@ -29,7 +29,11 @@ class Definitions(Protocol):
 
     def function(self, called: Function | Routine) -> str: ...
 
-    def math(self, name: str, lanes: int) -> str: ...
+    def math(self, name: str, lanes: int) -> str:
+        """For one register."""
+
+    def long_math(self, name: str, lanes: int) -> Function | None:
+        """The function for a whole vector, if it is long: then its registers' work overlaps."""
 
     def table(self, numbers: Sequence[Constant]) -> str: ...
 
@@ -138,7 +142,7 @@ class Printer:
                 value = spelling.operation("add", [now, value], *[Register.of(kind)] * 2)
             yield from self._each(kind, f"{now} = {value}")
         elif op == "call":
-            yield from self._call(item)
+            yield from self._call(item, item.detail)
         else:
             assert result is not None, f"C has no {op}"
             yield from self._value(item, result, is_local)
@@ -148,6 +152,10 @@ class Printer:
             yield from self._shuffle(item, result)
         elif item.op == "all":
             yield from self._all(item.args[0], result)
+        elif item.op == "math" and (
+            whole := self._definitions.long_math(item.detail, result.type.lanes)
+        ):
+            yield from self._call(item, whole)
         else:
             text = self._expression(item, result.type)
             movable = item.op in spelling.OPERATIONS and is_local and self._uses[result] == 1
@@ -192,18 +200,21 @@ class Printer:
         texts += (self._integer(bound) + self._offset("-", kind) for bound in bounds)
         return f"rc_{op}_{register.suffix}({', '.join(texts)})"
 
-    def _call(self, item: Instruction) -> Iterator[str]:
-        args = []
+    def _call(self, item: Instruction, called: Function | Routine) -> Iterator[str]:
+        args, result = [], item.result
         for arg in item.args:
             if isinstance(arg, Address):
                 args.append(self._address(arg))
-            elif isinstance(arg, Constant) and self._is_array(arg.type):
-                yield from self._define(copy := Value(arg.type), self._operand(arg, arg.type))
-                args.append(self._name(copy))
+                continue
+            kind = Type(arg.type.element, _lanes(item)) if item.op == "math" else arg.type
+            if not self._is_array(kind):
+                args.append(self._operand(arg, kind))
+            elif isinstance(arg, Value) and arg.type == kind and arg not in self._inlined:
+                args.append(self._name(arg))
             else:
-                whole = self._is_array(arg.type)
-                args.append(self._name(arg) if whole else self._operand(arg, arg.type))
-        name, result = self._definitions.function(item.detail), item.result
+                yield from self._define(copy := Value(kind), self._operand(arg, kind))
+                args.append(self._name(copy))
+        name = self._definitions.function(called)
         if result is None:
             yield f"{name}({', '.join(args)});"
         elif self._is_array(result.type):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -63,17 +65,20 @@ class Unit:
         return name
 
     def math(self, name: str, lanes: int) -> str:
-        function = math.define(name, lanes, lanes)
-        called = (i.detail for i in instructions(function.body) if i.op == "math")
-        is_long = any(each in math.LONG for each in (name, *called))
-        self._inlined += is_long
-        apart = is_long and self._inlined > _MOST_INLINED
-        spelled = f"rc_{name}{'_apart' * apart}_x{lanes}"
+        spelled = f"rc_{name}_x{lanes}"
         if spelled not in self._names:
             self._names[spelled] = spelled
-            printer = Printer(function, self, single=True)
-            self._library.add(printer.text(spelled, "RC_APART" if apart else "RC_INLINE"))
+            printer = Printer(math.define(name, lanes, lanes), self, single=True)
+            self._library.add(printer.text(spelled, "RC_INLINE"))
         return spelled
+
+    def long_math(self, name: str, lanes: int) -> Function | None:
+        function = math.define(name, lanes, lanes)
+        called = (i.detail for i in instructions(function.body) if i.op == "math")
+        if not any(each in math.LONG for each in (name, *called)):
+            return None
+        self._inlined += 1
+        return function if self._inlined <= _MOST_INLINED else _apart(function)
 
     def table(self, numbers: Sequence[Constant]) -> str:
         key = tuple(numbers)
@@ -99,3 +104,8 @@ class Unit:
         stem = "".join(c for c in hint if c.isascii() and (c.isalpha() or c == "_"))
         self._stems[stem] += 1
         return f"rc_{stem}{self._stems[stem]}"
+
+
+@cache
+def _apart(function: Function) -> Function:
+    return replace(function, inline=False)

@@ -17,12 +17,15 @@
 /* a * b + c rounds twice, and no loop becomes a call of memset or memcpy. */
 #ifdef __clang__
 #pragma STDC FP_CONTRACT OFF
+#pragma clang diagnostic ignored "-Wunused"
 #define RC_NO_LIBRARY __attribute__((no_builtin))
 #define RC_NOT_INLINE __attribute__((noinline))
 #define RC_ROLLED _Pragma("clang loop unroll(disable) vectorize(disable) interleave(disable)")
 #else
 #pragma GCC optimize("fp-contract=off", "no-tree-loop-distribute-patterns", "no-tree-vectorize")
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized" /* lanes that are never stored */
+#pragma GCC diagnostic ignored "-Wunused-variable"
+#pragma GCC diagnostic ignored "-Wunused-but-set-variable"
 #define RC_NO_LIBRARY
 #define RC_NOT_INLINE __attribute__((noinline, noclone))
 #define RC_ROLLED _Pragma("GCC unroll 1")

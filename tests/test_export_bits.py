@@ -1,0 +1,67 @@
+"""Exported C gives the JIT's bits with each toolchain. export_sweep.py tries many more nodes."""
+
+import re
+import subprocess
+
+import numpy as np
+import pytest
+from export_sweep import check
+from exported import IS_X86, TOOLCHAINS, needed
+from fuzz.data import SPECIALS, draw
+from nodes import node_of
+
+import recir
+
+# Every math function, a product with weights, shifted and strided reads, a transpose, and sizes
+# that fill no register.
+NODE = node_of(
+    {"i": 11, "j": 11, "k": 3},
+    ["x[i]", "u[i,k]"],
+    [
+        "h[i] = tanh(sum(j, W[i,j] * h[j]) + x[i - 1] * i) + erf(u[i,1])",
+        "s[k,i] = max(0.5 * s[k,i + 1], u[i,k])",
+    ],
+    "y[i,k] = where(h[i], s[k,i], p[i])",
+    let=["p[i] = sqrt(abs(x[i])) ^ x[i + 2] / exp(60 * h[i]) - log(abs(x[i]))"],
+    weights={"W[i,j]": "W"},
+    init=["h[i] = sum(j, W[j,i])"],
+)
+
+
+@pytest.fixture(scope="module")
+def layer():
+    return recir.compile(NODE).bind({"W": draw(np.random.default_rng(0), (11, 11))})
+
+
+@pytest.fixture(scope="module")
+def inputs():
+    rng = np.random.default_rng(1)
+    x, u = draw(rng, (60, 11)), draw(rng, (60, 33))
+    x[-1] = SPECIALS[-11:]  # last, since a NaN stays in the state
+    return x, u
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["gcc-O3", "clang-O3", "gcc-16-lanes", "clang-O0", "g++", "aarch64-gcc", "wasm"],
+)
+def test_a_layer(layer, inputs, name):
+    check(layer, inputs, {name: needed(TOOLCHAINS[name])})
+
+
+@pytest.mark.parametrize("name", ["gcc-O0", "clang++"])
+def test_a_recurrence_without_its_weights(layer, inputs, name):
+    check(layer, inputs, {name: needed(TOOLCHAINS[name])}, owned=True)
+
+
+@pytest.mark.parametrize("name", ["gcc-baseline", "clang-baseline"])
+def test_it_needs_no_library_and_has_no_mutable_global(layer, tmp_path, name):
+    toolchain = needed(TOOLCHAINS[name]._replace(needs=("nm",)))
+    # AVX-512 is compiled here whether or not this CPU could run it.
+    flags = ["-fPIC", "-fno-stack-protector", *["-march=skylake-avx512"] * IS_X86]
+    toolchain.build(*flags, "-c", layer.export(tmp_path)[1], "-o", tmp_path / "model.o")
+    listing = subprocess.check_output(["nm", tmp_path / "model.o"], text=True)
+    symbols = re.findall(r"(\w) _?(\w+)$", listing, re.M)
+    assert {kind for kind, _ in symbols} <= set("TtRrSs"), listing
+    public = {name for kind, name in symbols if kind.isupper()}
+    assert "model_step" in public and all(name.startswith("model_") for name in public)
