@@ -23,7 +23,6 @@ from recir.onnx.program import (
     is_constant,
 )
 
-_MOST_SPLIT_SUMS = 2  # past this many pieces, one copy costs less than a sum for each
 _LANES = 16
 _LONG_SUM = 64
 _EMPTY = {"sum": 0.0, "maxof": -math.inf, "minof": math.inf, "argmax": 0.0}
@@ -58,8 +57,7 @@ class Builder:
         if not math.prod(shape):
             return np.zeros(shape, np.int64)
         own = np.broadcast_shapes(*(operand.shape for operand in aligned))
-        # The arithmetic would have to follow the short runs of an interleaved operand.
-        aligned = [self.copy(o) if self._interleaves(o) else o for o in aligned]
+        aligned = [self.untangled(operand) for operand in aligned]
         dims, _, aligned = self._factored(aligned, len(shape), ())
         return np.broadcast_to(self._let(dims, formula, aligned).reshape(own), shape)
 
@@ -79,6 +77,10 @@ class Builder:
         whole = range(value.ndim) if self._interleaves(value) else whole
         dims, _, operands = self._factored([value], value.ndim, whole)
         return self._let(dims, "{0}", operands).reshape(value.shape)
+
+    def untangled(self, value: Value) -> Value:
+        """A copy if the value is interleaved, since whatever read it would run in short pieces."""
+        return self.copy(value) if self._interleaves(value) else value
 
     def dot(self, first: Value, second: Value, axes: int = 1) -> Value:
         """The sum of products over the last axes, without the terms that are all padding."""
@@ -101,6 +103,10 @@ class Builder:
             return np.full(shape[:free], _EMPTY[reducer], np.float32)
         own = np.broadcast_shapes(*(operand.shape[:free] for operand in aligned))
         whole = [free] if reducer == "argmax" else []
+        aligned = [
+            o if self._is_simple(o, free if reducer == "sum" else o.ndim) else self.copy(o, whole)
+            for o in aligned
+        ]
         dims, reduced, aligned = self._factored(aligned, free, whole, shape[free:])
         if not reduced:
             found = self._let(dims, "0" if reducer == "argmax" else formula, aligned)
@@ -113,9 +119,7 @@ class Builder:
     ) -> Value:
         """`view(value)`, for a sum over its last axes; of a copy, if that is simpler to read."""
         found = view(value)
-        if is_constant(value) or not found.size:
-            return found
-        if self._is_simple(reads.fit(self.program, found), found.ndim - axes):
+        if self._is_simple(found, found.ndim - axes):
             return found
         return view(self.copy(value, whole))
 
@@ -192,23 +196,12 @@ class Builder:
         self, reducer: str, formula: str, operands: list[Value], dims: Shape, reduced: Shape
     ) -> Value:
         free = len(dims)
-        for place, operand in enumerate(operands):
-            piece = None if is_constant(operand) else reads.fit(self.program, operand)
-            if not isinstance(piece, reads.Join | reads.Overlay):
-                continue
-            if (
-                isinstance(piece, reads.Join)
-                and not piece.position.steps
-                and reducer == "sum"
-                and self._is_simple(piece, free)
-            ):
-                spread = [np.broadcast_to(o, (*o.shape[:free], *reduced)) for o in operands]
-                halves = zip(
-                    *(np.split(o, [piece.cut], piece.position.axis) for o in spread), strict=True
-                )
-                low, high = (self.reduce(reducer, formula, half, len(reduced)) for half in halves)
-                return self.add(low, high)
-            operands[place] = self.copy(operand, range(operand.ndim))
+        for piece in (reads.fit(self.program, o) for o in operands if not is_constant(o)):
+            if reducer == "sum" and isinstance(piece, reads.Join) and _is_cut(piece, free):
+                spread = (np.broadcast_to(o, (*o.shape[:free], *reduced)) for o in operands)
+                halves = (np.split(o, [piece.cut], piece.position.axis) for o in spread)
+                sums = (self.reduce(reducer, formula, h, len(reduced)) for h in zip(*halves, strict=True))
+                return self.add(*sums)
         # Few long sums would wait for each addition, so lanes take partial sums first.
         if reducer != "argmax" and math.prod(dims) < _LANES / 2 and math.prod(reduced) >= _LONG_SUM:
             lanes = max(n for n in range(1, _LANES + 1) if reduced[-1] % n == 0)
@@ -223,17 +216,17 @@ class Builder:
         return self._let(dims, formula, operands, reducer, reduced)
 
     def _interleaves(self, value: Value) -> bool:
-        return not is_constant(value) and reads.interleaves(reads.fit(self.program, value))
+        return not is_constant(value) and bool(value.size) and reads.interleaves(reads.fit(self.program, value))
 
-    def _is_simple(self, piece: reads.Piece, free: int) -> bool:
-        """Whether it is a few reads, joined only along the axes from `free` on."""
-        parts = list(reads.parts_of(piece))
-        joins = [part for part in parts if isinstance(part, reads.Join)]
-        return (
-            not isinstance(piece, reads.Overlay)
-            and len(joins) < _MOST_SPLIT_SUMS
-            and all(join.position.axis >= free for join in joins)
-        )
+    def _is_simple(self, value: Value, free: int) -> bool:
+        """Whether it is one read, or two that a sum over the axes from `free` on can take in turn."""
+        if is_constant(value) or not value.size:
+            return True
+        piece = reads.fit(self.program, value)
+        if isinstance(piece, reads.Join):
+            plain = not any(isinstance(side, reads.Join) for side in (piece.low, piece.high))
+            return plain and piece.position.axis >= free
+        return not isinstance(piece, reads.Overlay)
 
     def _factored(
         self, operands: list[Value], free: int, whole: Collection[int], reduced: Shape = ()
@@ -305,3 +298,7 @@ def _aligned(operands: Sequence[Value]) -> tuple[Shape, list[Value]]:
     shape = np.broadcast_shapes(*(np.shape(operand) for operand in operands))
     ranked = (np.asarray(o).reshape((1,) * (len(shape) - o.ndim) + o.shape) for o in operands)
     return shape, [compact(operand) for operand in ranked]
+
+
+def _is_cut(join: reads.Join, free: int) -> bool:
+    return join.position.axis >= free and not join.position.steps

@@ -19,7 +19,7 @@ class Live:
 
     ids: Value
     dtype: np.dtype
-    # In a sequence graph, the node or the state through which this depends on where the sequence ends.
+    # In a sequence graph, what makes this depend on where the sequence ends.
     final: str = ""
 
     @property

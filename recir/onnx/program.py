@@ -1,8 +1,8 @@
 """What a graph is lowered to before it is written as a node.
 
-Every element of every tensor has a number, its id, and id 0 is +0. A value is an array of ids, or of
-float32 if it is a constant. So NumPy does all data movement at import, and nothing is copied at run
-time: `reads.py` turns whatever arrangement of ids results back into subscripts.
+Every element of every tensor has a number, its id, and id 0 is +0. A value is an array of ids, or
+of float32 if it is a constant. So NumPy does all data movement at import, and `reads.py` turns
+whatever arrangement of ids results back into subscripts.
 """
 
 from __future__ import annotations

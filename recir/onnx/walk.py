@@ -25,6 +25,7 @@ Names = MutableMapping[str, Any]
 
 TYPES = ("float32", "float16", "bfloat16", "bool", "int32", "int64")
 _MOST_NODES = 100_000  # with each pass of a Loop counted
+_RANDOM = ("Random", "Multinomial", "Bernoulli")
 _SHAPE_OPS = ("Shape", "Size")
 _OWN_OPS = {*_SHAPE_OPS, "Constant", "Identity", "CastLike", *control.FORMS, *lists.FORMS}
 
@@ -156,7 +157,7 @@ class Walk:
         """Counts the unsupported ops among nodes that cannot be lowered."""
         for node in nodes:
             op = _op_of(node)
-            known = op in LOWERINGS or op in _OWN_OPS or library.has_function(op, self.opset)
+            known = op in LOWERINGS or op in _OWN_OPS or _is_composite(op, self.opset)
             if not known and (live or library.schema_of(op, self.opset) is None):
                 self._missing[op] += 1
             for graph in subgraphs_of(node):
@@ -164,7 +165,7 @@ class Walk:
 
     def _lowered(self, node: onnx.NodeProto, operands: list[Any], names: Names) -> list[Any]:
         op = _op_of(node)
-        if library.schema_of(op, self.opset) is None or op.startswith(("Random", "Multinomial")):
+        if library.schema_of(op, self.opset) is None or op.startswith(_RANDOM):
             raise Unsupported("")
         if op == "Constant" and [a.name for a in node.attribute] == ["value"]:
             return [constant_of(node.attribute[0].t)]
@@ -179,9 +180,8 @@ class Walk:
             return control.FORMS[op](self, node, operands, names)
         elif op in lists.FORMS:
             return [lists.FORMS[op](self, library.attributes_of(node, self.opset), operands)]
-        elif op == "Bernoulli" or (not is_fixed(operands) and op not in LOWERINGS):
-            if op != "Range" and library.has_function(op, self.opset):
-                return self._expanded(node, operands)
+        elif not is_fixed(operands) and _is_composite(op, self.opset):
+            return self._expanded(node, operands)
         return self.apply(node, operands)
 
     def apply(self, node: onnx.NodeProto, operands: Sequence[Any]) -> list[Any]:
@@ -210,6 +210,11 @@ class Walk:
         finally:
             self.opset, self._expanding = opset, self._expanding - 1
         return [next(found) if name else None for name in node.output]
+
+
+def _is_composite(op: str, opset: int) -> bool:
+    """Whether the op is lowered as the function that the standard defines it by."""
+    return op not in LOWERINGS and op != "Range" and library.has_function(op, opset)
 
 
 def _op_of(node: onnx.NodeProto) -> str:

@@ -35,7 +35,7 @@ def _moved(call: Call) -> list[Value]:
 @lowers(*RESHAPES)
 def _reshape(call: Call) -> Value:
     call.fixed(1)
-    return call.value(0).reshape(call.shape)
+    return call.builder.untangled(call.value(0).reshape(call.shape))
 
 
 @lowers("Expand")

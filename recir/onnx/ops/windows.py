@@ -70,9 +70,8 @@ def windows_of(call: Call) -> list[Window]:
             room = size + before + after - span
             count = room // stride + 1
             # Rounding up adds a window, unless that would start in the padding.
-            count += bool(
-                given.get("ceil_mode") and room % stride and count * stride < size + before
-            )
+            if given.get("ceil_mode") and room % stride and count * stride < size + before:
+                count += 1
         if count < 1:
             raise Refused(f"leaves nothing of axis {axis + 2}")
         found.append(Window(size, kernel, stride, dilation, before, after, count))
@@ -82,7 +81,7 @@ def windows_of(call: Call) -> list[Window]:
 def gathered(builder: Builder, x: Value, taps: Sequence[np.ndarray]) -> Value:
     """`x` at `taps[k]` along the k-th of its last axes, and 0 beyond its ends.
 
-    Each of `taps` is a matrix. The result has the axes of all their rows, then of all their columns.
+    Each of `taps` is a matrix. The result has the axes of their rows, then of their columns.
     """
     rank, lead = len(taps), x.ndim - len(taps)
     builder.program.afford((*x.shape[:lead], *(size for at in taps for size in at.shape)))

@@ -142,7 +142,7 @@ class Clock:
         return Stream(frame, axis, (len(steps), len(steps)), outer, mover=self.node)
 
     def history(self, frame: Frame, start: Value) -> Value:
-        """The last frames, oldest first, and then this one. `start` has the earlier ones at first."""
+        """The last frames, oldest first, and then this one. At first they are `start`."""
         builder, value = self.builder, value_of(frame)
         key = value.dtype.char, value.tobytes(), start.shape, start.tobytes()
         if key not in self._histories:
