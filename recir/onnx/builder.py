@@ -200,7 +200,10 @@ class Builder:
             if reducer == "sum" and isinstance(piece, reads.Join) and _is_cut(piece, free):
                 spread = (np.broadcast_to(o, (*o.shape[:free], *reduced)) for o in operands)
                 halves = (np.split(o, [piece.cut], piece.position.axis) for o in spread)
-                sums = (self.reduce(reducer, formula, h, len(reduced)) for h in zip(*halves, strict=True))
+                sums = (
+                    self.reduce(reducer, formula, h, len(reduced))
+                    for h in zip(*halves, strict=True)
+                )
                 return self.add(*sums)
         # Few long sums would wait for each addition, so lanes take partial sums first.
         if reducer != "argmax" and math.prod(dims) < _LANES / 2 and math.prod(reduced) >= _LONG_SUM:
@@ -216,10 +219,14 @@ class Builder:
         return self._let(dims, formula, operands, reducer, reduced)
 
     def _interleaves(self, value: Value) -> bool:
-        return not is_constant(value) and bool(value.size) and reads.interleaves(reads.fit(self.program, value))
+        return (
+            not is_constant(value)
+            and bool(value.size)
+            and reads.interleaves(reads.fit(self.program, value))
+        )
 
     def _is_simple(self, value: Value, free: int) -> bool:
-        """Whether it is one read, or two that a sum over the axes from `free` on can take in turn."""
+        """Whether it is one read, or two that a sum over the axes from `free` on takes in turn."""
         if is_constant(value) or not value.size:
             return True
         piece = reads.fit(self.program, value)

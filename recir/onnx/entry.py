@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from recir.api.entry import compile
 from recir.api.layer import Layer
+from recir.bench.progress import progress_bar
+from recir.onnx import stored
 from recir.onnx.importer import imported
 from recir.onnx.interface import interface_of
 from recir.onnx.model import read_model
 
-Lowered = tuple[dict[str, Any], dict[str, np.ndarray]]
+_IMPORTED, _BOUND = 0.2, 0.5  # of the bar
+_NODES_A_REFRESH = 64
 
 
 def load(
@@ -30,27 +35,40 @@ def load(
     Each keyword goes by the names of inputs: `state` gives the output that feeds back into one,
     `time` its time axis, `shapes` its shape, and `constants` a value that it always has.
     """
-    node, weights = lower(
-        path,
-        state=state,
-        time=time,
-        shapes=shapes,
-        constants=constants,
-        cache=options.get("cache", True),
-    )
-    return compile(node, **options).bind(weights)
+    graph = {"state": state, "time": time, "shapes": shapes, "constants": constants}
+    with progress_bar("loading", 1) as show:
+        cache = options.get("cache", True)
+        node, weights = _lowered(path, graph, cache, lambda part: show(part * _IMPORTED))
+        show(_IMPORTED)
+        layer = compile(node, **options).bind(weights)
+        show(_BOUND)
+        if sys.stderr.isatty():  # so that the wait for the first step is under the bar too
+            widths = layer.recurrence.input_widths
+            layer.step(layer.init(), *(np.zeros(width, np.float32) for width in widths))
+    return layer
 
 
-def lower(
-    path: Any,
-    *,
-    state: Mapping[str, str] | None = None,
-    time: Mapping[str, int] | None = None,
-    shapes: Mapping[str, Sequence[int | None]] | None = None,
-    constants: Mapping[str, Any] | None = None,
-    cache: bool = True,
-) -> Lowered:
-    """The node and its weights."""
+def lower(path: Any, *, cache: bool = True, **graph: Any) -> stored.Lowered:
+    """The node and its weights. The keywords are those of `load`."""
+    with progress_bar("importing", 1) as show:
+        return _lowered(path, graph, cache, show)
+
+
+def _lowered(
+    path: Any, graph: dict[str, Any], cache: bool, show: Callable[[float], None]
+) -> stored.Lowered:
     model = read_model(path)
-    interface = interface_of(model.graph, state, time, shapes, constants)
-    return imported(model, interface, lambda: None)
+    interface = interface_of(model.graph, **graph)
+    key = stored.key_of(model, interface) if cache else ""
+    if key and (found := stored.read(key)):
+        return found
+    total, visited = len(model.graph.node), itertools.count()
+
+    def on_node() -> None:
+        if (count := next(visited)) % _NODES_A_REFRESH == 0:
+            show(min(count / total, 1))
+
+    found = imported(model, interface, on_node)
+    if key:
+        stored.write(key, found)
+    return found

@@ -36,7 +36,11 @@ class Interface:
 
 
 def interface_of(
-    graph: onnx.GraphProto, state: Any, time: Any, shapes: Any, constants: Any
+    graph: onnx.GraphProto,
+    state: Any = None,
+    time: Any = None,
+    shapes: Any = None,
+    constants: Any = None,
 ) -> Interface:
     declared = {value.name: value for value in graph.input}
     pairs, axes, sizes, values = (

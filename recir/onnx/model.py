@@ -24,7 +24,7 @@ def read_model(source: Any) -> onnx.ModelProto:
         model, name = _from_file(name := expanded(source)), name
     else:
         raise UsageError(f"a model is a path or a ModelProto, not a {type(source).__name__}")
-    if not model.graph.output or not opset_of(model):
+    if not model.graph.output or not model.opset_import:
         raise UsageError(f"{name} is damaged or is not an ONNX model: it has no graph or no opset")
     if opset_of(model) > onnx.defs.onnx_opset_version():
         raise UsageError(f"{name} has opset {opset_of(model)}, which needs a newer onnx package")
@@ -41,7 +41,8 @@ def read_model(source: Any) -> onnx.ModelProto:
 
 
 def opset_of(model: onnx.ModelProto) -> int:
-    return max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
+    versions = (opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx"))
+    return max(versions, default=_OLDEST_OPSET)
 
 
 def _from_file(path: str) -> onnx.ModelProto:

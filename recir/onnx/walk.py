@@ -205,7 +205,7 @@ class Walk:
         self.opset, opset, self._expanding = opset, self.opset, self._expanding + 1
         try:
             found = iter(self._nodes(function.node, ChainMap(given), wanted))
-        except Unsupported:
+        except (Unsupported, onnx.shape_inference.InferenceError):
             raise Unsupported("") from None
         finally:
             self.opset, self._expanding = opset, self._expanding - 1

@@ -64,7 +64,7 @@ class _Writer:
             },
             "_quiet": True,
         }
-        return {key: value for key, value in node.items() if value}, self._weights
+        return {key: value for key, value in node.items() if value or key == "index"}, self._weights
 
     def _bodies(self, scope: Scope) -> dict[str, list[Any]]:
         lets: list[Any] = []

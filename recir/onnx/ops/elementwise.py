@@ -122,8 +122,11 @@ def _div(call: Call) -> Value:
 @lowers("Mod")
 def _mod(call: Call) -> Value:
     x, y, each = call.value(0), call.value(1), call.builder.map
-    whole = each(_TRUNCATED if call.attributes["fmod"] else "floor({0})", each("{0} / {1}", x, y))
-    return each("where(atleast({2}, 0) * atleast(0, {2}), {0}, {0} - {1} * {2})", x, y, whole)
+    whole = each(_TRUNCATED, each("{0} / {1}", x, y))
+    rest = each("where(atleast({2}, 0) * atleast(0, {2}), {0}, {0} - {1} * {2})", x, y, whole)
+    if call.attributes["fmod"]:
+        return rest
+    return each("where(-{0} * {1}, {0} + {1}, {0})", rest, y)  # it takes the divisor's sign
 
 
 @lowers("Pow")

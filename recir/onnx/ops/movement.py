@@ -9,27 +9,55 @@ from recir.onnx.library import evaluated
 from recir.onnx.program import Value, constant
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-# The places of the operands that hold data; the others steer, and have to be constants.
-_DATA = {
-    **dict.fromkeys(["Compress", "DepthToSpace", "GatherElements", "GatherND"], (0,)),
-    **dict.fromkeys(["ReverseSequence", "Slice", "SpaceToDepth", "Split", "Tile"], (0,)),
-    **dict.fromkeys(["Transpose", "Trilu"], (0,)),
-    **dict.fromkeys(["Scatter", "ScatterElements", "ScatterND"], (0, 2)),
+_MOVES = ["Compress", "DepthToSpace", "GatherElements", "GatherND", "ReverseSequence", "Slice"]
+_MOVES += ["SpaceToDepth", "Split", "Tile", "Transpose", "Trilu"]
+_COMBINATIONS = {
+    "add": "{0} + {1}",
+    "mul": "{0} * {1}",
+    "max": "max({0}, {1})",
+    "min": "min({0}, {1})",
 }
 
 
-@lowers(*_DATA)
+@lowers(*_MOVES)
 def _moved(call: Call) -> list[Value]:
-    if call.attributes.get("reduction", "none") != "none":
-        raise Unsupported("with a reduction")
-    operands = [
-        call.builder.ids(call.value(place)) if place in _DATA[call.op] else call.fixed(place)
-        for place in range(len(call.operands))
-    ]
+    """The first operand is the data. The others steer, and have to be constants."""
+    operands = [call.builder.ids(call.value(0)), *map(call.fixed, range(1, len(call.operands)))]
     results = [ids.astype(np.int64) for ids in evaluated(call.node, call.opset, operands)]
     if any(shape not in (None, ids.shape) for shape, ids in zip(call.shapes, results, strict=True)):
         raise Refused("has operands that do not fit")
     return results
+
+
+@lowers("Scatter", "ScatterElements", "ScatterND")
+def _scatter(call: Call) -> Value:
+    builder, where, reduction = (
+        call.builder,
+        call.fixed(1),
+        call.attributes.get("reduction", "none"),
+    )
+    assert where is not None
+    result, updates = builder.ids(call.value(0)).copy(), builder.ids(call.value(2))
+    if call.op == "ScatterND":
+        places = list(np.moveaxis(where, -1, 0))
+    else:
+        places = list(np.indices(where.shape, sparse=True))
+        places[call.axis()] = where
+    targets = np.arange(result.size).reshape(result.shape)[tuple(places)]
+    if targets.shape != updates.shape:
+        raise Refused("has updates that do not fit its indices")
+    targets, updates, flat = targets.ravel(), updates.ravel(), result.reshape(-1)
+    if reduction == "none":
+        flat[targets] = updates
+        return result
+    if reduction not in _COMBINATIONS:
+        raise Unsupported(f"with the reduction {reduction!r}")
+    while targets.size:  # each round takes one update for each element
+        builder.program.afford(targets.shape)
+        met, first = np.unique(targets, return_index=True)
+        flat[met] = builder.map(_COMBINATIONS[reduction], flat[met], updates[first])
+        targets, updates = np.delete(targets, first), np.delete(updates, first)
+    return result
 
 
 @lowers(*RESHAPES)

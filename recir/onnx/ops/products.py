@@ -34,9 +34,12 @@ def _gemm(call: Call) -> Value:
         return value if factor == 1 else builder.map(f"{number(factor)} * {{0}}", value)
 
     left, right, bias = call.value(0), call.value(1), call.optional(2)
-    left, right = left.T if given["transA"] else left, right.T if given["transB"] else right
+    left = left.swapaxes(-1, -2) if given["transA"] and left.ndim > 1 else left
+    right = right.T if given["transB"] else right
     product = scaled(matmul(builder, left, right), given["alpha"])
-    return builder.add(product, None if bias is None else scaled(bias, given["beta"]))
+    return builder.add(
+        product, None if bias is None or not given["beta"] else scaled(bias, given["beta"])
+    )
 
 
 def letters_of(call: Call) -> tuple[list[str], str]:

@@ -122,10 +122,12 @@ def _softmax(call: Call) -> Value:
         return np.moveaxis(hot.reshape(rows.shape), range(-len(axes), 0), axes)
     below = builder.map("{0} - {1}", x, _kept(builder, "maxof", "{0}", x, axes))
     powers = builder.map("exp({0})", below)
-    total = _kept(builder, "sum", "{0}", powers, axes)
     if call.op == "Softmax":
-        return builder.map("{0} / {1}", powers, total)
-    return builder.map("{0} - {1}", below, builder.map("log({0})", total))
+        return builder.map("{0} / {1}", powers, _kept(builder, "sum", "{0}", powers, axes))
+    # The peak's own 1 is left out of the sum, where it would swallow the small terms.
+    rest = _kept(builder, "sum", "{0} - floor({0})", powers, axes)
+    peaks = _kept(builder, "sum", "floor({0})", powers, axes)
+    return builder.map("{0} - {1}", below, builder.map("log1p({0} + ({1} - 1))", rest, peaks))
 
 
 def _by_channel(value: Value, rank: int) -> Value:

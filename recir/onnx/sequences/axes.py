@@ -74,13 +74,11 @@ def _of_product(call: Call, ranks: list[int]) -> tuple[list[Labels], list[Labels
     if call.op == "Einsum":
         terms, result = products.letters_of(call)
         return [[c if term.count(c) == 1 else None for c in term] for term in terms], [result]
-    if call.op == "Gemm":
-        left, right = (
-            axes[:: -1 if call.attributes[flag] else 1]
-            for axes, flag in (([-2, None], "transA"), ([None, -1], "transB"))
-        )
-        return [left, right, *(range(-rank, 0) for rank in ranks[2:])], [[-2, -1]]
     left = [*range(-ranks[0], -1), None]
+    if call.op == "Gemm":
+        left[-2:] = left[-2:][:: -1 if call.attributes["transA"] else 1]
+        right = [-1, None] if call.attributes["transB"] else [None, -1]
+        return [left, right, *(range(-rank, 0) for rank in ranks[2:])], [range(-ranks[0], 0)]
     right = [*range(-ranks[1], -2), None, -1][: ranks[1]]
     kept = [label for label in range(-max(*ranks, 2), 0) if label in left or label in right]
     return [left, right], [kept]

@@ -1,0 +1,35 @@
+"""Turn an ONNX graph into a checkpoint, which opens without onnx."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from recir.api.entry import compile
+from recir.cli import options, output
+from recir.errors import UsageError
+from recir.formats.paths import expanded
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an .onnx file")
+    parser.add_argument(
+        "-o", "--out", metavar="FILE", help="default: MODEL.recir.safetensors, here"
+    )
+    options.add_graph(parser)
+
+
+def run(args: Namespace) -> int:
+    from recir import onnx
+
+    model = Path(expanded(args.model))
+    node, weights = onnx.lower(model, **options.graph_options(args))
+    # Models often come with their weights in MODEL.safetensors, which must not be overwritten.
+    out = Path(f"{model.stem}.recir.safetensors" if args.out is None else expanded(args.out))
+    if out.exists() and out.samefile(model):
+        raise UsageError(f"{out} is the model itself: give --out another name")
+    rec = compile(node, backend="reference")
+    rec.bind(weights).save(out)
+    parts = {"input": rec.inputs, "state": rec.state, "output": rec.outputs}
+    print(f"wrote {out}: {', '.join(output.counted(len(v), k) for k, v in parts.items())}")
+    return 0
