@@ -56,3 +56,43 @@ def test_a_model_runs_on_ids_and_refuses_bad_ones():
         assert words in cli(*run).err
     assert "whole model" in cli(*run, "--slot", "a").err
     assert "single node" in cli("explain", "ema", "--model").err
+
+
+GRAPH = """<ir_version: 8, opset_import: ["": 17]>
+g (float[N,2] x, float[1,2] h, float gain) => (float[N,2] y, float[1,2] h2)
+  <float[2,2] W = {1, 2, 3, 4}> {
+    p = MatMul(x, W)
+    h2 = Add(h, p)
+    y = Mul(h2, gain)
+}"""
+DESCRIBED = ("--shape", "x=1,2", "--constant", "gain=0.5")
+
+
+@pytest.fixture
+def graph():
+    onnx = pytest.importorskip("onnx")
+    model = onnx.parser.parse_model(GRAPH)
+    model.graph.node[0].name = "/encoder/mix"
+    onnx.save(model, "graph.onnx")
+    return "graph.onnx"
+
+
+def test_a_graph_and_its_checkpoint_run_and_profile_in_the_graphs_names(graph):
+    x = np.arange(8, dtype=np.float32).reshape(4, 1, 2)
+    np.save("x.npy", x)
+    described = (graph, *DESCRIBED, "--state", "h=h2")
+    assert cli("import", *described, "-o", "imported").code == 0
+    for node in (described, ["imported"]):
+        assert cli("run", *node, "-i", "x.npy", "-o", "y.npy", *REFERENCE)[::2] == (0, "")
+        assert_array_equal(np.load("y.npy"), np.cumsum(x[:, 0] @ [[1, 2], [3, 4]], 0) / 2)
+        (found,) = cli("bench", *node, "--profile", "--json", *QUICK[:4]).json()["results"]
+        assert any("/encoder/mix" in part["part"] for part in found["profile"])
+        assert sum(part["share"] for part in found["profile"]) == pytest.approx(1)
+
+
+def test_the_options_of_a_graph(graph):
+    assert "--state h=h2" in cli("check", graph, *DESCRIBED).err
+    assert cli("check", graph, *DESCRIBED, "--state", "none").code == 0
+    assert "twice" in cli("check", graph, *DESCRIBED, "--shape", "x=[1, 2]").err
+    for wrong in ("--shape=x=a", "--time=x=1.5", "--constant=gain=loud", "--state=h"):
+        assert cli("check", graph, wrong).code == 2

@@ -45,7 +45,7 @@ def add_graph(parser: ArgumentParser) -> None:
             "state",
             str,
             "IN=OUT",
-            "an input that is state, and the output that gives its next value",
+            "an input that is state, and the output of its next value; or none",
         ),
         ("time", _axis, "NAME=AXIS", "an input's time axis"),
         ("shapes", _shape, "NAME=N,N,...", "the shape of an input with open sizes"),
@@ -55,7 +55,7 @@ def add_graph(parser: ArgumentParser) -> None:
             _GRAPH_OPTIONS[name],
             dest=f"graph_{name}",
             action="append",
-            type=pair(value),
+            type=_state_pair if name == "state" else pair(value),
             metavar=metavar,
             help=about,
         )
@@ -66,8 +66,9 @@ def graph_options(args: Namespace) -> dict[str, Any]:
     given = {}
     for name, flag in _GRAPH_OPTIONS.items():
         if pairs := getattr(args, f"graph_{name}", None):
-            given[name] = dict(pairs)
-            if len(given[name]) != len(pairs):
+            named = list(filter(None, pairs))
+            given[name] = dict(named)
+            if len(given[name]) != len(named):
                 raise UsageError(f"{flag} gives an input twice")
     return given
 
@@ -176,6 +177,10 @@ def _setting(text: str) -> tuple[str, Any]:
     if value.isdecimal():
         return name, integer(0)(value)
     return name, {"true": True, "false": False}.get(value.lower(), value)
+
+
+def _state_pair(text: str) -> tuple[str, str] | None:
+    return None if text == "none" else pair(str)(text)
 
 
 def _axis(text: str) -> int:
