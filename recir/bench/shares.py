@@ -36,9 +36,12 @@ def step_shares(layer: Layer, token: Sequence[np.ndarray], seconds: float) -> li
     affordable = int(seconds / max(time.perf_counter() - began, 1e-9))
     repeats = min(_MOST_REPEATS, max(_FEWEST_REPEATS, affordable))
     nests = nest_shares(layer, layer.init(), *token, repeats=repeats)
-    labels = {each.where: each.label for each in node_of(layer).assignments if each.label}
+    node = node_of(layer)
+    labels = {each.where: each.label for each in node.assignments if each.label}
     if not labels:
         return [Share(part=nest_title(nest), share=float(share)) for nest, share in nests]
+    # A let needs no label where the op's own name is an identifier.
+    labels = {let.where: let.target.name for let in node.lets} | labels
     totals: defaultdict[str, float] = defaultdict(float)
     for nest, share in nests:
         named = dict.fromkeys(filter(None, (labels.get(each.origin) for each, _ in walk([nest]))))
