@@ -22,6 +22,8 @@ from sample_documents import every_op, per_layer, small
 
 import recir
 from recir import documents
+from recir.documents.judgement import judge
+from recir.documents.sources import open_model
 
 SECONDS, BYTES = 20, 4 << 30
 VALUES = [
@@ -113,6 +115,8 @@ def outcome(seed, backend="reference"):
             model = recir.load_model(*source, backend=backend)
             logits = model.run(model.init(), ids)
         except recir.RecirError as error:
+            if isinstance(error, recir.SpecError) and not in_file:  # of the document, not its node
+                assert error.diagnostic in judge(open_model(*source)).errors
             return type(error).__name__
         if not in_file:
             expected = run_document(document, tensors, ids)[0]
