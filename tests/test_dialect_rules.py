@@ -211,6 +211,12 @@ def test_open_sizes_are_inferred_before_subscripts_are_judged():
     assert sizes == {"i": 9, "n": 5} and recir.check(raw, sizes=sizes) == []
 
 
+def test_too_many_open_sizes_are_refused():
+    index = DIALECT["index"] | {f"n{k}": None for k in range(257)}
+    with pytest.raises(recir.LimitError, match="open sizes"):
+        recir.infer_sizes(DIALECT | {"index": index}, {})
+
+
 def test_warnings_speak_in_the_nodes_own_names():
     members = looping(let=["t[i] = a[4] + x[2*i + 4]", "idle[] = 1"]) | reading("a[0,i] + Mix[i,i]")
     found = frontend.diagnose(DIALECT | members)

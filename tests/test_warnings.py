@@ -63,6 +63,7 @@ def test_slips(term, text):
         "where(e, where(5 - e, k[e - 1], 0), 0)",
         "sum(d, where(abs(d - e), 0, k[e]))",
         "where(e - 3.5, k[e - 4], k[e])",
+        "sum(d, where(d - 1.5, k[d - 2], v[d]))",
         "2 * k[e] + k[e - 4]",
         "sum(d, v[d]) + v[4] * v[5]",
         "v[e] ^ 2 + v[e] ^ 0.3 + W[0,e] ^ 0.5 + e ^ 3",

@@ -18,6 +18,7 @@ MAX_TENSOR_SIZE = 1 << 28
 MAX_COORDINATE = 1 << 60  # a subscript's arithmetic is safe in 64 bits
 MAX_SUBSCRIPT_TERMS = 64
 MAX_DIVISION_DEPTH = 12
+MAX_OPEN_INDICES = 256  # in the dialect; solving for them takes cubic time
 
 
 class Limits(NamedTuple):
@@ -90,12 +91,12 @@ def check_sizes(node: ir.Node) -> None:
         enforce(index.size, MAX_INDEX_SIZE, subject, "values")
     total = 0
     for tensor in node.tensors.values():
-        numel = tensor.numel if len(tensor.indices) <= MAX_RANK else 0
         largest = most.weight_size if isinstance(tensor, ir.Weight) else MAX_TENSOR_SIZE
-        enforce(len(tensor.indices), MAX_RANK, f"the tensor {tensor.name}", "dimensions")
-        if numel > largest:
-            enforce(numel, largest, f"the tensor {tensor}", "elements")
-        total += numel
+        if len(tensor.indices) > MAX_RANK or tensor.numel > largest:
+            named = ir.Tensor(tensor.name.partition(ir.HIDDEN)[0], tensor.indices)
+            enforce(len(tensor.indices), MAX_RANK, f"the tensor {named.name}", "dimensions")
+            enforce(tensor.numel, largest, f"the tensor {named}", "elements")
+        total += tensor.numel
     enforce(len(reductions), most.sums, "the node", "different sums")
     enforce(total, most.total_size, "the node", "elements in all its tensors")
     work = [each.target.numel * max(1, costs[each.body]) for each in node.assignments]

@@ -51,8 +51,11 @@ class ReadChecker:
                 if along is None:
                     meant = False
                 elif subscript.offset >= 0 and subscript.last < size:
-                    in_stencil = (read.tensor, axis, along) in shifted
-                    meant = in_stencil or self.last_cut[name, axis] >= along.size
+                    meant = (
+                        (read.tensor, axis, along) in shifted  # a stencil
+                        or self.last_cut[name, axis] >= along.size  # a split
+                        or any(along in condition.free for condition, _ in guards)  # a join
+                    )
                 else:
                     meant = _in_range(subscript, size) in joined[along] or self._deselected(
                         along, subscript.offset, size, guards

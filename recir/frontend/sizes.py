@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from recir.errors import SpecError, UsageError, breach
 from recir.frontend.checker import open_outline
-from recir.frontend.limits import MAX_RANK, enforce
+from recir.frontend.limits import MAX_OPEN_INDICES, MAX_RANK, enforce
 from recir.frontend.products import Conflict, Equation, System
 from recir.frontend.report import listed, shown
 from recir.frontend.source import is_integer
@@ -41,6 +41,9 @@ def infer_sizes(raw: Any, shapes: Mapping[str, Any]) -> dict[str, int]:
     if not isinstance(shapes, Mapping):
         raise UsageError(f"shapes must map names to shapes or arrays; got {type(shapes).__name__}")
     outline = open_outline(raw)
+    open_names = [name for name, size in outline.sizes.items() if size is None]
+    if outline.dialect:
+        enforce(len(open_names), MAX_OPEN_INDICES, "the node", "open sizes to infer")
     facts = list(_facts(outline, shapes))
     mentioned = {name for fact in facts for name in fact.indices}
     fixed = [
@@ -52,7 +55,6 @@ def infer_sizes(raw: Any, shapes: Mapping[str, Any]) -> dict[str, int]:
         solved = _solve(System().extended(fixed), facts).solved
     except Conflict as conflict:
         raise _conflict(conflict.sources) from None
-    open_names = [name for name, size in outline.sizes.items() if size is None]
     if missing := [name for name in open_names if name not in solved]:
         raise _undetermined(outline, missing)
     return {name: solved[name] for name in open_names}
