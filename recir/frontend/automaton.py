@@ -62,7 +62,7 @@ class Automaton:
         self._keywords = {p.value: kind for kind, p in patterns.items() if p.value.isidentifier()}
         tokens = {k: p.to_regexp() for k, p in patterns.items() if p.value not in self._keywords}
         choices = (f"(?P<{kind}>{regex})" for kind, regex in (refused | tokens).items())
-        self._scanner = re.compile(f"(?:{spaces})*+(?:{'|'.join(choices)}|(?P<{STRAY}>.)|)", re.S)
+        self._scanner = re.compile(f"(?:{spaces})*(?:{'|'.join(choices)}|(?P<{STRAY}>.)|)", re.S)
 
     def parse(self, text: str, start: str) -> Any:
         """What the builder makes of `text`. Nothing recurses, however deep the text nests."""
