@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from fuzz.gradients import flat
 from random_nodes import random_case
 
 import recir
@@ -50,16 +51,6 @@ def mixer_case(*leading):
 @pytest.fixture(scope="module")
 def mixer():
     return recir.compile(MIXER).bind(mixer_case(0)[1])
-
-
-def flat(found):
-    """Every gradient, by its group and its name."""
-    groups = {
-        "inputs": dict(enumerate(found.inputs)),
-        "weights": found.weights,
-        "state": found.state,
-    }
-    return {(g, k): a for g, group in groups.items() for k, a in group.items() if a is not None}
 
 
 def assert_close(actual, expected):

@@ -47,7 +47,7 @@ def random_case(seed, families=(), checks=()):
     if families and family not in families:
         family = families[seed % len(families)]
     special = rng.choice((0, 0, 0, 0.001, 0.03))
-    builder = FAMILIES[family](rng, rounding=rng.random() < 0.35, special=special > 0.01)
+    builder = FAMILIES[family](rng, rounding=rng.random() < 0.35, special=rng.random() < 0.2)
     node = builder.build()
     computed = (indices for name, indices in builder.indices.items() if name[0] in "sty")
     lanes = [i for indices in computed for i in indices if builder.sizes[i] > 1]

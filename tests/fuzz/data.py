@@ -26,13 +26,13 @@ def stored(weights, kind, folder):
         dtype = {"F16": np.float16, "BF16": ml_dtypes.bfloat16}.get(kind, np.float32)
         narrow = {name: array.astype(dtype) for name, array in weights.items()}
         return narrow, {name: array.astype(np.float32) for name, array in narrow.items()}
-    tensors, values = {}, dict(weights)
+    tensors, values = {}, {}
     for name, array in weights.items():
-        tensors[name] = array.ravel()
+        tensors[name] = values[name] = array.ravel()
         if array.size % 32 == 0 and np.abs(array).max() < 1000:
             codes = gguf.quantize(array.reshape(-1, 32), _Q8_0)
             tensors[name] = codes, _Q8_0
-            values[name] = gguf.dequantize(codes, _Q8_0).reshape(array.shape)
+            values[name] = gguf.dequantize(codes, _Q8_0)
     return write_gguf(folder / "weights.gguf", tensors), values
 
 

@@ -22,21 +22,28 @@ def vjp(trial):
 
     def gradients(layer, **options):
         state = None if through_init else layer.init(first, batch=len(sequences))
-        rows, _, pullback = layer.vjp(state, *inputs, lengths=lengths, **options)
-        return rows, flat(pullback(dy, dstate))
+        rows, after, pullback = layer.vjp(state, *inputs, lengths=lengths, **options)
+        return rows, after.to_dict(), flat(pullback(dy, dstate))
 
-    rows, found = gradients(trial.layer)
-    wanted_rows, narrow = gradients(trial.reference)
+    rows, final, found = gradients(trial.layer)
+    wanted_rows, wanted_final, narrow = gradients(trial.reference)
     same_bits(rows, wanted_rows, "vjp rows")
-    same_tensors(gradients(trial.layer, threads=3)[1], found, "vjp threads")
+    same_tensors(final, wanted_final, "vjp state")
+    same_tensors(gradients(trial.layer, threads=3)[2], found, "vjp threads")
     if trial.case.schedule and rng.random() < 0.5:
         default = recir.compile(node, cache=False).bind(trial.weights)
-        same_tensors(found, gradients(default)[1], "vjp schedule")
+        same_tensors(found, gradients(default)[2], "vjp schedule")
+
+    if trial.case.special or not all(np.isfinite(a).all() for a in (rows, *final.values())):
+        return
+    if all(np.abs(array).max(initial=0) < 1e6 for array in narrow.values()):
+        bad = [key for key, array in found.items() if not np.isfinite(array).all()]
+        assert not bad, f"vjp finite: the reference's gradients are, but not {bad}"
 
     exact = recir.compile(node, "reference", dtype="float64")
-    wide = gradients(exact.bind(trial.weights))[1]
+    wide = gradients(exact.bind(trial.weights))[2]
     # Where float32 itself cannot follow float64, there is nothing to compare with.
-    if trial.case.special or not np.isfinite(rows).all() or furthest(narrow, wide)[0] > 2e-5:
+    if furthest(narrow, wide)[0] > 2e-5:
         return
     error, name = furthest(found, wide)
     assert error < 1e-3, f"vjp values: {name} is off by {error:.3g} of its largest element"
