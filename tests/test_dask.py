@@ -3,6 +3,7 @@ import threading
 
 import numpy as np
 import pytest
+from processes import in_another_process
 
 import recir
 from recir import cells
@@ -95,6 +96,20 @@ def test_empty_inputs(case, part):
     layer, inputs, expected = case
     rows = recir.dask.run(layer, *(x[part] for x in chunked(inputs)))
     assert_same_bits(rows.compute(), expected[part])
+
+
+def test_query_planning_and_a_masked_signal():
+    in_another_process("""
+import dask
+dask.config.set({"array.query-planning": True})
+import dask.array as da, numpy as np, recir.dask
+layer = recir.compile(recir.cells.ema(channels=1), "reference").bind({"alpha": [0.5]})
+x = np.ma.masked_equal(np.arange(24.0).reshape(2, 12), 20)
+rows = recir.dask.run(layer, da.from_array(x, (1, 2), asarray=False) + 1)
+expected = layer.run(layer.init(batch=2), x.filled(np.nan) + 1)
+np.testing.assert_array_equal(rows.compute(), expected)
+np.testing.assert_array_equal((2 * rows[0, 5:]).compute(), 2 * expected[0, 5:])
+""")
 
 
 class Recording:

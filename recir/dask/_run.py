@@ -11,6 +11,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
+from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 
@@ -49,13 +50,15 @@ def run(layer: Layer, *arrays: Any, state: Any = None, lengths: Any = None) -> d
     parts = rec.node, core_of(rec).options, dict(layer.weights), layer.application
     layer_key = f"recir-layer-{tokenize(parts)}"
     token = tokenize(layer_key, [x.name for x in inputs], start, lengths)
-    rows, advanced, carried, done = (f"recir-{w}-{token}" for w in ("rows", "run", "state", "done"))
-    sources = HighLevelGraph.merge(*(x.dask for x in inputs))
+    advanced, carried, done = (f"recir-{w}-{token}" for w in ("run", "state", "done"))
+    result = _placeholder((*chunks, (rec.out_width,)), dtype, token)
+    results, keys = result.__dask_keys__(), [x.__dask_keys__() for x in inputs]
+    sources = HighLevelGraph.merge(*(x.__dask_graph__() for x in inputs))
     pacer = Pacer(sources, token)
     tasks = [Task(layer_key, _bind, DataNode(None, parts))]
     for (t, time), (b, some) in itertools.product(enumerate(time_spans), enumerate(stream_spans)):
         gate = (done, b, t - _READ_AHEAD) if t >= _READ_AHEAD else None
-        blocks = [pacer.after(gate, (x.name, b, t, *[0] * (x.ndim - 2))) for x in inputs]
+        blocks = [pacer.after(gate, next(flatten(its[b][t]))) for its in keys]
         before = (
             TaskRef((carried, b, t - 1))
             if t
@@ -65,16 +68,31 @@ def run(layer: Layer, *arrays: Any, state: Any = None, lengths: Any = None) -> d
         key = advanced, b, t
         tasks += [
             Task(key, _advance, TaskRef(layer_key), before, List(*map(TaskRef, blocks)), left),
-            Task((rows, b, t, 0), operator.getitem, TaskRef(key), 0),
+            Task(results[b][t][0], operator.getitem, TaskRef(key), 0),
             Task((carried, b, t), operator.getitem, TaskRef(key), 1),
             Task((done, b, t), len, TaskRef(key)),
         ]
     # The pacer's tasks may read from any layer, so none of them may be fused away.
     graph = HighLevelGraph(
-        {**sources.layers, rows: {task.key: task for task in (*tasks, *pacer.tasks)}},
-        {**sources.dependencies, rows: set(sources.layers)},
+        {**sources.layers, result.name: {task.key: task for task in tasks} | pacer.tasks},
+        {**sources.dependencies, result.name: set(sources.layers)},
     )
-    return da.Array(graph, rows, (*chunks, (rec.out_width,)), meta=np.empty((0, 0, 0), dtype))
+    rebuild, parts_of_result = result.__dask_postpersist__()
+    return rebuild(graph, *parts_of_result)
+
+
+def _placeholder(chunks: tuple[tuple[int, ...], ...], dtype: np.dtype, token: str) -> da.Array:
+    """An array with the result's keys, to be rebuilt on the real graph.
+
+    Under query planning, that is the only public way from a graph to an array.
+    """
+    empty = da.empty(tuple(map(sum, chunks)), dtype=dtype, chunks=chunks)
+    return empty.map_blocks(recir_rows, token, meta=np.empty((0, 0, 0), dtype), dtype=dtype)
+
+
+def recir_rows(block: np.ndarray, token: str) -> np.ndarray:
+    """It only lends its name to the result's tasks."""
+    return block
 
 
 def _bind(parts: tuple[Any, ...]) -> Layer:
@@ -112,6 +130,8 @@ def _lazy(value: Any, tensor: Tensor, dtype: np.dtype) -> da.Array:
     as_floats(np.empty(0, array.dtype), what, dtype)
     if any(map(math.isnan, array.shape)):
         raise UsageError(f"{what} has unknown chunk sizes; call its compute_chunk_sizes() first")
+    if tensor.numel == 1 and array.ndim == 2 and array.shape[1] != 1:
+        array = array[:, :, None]
     if array.ndim < 3:
         raise UsageError(
             f"{what} must have the shape [B, T, {tensor.numel}], not {list(array.shape)}; "
