@@ -19,6 +19,8 @@ def load_checkpoint(
 ) -> tuple[Layer, State | None]:
     """The layer that `Layer.save` wrote, and its state if one was saved with it.
 
+    A node without state tensors always gets its empty state.
+
     `compile_options` are those of `recir.compile`; `flush_subnormals` defaults to the saved one.
     """
     saved = read_checkpoint(path)
@@ -33,7 +35,7 @@ def load_checkpoint(
     recurrence = compile(saved.node, **(remembered | compile_options))
     weights = {name: a.reshape(saved.bound_shapes[name]) for name, a in saved.weights.items()}
     layer = recurrence.bind(weights, saved.application)
-    if not saved.state:
+    if not saved.state and recurrence.state:
         return layer, None
     values, _ = saving.fitted(saved, path, core_of(layer), saved.batch, strict=True)
     return layer, layer.init(values, saved.batch)

@@ -288,3 +288,50 @@ def test_a_trace_of_some_names_includes_lets_that_nothing_reads(rec):
     same_bits(state.to_dict()["s"], FIRST_STATE)
     with pytest.raises(recir.UsageError, match="did you mean 'idle'"):
         layer.trace(state, X[None], G[None], names=["idel"])
+
+
+PARTS = {
+    "dialect": "recir-1",
+    "in": ["x"],
+    "index": {"i": 2},
+    "inputs": ["x[i]"],
+    "readout": ["twice[i] = 2 * x[i]", "total[] = sum(i, x[i])"],
+    "names": {"total": "the sum"},
+}
+
+
+def test_outputs_name_the_parts_of_a_row(rec):
+    assert rec.outputs == (("y", (2, 3), 6, 0),)
+    assert recir.compile(PARTS, "reference").outputs == (
+        ("twice", (2,), 2, 0),
+        ("the sum", (), 1, 2),
+    )
+
+
+@pytest.mark.parametrize("backend", ["reference"])
+@pytest.mark.parametrize("stateful", [False, True])
+def test_a_node_of_the_dialect_has_the_whole_api(backend, stateful, tmp_path):
+    node = PARTS | ({"update": ["n[] = n[] + 1"]} if stateful else {})
+    layer, xs = recir.compile(node, backend).bind(), [[[1, 2], [3, 4]]]
+    state = layer.init(batch=1)
+    assert layer.run(state, xs, mask=[0, 1], reset=[1, 0]).tolist() == [[[0, 0, 0], [6, 8, 7]]]
+    traced = layer.trace(state.copy(), xs)
+    assert list(traced) == ["n"] * stateful + ["twice", "total"]
+    assert traced["total"].tolist() == [[3, 7]]
+    layer.save(tmp_path / "layer", state)
+    state.save(tmp_path / "state")
+    loaded = layer.init(batch=1)
+    loaded.load(tmp_path / "state")
+    _, restored = recir.load_checkpoint(tmp_path / "layer", backend=backend)
+    for twin in (loaded, restored, pickle.loads(pickle.dumps(state)), state.take([0])):
+        assert twin.batch == 1
+        assert {n: v.tolist() for n, v in twin.to_dict().items()} == (
+            {"n": [1]} if stateful else {}
+        )
+    layer.save(tmp_path / "layer", layer.init())
+    assert recir.load_checkpoint(tmp_path / "layer", backend=backend)[1].batch is None
+    layer.save(tmp_path / "layer")
+    assert (recir.load_checkpoint(tmp_path / "layer", backend=backend)[1] is None) == stateful
+    out = np.empty(3, "f4")
+    layer.recurrence.step([[1, 2]], [], [np.zeros((), "f4")] * stateful, out)
+    assert out.tolist() == [2, 4, 3]

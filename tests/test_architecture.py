@@ -1,5 +1,7 @@
 import ast
 import graphlib
+import re
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -23,9 +25,14 @@ PENDING = {
 }
 
 
+@cache
+def tree_of(path):
+    return ast.parse(path.read_text(encoding="utf-8"))
+
+
 def imports_of(path):
     package = ["recir", *path.relative_to(PACKAGE).parts[:-1]]
-    for item in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for item in ast.walk(tree_of(path)):
         if isinstance(item, ast.Import):
             yield from (alias.name.split(".") for alias in item.names)
         elif isinstance(item, ast.ImportFrom):
@@ -69,6 +76,21 @@ def test_no_modules_import_in_a_circle():
         named = (".".join(n if ".".join(n) in modules else n[:-1]) for n in imports_of(path))
         graph[module] = {n for n in named if n in modules and (module, n) not in PENDING}
     graphlib.TopologicalSorter(graph).prepare()  # raises with the circle
+
+
+def test_features_leave_the_private_fields_of_the_api_alone():
+    classes = (recir.Recurrence, recir.Layer, recir.State)
+    private = {name for kind in classes for name in dir(kind) if re.fullmatch(r"_[a-z]\w*", name)}
+    found = [
+        f"{path.relative_to(PACKAGE)}: {ast.unparse(item)}"
+        for path in PACKAGE.rglob("*.py")
+        if part_of(path) != "api"
+        for item in ast.walk(tree_of(path))
+        if isinstance(item, ast.Attribute)
+        and item.attr in private
+        and ast.unparse(item.value) not in ("self", "cls", "super()")
+    ]
+    assert found == []
 
 
 def test_only_the_jit_imports_numba_or_llvm(edges):

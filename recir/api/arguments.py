@@ -30,6 +30,14 @@ def flag(value: Any, what: str) -> bool:
     return bool(value)
 
 
+def truth(value: Any, what: str) -> bool:
+    """For an option that takes anything that Python can test."""
+    try:
+        return bool(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(f"{what} must be True or False, not {value!r:.60}") from None
+
+
 def booleans(array: np.ndarray, what: str) -> np.ndarray:
     if array.dtype == bool:
         return array

@@ -129,9 +129,6 @@ class Description:
         """Why a document's state slot does not fit this node; empty when it does."""
         return [found.message for found in frontend.slot_diagnostics(self._core.node, slot)]
 
-    # Until every feature has moved to `recir.api.internal`.
+    # Until `explain` has moved to `core_of`.
     _ir = property(lambda self: self._core.node)
-    _raw = property(lambda self: self._core.json)
     _options = property(lambda self: self._core.options)
-    _engine = property(lambda self: self._core.engine)
-    _fingerprint = property(lambda self: self._core.fingerprint)

@@ -54,8 +54,8 @@ def infer_sizes(
     if not isinstance(shapes, Mapping):
         source = open_tensors(shapes)
         shapes = {name: source.shape(name) for name in source.names}
-    if application or prefix or rename is not None:
-        application = arguments.whole_number(application, "application", 0)
+    application = arguments.whole_number(application, "application", 0)
+    if application or not isinstance(prefix, str | None) or prefix or rename is not None:
         tensors = frontend.listed_names(raw, "weights")
         stored = stored_names(tensors, application, prefix, rename)
         values = frontend.listed_names(raw, "in")

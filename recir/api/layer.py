@@ -24,7 +24,7 @@ from recir.engine.courses.forward import Follower, clear_padding
 from recir.engine.courses.variants import variant
 from recir.errors import UsageError
 from recir.formats.arrays import aligned_empty, is_pandas
-from recir.ir import Node
+from recir.ir import HIDDEN, Node
 
 _LAYERS_PER_STATE = 8  # steppers that a state keeps; each holds its layer's weights alive
 _WORTH_ALIGNING = 4096  # elements
@@ -160,8 +160,7 @@ class Layer(Generic[Maker]):
         node, given = self._core.node, Selection(lengths, mask, reset, offsets, reverse)
         leading, work = sequences.checked(self._core, state.batch, inputs, 1, given)
         targets = (a.target for a in (*node.lets, *node.updates, *node.parts, node.readout))
-        # The front end makes lets of its own for an inner recurrence.
-        computed = {t.name: t for t in targets if "'" not in t.name or t is node.readout.target}
+        computed = {t.name: t for t in targets if HIDDEN not in t.name}
         chosen = arguments.names_among(names, "names", computed, "a let, a state or the readout")
         outs = {name: self._new_rows(work, computed[name].numel) for name in chosen}
         if isinstance(work, Course):

@@ -34,7 +34,7 @@ class Options:
     def checked(
         cls, backend: Any, schedule: Any, cache: Any, flush_subnormals: Any, dtype: Any
     ) -> Options:
-        if backend not in BACKENDS:
+        if not isinstance(backend, str) or backend not in BACKENDS:
             raise arguments.unknown_name(backend, "a backend", BACKENDS)
         if isinstance(schedule, str | os.PathLike):
             schedule = Schedule.load(schedule)
@@ -42,7 +42,8 @@ class Options:
             raise UsageError(
                 f"schedule must be a Schedule or a path, not {type(schedule).__name__}"
             )
-        precision = _precision(dtype)
+        precision, cache = _precision(dtype), arguments.truth(cache, "cache")
+        flush_subnormals = arguments.truth(flush_subnormals, "flush_subnormals")
         if backend == "numba" and precision != "float32":
             raise UsageError('float64 needs backend="reference"')
         if backend == "reference" and flush_subnormals:
@@ -51,7 +52,7 @@ class Options:
             message = "NUMBA_DISABLE_JIT is set, so recir uses its slow reference backend"
             warnings.warn(message, RecirWarning, stacklevel=3)
             backend = "reference"
-        return cls(backend, schedule or Schedule(), bool(cache), bool(flush_subnormals), precision)
+        return cls(backend, schedule or Schedule(), cache, flush_subnormals, precision)
 
     def engine_for(self, node: Node, fingerprint: str) -> Engine:
         self._check_schedule(node, fingerprint)
@@ -85,7 +86,7 @@ class Options:
 def _precision(dtype: Any) -> str:
     try:
         name = np.dtype(dtype).name
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         name = None
     if name not in ("float32", "float64"):
         raise UsageError(f"dtype must be float32 or float64, not {dtype!r}")

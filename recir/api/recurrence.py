@@ -17,7 +17,7 @@ from recir.api.description import Description
 from recir.api.layer import Layer
 from recir.api.options import Options
 from recir.engine.base import Given
-from recir.errors import warn
+from recir.errors import UsageError, warn
 from recir.formats.arrays import as_floats
 from recir.formats.tensors import Rename, fill, open_tensors, select_stored, stored_names
 
@@ -33,6 +33,8 @@ class Recurrence(Description):
 
     def source(self, kernel: str | None = None) -> str:
         """The generated numba source of `init`, `step` and `run`, or of the one kernel named."""
+        if not isinstance(kernel, str | None):
+            raise UsageError(f"kernel must be the name of one, not {type(kernel).__name__}")
         return self._core.options.kernels_for(self._core.node).module(kernel)
 
     def explain(self) -> str:

@@ -24,7 +24,7 @@ _SECONDS_A_MEASUREMENT = 0.05
 
 
 def check_evaluator(evaluator: Evaluator) -> None:
-    if not callable(evaluator) and evaluator not in EVALUATORS:
+    if not callable(evaluator) and not (isinstance(evaluator, str) and evaluator in EVALUATORS):
         raise arguments.unknown_name(evaluator, "an evaluator or a function", EVALUATORS)
 
 

@@ -43,6 +43,9 @@ def tune(
     check_request(rec, evaluator, budget)
     if not isinstance(inputs, list | tuple | None):
         raise UsageError("inputs must be a list with one array for each of the node's inputs")
+    threads = arguments.thread_count(threads)
+    if progress is not None and not callable(progress):
+        progress = arguments.truth(progress, "progress")
     batch = None if batch is None else arguments.whole_number(batch, "batch", 1)
     workload = generated(rec, None if weights is None else rec.bind(weights), inputs, batch=batch)
     if batch not in (None, workload.batch):
@@ -56,7 +59,7 @@ def check_request(rec: Recurrence, evaluator: Evaluator, budget: float) -> None:
     if rec.backend != "numba":
         raise UsageError("the reference backend has no schedule to tune")
     check_evaluator(evaluator)
-    if not isinstance(budget, Real) or not float(budget) >= 0:
+    if not isinstance(budget, Real) or not budget >= 0:
         raise UsageError(f"budget must be a number of seconds from 0 up, not {budget!r}")
 
 
