@@ -14,7 +14,7 @@ PACKAGE = Path(recir.__file__).parent
 LAYERS = (
     "_version errors resources lazy fpmode machine target ir reference frontend formats schedule "
     "passes kernel backends engine export api checkpoint chaining cells njit "
-    "onnx documents conformance bench tuning adapter torch dask cli __init__ __main__"
+    "documents conformance bench onnx tuning adapter torch dask cli __init__ __main__"
 )
 ORDER = LAYERS.split()
 # Imports that close a circle and are about to go.
