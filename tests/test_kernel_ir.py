@@ -3,6 +3,7 @@ import itertools
 import operator
 import random
 import threading
+from functools import partial, reduce
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from recir.backends.numba import jit
 from recir.backends.numba.target import host
 from recir.kernel import integers, math, routines
 from recir.kernel.check import KernelError, check
+from recir.kernel.cleanups import sections
 from recir.kernel.code import Address, Instruction, instructions
 from recir.kernel.dump import dump
 from recir.kernel.integers import Int, equal, inside, less
@@ -181,6 +183,26 @@ def test_cleanups_change_no_result_where_addresses_may_meet(seed):
         plain(want[0], want[1], number, want[2])
         cleaned(got[0], got[1], number, got[2])
         assert np.array_equal(got[:2], want[:2])
+
+
+@pytest.mark.parametrize("longest", [40, 100])  # a formula through the stack; 41 arguments
+def test_a_long_kernel_is_cut_into_functions_that_give_the_same(longest, monkeypatch):
+    monkeypatch.setattr(sections, "LONGEST_WHOLE", longest)
+    monkeypatch.setattr(sections, "SECTION", 30)
+    rng, sketch = random.Random(0), Sketch()
+    arrays, shift = [sketch.array(), sketch.array()], sketch.number(0, 3)
+    wide = [sketch.array() for _ in range(40)]
+    with sketch.loop(0, 2) as trip:
+        origin = sketch.integer(integers.least(shift, trip), 0, 1)
+        for _ in range(4):
+            random_memory_traffic(rng, sketch, arrays, [origin, shift], 1)
+        sketch.store(arrays[0], reduce(partial(sketch.apply, "add"), map(sketch.load, wide)))
+    assert ops_of(sketch).count("call") > 3
+    want = np.random.default_rng(0).random((42, 12), "f4")
+    got = want.copy()
+    sketch.compiled(cleanups=())(*want[:2], 2, *want[2:])
+    sketch.compiled()(*got[:2], 2, *got[2:])
+    assert np.array_equal(got, want)
 
 
 def test_cleanups_hoist_share_forward_and_drop():

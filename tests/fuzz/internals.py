@@ -17,6 +17,8 @@ ALLOCATOR = "recir.formats.arrays._on_cache_line"
 THRESHOLDS = {
     "recir.engine.sequences._WORTH_A_THREAD": (1,),
     "recir.engine.sequences._PIECE": (10**5, 10**9),
+    "recir.kernel.cleanups.sections.LONGEST_WHOLE": (20,),
+    "recir.kernel.cleanups.sections.SECTION": (12, 40),
     "recir.passes.alternate._PIECE": (2,),
     "recir.passes.inline._LARGE": (4,),
     "recir.passes.fusion.FIRST_LEVEL": (64,),

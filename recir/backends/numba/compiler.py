@@ -7,27 +7,42 @@ makes compiling several times quicker, and leaves code that needs nothing of num
 from __future__ import annotations
 
 import copy
+import gc
 import importlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
+from types import BuiltinFunctionType
 from typing import Any
 
 from llvmlite import ir
-from numba.core import callconv, compiler, cpu, funcdesc, lowering, typed_passes, types, typing
+from numba.core import (
+    bytecode,
+    callconv,
+    compiler,
+    cpu,
+    funcdesc,
+    interpreter,
+    lowering,
+    typed_passes,
+    types,
+    typing,
+)
 from numba.core import ir as numba_ir
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.targetconfig import ConfigStack
 from numba.core.typing import templates
 
 from recir.backends.numba import scalars
-from recir.backends.numba.dialect import Pointer, Primitive, Site, Vector
+from recir.backends.numba.dialect import Primitive, Site, Vector
 from recir.backends.numba.emitter import Emitter
-from recir.backends.numba.primitives import TABLE
+from recir.backends.numba.primitives import TABLE, counting
 from recir.backends.numba.target import Target
-from recir.backends.numba.vectors import INT
+from recir.backends.numba.vectors import INT, Literal, advance, on_stack
 
 ENTRY = "entry"
+_TOLD_BY_TYPE = (Primitive, types.IntegerLiteral, types.StringLiteral)  # so they are never stored
 
 
 def _on_integers(lower: Any) -> Primitive:
@@ -58,6 +73,13 @@ def _operator(function: Any, kinds: Sequence[Any]) -> Primitive | None:
     return on_integers if all(isinstance(kind, types.Integer) for kind in kinds) else None
 
 
+class _Interpreter(interpreter.Interpreter):
+    def post_process(self, peepholes: Any, code: Any) -> Any:
+        """The slowest of them is for `with`."""
+        needed = [rule for rule in peepholes if rule is not interpreter.peep_hole_delete_with_exit]
+        return super().post_process(needed, code)
+
+
 class _TypingContext(typing.BaseContext):
     def __init__(self) -> None:
         self._resolved: dict[Any, Any] = {}
@@ -70,7 +92,14 @@ class _TypingContext(typing.BaseContext):
         super().install_registry(self._functions_only)
 
     def resolve_value_type(self, value: Any) -> Any:
-        return value if isinstance(value, Primitive) else super().resolve_value_type(value)
+        if value is range or isinstance(value, Primitive):
+            return counting if value is range else value
+        key = (value,) if isinstance(value, BuiltinFunctionType) else None
+        if key is None:
+            return super().resolve_value_type(value)
+        return self._resolved.get(key) or self._resolved.setdefault(
+            key, super().resolve_value_type(value)
+        )
 
     def resolve_function_type(self, func: Any, args: Any, kws: Any) -> Any:
         ours = (
@@ -88,7 +117,7 @@ class _TypingContext(typing.BaseContext):
 
 class _TargetContext(cpu.CPUContext):
     def load_additional_registries(self) -> None:
-        for module in ("builtins", "iterators", "numbers", "rangeobj", "tupleobj"):
+        for module in ("builtins", "numbers", "tupleobj"):
             importlib.import_module(f"numba.cpython.{module}")
 
     def post_lowering(self, module: ir.Module, library: Any) -> None:
@@ -96,15 +125,46 @@ class _TargetContext(cpu.CPUContext):
 
 
 class _Lower(lowering.Lower):
+    """Keeps a variable in memory only if it is assigned twice. No variable needs to be freed."""
+
     library: _Module
 
+    def init(self) -> None:
+        self._once: dict[str, ir.Value] = {}
+
+    def pre_block(self, block: Any) -> None:
+        """There is no exception to catch."""
+
     def lower_inst(self, inst: Any) -> None:
-        kind = self.typeof(inst.target.name) if isinstance(inst, numba_ir.Assign) else None
-        # The types of these say all that there is to know of them.
-        if not isinstance(kind, Primitive | types.StringLiteral):
-            super().lower_inst(inst)
+        if not isinstance(inst, numba_ir.Assign):
+            return super().lower_inst(inst)
+        name = inst.target.name
+        if isinstance(kind := self.typeof(name), _TOLD_BY_TYPE):
+            return None
+        value = self.lower_assign(kind, inst)
+        if len(self.func_ir._definitions[name]) == 1:
+            self._once[name] = value
+        else:
+            self.builder.store(value, self._slot(name))
+        return None
+
+    def loadvar(self, name: str) -> Any:
+        if isinstance(kind := self.typeof(name), _TOLD_BY_TYPE):
+            return INT(kind.literal_value) if isinstance(kind, types.IntegerLiteral) else None
+        if len(self.func_ir._definitions[name]) == 1:
+            return self._once[name]
+        return self.builder.load(self._slot(name))
+
+    def _slot(self, name: str) -> ir.Value:
+        if name not in self.varmap:
+            self.varmap[name] = on_stack(
+                self.builder, self.context.get_value_type(self.typeof(name))
+            )
+        return self.varmap[name]
 
     def lower_expr(self, resty: Any, expr: Any) -> Any:
+        if expr.op in ("getiter", "iternext", "pair_first", "pair_second"):
+            return self._iteration(resty, expr.op, self.loadvar(expr.value.name))
         ours = None
         if expr.op == "call":
             ours, args = self.typeof(expr.func.name), expr.args
@@ -114,21 +174,23 @@ class _Lower(lowering.Lower):
         if not isinstance(ours, Primitive):
             return super().lower_expr(resty, expr)
         kinds = [self.typeof(arg.name) for arg in args]
-        site = Site(self.builder, self.library.emitter, kinds, resty, self)
-        made = ours.lower(site, *map(self._argument, args, kinds))
-        return self.context.get_dummy_value() if made is None else made
+        site = Site(self.builder, self.library.emitter, kinds, resty, self.library)
+        made = ours.lower(site, *(self.loadvar(arg.name) for arg in args))
+        return self.context.get_dummy_value() if resty is types.none else made
 
-    def call_part(self, function: Any, kinds: Sequence[Any], values: Sequence[Any]) -> None:
-        args, pairs = [], zip(kinds, values, strict=True)
-        for kind, value in pairs:
-            is_address = isinstance(kind, Pointer)
-            args.append(self.builder.gep(value, [next(pairs)[1]]) if is_address else value)
-        self.library.call(self.builder, function, args)
-
-    def _argument(self, variable: Any, kind: Any) -> Any:
-        if isinstance(kind, types.Literal):
-            return INT(kind.literal_value) if isinstance(kind, types.IntegerLiteral) else None
-        return self.loadvar(variable.name)
+    def _iteration(self, resty: Any, op: str, value: ir.Value) -> ir.Value:
+        """The steps of a `for`, which is always over a `Counter`."""
+        builder = self.builder
+        if op != "iternext":
+            return (
+                value if op == "getiter" else builder.extract_value(value, int(op == "pair_second"))
+            )
+        number, stop = builder.load(value), builder.load(advance(builder, value, 1))
+        builder.store(builder.add(number, INT(1), flags=["nsw"]), value)
+        pair = builder.insert_value(
+            Literal(self.context.get_value_type(resty), "poison"), number, 0
+        )
+        return builder.insert_value(pair, builder.icmp_signed("<", number, stop), 1)
 
 
 class _Module:
@@ -164,7 +226,7 @@ class _Module:
         return INT(0) if described.restype == types.none else result
 
     def _compile(self, function: Any) -> Any:
-        context, code = self.context, compiler.run_frontend(function, emit_dels=False)
+        context, code = self.context, _read(function)
         typemap, result, calls, _ = typed_passes.type_inference_stage(
             self._typing, context, code, function.signature, None
         )
@@ -183,6 +245,24 @@ class _Module:
         return described
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Searching the growing module for cycles again and again would take a third of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _read(function: Any) -> Any:
+    """numba's IR, without the analysis of lifetimes, which is quadratic and serves only arrays."""
+    identity = bytecode.FunctionIdentity.from_function(function)
+    return _Interpreter(identity).interpret(bytecode.ByteCode(identity))
+
+
 @cache
 def _contexts() -> tuple[_TypingContext, Any]:
     typing_context = _TypingContext()
@@ -198,7 +278,7 @@ def to_llvm(source: str, name: str, target: Target, framed: bool) -> str:
     namespace: dict[str, Any] = {"__name__": "recir_kernel"}
     exec(compile(source, f"<recir {name}>", "exec", dont_inherit=True), namespace)
     function = namespace[name]
-    with global_compiler_lock:
+    with global_compiler_lock, _without_collections():
         library = _Module(target, noalias="THREADS_SHARE_MEMORY" not in namespace)
         kinds = [library.context.get_value_type(kind) for kind in function.signature]
         signature = ir.FunctionType(INT, [INT.as_pointer()] if framed else kinds)
@@ -211,4 +291,4 @@ def to_llvm(source: str, name: str, target: Target, framed: bool) -> str:
                 for w, k in zip(words, kinds, strict=True)
             ]
         builder.ret(library.call(builder, function, args))
-    return str(library.module)
+        return str(library.module)

@@ -42,6 +42,19 @@ class _PointerModel(models.PrimitiveModel):
         super().__init__(manager, pointer, vectors.ELEMENTS[pointer.element].as_pointer())
 
 
+class Counter(types.SimpleIteratorType):
+    """What `range` gives: a pointer to the next number and the end. numba's own is far longer."""
+
+    def __init__(self) -> None:
+        super().__init__("recir.range", types.int64)
+
+
+@register_model(Counter)
+class _CounterModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, counter: Counter) -> None:
+        super().__init__(manager, counter, vectors.INT.as_pointer())
+
+
 class Site(NamedTuple):
     """Where a primitive is called."""
 
@@ -49,7 +62,7 @@ class Site(NamedTuple):
     emitter: Emitter
     kinds: Sequence[Any]  # numba's types of the arguments
     result: Any
-    lower: Any  # numba's own state
+    module: Any  # `compiler` makes it
 
 
 class Primitive(types.Callable):

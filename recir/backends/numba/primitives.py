@@ -14,6 +14,7 @@ from numba.core import types
 
 from recir.backends.numba import scalars, spellings, vectors
 from recir.backends.numba.dialect import (
+    Counter,
     Pointer,
     Primitive,
     Site,
@@ -43,13 +44,23 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def part_of_kernel(function: Callable[..., Any]) -> Primitive:
-    """A function that is compiled with the kernel that calls it, and takes addresses as it does."""
+    """A function that is compiled with the kernel that calls it."""
     kernel(function)
     return Primitive(
         function.__name__,
         lambda *kinds: types.none,
-        lambda site, *values: site.lower.call_part(function, site.kinds, values),
+        lambda site, *values: site.module.call(site.builder, function, _unbundled(values)),
     )
+
+
+@primitive(types.Opaque("recir.bundle"))
+def bundle(site: Site, *values: Any) -> list[Value]:
+    """Several arguments of a `part_of_kernel` as one. Python makes a list of more than 30."""
+    return _unbundled(values)
+
+
+def _unbundled(values: Any) -> list[Value]:
+    return [value for given in values for value in (given if isinstance(given, list) else [given])]
 
 
 @cache
@@ -81,6 +92,16 @@ def view(site: Site, pointer: Value, element: None) -> Value:
 def local(site: Site, size: Value, element: None) -> Value:
     """Memory on the stack."""
     return vectors.on_stack(site.builder, ELEMENTS[site.result.element], size.constant)
+
+
+@primitive(Counter())
+def counting(site: Site, *bounds: Value) -> Value:
+    """`range`, with no step."""
+    builder = site.builder
+    counter = vectors.on_stack(builder, vectors.INT, 2)
+    for position, bound in enumerate((vectors.INT(0), *bounds)[-2:]):
+        builder.store(bound, vectors.advance(builder, counter, position))
+    return counter
 
 
 def _literal(name: str, element: Element) -> Primitive:
@@ -146,5 +167,5 @@ TABLE: dict[str, Any] = {
 }
 globals().update(TABLE)
 
-__all__ = ["Vector", "advance", "kernel", "local", "part_of_kernel", "routine", "view", "zeros"]
-__all__ += TABLE
+__all__ = ["Vector", "advance", "bundle", "kernel", "local", "part_of_kernel", "routine", "view"]
+__all__ += ["zeros", *TABLE]

@@ -44,15 +44,17 @@ _PREFIXES = {
     Purpose.OUTPUT: "out_",
 }
 _LONGEST_INLINE = 60
+_MOST_ARGUMENTS = 24
 
 
 def source_of(kernel: Kernel) -> str:
     """It runs after `spellings.HEADER`. Of a node's text it holds only letters and digits."""
     names, function = Names(), kernel.function
-    given = {
+    given: dict[Any, str] = {
         own: names.new(_PREFIXES[p.purpose], p.tensor) if p.name else p.purpose.value
         for p, own in zip(kernel.signature.parameters, function.parameters, strict=True)
     }
+    given[function] = function.name
     routines: dict[Routine, str] = {}
     functions: dict[Function, str] = {}
     is_shared = False
@@ -64,6 +66,7 @@ def source_of(kernel: Kernel) -> str:
             if isinstance(item.detail, Routine):
                 routines[item.detail] = _declaration(item.detail, item.result)
             elif isinstance(item.detail, Function) and item.detail not in functions:
+                given[item.detail] = f"{kernel.function.name}_{item.detail.name}"
                 add(item.detail, "part_of_kernel")
         functions[function] = f"@{decorator}\n{_Printer(function, given, names).text()}"
 
@@ -91,7 +94,7 @@ def _annotation(thing: Array | Value) -> str:
 
 class _Printer:
     def __init__(self, function: Function, given: Mapping[Any, str], names: Names) -> None:
-        self._function, self._names = function, names
+        self._function, self._given, self._names = function, given, names
         self._text: dict[Any, tuple[str, int]] = {
             p: (given.get(p) or names.new("", p.hint), ATOM) for p in function.parameters
         }
@@ -110,7 +113,7 @@ class _Printer:
         typed = [f"{self._text[p][0]}:\0{_annotation(p)}" for p in function.parameters]
         indents = {"initial_indent": "    ", "subsequent_indent": "    "}
         head = textwrap.fill(", ".join(typed), 96, **indents).replace("\0", " ")  # type: ignore[arg-type]
-        return "\n".join([f"def {function.name}(", head, "):", *self._lines, ""])
+        return "\n".join([f"def {self._given[function]}(", head, "):", *self._lines, ""])
 
     def _view(self, array: Array) -> str:
         if array.within is None:
@@ -197,6 +200,17 @@ class _Printer:
         return text if value.type == kind else f"copy({text}, {kind.lanes})"
 
     def _expression(self, item: Instruction) -> tuple[str, int]:
+        if isinstance(item.detail, Function):
+            texts = [
+                self._pointer(x) if isinstance(x, Address) else self._operand(x)[0]
+                for x in item.args
+            ]
+            while len(texts) > _MOST_ARGUMENTS:
+                texts = [
+                    f"bundle({', '.join(texts[at : at + _MOST_ARGUMENTS])})"
+                    for at in range(0, len(texts), _MOST_ARGUMENTS)
+                ]
+            return f"{self._given[item.detail]}({', '.join(texts)})", ATOM
         op, operands = item.op, [self._operand(arg) for arg in item.args]
         made = item.result.type if item.result else INTEGER
         if op == "read" or (op == "copy" and made == item.args[0].type):
@@ -211,8 +225,7 @@ class _Printer:
         texts = [text for text, _ in operands]
         name = spelling(item.detail if op == "math" else op)
         if op == "call":
-            callee = item.detail
-            name = _routine_name(callee) if isinstance(callee, Routine) else callee.name
+            name = _routine_name(item.detail)
         elif op in spellings.LANES or op in spellings.COUNT:
             texts.append(str(made.lanes if op in spellings.LANES else item.detail))
         elif op in spellings.ELEMENT:
@@ -220,6 +233,10 @@ class _Printer:
         elif op in spellings.NUMBERS:
             texts.append(f'"{" ".join(map(repr, item.detail))}"')
         return f"{name}({', '.join(texts)})", ATOM
+
+    def _pointer(self, address: Address) -> str:
+        is_start = address.at.known == 0
+        return self._text[address.array][0] if is_start else f"advance({self._operand(address)[0]})"
 
     def _operand(self, arg: Any) -> tuple[str, int]:
         if isinstance(arg, Address):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from recir.kernel.cleanups.effects import Changed, changes, is_repeatable
+from recir.kernel.cleanups.sections import is_section
 from recir.kernel.code import (
     ATOMICS,
     STORES,
@@ -92,7 +93,10 @@ class _Reuser:
 
     def _compound(self, item: Loop | If | Forever) -> Item:
         changed, current = self._changed[id(item)], self._current
+        outer = self._scopes
+        self._scopes = [] if is_section(item) else outer
         body = self.visit(item.body, changed)
+        self._scopes = outer
         if isinstance(item, Loop):
             return Loop(item.counter, current(item.start), current(item.stop), body)
         if isinstance(item, If):
