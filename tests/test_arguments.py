@@ -10,11 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from agreement import same_bits
-from nodes import DECAY, DECAY_WEIGHTS, node_of
+from nodes import DECAY, node_of
 
 import recir
 from recir.engine import pool
-from recir.engine.courses import costs, forward
 
 NAN = np.nan
 
@@ -152,20 +151,17 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
 
 
 def test_work_goes_on_when_no_thread_can_start(monkeypatch):
-    refused = []
+    refused, done = [], []
 
     def refuse(thread):
         refused.append(thread)
         raise RuntimeError("can't start new thread")
 
-    layer = recir.compile(DECAY, "reference").bind(DECAY_WEIGHTS)
-    xs, gs = (np.random.default_rng(0).random((9, width), "f4") for width in (6, 3))
-    expected = layer.run(layer.init(batch=3), xs, gs, offsets=[0, 3, 6, 9])
-    monkeypatch.setattr(forward, "_WORTH_A_THREAD", 1)
-    monkeypatch.setattr(costs, "choose", lambda *_: (costs.Way.PIECES, False))
     monkeypatch.setattr(pool, "_idle", [])
+    pool.in_parallel(done.append, 2)  # leaves one worker
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    same_bits(layer.run(layer.init(batch=3), xs, gs, offsets=[0, 3, 6, 9], threads=3), expected)
+    pool.in_parallel(done.append, 4)
+    assert sorted(done) == [0, 0, 1, 1, 2, 3]
     assert refused
 
 

@@ -1,5 +1,6 @@
 """`mask`, `reset`, `offsets` and `reverse`, against a loop of steps over each stream alone."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -8,7 +9,7 @@ from agreement import same_bits
 from nodes import DECAY, DECAY_WEIGHTS, example, node_of
 
 import recir
-from recir.engine.courses import backward, costs, forward, windows
+from recir.engine.courses import backward, costs, native, windows
 
 MIXER = node_of(
     {"i": 4, "j": 4},
@@ -21,7 +22,6 @@ MIXER = node_of(
 )
 OPTIONS = ("mask", "reset", "offsets", "reverse", "lengths")
 COMBINATIONS = [c for n in range(1, 6) for c in itertools.combinations(OPTIONS, n)]
-WAYS = [(way, gated) for way in costs.Way for gated in (True, False)][::-1]
 
 
 @pytest.fixture(scope="module", params=["numba", "reference"])
@@ -101,35 +101,37 @@ def same_states(state, expected):
         same_bits(value, expected[name])
 
 
-def force(monkeypatch, way, gated, used, traced=False):
-    """Whether that way can take those options."""
-    resets = "reset" in used
-    if (gated and not resets) or (resets and not gated and way is not costs.Way.PIECES):
-        return False
-    if way is costs.Way.GATED and ({"offsets", "reverse"} & {*used} or (traced and "mask" in used)):
-        return False
-    monkeypatch.setattr(costs, "choose", lambda _, c, *__: (way, gated and c.reset is not None))
-    return True
+def ways(monkeypatch, layer):
+    """Copies of the layer, each made to follow courses in another way."""
+    yield layer
+    if layer.recurrence.backend == "reference":
+        return
+    monkeypatch.setattr(native, "_STAGED", 0)
+    monkeypatch.setattr(native, "piece_tokens", lambda *_: 50)
+    monkeypatch.setattr(costs, "_WORTH_A_THREAD", 1)
+    for gate, long in [(False, 1), (True, 3), (False, 10**6)]:
+        monkeypatch.setattr(
+            costs, "gate_resets", lambda _, c, __, g=gate: g and c.reset is not None
+        )
+        monkeypatch.setattr(costs, "worth_a_call", lambda *_, long=long: long)
+        yield copy.copy(layer)
 
 
-@pytest.mark.parametrize("used", COMBINATIONS, ids="+".join)
-def test_every_way_gives_the_bits_of_each_stream_alone(mixer, used, monkeypatch):
-    case = Case(mixer, used, streams=4, tokens=6)
-    expected = case.stepped()
-    case.check_run(expected)
-    for way, gated in WAYS:
-        if force(monkeypatch, way, gated, used):
-            case.check_run(expected)
+def test_every_way_gives_the_bits_of_each_stream_alone(mixer, monkeypatch):
+    cases = [Case(mixer, used, streams=3, tokens=6) for used in COMBINATIONS]
+    expected = [case.stepped() for case in cases]
+    for layer in ways(monkeypatch, mixer):
+        for case, result in zip(cases, expected, strict=True):
+            case.layer = layer
+            case.check_run(result)
 
 
-@pytest.mark.parametrize("used", [("mask", "reset"), ("reverse", "lengths"), OPTIONS], ids="+".join)
-def test_a_trace_follows_the_same_course(mixer, used, monkeypatch):
-    case = Case(mixer, used, streams=3, tokens=6, seed=1)
-    rows, final = case.stepped()
-    for way, gated in WAYS:
-        if force(monkeypatch, way, gated, used, traced=True):
-            state = case.state()
-            traced = mixer.trace(state, *case.inputs, **case.options)
+def test_a_trace_follows_the_same_course(mixer, monkeypatch):
+    for layer in ways(monkeypatch, mixer):
+        for used in [("mask", "reset"), ("reverse", "lengths"), OPTIONS]:
+            case = Case(layer, used, streams=3, tokens=6, seed=1)
+            (rows, final), state = case.stepped(), case.state()
+            traced = layer.trace(state, *case.inputs, **case.options)
             assert list(traced) == ["mixed", "h", "last", "y"]
             same_bits(traced["y"], rows)
             same_bits(traced["h"] + np.float32(0.125) * traced["last"], rows)
@@ -137,28 +139,27 @@ def test_a_trace_follows_the_same_course(mixer, used, monkeypatch):
             same_states(state, final)
 
 
-@pytest.mark.parametrize("rate", [0.005, 0.4])
+# One shares weights, one takes its lanes from the streams, and one has wide rows and no group.
 @pytest.mark.parametrize(
     ("cell", "sizes"),
     [
-        ("gru", {"input_size": 9, "hidden_size": 20}),
-        ("biquad", {"channels": 1}),
+        ("elman", {"input_size": 9, "hidden_size": 40}),
+        ("ema", {"channels": 1}),
         ("ema", {"channels": 70}),
     ],
 )
-def test_groups_windows_and_threads(cell, sizes, rate, monkeypatch):
+def test_groups_and_threads(cell, sizes, monkeypatch):
     layer, _ = example(cell, sizes=sizes)
-    monkeypatch.setattr(forward, "_STAGED", 2000)
-    monkeypatch.setattr(forward, "_LEAST_TOKENS", 8)
-    monkeypatch.setattr(forward, "_WORTH_A_THREAD", 1)
-    monkeypatch.setattr(costs, "WINDOW", 100)
-    for used in [("mask", "reset"), ("offsets",), ("reverse", "lengths"), OPTIONS]:
-        case = Case(layer, used, streams=37, tokens=30, rate=rate)
-        expected = case.stepped()
-        for (way, gated), least in itertools.product(WAYS, (1, 10**6)):
-            monkeypatch.setattr(windows, "_WORTH_A_SLICE", least)
-            if force(monkeypatch, way, gated, used):
-                case.check_run(expected, threads=1 if least == 1 else 3)
+    cases = [
+        Case(layer, used, streams, tokens, rate=rate)
+        for used in [("mask", "reset"), ("offsets",), ("reverse", "lengths"), OPTIONS]
+        for streams, tokens, rate in [(37, 20, 0.4), (5, 200, 0.01), (1, 300, 0.1)]
+    ]
+    expected = [case.stepped() for case in cases]
+    for twin, threads in ((twin, n) for twin in ways(monkeypatch, layer) for n in (1, 3)):
+        for case, result in zip(cases, expected, strict=True):
+            case.layer = twin
+            case.check_run(result, threads=threads)
 
 
 @pytest.mark.parametrize("used", COMBINATIONS, ids="+".join)
@@ -166,6 +167,8 @@ def test_gradients_are_those_of_each_episode_alone(mixer, used, monkeypatch):
     case, random = Case(mixer, used, streams=3, tokens=5, seed=len(used)), np.random.default_rng(2)
     if "reverse" in used:
         monkeypatch.setattr(backward, "_MOST_PADDING", 0.5)
+    if "lengths" in used:
+        monkeypatch.setattr(windows, "_WORTH_A_SLICE", 1)
     dy = case.noise(random, 4)
     dstate = {name: random.random(value.shape, "f4") for name, value in case.start.items()}
     rows, final, pullback = mixer.vjp(case.state(), *case.inputs, **case.options)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from recir.api.core import Core
+from recir.engine.courses.variants import rebound
 from recir.errors import UsageError
-from recir.formats.stored import as_stored
 
 
 def layer_files(
@@ -19,9 +19,7 @@ def layer_files(
 
     engine = _compiled(core)
     if engine is not core.engine:
-        bound = engine.bind_stored(
-            {w.name: as_stored(bound.stored(w.name), w.name) for w in core.node.weights}
-        )
+        bound = rebound(bound, engine)
     return export_layer(bound, folder, name)
 
 

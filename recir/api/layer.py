@@ -13,18 +13,17 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from recir.api import arguments, exporting, gradients, saving, sequences
-from recir.api.core import Core, Maker, core_of
+from recir.api.core import Maker, core_of
 from recir.api.sequences import Selection
 from recir.api.state import State
 from recir.api.weights import Weights
-from recir.engine.base import Bound, Given, Stepper, Tokens
+from recir.engine.base import Given, Stepper, Tokens
 from recir.engine.courses import backward
 from recir.engine.courses.course import Course
 from recir.engine.courses.forward import Follower, clear_padding
-from recir.engine.courses.variants import variant
 from recir.errors import UsageError
 from recir.formats.arrays import aligned_empty, is_pandas
-from recir.ir import HIDDEN, Node
+from recir.ir import HIDDEN
 
 _LAYERS_PER_STATE = 8  # steppers that a state keeps; each holds its layer's weights alive
 _WORTH_ALIGNING = 4096  # elements
@@ -53,7 +52,9 @@ class Layer(Generic[Maker]):
         self._dtype = self._core.dtype
         self._weights = Weights(self._core, weights, application)
         self._bound = self._weights.bound
-        self._follower = Follower(self._bound, partial(_variant, self._core, self._bound))
+        options = self._core.options
+        engine_for = partial(options.engine_for, fingerprint=self._core.fingerprint)
+        self._follower = Follower(self._bound, engine_for, options.backend == "numba")
 
     @property
     def recurrence(self) -> Maker:
@@ -75,7 +76,7 @@ class Layer(Generic[Maker]):
         """A new state: `values` for the tensors that it names, the `init` bodies for the rest."""
         streams = None if batch is None else arguments.whole_number(batch, "batch", 0)
         state = State(self._rec, streams)
-        state._block[...] = self._follower.initial()
+        state._block[...] = self._follower.initial
         if values is not None:
             state._assign(values)
         return state
@@ -83,7 +84,7 @@ class Layer(Generic[Maker]):
     def reset(self, state: State, rows: Any = None) -> None:
         """Puts all streams, or those in `rows`, back to the initial state."""
         self._check(state)
-        state._block[slice(None) if rows is None else state._rows(rows)] = self._follower.initial()
+        state._block[slice(None) if rows is None else state._rows(rows)] = self._follower.initial
 
     def step(self, state: State, *inputs: Any, out: Any = None, threads: int = 1) -> np.ndarray:
         """Advances `state` by one token and returns its output row, or `[B, w]` for a batch."""
@@ -315,7 +316,3 @@ def _tokens_at_a_glance(state: State, inputs: tuple[Any, ...]) -> int:
 def _new_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape)
     return (np.empty if size < _WORTH_ALIGNING else aligned_empty)(size, dtype).reshape(shape)
-
-
-def _variant(core: Core, bound: Bound, node: Node) -> Bound:
-    return variant(bound, core.options.engine_for(node, core.fingerprint))

@@ -84,8 +84,6 @@ class Bound(ABC):
     engine: Any  # each backend's own kind of `Engine`
     weights: Arrays  # what the next three methods read, unless they are overridden
 
-    piece_time = 8_000  # nanoseconds that a call of `run` costs besides its tokens
-
     def groups(self, streams: int) -> bool:
         """Whether so many streams go faster together than one by one."""
         return getattr(self, "_group_kernel", lambda _: None)(streams) is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -25,27 +26,29 @@ def vjp(
 ) -> Pullback:
     """As `Bound.vjp`, but rows and their gradients are `[N, width]`."""
     node, resets = follower.bound.engine.node, course.reset is not None
-    bound = follower.gated(False, resets)
+    bound = follower.gated.bound if resets else follower.bound
+    holding = follower.gated.holding if resets else nullcontext
     rows = [*course.rows, *([course.restart_rows()] if resets else [])]
     if not course.packed and course.mask is None and not course.reverse:
         shaped = [course.by_stream(flat) for flat in (*rows, out)]
         tokens = Tokens(shaped[:-1], course.lengths.tolist(), course.threads)
         clear_padding(shaped[-1], tokens)
-        whole = bound.vjp(block, tokens, shaped[-1], wanted, through_init)
+        with holding(block) as held:
+            whole = bound.vjp(held, tokens, shaped[-1], wanted, through_init)
         return lambda dy, dstate: whole(course.by_stream(dy), dstate)
 
     queues, parts = Queues(course), []
     course.clear_gaps(out)
     for some in _neighbours(queues.counts, _MOST_PADDING * course.size):
-        longest = int(queues.counts[some].max(initial=0))
-        window = Window(queues, np.arange(some.start, some.stop), 0, longest)
+        window = Window(queues, some)
         tokens = Tokens(list(map(window.gather, rows)), window.lengths, course.threads)
         staged = window.empty(out)
-        parts.append((some, window, bound.vjp(block[some], tokens, staged, wanted, through_init)))
+        with holding(block[some]) as held:
+            parts.append((some, window, bound.vjp(held, tokens, staged, wanted, through_init)))
         window.scatter(staged, out)
     trailing = course.restarts.trailing if resets else np.empty(0, np.int64)
     if len(trailing):
-        block[trailing] = follower.initial()
+        block[trailing] = follower.initial
         parts_of_init = _through_init(follower, block[trailing], wanted)
 
     def pullback(dy: np.ndarray, dstate: Arrays) -> Adjoints:

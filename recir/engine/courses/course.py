@@ -59,12 +59,6 @@ class Course:
     def rows_at(self, places: np.ndarray) -> np.ndarray:
         return self.size - 1 - places if self.reverse else places
 
-    @property
-    def most_pieces(self) -> int:
-        """Quicker than to find them."""
-        rises = 0 if self.mask is None else np.count_nonzero(self.mask[1:] > self.mask[:-1])
-        return len(self.begins) + int(rises)
-
     @lazy
     def pieces(self) -> Pieces:
         streams, starts, stops = self._spans
@@ -100,35 +94,27 @@ class Course:
 
     def restart_rows(self) -> np.ndarray:
         """The input that tells a gated node of `restarts.places`."""
-        flags = np.zeros((self.size, 1), self.rows[0].dtype)
         if self.mask is None and self.reset is not None:
-            flags[:, 0] = self.reset
-        else:
-            flags[self.rows_at(self.restarts.places)] = 1
+            return self.reset.astype(self.rows[0].dtype)[:, None]
+        flags = np.zeros((self.size, 1), self.rows[0].dtype)
+        flags[self.rows_at(self.restarts.places)] = 1
         return flags
 
-    def split_pieces(self) -> tuple[Pieces, np.ndarray]:
-        """The pieces cut at each restart, and the numbers of those that begin with one."""
-        whole, places = self.pieces, self.restarts.places
-        starts = _distinct(np.sort(np.concatenate([whole.starts, places]), kind="stable"))
-        owner = np.searchsorted(whole.starts, starts, "right") - 1
-        stops = np.minimum(whole.stops[owner], np.append(starts[1:], self.size))
-        return Pieces(whole.streams[owner], starts, stops), np.searchsorted(starts, places)
+    def clear_padding(self, out: np.ndarray) -> None:
+        """Zeroes the rows past each stream's length."""
+        if self.lengths.sum() < self.size:
+            starts = self.begins + self.lengths
+            _clear(out, starts, np.append(self.begins[1:], self.size))
 
     def clear_gaps(self, out: np.ndarray) -> None:
         """Zeroes the rows of tokens that no stream takes. It may zero others too."""
         starts, stops = np.append(0, self.pieces.stops), np.append(self.pieces.starts, self.size)
         if self.reverse:
             starts, stops = self.size - stops, self.size - starts
-        gaps = np.flatnonzero(starts < stops)
-        starts, stops = starts[gaps], stops[gaps]
-        if len(gaps) * _ELEMENTS_A_CALL <= out.size:
-            for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-                out[start:stop] = 0
-        elif out.shape[1] <= _NARROW:
+        if out.shape[1] <= _NARROW and len(starts) * _ELEMENTS_A_CALL > out.size:
             out[...] = 0
         else:
-            out[ranges(starts, stops - starts)] = 0
+            _clear(out, starts, stops)
 
     @lazy
     def _spans(self) -> Pieces:
@@ -143,6 +129,16 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`range(start, start + count)` for each pair, joined."""
     shifts = np.repeat(starts - (np.cumsum(counts) - counts), counts)
     return shifts + np.arange(len(shifts))
+
+
+def _clear(out: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
+    gaps = np.flatnonzero(starts < stops)
+    starts, stops = starts[gaps], stops[gaps]
+    if len(gaps) * _ELEMENTS_A_CALL > out.size:
+        out[ranges(starts, stops - starts)] = 0
+        return
+    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+        out[start:stop] = 0
 
 
 def _distinct(ordered: np.ndarray) -> np.ndarray:

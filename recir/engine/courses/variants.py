@@ -1,51 +1,43 @@
-"""A rewritten node on a layer's weights and states, by way of an engine of its own."""
+"""A rewritten node on a layer's weights and states."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 
-from recir.engine.base import Arrays, Bound, Engine, Pullback, Tokens, Workspace
+from recir.engine.base import Bound, Engine
+from recir.formats.stored import as_stored
 
 
-def variant(bound: Bound, engine: Engine) -> Bound:
-    twin = engine.bind_stored({w.name: bound.stored(w.name) for w in engine.node.weights})
-    return twin if engine.state_format == bound.engine.state_format else _Converting(bound, twin)
+class Variant:
+    """Its engine packs the weights anew, and may lay the state out in another way."""
+
+    def __init__(self, original: Bound, engine: Engine) -> None:
+        self._original, self._engine = original.engine, engine
+        self.bound = rebound(original, engine)
+
+    @contextmanager
+    def holding(self, block: np.ndarray) -> Iterator[np.ndarray]:
+        """The original's `block` as the variant's kernels want it."""
+        if self._engine.state_format == self._original.state_format:
+            yield block
+            return
+        held = self._engine.new_block(len(block))
+        _move(self._original, block, self._engine, held)
+        try:
+            yield held
+        finally:
+            _move(self._engine, held, self._original, block)
 
 
-class _Converting(Bound):
-    def __init__(self, outer: Bound, inner: Bound) -> None:
-        self.engine, self._outer, self._inner = inner.engine, outer.engine, inner
-
-    def groups(self, streams: int) -> bool:
-        return self._inner.groups(streams)
-
-    def run(self, block: np.ndarray, tokens: Tokens, out: np.ndarray, workspace: Workspace) -> None:
-        held = self._inwards(block)
-        self._inner.run(held, tokens, out, workspace)
-        _move(self.engine, held, self._outer, block)
-
-    def trace(self, block: np.ndarray, tokens: Tokens, outs: Arrays, workspace: Workspace) -> None:
-        held = self._inwards(block)
-        self._inner.trace(held, tokens, outs, workspace)
-        _move(self.engine, held, self._outer, block)
-
-    def vjp(
-        self,
-        block: np.ndarray,
-        tokens: Tokens,
-        out: np.ndarray,
-        wanted: frozenset[str],
-        through_init: bool,
-    ) -> Pullback:
-        held = self._inwards(block)
-        pullback = self._inner.vjp(held, tokens, out, wanted, through_init)
-        _move(self.engine, held, self._outer, block)
-        return pullback
-
-    def _inwards(self, block: np.ndarray) -> np.ndarray:
-        held = self.engine.new_block(len(block))
-        _move(self._outer, block, self.engine, held)
-        return held
+def rebound(bound: Bound, engine: Engine) -> Bound:
+    """The same weights on another engine."""
+    stored = {weight.name: bound.stored(weight.name) for weight in engine.node.weights}
+    if engine.dtype == np.float32:
+        stored = {name: as_stored(tensor, name) for name, tensor in stored.items()}
+    return engine.bind_stored(stored)
 
 
 def _move(source: Engine, block: np.ndarray, target: Engine, into: np.ndarray) -> None:

@@ -27,13 +27,13 @@ class Queues:
 
 
 class Window:
-    """Up to `count` tokens of each of `streams`, after the first `start` that it takes."""
+    """The tokens of some neighbouring streams, padded to the longest."""
 
-    def __init__(self, queues: Queues, streams: np.ndarray, start: int, count: int) -> None:
-        course, firsts = queues.course, queues.firsts[streams] + start
-        lengths = np.minimum(np.maximum(queues.counts[streams] - start, 0), count)
+    def __init__(self, queues: Queues, streams: slice) -> None:
+        course, firsts, lengths = queues.course, queues.firsts[streams], queues.counts[streams]
+        count = int(lengths.max(initial=0))
         self.lengths: list[int] = lengths.tolist()
-        self._shape, self._step = (len(streams), count), -1 if course.reverse else 1
+        self._shape, self._step = (len(lengths), count), -1 if course.reverse else 1
         self._firsts = self._index = self._slots = None
         if queues.places is None and count * course.rows[0].shape[1] >= _WORTH_A_SLICE:
             self._firsts = firsts.tolist()
