@@ -62,6 +62,7 @@ TOOLCHAINS = {
     "gcc-O3": Toolchain(("gcc",), f"-O3 {NATIVE} -std=gnu11"),
     "clang-O3": Toolchain(("clang",), f"-O3 {NATIVE} -std=gnu11"),
     "gcc-16-lanes": Toolchain(("gcc",), "-O1 -DRECIR_LANES=16 -Wno-psabi"),
+    "gcc-sanitized": Toolchain(("gcc",), "-O1 -fsanitize=address,undefined"),
     "g++": Toolchain(("g++", "-x", "c++"), f"-Os {NATIVE} -std=c++11"),
     "clang++": Toolchain(("clang++", "-x", "c++"), f"-O1 {NATIVE} -std=c++17"),
     "aarch64-gcc": Toolchain((_ARM_GCC,), "-O2 -static", ("qemu-aarch64",)),
@@ -110,7 +111,7 @@ def drive(source, toolchain, rec, inputs, weights=None):
     sizes, count = [math.prod(shape) for shape in shapes], 2 if weights is None else 1
     command = [*toolchain.runner, str(program), str(len(request) + 1 + count * sum(sizes))]
     done = subprocess.run(command, input=request.tobytes(), capture_output=True)
-    assert done.returncode == 0, f"exit code {done.returncode}: {done.stderr.decode()[:3000]}"
+    assert not (done.returncode or done.stderr), f"{done.returncode}: {done.stderr.decode()[:3000]}"
 
     answer, passes = np.frombuffer(done.stdout, np.float32), []
     for numbers in answer[1:].reshape(count, -1):

@@ -43,13 +43,13 @@ def inputs():
 
 @pytest.mark.parametrize(
     "name",
-    ["gcc-O3", "clang-O3", "gcc-16-lanes", "clang-O0", "g++", "aarch64-gcc", "wasm"],
+    ["gcc-O3", "clang-O3", "clang-O0", "aarch64-gcc", "wasm"],
 )
 def test_a_layer(layer, inputs, name):
     check(layer, inputs, {name: needed(TOOLCHAINS[name])})
 
 
-@pytest.mark.parametrize("name", ["gcc-O0", "clang++"])
+@pytest.mark.parametrize("name", ["gcc-16-lanes", "g++", "clang++"])
 def test_a_recurrence_without_its_weights(layer, inputs, name):
     check(layer, inputs, {name: needed(TOOLCHAINS[name])}, owned=True)
 
@@ -65,3 +65,13 @@ def test_it_needs_no_library_and_has_no_mutable_global(layer, tmp_path, name):
     assert {kind for kind, _ in symbols} <= set("TtRrSs"), listing
     public = {name for kind, name in symbols if kind.isupper()}
     assert "model_step" in public and all(name.startswith("model_") for name in public)
+
+
+@pytest.mark.skipif(not IS_X86, reason="needs an x86-64 compiler")
+@pytest.mark.parametrize("name", ["gcc-baseline", "clang-baseline"])
+def test_registers_are_as_wide_as_the_target_has_them(tmp_path, name):
+    node = node_of({"i": 64}, ["x[i]"], ["s[i] = s[i] * x[i]"], "y[i] = s[i]")
+    _, source = recir.compile(node, schedule=recir.Schedule(vector_width=16)).export(tmp_path)
+    for cpu, register in (("x86-64", "xmm"), ("haswell", "ymm"), ("skylake-avx512", "zmm")):
+        needed(TOOLCHAINS[name]).build(f"-march={cpu}", "-S", source, "-o", tmp_path / "op.s")
+        assert set(re.findall(r"mulps.*%(.mm)", (tmp_path / "op.s").read_text())) == {register}

@@ -18,7 +18,11 @@
 #ifdef __clang__
 #pragma STDC FP_CONTRACT OFF
 #pragma clang diagnostic ignored "-Wunused"
-#define RC_NO_LIBRARY __attribute__((no_builtin))
+#ifdef __AVX512F__ /* or Clang halves the vectors on some CPUs */
+#define RC_AS_WRITTEN __attribute__((no_builtin, min_vector_width(512)))
+#else
+#define RC_AS_WRITTEN __attribute__((no_builtin))
+#endif
 #define RC_NOT_INLINE __attribute__((noinline))
 #define RC_ROLLED _Pragma("clang loop unroll(disable) vectorize(disable) interleave(disable)")
 #else
@@ -26,7 +30,7 @@
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized" /* lanes that are never stored */
 #pragma GCC diagnostic ignored "-Wunused-variable"
 #pragma GCC diagnostic ignored "-Wunused-but-set-variable"
-#define RC_NO_LIBRARY
+#define RC_AS_WRITTEN
 #define RC_NOT_INLINE __attribute__((noinline, noclone))
 #define RC_ROLLED _Pragma("GCC unroll 1")
 #endif
@@ -35,11 +39,11 @@
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 
 #ifdef __OPTIMIZE__
-#define RC_INLINE static inline __attribute__((always_inline, unused)) RC_NO_LIBRARY
+#define RC_INLINE static inline __attribute__((always_inline, unused)) RC_AS_WRITTEN
 #else
-#define RC_INLINE static inline __attribute__((unused)) RC_NO_LIBRARY
+#define RC_INLINE static inline __attribute__((unused)) RC_AS_WRITTEN
 #endif
-#define RC_APART static __attribute__((unused)) RC_NOT_INLINE RC_NO_LIBRARY
+#define RC_APART static __attribute__((unused)) RC_NOT_INLINE RC_AS_WRITTEN
 
 /* The floats in a register. Any of 4, 8 and 16 gives the same bits. */
 #ifndef RECIR_LANES
