@@ -269,6 +269,9 @@ def test_names_that_cannot_be_written(tmp_path):
     for name in ("__metadata__", "\ud800"):
         with pytest.raises(recir.UsageError, match="cannot hold"):
             write_tensors(tmp_path / "out.safetensors", {name: W})
+    for name in ["\0.npz", "\ud800.npz"][: 2 if os.name == "posix" else 1]:
+        with pytest.raises(recir.UsageError, match="expected the path"):
+            write_tensors(tmp_path / name, TENSORS)
     with pytest.raises(recir.UsageError, match="no file name"):
         write_tensors(f"{tmp_path}/folder.npz/", TENSORS)
     assert os.listdir(tmp_path) == []

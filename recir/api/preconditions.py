@@ -124,7 +124,7 @@ def _stable_matrix(matrix: np.ndarray) -> str | None:
 
 def _stable_denominators(rows: np.ndarray, error: float = np.inf) -> str | None:
     """Each row is a filter's a. Rounding it may change the response by the share `error`."""
-    order = max(np.flatnonzero(rows.any(axis=0)), default=0)
+    order = int(max(np.flatnonzero(rows.any(axis=0)), default=0))
     rows = rows[:, : order + 1].astype(float)
     rows = rows[np.isfinite(rows).all(axis=1) & (rows[:, 0] != 0)]
     if not order or not len(rows) or order > _LARGEST_MATRIX or len(rows) * order**3 > _MOST_WORK:

@@ -26,11 +26,7 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     A symlink is written through and an existing file keeps its permissions. A device or a pipe
     cannot be replaced, so it is written directly.
     """
-    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
-        raise UsageError(f"expected the path of a file to write, got {path!r:.60}")
-    if not os.path.basename(path):
-        raise UsageError(f"cannot write {os.fspath(path)!r}: the path has no file name")
-    path = expanded(path)
+    path = _writable_path(path)
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             with open(path, "wb") as file:
@@ -46,7 +42,7 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 def all_or_none(*paths: str | os.PathLike[str] | None) -> Iterator[None]:
     """What `atomic_file` writes to these paths takes its place only when the block has ended."""
     held: dict[Path, Path | None] = {
-        Path(os.path.realpath(expanded(path))): None for path in paths if path is not None
+        Path(os.path.realpath(_writable_path(path))): None for path in paths if path is not None
     }
     token = _held_back.set(held)
     try:
@@ -56,6 +52,18 @@ def all_or_none(*paths: str | os.PathLike[str] | None) -> Iterator[None]:
         _held_back.reset(token)
         for temporary in filter(None, held.values()):
             _remove(temporary)
+
+
+def _writable_path(path: str | os.PathLike[str]) -> str:
+    try:
+        named = b"\0" not in os.fsencode(path)
+    except (TypeError, UnicodeEncodeError):
+        named = False
+    if not named or not isinstance(path, str | os.PathLike):
+        raise UsageError(f"expected the path of a file to write, got {path!r:.60}")
+    if not os.path.basename(path):
+        raise UsageError(f"cannot write {os.fspath(path)!r}: the path has no file name")
+    return expanded(path)
 
 
 def _replace_all(written: dict[Path, Path]) -> None:
