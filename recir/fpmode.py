@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import sysconfig
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -44,7 +45,9 @@ def _default_environment() -> Iterator[None]:
 def _c_library() -> tuple[ctypes.CDLL, Any]:
     """The C library and its FE_DFL_ENV, which is a macro and so differs by platform."""
     if sys.platform == "win32":
-        return ctypes.CDLL("ucrtbase"), (ctypes.c_ulong * 2)(0x3F00003F, 0)
+        # The build's platform, not the machine's: Windows for ARM runs x64 programs too.
+        control = 0x0000003F if sysconfig.get_platform() == "win-arm64" else 0x3F00003F
+        return ctypes.CDLL("ucrtbase"), (ctypes.c_ulong * 2)(control, 0)
     library = ctypes.CDLL(None)
     if sys.platform == "darwin":
         return library, ctypes.byref(ctypes.c_char.in_dll(library, "_FE_DFL_ENV"))

@@ -1,11 +1,13 @@
 import dataclasses
 import json
 import os
+import sys
 
 import pytest
 from processes import in_another_process, output_of, start
 
-from recir.backends.numba import cache, jit
+from recir import RecirError, fpmode
+from recir.backends.numba import abi, cache, jit, launch
 from recir.backends.numba.target import host
 
 PROGRAM = """
@@ -79,10 +81,42 @@ def test_the_key_depends_on_the_versions_and_the_cpu(monkeypatch):
         (jit, "__version__", "99"),
         (jit.importlib.metadata, "version", lambda name: "99"),
         (jit.llvmlite, "__version__", "99"),
+        (abi, "OBJECT_HEAD", abi.OBJECT_HEAD + 16),  # as in a free-threaded build
+        (abi, "TUPLE_HEAD", abi.TUPLE_HEAD + 8),
     ]:
         monkeypatch.setattr(owner, name, value)
         keys.add(jit.cache_key("source", host()))
-    assert len(keys) == 6
+    assert len(keys) == 8
+
+
+@pytest.mark.parametrize("name", ["OBJECT_HEAD", "TUPLE_HEAD", "DATA", "RANK", "DTYPE", "FLAGS"])
+def test_the_launcher_refuses_objects_that_are_laid_out_otherwise(name, monkeypatch):
+    monkeypatch.setattr(abi, name, getattr(abi, name) + 8)
+    with pytest.raises(RecirError, match="lays out its objects"):
+        launch._method.__wrapped__(host(), False)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="PR_SET_MDWE is Linux's")
+def test_a_process_that_may_not_make_code_gets_an_error(folder):
+    outcome()
+    printed = in_another_process(
+        "import ctypes, recir\n"
+        "if ctypes.CDLL(None).prctl(65, *map(ctypes.c_ulong, (1, 0, 0, 0))): exit()\n"
+        f"try: exec({PROGRAM!r})\n"
+        "except recir.RecirError as error: print(error)"
+    )
+    if not printed:
+        pytest.skip("this kernel has no PR_SET_MDWE")
+    assert "MemoryDenyWriteExecute" in printed and 'backend="reference"' in printed
+
+
+@pytest.mark.parametrize(("platform", "control"), [("win-amd64", 0x3F00003F), ("win-arm64", 0x3F)])
+def test_the_default_floating_point_environment_on_windows(platform, control, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(fpmode.sysconfig, "get_platform", lambda: platform)
+        patch.setattr(fpmode.ctypes, "CDLL", str)
+        patch.setattr(sys, "platform", "win32")
+        assert list(fpmode._c_library.__wrapped__()[1]) == [control, 0]
 
 
 def test_the_least_recently_used_go_first_and_other_files_stay(folder, monkeypatch):

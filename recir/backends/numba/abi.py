@@ -1,11 +1,13 @@
-"""The table of int64 words that tells the launcher how to call a kernel: a header, then slots."""
+"""The table of int64 words that tells the launcher how to call a kernel.
+
+A header comes first. The frame has a word for each slot, and the kernel's arguments are its end.
+Only the slots whose words can change are described after it.
+"""
 
 # The header. It ends with things of this process, which compiled code cannot know.
 (
-    BASES,
-    _SECOND_BASE,
-    _THIRD_BASE,
     KERNEL,
+    FRAME_WORDS,
     SLOTS,
     FIRST_ARGUMENT,
     ITEMS,
@@ -15,25 +17,25 @@
     TOKENS_WITHOUT_GIL,
     ARRAY_TYPE,
     FLOAT32,
-    BOOL_FROM_LONG,
+    BOOL_FROM_LONG,  # this and the next are 0 where integers are not Python's
     LONG_AS_LONG,
     SAVE_THREAD,
     RESTORE_THREAD,
     HEADER_WORDS,
-) = range(18)
+) = range(16)
 
-# A slot. The first gives the number of streams; those from FIRST_ARGUMENT on go to the kernel.
-KIND, VALUE, ITEM, STRIDE, SIZE, WRITTEN, SHAPES, SLOT_WORDS = range(8)
+# A slot. The first of the frame gives the number of streams.
+KIND, PLACE, ITEM, STRIDE, SIZE, WRITTEN, SHAPES, SLOT_WORDS = range(8)
 
-# Kinds of slot.
+# Kinds of slot. Each word grows by STRIDE bytes for each stream.
 (
-    CONSTANT,  # VALUE, plus STRIDE bytes for each stream
-    BASED,  # the same, plus the header's address number ITEM
+    CONSTANT,  # its value
+    BASED,  # its value, plus the address of the launch's base number ITEM
     COUNT,  # the streams in this group
     INTEGER,  # an item
     TOKENS,  # an item that multiplies the SIZE and STRIDE of the checked arrays after it
     SHARED,  # an item that is an array, the same for all streams
-    ROWS,  # an item that is an array with a row for each stream, plus VALUE bytes
+    ROWS,  # an item that is an array with a row for each stream, plus its value in bytes
     CHECKED,  # an item that may be anything, and has to be a clean array of SIZE bytes
 ) = range(8)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import importlib.metadata
+import mmap
 import os
 import sys
 import threading
@@ -15,8 +17,10 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from recir._version import __version__
+from recir.backends.numba import abi
 from recir.backends.numba import cache as disk
 from recir.backends.numba.target import Target
+from recir.errors import RecirError
 from recir.fpmode import ieee_mode
 
 counts: Counter[str] = Counter()  # of kernels "compiled", and "loaded" from disk, by this process
@@ -36,6 +40,7 @@ def address_of(source: str, name: str, target: Target, use_disk: bool, framed: b
     key = cache_key(source, target)
     with _lock:
         if key not in _loaded:
+            _check_executable_memory()
             code = disk.read(key) if use_disk else None
             counts["compiled" if code is None else "loaded"] += framed  # not the launcher
             if code is None:
@@ -72,6 +77,22 @@ def optimised(source: str, name: str, target: Target, framed: bool = True) -> ll
     return module
 
 
+def _check_executable_memory() -> None:
+    """LLVM would not notice a refusal, and the first call would crash."""
+    if sys.platform != "linux":
+        return
+    with mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE) as page:
+        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+        rights = mmap.PROT_READ | mmap.PROT_EXEC
+        refused = ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), rights)
+    if refused:
+        raise RecirError(
+            "this process may not make memory executable, so it cannot load a compiled kernel. "
+            "Lift the restriction (PR_SET_MDWE, systemd's MemoryDenyWriteExecute= or SELinux's "
+            'execmem), use backend="reference", or export the layer as C'
+        )
+
+
 def _load(code: bytes, target: Target) -> tuple[int, llvm.ExecutionEngine]:
     empty = llvm.parse_assembly("")
     empty.triple = target.triple
@@ -92,5 +113,7 @@ def _toolchain() -> str:
         importlib.metadata.version("numba"),
         llvmlite.__version__,
         sys.implementation.cache_tag,
+        abi.OBJECT_HEAD,  # a free-threaded build has the same tag, and longer heads
+        abi.TUPLE_HEAD,
     )
     return f"{versions} {digest.hexdigest()}"

@@ -12,7 +12,7 @@ import numpy as np
 
 from recir.backends.numba import abi, jit
 from recir.backends.numba.target import Target
-from recir.errors import UsageError
+from recir.errors import RecirError, UsageError
 
 Launch = Callable[[tuple[Any, ...], Any], bool]
 
@@ -45,6 +45,7 @@ class _Words(np.ndarray):
     """The launcher's table, which keeps alive the arrays that it points to."""
 
     owners: object
+    launcher: int
 
 
 _new_builtin = ctypes.PYFUNCTYPE(
@@ -76,28 +77,81 @@ class LaunchTable:
     ) -> None:
         mask, ieee, flush = _float_modes(target)
         slots, mode = [*counts, *arguments], ieee | flush * flush_subnormals
-        words = [*[0] * abi.KERNEL, kernel, len(slots), len(counts), items, group, mode, mask]
-        words += [tokens_without_gil, *_process_words()]
+        is_one_call = counts[0].kind == abi.CONSTANT and counts[0].value <= group
+        live = {
+            place: slot
+            for place, slot in enumerate(slots)
+            if slot.kind not in (abi.CONSTANT, abi.BASED) or (slot.stride and not is_one_call)
+        }
+        words = [kernel, len(slots), len(live), len(counts), items, group, mode, mask]
+        words += [tokens_without_gil, *_process_words(), *(slot.value for slot in slots)]
         shapes: list[int] = []
-        for slot in slots:
-            words += [slot.kind, slot.value, slot.item, slot.stride, slot.size, slot.written]
-            words.append(len(slots) * abi.SLOT_WORDS + len(shapes))
+        for place, slot in live.items():
+            words += [slot.kind, place, slot.item, slot.stride, slot.size]
+            words += [slot.written, len(live) * abi.SLOT_WORDS + len(shapes)]
             allowed = slot.shapes
             shapes += [n for s in allowed for n in (len(s), *s)] if allowed else [abi.ANY]
         self._words = np.array(words + shapes, np.int64).view(_Words)
-        self._method, self._owners = ctypes.addressof(_method(target, use_disk)), owners
+        self._based = [(p, slot.item) for p, slot in enumerate(slots) if slot.kind == abi.BASED]
+        self._method, self._owners = _method(target, use_disk), owners
 
     def launch(self, *bases: np.ndarray) -> Launch:
         """The builtin, with the arrays that BASED slots refer to."""
-        words = self._words.copy()
-        words.owners = (self._owners, bases)
-        for number, array in enumerate(bases):
-            words[abi.BASES + number] = array.ctypes.data
-        return _new_builtin(self._method, words, None)
+        words, addresses = self._words.copy(), [array.ctypes.data for array in bases]
+        words.owners, words.launcher = (self._owners, bases), self._method.function
+        for place, base in self._based:
+            words[abi.HEADER_WORDS + place] += addresses[base]
+        return _new_builtin(ctypes.addressof(self._method), words, None)
+
+
+def without_python(launch: object) -> tuple[int, np.ndarray] | None:
+    """The launcher's address and a table, for a caller that may not hold the GIL.
+
+    With this table, integers are plain, and an array's type and float32 are 0. None if `launch`
+    is a Python function.
+    """
+    table = getattr(launch, "__self__", None)
+    if not isinstance(table, _Words):
+        return None
+    words = table.copy()
+    words.owners = table.owners
+    words[[abi.ARRAY_TYPE, abi.FLOAT32, abi.BOOL_FROM_LONG, abi.LONG_AS_LONG]] = 0
+    words[abi.TOKENS_WITHOUT_GIL] = np.iinfo(np.int64).max
+    return table.launcher, words
+
+
+def _check_offsets() -> None:
+    """The launcher reads tuples and arrays where `abi` says that their fields lie."""
+    array = np.zeros((2, 3), np.float32)
+    items, fields = (array, None, None), id(array) + abi.OBJECT_HEAD
+
+    def word(address: int) -> int:
+        return ctypes.c_int64.from_address(address).value
+
+    def pair(address: int) -> tuple[int, int]:
+        return word(word(address)), word(word(address) + 8)
+
+    # Pointers are followed only once all that is around them has been found right.
+    if not (
+        word(id(items) + abi.OBJECT_HEAD) == len(items)
+        and word(id(items) + abi.TUPLE_HEAD) == id(array)
+        and word(fields - 8) == id(np.ndarray)
+        and word(fields + abi.DATA) == array.ctypes.data
+        and word(fields + abi.DTYPE) == id(array.dtype)
+        and ctypes.c_int.from_address(fields + abi.RANK).value == array.ndim
+        and ctypes.c_int.from_address(fields + abi.FLAGS).value == array.flags.num
+        and pair(fields + abi.DIMENSIONS) == array.shape
+        and pair(fields + abi.STRIDES) == array.strides
+    ):
+        raise RecirError(
+            "this build of Python or NumPy lays out its objects in a way that recir's launcher "
+            'does not know; use a standard 64-bit CPython, or backend="reference"'
+        )
 
 
 @cache
 def _method(target: Target, use_disk: bool) -> _MethodDef:
+    _check_offsets()
     source = Path(__file__).with_name("launcher.py").read_text(encoding="utf-8")
     address = jit.address_of(source, "launch", target, use_disk, framed=False)
     return _methods.setdefault(address, _MethodDef(b"launch", address, _FASTCALL, None))

@@ -28,14 +28,18 @@ def launch(table_array: int, arguments: int, argument_count: int):  # type: igno
     if word(items + abi.OBJECT_HEAD, 0) != item_count:
         return call(answer, 0)
 
-    first = table + 8 * abi.HEADER_WORDS
-    values = stack(3 * slots)
+    length = word(table, abi.FRAME_WORDS)
+    first = table + 8 * (abi.HEADER_WORDS + length)
+    frame = stack(length + 3 * slots)
+    values = frame + 8 * length
     strides, sizes = values + 8 * slots, values + 16 * slots
+    for place in range(length):
+        set_word(frame, place, word(table, abi.HEADER_WORDS + place))
     tokens = 1
     for number in range(slots):
         slot = first + 8 * abi.SLOT_WORDS * number
-        kind, value, stride = word(slot, abi.KIND), word(slot, abi.VALUE), word(slot, abi.STRIDE)
-        position, size = word(slot, abi.ITEM), 0
+        kind, place, stride = word(slot, abi.KIND), word(slot, abi.PLACE), word(slot, abi.STRIDE)
+        value, position, size = word(frame, place), word(slot, abi.ITEM), 0
         item = word(items + abi.TUPLE_HEAD, position) if position < item_count else last
         fields = item + abi.OBJECT_HEAD
         if kind == abi.CHECKED:
@@ -62,16 +66,15 @@ def launch(table_array: int, arguments: int, argument_count: int):  # type: igno
                         return call(answer, 0)
             if size != word(slot, abi.SIZE) * tokens:
                 return call(answer, 0)
-            stride *= tokens
-        if (kind == abi.SHARED) | (kind == abi.ROWS) | (kind == abi.CHECKED):
+            value, stride = word(fields + abi.DATA, 0), stride * tokens
+        elif (kind == abi.SHARED) | (kind == abi.ROWS):
             value += word(fields + abi.DATA, 0)
             if kind == abi.ROWS:
                 stride = word(word(fields + abi.STRIDES, 0), 0)
         elif (kind == abi.INTEGER) | (kind == abi.TOKENS):
             value = call(word(table, abi.LONG_AS_LONG), item)
             tokens = value if kind == abi.TOKENS else tokens
-        elif kind == abi.BASED:
-            value += word(table, abi.BASES + position)
+        set_word(frame, place, value)
         set_word(values, number, value)
         set_word(strides, number, stride)
         set_word(sizes, number, size)
@@ -89,17 +92,17 @@ def launch(table_array: int, arguments: int, argument_count: int):  # type: igno
     differs = mode & word(table, abi.MODE_MASK) != word(table, abi.MODE)
     if differs:
         set_float_mode(word(table, abi.MODE))
-    streams, group = word(values, 0), word(table, abi.GROUP)
-    while streams > 0:
-        if group > 1:
+    streams, group, done = word(frame, 0), word(table, abi.GROUP), 0
+    while done < streams:
+        if done or group > 1:
             for number in range(slots):
-                if word(first, abi.SLOT_WORDS * number + abi.KIND) == abi.COUNT:
-                    set_word(values, number, least(group, streams))
-        call(word(table, abi.KERNEL), values + 8 * word(table, abi.FIRST_ARGUMENT))
-        streams -= group
-        if streams > 0:
-            for number in range(slots):
-                set_word(values, number, word(values, number) + group * word(strides, number))
+                slot = first + 8 * abi.SLOT_WORDS * number
+                value = word(values, number) + done * word(strides, number)
+                if word(slot, abi.KIND) == abi.COUNT:
+                    value = least(group, streams - done)
+                set_word(frame, word(slot, abi.PLACE), value)
+        call(word(table, abi.KERNEL), frame + 8 * word(table, abi.FIRST_ARGUMENT))
+        done += group
     if differs:
         set_float_mode(mode)
     if releases:

@@ -95,11 +95,13 @@ def local(site: Site, size: Value, element: None) -> Value:
 
 
 @primitive(Counter())
-def counting(site: Site, *bounds: Value) -> Value:
+def counting(site: Site, first: Value, second: Value | None = None) -> Value:
     """`range`, with no step."""
     builder = site.builder
     counter = vectors.on_stack(builder, vectors.INT, 2)
-    for position, bound in enumerate((vectors.INT(0), *bounds)[-2:]):
+    for position, bound in enumerate(
+        (vectors.INT(0), first) if second is None else (first, second)
+    ):
         builder.store(bound, vectors.advance(builder, counter, position))
     return counter
 

@@ -8,6 +8,7 @@ from numba.core import cgutils, types
 
 from recir.backends.numba import scalars, vectors
 from recir.backends.numba.dialect import Site, primitive
+from recir.backends.numba.target import Target
 from recir.backends.numba.vectors import INT, INT32
 
 
@@ -38,17 +39,25 @@ def stack(site: Site, words: Value) -> Value:
 
 @primitive(types.int64)
 def call(site: Site, function: Value, argument: Value) -> Value:
-    builder = site.builder
-    return builder.call(
-        builder.inttoptr(function, ir.FunctionType(INT, [INT]).as_pointer()), [argument]
-    )
+    """A function at address 0 gives back its argument."""
+    builder, before = site.builder, site.builder.block
+    with builder.if_then(scalars.is_true(builder, function), likely=True):
+        callee = builder.inttoptr(function, ir.FunctionType(INT, [INT]).as_pointer())
+        returned, inside = builder.call(callee, [argument]), builder.block
+    result = builder.phi(INT)
+    result.add_incoming(argument, before)
+    result.add_incoming(returned, inside)
+    return result
 
 
 @primitive(types.int64)
 def float_mode(site: Site) -> Value:
+    return read_float_mode(site.builder, site.emitter.target)
+
+
+def read_float_mode(builder: ir.IRBuilder, target: Target) -> Value:
     """The register that holds the rounding mode and flush-to-zero."""
-    builder = site.builder
-    if not site.emitter.target.is_x86:
+    if not target.is_x86:
         return vectors.call_intrinsic(builder, "llvm.aarch64.get.fpcr", INT)
     slot = cgutils.alloca_once(builder, INT32)
     vectors.call_intrinsic(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
