@@ -110,10 +110,8 @@ def ways(monkeypatch, layer):
     monkeypatch.setattr(native, "piece_tokens", lambda *_: 50)
     monkeypatch.setattr(costs, "_WORTH_A_THREAD", 1)
     for gate, long in [(False, 1), (True, 3), (False, 10**6)]:
-        monkeypatch.setattr(
-            costs, "gate_resets", lambda _, c, __, g=gate: g and c.reset is not None
-        )
-        monkeypatch.setattr(costs, "worth_a_call", lambda *_, long=long: long)
+        monkeypatch.setattr(costs.Costs, "gate_resets", lambda *_, gate=gate: gate)
+        monkeypatch.setattr(costs.Costs, "worth_a_call", lambda *_, long=long: long)
         yield copy.copy(layer)
 
 

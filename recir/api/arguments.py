@@ -5,15 +5,16 @@ from __future__ import annotations
 import difflib
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recir.engine.base import Arrays, Tokens
 from recir.errors import LimitError, SpecError, UsageError, breach
 from recir.formats.arrays import as_floats, as_whole, writable_view
-from recir.ir import Node, Tensor
+from recir.ir import Index, Node, Tensor
 
 MAX_THREADS = 256
 
@@ -25,6 +26,8 @@ def whole_number(value: Any, what: str, least: int) -> int:
 
 
 def flag(value: Any, what: str) -> bool:
+    if type(value) is bool:
+        return value
     if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
         raise UsageError(f"{what} must be True or False, not {value!r:.60}")
     return bool(value)
@@ -48,7 +51,9 @@ def booleans(array: np.ndarray, what: str) -> np.ndarray:
 
 def thread_count(value: Any) -> int:
     # A step or a run on one thread has always taken whatever equals 1.
-    threads = 1 if isinstance(value, Real) and value == 1 else whole_number(value, "threads", 1)
+    threads = (
+        1 if isinstance(value, int | Real) and value == 1 else whole_number(value, "threads", 1)
+    )
     if threads > MAX_THREADS:
         raise LimitError(f"threads is {threads}; the limit is {MAX_THREADS}")
     return threads
@@ -101,11 +106,16 @@ def input_rows(
         )
     rows = [
         token_rows(
-            as_floats(value, f"input {tensor}", dtype), tensor, streams, timed, position, packed
+            as_floats(value, _declared(tensor).title, dtype),
+            tensor,
+            streams,
+            timed,
+            position,
+            packed,
         )
         for position, (tensor, value) in enumerate(zip(node.inputs, inputs, strict=True))
     ]
-    if any(row.shape[1] != rows[0].shape[1] for row in rows):
+    if len({row.shape[1] for row in rows}) > 1:
         counts = (f"{t.name} has {r.shape[1]}" for t, r in zip(node.inputs, rows, strict=True))
         raise UsageError(f"the inputs differ in their number of tokens: {', '.join(counts)}")
     return rows
@@ -113,7 +123,25 @@ def input_rows(
 
 def row_shapes(tensor: Tensor) -> tuple[tuple[int, ...], ...]:
     """A row is flat or in its declared shape. One of width 1 may be a bare number."""
-    return (tensor.numel,), tensor.shape, *[()] * (tensor.numel == 1)
+    return _declared(tensor).rows
+
+
+class _Declared(NamedTuple):
+    title: str
+    width: int
+    rows: tuple[tuple[int, ...], ...]
+
+
+def _declared(tensor: Tensor) -> _Declared:
+    """Working these out anew would be much of a short call's time."""
+    return _described(tensor.name, tensor.indices)
+
+
+@lru_cache(maxsize=1024)
+def _described(name: str, indices: tuple[Index, ...]) -> _Declared:
+    tensor = Tensor(name, indices)
+    rows = (tensor.numel,), tensor.shape, *[()] * (tensor.numel == 1)
+    return _Declared(f"input {tensor}", tensor.numel, rows)
 
 
 def token_rows(
@@ -125,7 +153,7 @@ def token_rows(
     packed: bool = False,
 ) -> np.ndarray:
     axes = (streams is not None) + timed
-    leading, row, width = array.shape[:axes], array.shape[axes:], tensor.numel
+    leading, row, width = array.shape[:axes], array.shape[axes:], _declared(tensor).width
     # An empty list says nothing of its rows.
     row_fits = row in row_shapes(tensor) or (not row and 0 in leading)
     if len(leading) == axes and row_fits and (streams is None or leading[0] == streams):
@@ -167,8 +195,10 @@ def tokens_of(rows: list[np.ndarray], lengths: Any, threads: Any) -> Tokens:
 
 def output_view(out: Any, tensor: Tensor, leading: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     view = writable_view(out, "out", dtype)
-    flat = (*leading, tensor.numel)
-    if not any(view.shape == leading + row for row in row_shapes(tensor)):
+    if view.shape[: len(leading)] != leading or view.shape[len(leading) :] not in row_shapes(
+        tensor
+    ):
+        flat = (*leading, tensor.numel)
         raise UsageError(f"out must have the shape {list(flat)}, not {list(view.shape)}")
     return view
 

@@ -43,8 +43,18 @@ def checked(
     if (mask is None and reset is None and not reverse) or 0 in leading:
         return Sequences(leading, tokens)
     flat = [array.reshape(-1, array.shape[2]) for array in rows]
-    begins, lengths = np.arange(len(rows[0])) * tokens.count, np.array(tokens.lengths, np.int64)
-    course = Course(flat, begins, lengths, False, mask, reset, reverse, tokens.threads)
+    begins, lengths = np.arange(0, len(flat[0]), tokens.count), np.array(tokens.lengths, np.int64)
+    course = Course(
+        flat,
+        begins,
+        lengths,
+        False,
+        given.lengths is not None,
+        mask,
+        reset,
+        reverse,
+        tokens.threads,
+    )
     return Sequences(leading, course)
 
 
@@ -76,7 +86,17 @@ def _packed(
             raise UsageError(f"lengths must be between 0 and the pieces' sizes {sizes}: {lengths}")
     leading, count = (len(flat[0]),), arguments.thread_count(threads)
     mask, reset = _mask_and_reset(core, given, leading)
-    course = Course(flat, bounds[:-1], lengths, True, mask, reset, bool(given.reverse), count)
+    course = Course(
+        flat,
+        bounds[:-1],
+        lengths,
+        True,
+        given.lengths is not None,
+        mask,
+        reset,
+        bool(given.reverse),
+        count,
+    )
     return Sequences(leading, course)
 
 
@@ -84,10 +104,13 @@ def _mask_and_reset(
     core: Core, given: Selection, leading: tuple[int, ...]
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
     """Each is flat, or None if it changes nothing."""
-    mask, reset = (_token_flags(getattr(given, name), name, leading) for name in ("mask", "reset"))
+    mask = _token_flags(given.mask, "mask", leading)
+    reset = _token_flags(given.reset, "reset", leading)
     return (
-        None if mask is None or mask.all() else mask.ravel(),
-        None if reset is None or not (core.node.states and reset.any()) else reset.ravel(),
+        None if mask is None or np.count_nonzero(mask) == mask.size else mask.ravel(),
+        None
+        if reset is None or not (core.node.updates and np.count_nonzero(reset))
+        else reset.ravel(),
     )
 
 

@@ -61,7 +61,8 @@ def writable_view(value: Any, what: str, dtype: np.dtype) -> np.ndarray:
         raise UsageError(f"{what} must be {dtype}, not {value.dtype}")
     if not value.flags.writeable:
         raise UsageError(f"{what} is read-only")
-    if value.size and any(n > 1 and not s for n, s in zip(value.shape, value.strides, strict=True)):
+    steps = zip(value.shape, value.strides, strict=True)
+    if 0 in value.strides and value.size and any(n > 1 and not step for n, step in steps):
         raise UsageError(f"{what} is broadcast: its elements share memory")
     return np.asarray(value)
 
@@ -82,6 +83,8 @@ def _on_cache_line(raw: np.ndarray, size: int) -> np.ndarray:
 
 def _is_of(value: Any, library: str, *classes: str) -> bool:
     """Imports nothing: if the library has not been imported, the value is not from it."""
+    if type(value) is np.ndarray or value is None:
+        return False
     module = sys.modules.get(library)
     return any(isinstance(value, getattr(module, name, ())) for name in classes)
 

@@ -1,9 +1,13 @@
-"""The int64 words that tell the walker what to do. Addresses are plain words too."""
+"""The int64 words that tell the walker what to do. The launcher lays them out as its arguments.
+
+The header is followed by the arrays, the state tensors and the kernel's own arguments. A name that
+ends in _AT is the number of a word.
+"""
 
 (
     KERNEL,
-    ARGUMENTS,  # the kernel's
-    TOKENS_AT,  # the argument for the number of tokens
+    ARGUMENTS_AT,
+    TOKENS_AT,  # the kernel's argument for the number of tokens
     STREAMS_AT,  # and that for the streams in a group
     LANES,  # the most streams in one call
     LEAST,  # the fewest; with fewer left, the walker returns
@@ -20,16 +24,14 @@
     CURSORS,
     CURSOR_COUNT,
     PICKED,  # ROOM row numbers for each lane
-    ARRAYS,  # the inputs, then the outputs
     INPUT_COUNT,
-    ARRAY_COUNT,
-    STATES,
+    ARRAY_COUNT,  # the inputs, then the outputs
     STATE_COUNT,
     MEMMOVE,
     MEMSET,
     FOUND,  # where a helper leaves its answer
     WORDS,
-) = range(28)
+) = range(26)
 
 # A cursor: where a stream is, and how many rows it has left.
 STREAM, ROW, LEFT, CURSOR_WORDS = range(4)

@@ -19,8 +19,15 @@ def is_set(site: Site, flags: Value, number: Value) -> Value:
 
 
 @primitive(types.int64)
-def eight_bytes(site: Site, address: Value) -> Value:
-    return site.builder.load(site.builder.inttoptr(address, INT.as_pointer()), align=1)
+def equal_bytes(site: Site, address: Value, pattern: Value, step: Value) -> Value:
+    """How many of eight bytes match, from the first on, or from the last if `step` is negative."""
+    builder, never = site.builder, ir.IntType(1)(0)
+    unlike = builder.xor(
+        builder.load(builder.inttoptr(address, INT.as_pointer()), align=1), pattern
+    )
+    upwards = builder.icmp_signed(">", step, INT(0))
+    bits = builder.select(upwards, builder.cttz(unlike, never), builder.ctlz(unlike, never))
+    return builder.lshr(bits, INT(3))
 
 
 @primitive()
@@ -29,6 +36,15 @@ def move_float(site: Site, target: Value, source: Value) -> None:
     builder.store(
         builder.load(builder.inttoptr(source, pointer)), builder.inttoptr(target, pointer)
     )
+
+
+@primitive()
+def move_reversed(site: Site, target: Value, source: Value) -> None:
+    """Eight floats, last first."""
+    builder, eight = site.builder, ir.VectorType(INT32, 8)
+    floats = builder.load(builder.inttoptr(source, eight.as_pointer()), align=4)
+    floats = builder.shuffle_vector(floats, floats, ir.Constant(eight, list(range(7, -1, -1))))
+    builder.store(floats, builder.inttoptr(target, eight.as_pointer()), align=4)
 
 
 @primitive()

@@ -9,7 +9,7 @@ one another, and their rows are copied back.
 
 from recir.backends.numba import job as j
 from recir.backends.numba.primitives import kernel, part_of_kernel
-from recir.backends.numba.raw import call_with, eight_bytes, is_set, move_float
+from recir.backends.numba.raw import call_with, equal_bytes, is_set, move_float, move_reversed
 from recir.backends.numba.system import call, least, set_word, stack, word
 
 EIGHT_SET = 0x0101010101010101
@@ -21,7 +21,11 @@ def count_alike(job: int, flags: int, row: int, most: int, value: int):
     """Finds how many of up to `most` flags from `row` on are `value`. No flags are all alike."""
     step, count = word(job, j.STEP), 0 if flags else most
     lowest = flags + row + least(0, 7 * step)
-    while count + 8 <= most and eight_bytes(lowest + count * step) == value * EIGHT_SET:
+    while count + 8 <= most:
+        alike = equal_bytes(lowest + count * step, value * EIGHT_SET, step)
+        if alike < 8:
+            count += alike
+            break
         count += 8
     while count < most and is_set(flags, row + count * step) == value:
         count += 1
@@ -33,7 +37,7 @@ def clear(job: int, row: int, count: int):
     """Zeroes `count` output rows from `row` on."""
     lowest = least(row, row + (count - 1) * word(job, j.STEP))
     for number in range(word(job, j.INPUT_COUNT), word(job, j.ARRAY_COUNT)):
-        array = word(job, j.ARRAYS) + 8 * j.ARRAY_WORDS * number
+        array = job + 8 * (j.WORDS + j.ARRAY_WORDS * number)
         size = word(array, j.ROW_BYTES)
         call_with(word(job, j.MEMSET), word(array, j.ROWS) + lowest * size, 0, count * size)
 
@@ -92,17 +96,19 @@ def pick(job: int, cursor: int, picked: int, most: int):
 @part_of_kernel
 def transfer(job: int, number: int, lane: int, row: int, picked: int, count: int):
     """Stages an input's rows, or brings an output's back: those `picked`, or those from `row`."""
-    array = word(job, j.ARRAYS) + 8 * j.ARRAY_WORDS * number
+    array = job + 8 * (j.WORDS + j.ARRAY_WORDS * number)
     rows, size, step = word(array, j.ROWS), word(array, j.ROW_BYTES), word(job, j.STEP)
     staged = word(array, j.STAGED) + lane * word(job, j.ROOM) * size
     inwards, move = number < word(job, j.INPUT_COUNT), word(job, j.MEMMOVE)
     if not picked and step > 0:
         count, size, rows, row = 1, count * size, rows + row * size, 0
     if size == 4 and not picked:
-        target, source = (staged, rows + 4 * row) if inwards else (rows + 4 * row, staged)
-        stride = 4 if inwards else -4
-        for token in range(count):
-            move_float(target + stride * token, source - stride * token)
+        lowest = rows + 4 * (row + 1 - count) if step < 0 else rows
+        target, source = (staged, lowest) if inwards else (lowest, staged)
+        for eight in range(count // 8):
+            move_reversed(target + 32 * eight, source + 4 * (count - 8) - 32 * eight)
+        for token in range(count - count % 8, count):
+            move_float(target + 4 * token, source + 4 * (count - 1 - token))
     elif size == 4 and inwards:
         for token in range(count):
             move_float(staged + 4 * token, rows + 4 * word(picked, token))
@@ -110,7 +116,8 @@ def transfer(job: int, number: int, lane: int, row: int, picked: int, count: int
         for token in range(count):
             move_float(rows + 4 * word(picked, token), staged + 4 * token)
     else:
-        for token in range(count):
+        for turn in range(count):
+            token = turn if step > 0 else count - 1 - turn  # the prefetcher likes rising addresses
             theirs = rows + size * (word(picked, token) if picked else row - token)
             ours = staged + size * token
             call_with(move, ours if inwards else theirs, theirs if inwards else ours, size)
@@ -119,7 +126,7 @@ def transfer(job: int, number: int, lane: int, row: int, picked: int, count: int
 @part_of_kernel
 def clear_between(job: int, picked: int, count: int):
     step, first = word(job, j.STEP), word(picked, 0)
-    last = word(job, j.ARRAYS) + 8 * j.ARRAY_WORDS * (word(job, j.ARRAY_COUNT) - 1)
+    last = job + 8 * (j.WORDS + j.ARRAY_WORDS * (word(job, j.ARRAY_COUNT) - 1))
     if word(job, j.ARRAY_COUNT) > word(job, j.INPUT_COUNT) and word(last, j.ROW_BYTES) <= NARROW:
         clear(job, first, (word(picked, count - 1) - first) * step + 1)
         return
@@ -133,15 +140,16 @@ def clear_between(job: int, picked: int, count: int):
 def launch(job: int, state: int, row: int, streams: int, count: int):
     """On the rows from `row`, or if that is negative on the staged ones."""
     for number in range(word(job, j.ARRAY_COUNT)):
-        array = word(job, j.ARRAYS) + 8 * j.ARRAY_WORDS * number
+        array = job + 8 * (j.WORDS + j.ARRAY_WORDS * number)
         in_place = word(array, j.ROWS) + row * word(array, j.ROW_BYTES)
-        set_word(word(array, j.ROWS_AT), 0, word(array, j.STAGED) if row < 0 else in_place)
+        set_word(job, word(array, j.ROWS_AT), word(array, j.STAGED) if row < 0 else in_place)
+    states = job + 8 * (j.WORDS + j.ARRAY_WORDS * word(job, j.ARRAY_COUNT))
     for number in range(word(job, j.STATE_COUNT)):
-        tensor = word(job, j.STATES) + 8 * j.STATE_WORDS * number
-        set_word(word(tensor, j.STATE_AT), 0, state + word(tensor, j.OFFSET))
-    set_word(word(job, j.TOKENS_AT), 0, count)
-    set_word(word(job, j.STREAMS_AT), 0, streams)
-    call(word(job, j.KERNEL), word(job, j.ARGUMENTS))
+        tensor = states + 8 * j.STATE_WORDS * number
+        set_word(job, word(tensor, j.STATE_AT), state + word(tensor, j.OFFSET))
+    set_word(job, word(job, j.TOKENS_AT), count)
+    set_word(job, word(job, j.STREAMS_AT), streams)
+    call(word(job, j.KERNEL), job + 8 * word(job, j.ARGUMENTS_AT))
 
 
 @part_of_kernel

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from recir.engine.courses.course import Course
 from recir.ir import Node
 
@@ -16,37 +14,30 @@ _STREAMED = 0.02  # an element of weights or state that a call has to bring in a
 _FIRST_CACHE = 8192  # elements
 _COPIED_ROW, _COPIED = 1, 0.1  # a token's rows, and each of their elements
 _GATED_TOKEN, _GATED = 0.7, 0.08  # a token, and each element of the state
+_VARIANT = 20_000  # to pass a state and the flags to the gated kernel
 _WORTH_A_THREAD = 100_000
 
 
-def worth_a_call(node: Node, width: int) -> int:
-    """How many tokens in a row are cheaper to run where they lie than to copy."""
-    return math.ceil((_CALL + _reloading(node)) / (_COPIED_ROW + _COPIED * width))
+class Costs:
+    def __init__(self, node: Node) -> None:
+        self._state = sum(tensor.numel for tensor in node.states)
+        held = self._state + sum(tensor.numel for tensor in node.weights)
+        self._reloading = _STREAMED * max(0, held - _FIRST_CACHE)
+        self._token = 2 + held / 20  # a low estimate: each element is used at least once
 
+    def worth_a_call(self, width: int) -> int:
+        """How many tokens in a row are cheaper to run where they lie than to copy."""
+        return math.ceil((_CALL + self._reloading) / (_COPIED_ROW + _COPIED * width))
 
-def gate_resets(node: Node, course: Course, grouped: bool) -> bool:
-    """Whether a kernel that reads the resets beats stopping at each."""
-    if course.reset is None:
-        return False
-    state = sum(tensor.numel for tensor in node.states)
-    stop = (_GROUP_CALL if grouped else _CALL) + _reloading(node) + _COPIED * state / 2
-    return int(np.count_nonzero(course.reset)) * stop > course.size * (
-        _GATED_TOKEN + _GATED * state
-    )
+    def gate_resets(self, course: Course, grouped: bool) -> bool:
+        """Whether a kernel that reads the resets beats stopping at each."""
+        stop = (_GROUP_CALL if grouped else _CALL) + self._reloading + _COPIED * self._state / 2
+        gating = _VARIANT + course.size * (_GATED_TOKEN + _GATED * self._state)
+        return course.reset_count * stop > gating
 
-
-def threads_for(node: Node, course: Course) -> int:
-    """Among which to share out the streams."""
-    if course.threads == 1:
-        return 1
-    token = 2 + _held(node) / 20  # a low estimate: each element is used at least once
-    worthwhile = int(course.lengths.sum() * token // _WORTH_A_THREAD)
-    return max(1, min(course.threads, len(course.lengths), worthwhile))
-
-
-def _held(node: Node) -> int:
-    return sum(tensor.numel for tensor in (*node.weights, *node.states))
-
-
-def _reloading(node: Node) -> float:
-    return _STREAMED * max(0, _held(node) - _FIRST_CACHE)
+    def threads_for(self, course: Course) -> int:
+        """Among which to share out the streams."""
+        if course.threads == 1:
+            return 1
+        worthwhile = int(course.lengths.sum() * self._token // _WORTH_A_THREAD)
+        return max(1, min(course.threads, len(course.lengths), worthwhile))

@@ -31,7 +31,7 @@ class Restarts(NamedTuple):
     trailing: np.ndarray  # streams with a reset after the last token that they take
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Course:
     """All streams' rows lie one after another, `[N, width]`, and `mask` and `reset` are `[N]`.
 
@@ -43,6 +43,7 @@ class Course:
     begins: np.ndarray  # each stream's first row
     lengths: np.ndarray
     packed: bool  # or else all streams have as many rows, padding included
+    padded: bool  # whether a stream may stop before its last row
     mask: np.ndarray | None = None
     reset: np.ndarray | None = None
     reverse: bool = False
@@ -51,6 +52,10 @@ class Course:
     @property
     def size(self) -> int:
         return len(self.rows[0])
+
+    @property
+    def reset_count(self) -> int:
+        return 0 if self.reset is None else int(np.count_nonzero(self.reset))
 
     def by_stream(self, rows: np.ndarray) -> np.ndarray:
         """`[streams, tokens, width]`, for a course that is not packed."""
@@ -102,7 +107,7 @@ class Course:
 
     def clear_padding(self, out: np.ndarray) -> None:
         """Zeroes the rows past each stream's length."""
-        if self.lengths.sum() < self.size:
+        if self.padded:
             starts = self.begins + self.lengths
             _clear(out, starts, np.append(self.begins[1:], self.size))
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from recir.engine.base import Arrays, Bound, Engine, Tokens, Workspace
-from recir.engine.courses import costs
+from recir.engine.courses.costs import Costs
 from recir.engine.courses.course import Course
 from recir.engine.courses.gating import RESET, gated
 from recir.engine.courses.variants import Variant
@@ -25,6 +25,7 @@ class Follower:
 
     def __init__(self, bound: Bound, engine_for: Callable[[Node], Engine], native: bool) -> None:
         self.bound, self._engine_for, self._native = bound, engine_for, native
+        self._costs = Costs(bound.engine.node)
         self._walkers: dict[Bound, Any] = {}
 
     @lazy
@@ -47,7 +48,8 @@ class Follower:
             return
         arrays = {t.name: rows for t, rows in zip(node.inputs, course.rows, strict=True)} | outs
         names = list(outs) if traced else None
-        if costs.gate_resets(node, course, not traced and self.bound.groups(len(block))):
+        grouped = not traced and self.bound.groups(len(block))
+        if course.reset is not None and self._costs.gate_resets(course, grouped):
             arrays[RESET.name], ungated = course.restart_rows(), replace(course, reset=None)
             with self.gated.holding(block) as held:
                 self._walk(self.gated.bound, held, ungated, arrays, names, None, workspace)
@@ -63,14 +65,13 @@ class Follower:
         if bound not in self._walkers:
             from recir.engine.courses.native import Walkers
 
-            self._walkers.setdefault(bound, Walkers(bound))
+            self._walkers.setdefault(bound, Walkers(bound, self._costs))
         self._walkers[bound].run(*arguments)
 
     def _divides(self, course: Course) -> bool:
         """Whether plain runs could put several threads on one stream, and are long enough to."""
-        resets = 0 if course.reset is None else np.count_nonzero(course.reset)
-        long = course.size >= _LONG_PIECE * (len(course.lengths) + resets)
-        return self._native and bool(long) and self.bound.engine.kernels.run.plan.parts > 1
+        long = course.size >= _LONG_PIECE * (len(course.lengths) + course.reset_count)
+        return self._native and long and self.bound.engine.kernels.run.plan.parts > 1
 
     def _by_plain_runs(
         self, block: np.ndarray, course: Course, outs: Arrays, traced: bool, workspace: Workspace
