@@ -126,7 +126,7 @@ def test_every_way_gives_the_bits_of_each_stream_alone(mixer, monkeypatch):
 
 def test_a_trace_follows_the_same_course(mixer, monkeypatch):
     for layer in ways(monkeypatch, mixer):
-        for used in [("mask", "reset"), ("reverse", "lengths"), OPTIONS]:
+        for used in [("mask", "reset"), ("reset",), ("reverse", "lengths"), OPTIONS]:
             case = Case(layer, used, streams=3, tokens=6, seed=1)
             (rows, final), state = case.stepped(), case.state()
             traced = layer.trace(state, *case.inputs, **case.options)
@@ -150,7 +150,13 @@ def test_groups_and_threads(cell, sizes, monkeypatch):
     layer, _ = example(cell, sizes=sizes)
     cases = [
         Case(layer, used, streams, tokens, rate=rate)
-        for used in [("mask", "reset"), ("offsets",), ("reverse", "lengths"), OPTIONS]
+        for used in [
+            ("mask", "reset"),
+            ("reset", "lengths"),
+            ("offsets",),
+            ("reverse", "lengths"),
+            OPTIONS,
+        ]
         for streams, tokens, rate in [(37, 20, 0.4), (5, 200, 0.01), (1, 300, 0.1)]
     ]
     expected = [case.stepped() for case in cases]
@@ -194,6 +200,21 @@ def test_gradients_are_those_of_each_episode_alone(mixer, used, monkeypatch):
         np.testing.assert_array_equal(gradient, total.reshape(rows.shape))
     for name, total in weights.items():
         np.testing.assert_allclose(found.weights[name], total, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("used", [("offsets",), ("offsets", "reset", "lengths")], ids="+".join)
+def test_no_gradient_depends_on_whether_the_rows_were_copied(mixer, used, monkeypatch):
+    case, results = Case(mixer, used, streams=5, tokens=7), []
+    dy = case.noise(np.random.default_rng(0), 4)
+    for least in (10**6, -(10**6)):
+        monkeypatch.setattr(backward, "_WORTH_A_VIEW", least)
+        rows, final, pullback = mixer.vjp(case.state(), *case.inputs, **case.options)
+        inputs, weights, state = pullback(dy, case.start)
+        results.append(
+            [rows, *final.to_dict().values(), *inputs, *weights.values(), *state.values()]
+        )
+    for copied, in_place in zip(*results, strict=True):
+        same_bits(in_place, copied)
 
 
 def test_a_reset_stops_nan_in_both_directions(mixer):

@@ -20,7 +20,7 @@ from recir.api.weights import Weights
 from recir.engine.base import Given, Stepper, Tokens
 from recir.engine.courses import backward
 from recir.engine.courses.course import Course
-from recir.engine.courses.forward import Follower, clear_padding
+from recir.engine.courses.forward import Follower
 from recir.errors import UsageError
 from recir.formats.arrays import aligned_empty, is_pandas
 from recir.ir import HIDDEN
@@ -76,7 +76,7 @@ class Layer(Generic[Maker]):
         """A new state: `values` for the tensors that it names, the `init` bodies for the rest."""
         streams = None if batch is None else arguments.whole_number(batch, "batch", 0)
         state = State(self._rec, streams)
-        state._block[...] = self._follower.initial
+        self._follower.restart(state._block)
         if values is not None:
             state._assign(values)
         return state
@@ -84,7 +84,7 @@ class Layer(Generic[Maker]):
     def reset(self, state: State, rows: Any = None) -> None:
         """Puts all streams, or those in `rows`, back to the initial state."""
         self._check(state)
-        state._block[slice(None) if rows is None else state._rows(rows)] = self._follower.initial
+        self._follower.restart(state._block, slice(None) if rows is None else state._rows(rows))
 
     def step(self, state: State, *inputs: Any, out: Any = None, threads: int = 1) -> np.ndarray:
         """Advances `state` by one token and returns its output row, or `[B, w]` for a batch."""
@@ -169,7 +169,7 @@ class Layer(Generic[Maker]):
         else:
             self._bound.trace(state._block, work, outs, state._workspace)
             for rows in outs.values():
-                clear_padding(rows, work)
+                _clear_padding(rows, work)
         return {name: rows.reshape(leading + computed[name].shape) for name, rows in outs.items()}
 
     def vjp(
@@ -202,7 +202,7 @@ class Layer(Generic[Maker]):
         if isinstance(work, Course):
             pullback = backward.vjp(self._follower, final._block, work, *asked)
         else:
-            clear_padding(rows, work)
+            _clear_padding(rows, work)
             pullback = self._bound.vjp(final._block, work, *asked)
         checked = request.checked(pullback, final.batch, leading, rows.shape)
         return rows.reshape(*leading, rows.shape[-1]), final, checked
@@ -286,7 +286,7 @@ class Layer(Generic[Maker]):
             self._follower.run(state._block, work, {readout.name: rows}, False, state._workspace)
         else:
             self._bound.run(state._block, work, rows, state._workspace)
-            clear_padding(rows, work)
+            _clear_padding(rows, work)
         if view is None:
             return rows.reshape(*leading, width)
         if not direct:
@@ -311,6 +311,13 @@ def _tokens_at_a_glance(state: State, inputs: tuple[Any, ...]) -> int:
     """How many tokens there are if the inputs are as they should be; 0 if it is hard to say."""
     axis, first = len(state._leading), inputs[0] if inputs else None
     return first.shape[axis] if type(first) is np.ndarray and first.ndim > axis else 0
+
+
+def _clear_padding(rows: np.ndarray, tokens: Tokens) -> None:
+    count = tokens.count
+    for stream, length in enumerate(tokens.lengths):
+        if length < count:
+            rows[stream, length:] = 0
 
 
 def _new_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -1,4 +1,8 @@
-"""Gradients along a course: those of a plain run over copies of the tokens that are taken."""
+"""Gradients along a course: those of plain runs over the tokens that are taken.
+
+How the streams are divided decides the order in which a weight's gradient is added up, so no
+estimate of cost may change that order.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +13,12 @@ import numpy as np
 
 from recir.engine.base import Adjoints, Arrays, Pullback, Tokens
 from recir.engine.courses.course import Course
-from recir.engine.courses.forward import Follower, clear_padding
-from recir.engine.courses.windows import Queues, Window
+from recir.engine.courses.forward import Follower
+from recir.engine.courses.windows import Queues, View, Window
 from recir.formats.arrays import aligned_empty
+from recir.ir import Node
 
+_WORTH_A_VIEW = 2**15  # elements in a stream's rows
 _MOST_PADDING = 4  # times the course's own rows, in one window
 
 
@@ -25,59 +31,71 @@ def vjp(
     through_init: bool,
 ) -> Pullback:
     """As `Bound.vjp`, but rows and their gradients are `[N, width]`."""
-    node, resets = follower.bound.engine.node, course.reset is not None
-    bound = follower.gated.bound if resets else follower.bound
-    holding = follower.gated.holding if resets else nullcontext
+    resets = course.reset is not None
     rows = [*course.rows, *([course.restart_rows()] if resets else [])]
-    if not course.packed and course.mask is None and not course.reverse:
-        shaped = [course.by_stream(flat) for flat in (*rows, out)]
-        tokens = Tokens(shaped[:-1], course.lengths.tolist(), course.threads)
-        clear_padding(shaped[-1], tokens)
-        with holding(block) as held:
-            whole = bound.vjp(held, tokens, shaped[-1], wanted, through_init)
+
+    def plain(states: np.ndarray, tokens: Tokens, made: np.ndarray) -> Pullback:
+        bound = follower.gated.bound if resets else follower.bound
+        with follower.gated.holding(states) if resets else nullcontext(states) as held:
+            return bound.vjp(held, tokens, made, wanted, through_init)
+
+    if course.is_rectangle:
+        course.clear_padding(out)
+        whole = plain(block, course.tokens(rows), course.by_stream(out))
         return lambda dy, dstate: whole(course.by_stream(dy), dstate)
 
     queues, parts = Queues(course), []
     course.clear_gaps(out)
-    for some in _neighbours(queues.counts, _MOST_PADDING * course.size):
-        window = Window(queues, some)
+    windows: list[Window | View] = [
+        Window(queues, some) for some in _neighbours(queues.counts, _MOST_PADDING * course.size)
+    ]
+    node = follower.bound.engine.node
+    # One window adds up its streams' gradients in their order, just as they are added up here.
+    if len(windows) == 1 and not (through_init and node.init) and _copies_cost_more(node, queues):
+        windows = [View(queues, stream) for stream in range(len(block))]
+    for window in windows:
         tokens = Tokens(list(map(window.gather, rows)), window.lengths, course.threads)
         staged = window.empty(out)
-        with holding(block[some]) as held:
-            parts.append((some, window, bound.vjp(held, tokens, staged, wanted, through_init)))
+        parts.append((window, plain(block[window.streams], tokens, staged)))
         window.scatter(staged, out)
-    trailing = course.restarts.trailing if resets else np.empty(0, np.int64)
-    if len(trailing):
-        block[trailing] = follower.initial
-        parts_of_init = _through_init(follower, block[trailing], wanted)
+    inputs = [tensor for tensor in node.inputs if tensor.name in wanted]
 
     def pullback(dy: np.ndarray, dstate: Arrays) -> Adjoints:
-        found = Adjoints()
-        for tensor, flat in zip(node.inputs, course.rows, strict=True):
-            if tensor.name in wanted:
-                found.inputs[tensor.name] = aligned_empty(flat.size, flat.dtype).reshape(flat.shape)
-                course.clear_gaps(found.inputs[tensor.name])
-        kept = {name: value.copy() for name, value in dstate.items()} if len(trailing) else dstate
-        for value in kept.values() if len(trailing) else ():
-            value[trailing] = 0
-        results = []
-        for some, window, part in parts:
-            result = part(window.gather(dy), {name: value[some] for name, value in kept.items()})
+        found, states = Adjoints(), []
+        for tensor in inputs:
+            flat = aligned_empty(course.size * tensor.numel, dy.dtype)
+            found.inputs[tensor.name] = flat.reshape(course.size, tensor.numel)
+            course.clear_gaps(found.inputs[tensor.name])
+        for window, part in parts:
+            result = part(window.gather(dy), {n: v[window.streams] for n, v in dstate.items()})
             for name, gradient in found.inputs.items():
                 window.scatter(result.inputs.pop(name), gradient)
             _add(found.weights, result.weights)
-            results.append(result.state)
-        found.state = {name: np.concatenate([r[name] for r in results]) for name in results[0]}
-        if len(trailing):
-            no_rows = np.empty((len(trailing), 0, dy.shape[1]), dy.dtype)
-            final = {name: value[trailing] for name, value in dstate.items()}
-            _add(found.weights, parts_of_init(no_rows, final).weights)
+            states.append(result.state)
+        found.state = {name: np.concatenate([one[name] for one in states]) for name in states[0]}
         return found
 
+    if resets and len(course.restarts.trailing):
+        return _ending_on_resets(follower, block, course.restarts.trailing, wanted, pullback)
     return pullback
 
 
-def _neighbours(counts: np.ndarray, room: int) -> Iterator[slice]:
+def _copies_cost_more(node: Node, queues: Queues) -> bool:
+    """Than it does to take the streams one by one where they lie, if that can be done."""
+    course, streams = queues.course, len(queues.counts)
+    if (
+        queues.places is not None
+        or course.reverse
+        or not streams
+        or min(course.threads, streams) > 1
+    ):
+        return False
+    width = sum(tensor.numel for tensor in (*node.inputs, node.readout.target))
+    weights = sum(tensor.numel for tensor in node.weights)
+    return bool(queues.counts.sum() * width >= streams * (_WORTH_A_VIEW + 4 * weights))
+
+
+def _neighbours(counts: np.ndarray, room: float) -> Iterator[slice]:
     """All streams at once, unless a few long ones would make the others' padding huge."""
     start, longest = 0, 0
     if len(counts) * counts.max(initial=0) > room:
@@ -89,12 +107,29 @@ def _neighbours(counts: np.ndarray, room: int) -> Iterator[slice]:
     yield slice(start, len(counts))
 
 
-def _through_init(follower: Follower, block: np.ndarray, wanted: frozenset[str]) -> Pullback:
-    """A run of no tokens from the `init` bodies, for streams that end on a reset."""
+def _ending_on_resets(
+    follower: Follower,
+    block: np.ndarray,
+    streams: np.ndarray,
+    wanted: frozenset[str],
+    earlier: Pullback,
+) -> Pullback:
+    """The final state of `streams` is that of a run of no tokens from the `init` bodies."""
     node = follower.bound.engine.node
     tensors = (*node.inputs, node.readout.target)
-    *rows, out = (np.empty((len(block), 0, tensor.numel), block.dtype) for tensor in tensors)
-    return follower.bound.vjp(block, Tokens(rows, [0] * len(block)), out, wanted, True)
+    *rows, out = (np.empty((len(streams), 0, tensor.numel), block.dtype) for tensor in tensors)
+    follower.restart(block, streams)
+    last = follower.bound.vjp(block[streams], Tokens(rows, [0] * len(streams)), out, wanted, True)
+
+    def pullback(dy: np.ndarray, dstate: Arrays) -> Adjoints:
+        cut_off = {name: value.copy() for name, value in dstate.items()}
+        for value in cut_off.values():
+            value[streams] = 0
+        found = earlier(dy, cut_off)
+        _add(found.weights, last(out, {n: value[streams] for n, value in dstate.items()}).weights)
+        return found
+
+    return pullback
 
 
 def _add(totals: Arrays, more: Arrays) -> None:

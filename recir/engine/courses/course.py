@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from recir.engine.base import Tokens
 from recir.lazy import lazy
 
 _ELEMENTS_A_CALL = 2000  # that NumPy could fill in the time of one more call
@@ -56,6 +57,15 @@ class Course:
     @property
     def reset_count(self) -> int:
         return 0 if self.reset is None else int(np.count_nonzero(self.reset))
+
+    @property
+    def is_rectangle(self) -> bool:
+        """Whether, but for its resets, it is a plain run."""
+        return self.mask is None and not self.packed and not self.reverse
+
+    def tokens(self, rows: Sequence[np.ndarray]) -> Tokens:
+        """A rectangle's plain run."""
+        return Tokens(list(map(self.by_stream, rows)), self.lengths.tolist(), self.threads)
 
     def by_stream(self, rows: np.ndarray) -> np.ndarray:
         """`[streams, tokens, width]`, for a course that is not packed."""

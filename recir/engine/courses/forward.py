@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from recir.engine.base import Arrays, Bound, Engine, Tokens, Workspace
 from recir.engine.courses.costs import Costs
 from recir.engine.courses.course import Course
-from recir.engine.courses.gating import RESET, gated
+from recir.engine.courses.gating import gated
 from recir.engine.courses.variants import Variant
 from recir.ir import Node
 from recir.lazy import lazy
+
+if TYPE_CHECKING:
+    from recir.engine.courses.native import Walkers
 
 _COPIED = 2**20  # elements of rows at a time
 _LONG_PIECE = 64  # tokens
@@ -26,12 +29,15 @@ class Follower:
     def __init__(self, bound: Bound, engine_for: Callable[[Node], Engine], native: bool) -> None:
         self.bound, self._engine_for, self._native = bound, engine_for, native
         self._costs = Costs(bound.engine.node)
-        self._walkers: dict[Bound, Any] = {}
+        self._walkers: dict[Bound, Walkers] = {}
 
     @lazy
-    def initial(self) -> np.ndarray | float:
-        """What a stream starts and restarts from."""
-        return self.bound.initial() if self.bound.engine.node.init else 0.0
+    def initial(self) -> np.ndarray | None:
+        """What a stream starts and restarts from; None if that is zeros."""
+        return self.bound.initial() if self.bound.engine.node.init else None
+
+    def restart(self, block: np.ndarray, streams: Any = slice(None)) -> None:
+        block[streams] = 0 if self.initial is None else self.initial
 
     @lazy
     def gated(self) -> Variant:
@@ -42,36 +48,43 @@ class Follower:
         self, block: np.ndarray, course: Course, outs: Arrays, traced: bool, workspace: Workspace
     ) -> None:
         """Fills `outs`, `[N, width]` each: the readout's rows, or if `traced` any that it names."""
-        node = self.bound.engine.node
-        if (course.threads > len(block) and self._divides(course)) or not self._native:
+        if not self._native or (course.threads > len(block) and self._divides(course)):
             self._by_plain_runs(block, course, outs, traced, workspace)
             return
-        arrays = {t.name: rows for t, rows in zip(node.inputs, course.rows, strict=True)} | outs
-        names = list(outs) if traced else None
         grouped = not traced and self.bound.groups(len(block))
         if course.reset is not None and self._costs.gate_resets(course, grouped):
-            arrays[RESET.name], ungated = course.restart_rows(), replace(course, reset=None)
             with self.gated.holding(block) as held:
-                self._walk(self.gated.bound, held, ungated, arrays, names, None, workspace)
+                self._gated_run(held, course, outs, traced, workspace)
             if course.mask is not None:
-                block[course.restarts.trailing] = self.initial
+                self.restart(block, course.restarts.trailing)
         else:
-            initial = self.initial if node.init and course.reset is not None else None
-            self._walk(self.bound, block, course, arrays, names, initial, workspace)
+            initial = None if course.reset is None else self.initial
+            self._walkers_of(self.bound).run(block, course, outs, traced, initial, workspace)
         for out in outs.values():
             course.clear_padding(out)
 
-    def _walk(self, bound: Any, *arguments: Any) -> None:
+    def _gated_run(
+        self, block: np.ndarray, course: Course, outs: Arrays, traced: bool, workspace: Workspace
+    ) -> None:
+        bound, rows = self.gated.bound, [*course.rows, course.restart_rows()]
+        if course.is_rectangle:
+            made = {name: course.by_stream(out) for name, out in outs.items()}
+            _plain(bound, block, course.tokens(rows), made, traced, workspace)
+        else:
+            ungated = replace(course, rows=rows, reset=None)
+            self._walkers_of(bound).run(block, ungated, outs, traced, None, workspace)
+
+    def _walkers_of(self, bound: Any) -> Walkers:
         if bound not in self._walkers:
             from recir.engine.courses.native import Walkers
 
             self._walkers.setdefault(bound, Walkers(bound, self._costs))
-        self._walkers[bound].run(*arguments)
+        return self._walkers[bound]
 
     def _divides(self, course: Course) -> bool:
         """Whether plain runs could put several threads on one stream, and are long enough to."""
         long = course.size >= _LONG_PIECE * (len(course.lengths) + course.reset_count)
-        return self._native and long and self.bound.engine.kernels.run.plan.parts > 1
+        return long and self.bound.engine.kernels.run.plan.parts > 1
 
     def _by_plain_runs(
         self, block: np.ndarray, course: Course, outs: Arrays, traced: bool, workspace: Workspace
@@ -86,12 +99,12 @@ class Follower:
             cuts = np.flatnonzero(() if course.reset is None else course.reset[order])
             for number, episode in enumerate(np.split(order, cuts)):
                 if number:
-                    state[...] = self.initial
+                    self.restart(state)
                 taken = episode if course.mask is None else episode[course.mask[episode]]
                 for start in range(0, len(taken), most):
-                    self._plain(state, course, taken[start : start + most], outs, traced, workspace)
+                    self._take(state, course, taken[start : start + most], outs, traced, workspace)
 
-    def _plain(
+    def _take(
         self,
         state: np.ndarray,
         course: Course,
@@ -104,17 +117,21 @@ class Follower:
         where = slice(taken[0], taken[-1] + 1) if in_place else taken
         tokens = Tokens([rows[where][None] for rows in course.rows], [len(taken)], course.threads)
         made = {name: out[where][None] for name, out in outs.items()}
-        if traced:
-            self.bound.trace(state, tokens, made, workspace)
-        else:
-            (rows,) = made.values()
-            self.bound.run(state, tokens, rows, workspace)
+        _plain(self.bound, state, tokens, made, traced, workspace)
         for name, rows in () if in_place else made.items():
             outs[name][where] = rows[0]
 
 
-def clear_padding(rows: np.ndarray, tokens: Tokens) -> None:
-    count = tokens.count
-    for stream, length in enumerate(tokens.lengths):
-        if length < count:
-            rows[stream, length:] = 0
+def _plain(
+    bound: Bound,
+    block: np.ndarray,
+    tokens: Tokens,
+    outs: Arrays,
+    traced: bool,
+    workspace: Workspace,
+) -> None:
+    if traced:
+        bound.trace(block, tokens, outs, workspace)
+    else:
+        (out,) = outs.values()
+        bound.run(block, tokens, out, workspace)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from recir.engine.calls import _arguments, _fixed
 from recir.engine.compiled import CompiledBound
 from recir.engine.courses.costs import Costs
 from recir.engine.courses.course import Course
+from recir.engine.interrupts import uninterrupted
 from recir.engine.kernels import Kernel
 from recir.engine.pool import in_parallel
 from recir.engine.sequences import piece_tokens
@@ -39,14 +41,16 @@ class Walkers:
         self,
         block: np.ndarray,
         course: Course,
-        arrays: Arrays,
-        traced: list[str] | None,
+        outs: Arrays,
+        traced: bool,
         initial: np.ndarray | None,
         workspace: Workspace,
     ) -> None:
-        """`arrays` has the rows, in and out, by name."""
+        """`initial` is the state to restart from, unless that is zeros."""
+        names = (tensor.name for tensor in self._bound.engine.node.inputs)
+        arrays = dict(zip(names, course.rows, strict=True)) | outs
         kernels, threads = self._bound.engine.kernels, self._costs.threads_for(course)
-        grouped = traced is None and self._bound.groups(len(block) // threads)
+        grouped = not traced and self._bound.groups(len(block) // threads)
         firsts = course.begins + course.lengths - 1 if course.reverse else course.begins
         cursors = np.array([np.arange(len(block)), firsts, course.lengths], np.int64).T
         if grouped or threads > 1:
@@ -65,12 +69,13 @@ class Walkers:
                 shares[thread] = share.take(share[:, job.LEFT].nonzero()[0], 0)
 
             while max(map(len, shares)) >= walker.least:  # Ctrl-C gets its chance in between
-                in_parallel(walk, threads)
+                with uninterrupted() if threads > 1 else nullcontext():
+                    in_parallel(walk, threads)
 
         if grouped and kernels.batch is not None:
             finish(kernels.batch)
         if any(map(len, shares)):
-            finish(kernels.run if traced is None else kernels.trace(traced))
+            finish(kernels.trace(outs) if traced else kernels.run)
 
 
 class _Walker:

@@ -32,7 +32,7 @@ class Window:
     def __init__(self, queues: Queues, streams: slice) -> None:
         course, firsts, lengths = queues.course, queues.firsts[streams], queues.counts[streams]
         count = int(lengths.max(initial=0))
-        self.lengths: list[int] = lengths.tolist()
+        self.streams, self.lengths = streams, lengths.tolist()
         self._shape, self._step = (len(lengths), count), -1 if course.reverse else 1
         self._firsts = self._index = self._slots = None
         if queues.places is None and count * course.rows[0].shape[1] >= _WORTH_A_SLICE:
@@ -72,6 +72,24 @@ class Window:
         by_place = _items(rows)[:: self._step]
         streams = zip(self._firsts, self.lengths, _items(staged), strict=True)
         return [(by_place[first : first + n], items[:n]) for first, n, items in streams]
+
+
+class View:
+    """A `Window` on one stream that runs forwards without gaps, and so needs no copies."""
+
+    def __init__(self, queues: Queues, stream: int) -> None:
+        first, count = int(queues.firsts[stream]), int(queues.counts[stream])
+        self.streams, self.lengths = slice(stream, stream + 1), [count]
+        self._rows = slice(first, first + count)
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        return rows[None, self._rows]
+
+    empty = gather
+
+    def scatter(self, staged: np.ndarray, rows: np.ndarray) -> None:
+        if not np.may_share_memory(staged, rows):
+            rows[self._rows] = staged[0]
 
 
 def _items(rows: np.ndarray) -> np.ndarray:
