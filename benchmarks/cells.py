@@ -8,9 +8,9 @@ import dataclasses
 import time
 
 import recir
-from benchmarks.scaling import call_of, timed
+from benchmarks.measuring import cpu_name, pin, timed
+from benchmarks.scaling import call_of
 from benchmarks.yardstick.report import figure, table_text
-from benchmarks.yardstick.timing import cpu_name, pin
 
 _TOKENS = 256
 

@@ -18,9 +18,9 @@ from functools import partial
 import numpy as np
 
 import recir
+from benchmarks.measuring import aligned, best_seconds, cpu_name, pin
 from benchmarks.yardstick.report import table_text
-from benchmarks.yardstick.timing import best_seconds, cpu_name, pin
-from benchmarks.yardstick.workloads import TOKENS, Workload, aligned, workloads
+from benchmarks.yardstick.workloads import TOKENS, Workload, workloads
 
 WORKLOADS = ("mamba1", "gla", "gated_delta", "lstm")
 MEMORY_TOKENS = (256, 1024, 4096)

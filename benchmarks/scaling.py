@@ -6,8 +6,8 @@ python -m benchmarks.scaling [spelling] [sizes] [growth] [batches] [threads] [--
 import argparse
 import copy
 import re
+import time
 import tracemalloc
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import permutations
@@ -15,18 +15,10 @@ from itertools import permutations
 import numpy as np
 
 import recir
+from benchmarks.measuring import Call, aligned, cpu_name, timed
 from benchmarks.yardstick.report import figure, table_text
-from benchmarks.yardstick.timing import best_seconds, cpu_name
-from benchmarks.yardstick.workloads import aligned
 
-Call = Callable[[], object]
 Rows = list[list[str]]
-
-
-def timed(*calls: Call, rounds: int = 5) -> list[float]:
-    """Microseconds for each call. They take turns, so that a noisy spell hits them alike."""
-    times = [[best_seconds(call, 0.03) * 1e6 for call in calls] for _ in range(rounds)]
-    return np.min(times, axis=0).tolist()
 
 
 def call_of(
@@ -155,7 +147,7 @@ def threads() -> Rows:
     ):
         calls = [call_of(cell, tokens, batch, count) for count in (1, 2, 1)]
         pair = partial(side_by_side, pool, calls[0], calls[2])
-        one, two, both = timed(calls[0], calls[1], pair, rounds=30)
+        one, two, both = timed(calls[0], calls[1], pair, rounds=30, clock=time.perf_counter)
         call = f"run of {tokens}" if tokens else "step"
         ratios = f"{one / two:.2f}x", f"{2 * one / both:.2f}x"
         rows.append([cell, f"{call}, {batch} streams" if batch else call, *ratios])

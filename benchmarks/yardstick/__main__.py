@@ -5,9 +5,10 @@ import importlib.util
 import sys
 from pathlib import Path
 
+from ..measuring import WrongResult
 from . import report
 from .peers import PEERS
-from .timing import WrongResult, measure
+from .timing import measure
 from .workloads import workloads
 
 

@@ -27,6 +27,9 @@ COMPARISONS = (
     Comparison("step vs best library", "recir", LIBRARIES, 1),
     Comparison("step vs best C", "recir", C_LOOPS, 1),
     Comparison("prefill vs best library", "recir", LIBRARIES, TOKENS),
+    Comparison("cold step vs warm", "recir_cold", ("recir",), 1),
+    Comparison("cold step vs ggml", "recir_cold", ("ggml_cold",), 1),
+    Comparison("cold step vs C", "recir_cold", ("c_fast_cold",), 1),
     Comparison("step vs torch", "recir", ("torch",), 1, only=CALL_COST),
     Comparison("recir_buffers vs c", "recir_buffers", ("c",), 1),
     *(

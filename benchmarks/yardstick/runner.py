@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..measuring import in_turn
 from .workloads import Arrays
 
 
@@ -23,6 +24,17 @@ class Runner(NamedTuple):
     output: Callable[[Any], np.ndarray]  # from what run() returned to a copy of the output rows
     state: Callable[[], Iterable[np.ndarray]]  # in the peer's own layout
     borrowed: Any = None  # keeps alive what native code holds raw pointers to
+
+
+def stacked(runners: list[Runner]) -> Runner:
+    """All of them in turn on the same input, as the layers of a model share a cache."""
+
+    def load(inputs: Arrays) -> None:
+        for runner in runners:
+            runner.load(inputs)
+
+    last = runners[-1]
+    return Runner(in_turn([r.run for r in runners]), load, last.output, last.state, runners)
 
 
 def loader(buffers: Arrays) -> Callable[[Arrays], None]:

@@ -1,17 +1,14 @@
 """Checks each peer's result, then times them all on one core."""
 
 import os
-import platform
-import time
-import timeit
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import product
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from ..measuring import WrongResult, best_seconds, cpu_name, pin
 from .cells import reference
 from .peers import PEERS
 from .runner import Absent, Runner
@@ -19,10 +16,6 @@ from .workloads import TOKENS, workloads
 
 CHECKED_STEPS = 16
 TOLERANCE = 2e-5  # of the largest error, relative to the largest output
-
-
-class WrongResult(Exception):
-    """A peer did not compute the workload, so its time would mean nothing."""
 
 
 class Case(NamedTuple):
@@ -52,38 +45,6 @@ class Results:
         """The time and name of the fastest of these peers that ran."""
         times = ((self.microseconds.get(Case(workload, peer, tokens)), peer) for peer in peers)
         return min(((spent, peer) for spent, peer in times if spent is not None), default=None)
-
-
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
-    if "model name" not in facts:
-        return platform.processor() or platform.machine()
-    flags = facts.get("flags", "").split()
-    vectors = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else "no AVX2"
-    model = f"family {facts.get('cpu family')}, model {facts.get('model')}"
-    return f"{facts['model name']} ({model}, {vectors})"
-
-
-def pin(core: int | None = None) -> int | None:
-    """On Linux, puts every thread of this process, and so all later ones, on one core."""
-    if not hasattr(os, "sched_setaffinity"):
-        return None
-    core = max(os.sched_getaffinity(0)) if core is None else core
-    for thread in os.listdir("/proc/self/task"):
-        os.sched_setaffinity(int(thread), {core})
-    return core
-
-
-def best_seconds(call: Callable[[], object], budget: float = 0.06) -> float:
-    """Seconds per call: the best of the batches, about 1 ms each, that fit in the budget."""
-    timer, end, calls = timeit.Timer(call), time.perf_counter() + budget, 1
-    while (fastest := timer.timeit(calls)) < 1e-3:
-        calls *= 2
-    while time.perf_counter() < end:
-        fastest = min(fastest, timer.timeit(calls))
-    return fastest / calls
 
 
 def check_result(case: Case, runner: Runner) -> float:
@@ -122,7 +83,7 @@ def measure(names: list[str], peers: list[str], rounds: int, core: int | None) -
     for _ in range(rounds):  # interleaved, so that a noisy spell cannot spoil one case
         pin(results.core)  # a library may have moved its threads
         for case, runner in runners.items():
-            spent = best_seconds(runner.run) / case.tokens * 1e6
+            spent = best_seconds(runner.run) / case.tokens / PEERS[case.peer].layers * 1e6
             results.microseconds[case] = min(spent, results.microseconds.get(case, spent))
             check_state(case, runner)
     results.load = os.getloadavg()[0] if hasattr(os, "getloadavg") else None

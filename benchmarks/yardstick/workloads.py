@@ -1,28 +1,19 @@
 """The nine workloads: sizes, seeded data that keeps the state stable, and each one's node."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+
+from ..measuring import aligned
 
 TOKENS = 512
 
 Arrays = dict[str, np.ndarray]
 
 _PER_HEAD = {"mamba2": "x", "gla": "qkvg", "gated_delta": "qkv", "rwkv7": "rwkvab"}
-
-
-def aligned(values: ArrayLike, dtype: DTypeLike = np.float32) -> np.ndarray:
-    """A C-contiguous copy that starts on a cache line."""
-    source = np.asarray(values, dtype)
-    raw = np.empty(source.nbytes + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    copy = raw[start : start + source.nbytes].view(dtype).reshape(source.shape)
-    copy[...] = source
-    return copy
 
 
 @dataclass(frozen=True)
@@ -41,6 +32,10 @@ class Workload:
     @property
     def flat_state(self) -> np.ndarray:
         return np.concatenate([array.ravel() for array in self.state.values()])
+
+    def copy(self) -> "Workload":
+        """The same, with its weights elsewhere in memory."""
+        return replace(self, weights={name: aligned(w) for name, w in self.weights.items()})
 
     def input_buffers(self, tokens: int) -> Arrays:
         return {name: aligned(rows[:tokens]) for name, rows in self.inputs.items()}

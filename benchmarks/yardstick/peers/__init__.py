@@ -1,21 +1,25 @@
 """The table of peers. Each module has `build(workload, tokens)`, giving a Runner or None."""
 
 import importlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from ..runner import Absent, Runner
+from ...measuring import STRICT
+from ..runner import Absent, Runner, stacked
 from ..workloads import Workload
+
+COLD_LAYERS = 24
 
 
 @dataclass(frozen=True)
 class Peer:
-    kind: Literal["recir", "library", "c", "floor"]
+    kind: Literal["recir", "library", "c", "floor", "cold"]
     module: str
     summary: str
     options: dict[str, Any] = field(default_factory=dict)
     by_default: bool = True
     program: str | None = None  # one that it runs, which its `version` and `build` are given
+    layers: int = 1  # stepped in turn, each with its own weights and state
 
     @property
     def _programs(self) -> list[str]:
@@ -33,6 +37,12 @@ class Peer:
 
     def build(self, workload: Workload, tokens: int) -> Runner | None:
         """None where the peer has nothing for the workload, or for that many tokens."""
+        if self.layers > 1:
+            if tokens > 1:  # a prefill warms the cache for itself
+                return None
+            single = replace(self, layers=1)
+            runners = [single.build(workload.copy(), 1) for _ in range(self.layers)]
+            return stacked(runners) if all(runners) else None
         return self._import().build(workload, tokens, *self._programs, **self.options)
 
 
@@ -64,7 +74,16 @@ PEERS = {
     "jax": Peer("library", "jax", "a jitted step with donated state; lax.scan"),
     "torch": Peer("library", "torch", "eager; oneDNN for the LSTM prefill"),
     "numpy": Peer("library", "numpy", "updates in place, matmul for contractions"),
-    "c": Peer("c", "c", "loops.c, strict: -O3, no FMA, libm", {"flags": "-O3 -ffp-contract=off"}),
+    "c": Peer("c", "c", "loops.c, strict: -O3, no FMA, libm", {"flags": STRICT}),
     "c_fast": Peer("c", "c", "loops.c, -Ofast: FMA, reordered sums, libmvec", {"flags": "-Ofast"}),
     "floor": Peer("floor", "floor", "one read and one write of the state, in C"),
+}
+PEERS |= {
+    f"{name}_cold": replace(
+        PEERS[name],
+        kind="cold",
+        summary=f"{name} with a cold cache: {COLD_LAYERS} layers stepped in turn",
+        layers=COLD_LAYERS,
+    )
+    for name in ("recir", "ggml", "c_fast")
 }

@@ -3,14 +3,15 @@
 It leaves out weights and inputs. A prefill has no such floor, as it can keep state in L1.
 """
 
-import ctypes
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
+from ...measuring import aligned, c_library, pointer
 from ..runner import Runner
-from ..workloads import Workload, aligned
-from .c import library, version
+from ..workloads import Workload
+from .c import version
 
 __all__ = ["build", "version"]
 
@@ -19,7 +20,7 @@ def build(workload: Workload, tokens: int) -> Runner | None:
     if tokens > 1:
         return None
     state = aligned(workload.flat_state)
-    negate = library("floor.c", "-O3").negate
+    negate = c_library(Path(__file__).with_name("floor.c"), "-O3").negate
     negate.restype = None
-    run = partial(negate, ctypes.byref(ctypes.c_float.from_buffer(state)), state.nbytes)
+    run = partial(negate, pointer(state), state.nbytes)
     return Runner(run, lambda _: None, lambda _: np.array(state), lambda: [state])

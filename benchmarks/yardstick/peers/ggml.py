@@ -4,8 +4,9 @@ import ctypes
 
 import numpy as np
 
+from ...measuring import aligned
 from ..runner import Runner, loader
-from ..workloads import Arrays, Workload, aligned
+from ..workloads import Arrays, Workload
 from .ggml_binding import Graph, library
 
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ...measuring import aligned
 from ..runner import Absent
-from ..workloads import aligned
 
 _TYPES = {np.dtype(np.float32): 0, np.dtype(np.int32): 26}
 

@@ -9,8 +9,9 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
+from ...measuring import aligned
 from ..runner import Runner, loader
-from ..workloads import Arrays, Workload, aligned
+from ..workloads import Arrays, Workload
 
 
 def version() -> str:

@@ -6,8 +6,9 @@ import numpy as np
 
 import recir
 
+from ...measuring import aligned
 from ..runner import Runner, loader
-from ..workloads import Workload, aligned
+from ..workloads import Workload
 from .recir_layer import version
 
 __all__ = ["build", "version"]

@@ -3,18 +3,15 @@
 import ctypes
 import shutil
 import subprocess
-import tempfile
-from functools import cache, partial
-from pathlib import Path
+from functools import cache
 
 import numpy as np
 
 import recir
 
+from ...measuring import Exported, aligned, pointer
 from ..runner import Absent, Runner, loader
-from ..workloads import Workload, aligned, workloads
-
-FLAGS = ("-O2", "-march=native")
+from ..workloads import Workload, workloads
 
 
 def version(compiler: str) -> str:
@@ -25,41 +22,24 @@ def version(compiler: str) -> str:
 
 
 @cache
-def _library(name: str, compiler: str) -> ctypes.PyDLL:
-    """Its calls keep the GIL, as the JIT's short ones do."""
+def _exported(name: str, compiler: str) -> Exported:
     workload = workloads()[name]
-    with tempfile.TemporaryDirectory() as folder:
-        _, source = recir.compile(workload.node).bind(workload.weights).export(folder, "model")
-        shared = Path(folder, "model.so")
-        subprocess.run([compiler, *FLAGS, "-fPIC", "-shared", source, "-o", shared], check=True)
-        return ctypes.PyDLL(str(shared))
-
-
-def _address(array: np.ndarray) -> ctypes.c_void_p:
-    return ctypes.c_void_p(array.ctypes.data)
+    return Exported(recir.compile(workload.node).bind(workload.weights), compiler)
 
 
 def build(workload: Workload, tokens: int, compiler: str) -> Runner:
-    library = _library(workload.name, compiler)
-    state = aligned(np.zeros(library.model_state_bytes()), np.uint8)
-    library.model_init(_address(state))
+    exported = _exported(workload.name, compiler)
+    library, state = exported.library, exported.init()
     tensors = [aligned(workload.state[s.name]) for s in recir.compile(workload.node).state]
 
     def copied(copy: ctypes._CFuncPtr) -> list[np.ndarray]:
         for number, tensor in enumerate(tensors):
-            copy(_address(state), ctypes.c_size_t(number), _address(tensor))
+            copy(pointer(state), ctypes.c_size_t(number), pointer(tensor))
         return tensors
 
     copied(library.model_write_state)
     inputs, out = workload.input_buffers(tokens), workload.output_buffer(tokens)
-    rows = (ctypes.c_void_p * len(inputs))(*map(_address, inputs.values()))
-    function = library.model_step if tokens == 1 else library.model_run
-    function.restype = None
-    # ctypes passes what `byref` makes without converting it.
-    arguments = [
-        ctypes.byref(ctypes.c_char.from_buffer(memory)) for memory in (state, rows, out)
-    ] + [ctypes.c_size_t(tokens)] * (tokens > 1)
-    run = partial(function, *arguments)
+    run = exported.call(state, list(inputs.values()), out if tokens > 1 else out[0])
     return Runner(
         run, loader(inputs), lambda _: out.copy(), lambda: copied(library.model_read_state)
     )
