@@ -89,7 +89,7 @@ def in_turn(calls: Sequence[Call]) -> Call:
 
 def pointer(array: np.ndarray | ctypes.Array) -> object:
     """An argument that ctypes passes without converting it, and that keeps the array alive."""
-    return ctypes.byref(ctypes.c_char.from_buffer(array))
+    return ctypes.byref((ctypes.c_char * 0).from_buffer(array))
 
 
 def pointers(arrays: Sequence[np.ndarray]) -> object:

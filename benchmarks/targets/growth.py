@@ -45,20 +45,20 @@ def batches() -> Rows:
     return rows
 
 
-def _node(width: int, update: str, **more: object) -> dict:
-    index = {"i": width} | ({"j": width} if "weights" in more else {})
+def _node(index: dict[str, int], term: str, **more: object) -> dict:
     fixed = {"in": ["x"], "index": index, "inputs": ["x[i]"], "readout": "y[i] = h[i]"}
-    return fixed | {"update": [f"h[i] = 0.5 * h[i] + {update}"], **more}
+    return fixed | {"update": [f"h[i] = 0.5 * h[i] + {term}"], **more}
 
 
 def _shifted_terms(count: int) -> dict:
-    return _node(4096, " + ".join(f"x[i - {k}]" for k in range(count)))
+    return _node({"i": 4096}, " + ".join(f"x[i - {k}]" for k in range(count)))
 
 
 def _layers(count: int) -> dict:
-    lets = [f"u{n + 1}[i] = tanh(sum(j, W{n}[i,j] * u{n}[j]))" for n in range(count)]
-    weights = {f"W{n}[i,j]": f"W{n}" for n in range(count)}
-    return _node(32, f"u{count}[i]", let=["u0[i] = x[i] + h[i]", *lets], weights=weights)
+    lets = ["u0[i] = x[i] + h[i]"]
+    lets += [f"u{n + 1}[i] = tanh(sum(j, W[{n},i,j] * u{n}[j]))" for n in range(count)]
+    index = {"n": count, "i": 32, "j": 32}
+    return _node(index, f"u{count}[i]", let=lets, weights={"W[n,i,j]": "W"})
 
 
 def _compile_seconds(node: dict, gradient: bool) -> float:
