@@ -76,7 +76,7 @@ def test_any_changed_byte_is_a_miss(folder):
 def test_the_key_depends_on_the_versions_and_the_cpu(monkeypatch):
     keys = {jit.cache_key("source", host()), jit.cache_key("other source", host())}
     keys.add(jit.cache_key("source", dataclasses.replace(host(), feature_flags="+sse2")))
-    monkeypatch.setattr(jit, "_toolchain", jit._toolchain.__wrapped__)
+    monkeypatch.setattr(jit, "toolchain", jit.toolchain.__wrapped__)
     for owner, name, value in [
         (jit, "__version__", "99"),
         (jit.importlib.metadata, "version", lambda name: "99"),

@@ -95,6 +95,52 @@ def test_what_python_converts_is_converted():
         assert run(layer, state, xs[:0], gs[:0]).shape == (0, 3)
 
 
+@numba.njit
+def step_one(layer, state, x):
+    return layer.step(state, x)
+
+
+def test_numbers_and_bare_signals_stay_in_machine_code(python_calls):
+    layer, reference = recir.compile(SUM).bind(), recir.compile(SUM, "reference").bind()
+    state, numbers = layer.init(), [0.1, 0.7, -3, True, np.float32(0.3), np.array(2, "f4"), 1e300]
+    rows = [step_one(layer, state, x) for x in numbers]
+    assert np.array_equal(rows, reference.run(reference.init(), numbers))
+
+    signal, out = RNG.random(8, "f4"), np.empty(8, "f4")
+    run_into, state = numba.njit(lambda m, s, x, y: m.run(s, x, out=y)), layer.init()
+    for half in (slice(4), slice(4, 8)):
+        run_into(layer, state, signal[half], out[half])
+    assert np.array_equal(out, reference.run(reference.init(), signal)[:, 0])
+    assert python_calls == [0, 1]
+
+    with pytest.warns(recir.RecirWarning, match="rounded"):
+        for x in (0, 2**24 + 1):
+            step_one(layer, state, x)
+    wide = bound()
+    state = wide.init()
+    run(wide, state, *RNG.random((2, 3, 3), "f4"))
+    with pytest.raises(recir.RecirError, match="width 3"):
+        run(wide, state, signal[:3], signal[:3])
+
+
+def test_a_number_is_rounded_to_nearest_in_any_mode():
+    torch, layer = pytest.importorskip("torch"), recir.compile(SUM).bind()
+    state = layer.init()
+    step_one(layer, state, 0.0)
+    torch.set_flush_denormal(True)
+    try:
+        row = step_one(layer, state, 2.0**-130)
+    finally:
+        torch.set_flush_denormal(False)
+    assert row[0] == 2.0**-130
+
+
+def test_a_global_layer_is_refused_in_words():
+    layer = recir.compile(SUM).bind()
+    with pytest.raises(numba.TypingError, match="pass it as an argument"):
+        numba.njit(lambda state: layer.step(state, 1.0))(layer.init())
+
+
 def test_bad_arguments_raise_as_in_python_and_change_nothing():
     layer, x = bound(), np.ones(3, "f4")
     state, frozen = layer.init(), np.ones(3, "f4")
@@ -164,5 +210,7 @@ for length in (2, 2, 200):
     counts.append(rtsys.get_allocation_stats().alloc - (before or 0))
 print(out[:3, 0].tolist(), counts[2] - counts[1], len(user.loop.stats.cache_hits))
 """
-    for hits in (0, 1):
-        assert in_another_process(code, NUMBA_NRT_STATS="1") == f"[1.0, 1.5, 1.75] 0 {hits}\n"
+    upgraded = "import recir.backends.numba.jit as jit; jit.__version__ = '99'"
+    for before, hits in (("", 0), ("", 1), (upgraded, 0)):
+        printed = in_another_process(before + code, NUMBA_NRT_STATS="1")
+        assert printed == f"[1.0, 1.5, 1.75] 0 {hits}\n"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -16,20 +16,11 @@ from numba.core import cgutils, errors, types
 from numba.core.typing.templates import AttributeTemplate, bound_function, signature
 from numba.extending import infer_getattr, lower_builtin
 
-from recir.backends.numba import abi
 from recir.backends.numba.vectors import INT
 from recir.njit._bindings import KEY, LAUNCHER, METHODS, RECORD, ROW_WORDS, ROWS, TABLE
 from recir.njit._direct import Flat, try_call, word
 from recir.njit._types import LayerType, StateType, call_binding
-
-
-class _View(NamedTuple):
-    """A float32 array in compiled code."""
-
-    data: ir.Value
-    sizes: list[ir.Value]
-    is_clean: ir.Value  # contiguous and aligned
-    is_writable: bool
+from recir.njit._views import View, has_view, like_array, like_tuple, on_stack, view_of
 
 
 @infer_getattr
@@ -80,12 +71,14 @@ def _lower(method: str, context: Any, builder: ir.IRBuilder, sig: Any, values: A
 
     done = cgutils.alloca_once_value(builder, INT(0))
     arrays = [*inputs, (kind, out)]
-    if all(getattr(own, "dtype", own) == types.float32 for own, _ in arrays):
+    if all(has_view(own) for own, _ in arrays):
         key = builder.add(builder.ptrtoint(layer.object, INT), INT(METHODS.index(method)))
         row = _look_up(builder, state.directory, key)
         tests = (cgutils.is_not_null(builder, number) for number in (row, *tokens))
         with builder.if_then(reduce(builder.and_, tests), likely=True):
-            _try_natively(builder, row, [_view(context, builder, *x) for x in arrays], tokens, done)
+            rank = 1 + is_batch + len(tokens)
+            views = [view_of(context, builder, *array, rank) for array in arrays]
+            _try_natively(builder, row, views, tokens, done)
     with cgutils.if_unlikely(builder, cgutils.is_null(builder, builder.load(done))):
         given = [*zip(sig.args[:2], values, strict=False), (kind, out), *inputs]
         with cgutils.if_unlikely(builder, _fails_in_python(context, builder, method, given)):
@@ -123,64 +116,17 @@ def _look_up(builder: ir.IRBuilder, directory: ir.Value, key: ir.Value) -> ir.Va
 
 
 def _try_natively(
-    builder: ir.IRBuilder, row: ir.Value, views: list[_View], tokens: list[ir.Value], done: ir.Value
+    builder: ir.IRBuilder, row: ir.Value, views: list[View], tokens: list[ir.Value], done: ir.Value
 ) -> None:
     if not tokens and all(len(view.sizes) == 1 for view in views) and views[-1].is_writable:
         flat = [Flat(view.data, view.sizes[0], view.is_clean) for view in views]
         try_call(builder, word(builder, row, RECORD), flat, done)
     with builder.if_then(cgutils.is_null(builder, builder.load(done))):
-        *items, last = (_like_array(builder, view) for view in views)
-        arguments = _on_stack(builder, {0: _like_tuple(builder, items + tokens), 8: last})
+        *items, last = (like_array(builder, view) for view in views)
+        arguments = on_stack(builder, {0: like_tuple(builder, items + tokens), 8: last})
         kind = ir.FunctionType(INT, [INT] * 3).as_pointer()
         launcher = builder.inttoptr(word(builder, row, LAUNCHER), kind)
         builder.store(builder.call(launcher, [word(builder, row, TABLE), arguments, INT(2)]), done)
-
-
-def _on_stack(builder: ir.IRBuilder, words: dict[int, ir.Value]) -> ir.Value:
-    """The address of memory that holds each word at its offset in bytes."""
-    memory = cgutils.alloca_once(builder, INT, max(words, default=0) // 8 + 1)
-    for offset, value in words.items():
-        builder.store(value, builder.gep(memory, [INT(offset // 8)]))
-    return builder.ptrtoint(memory, INT)
-
-
-def _like_tuple(builder: ir.IRBuilder, items: list[ir.Value]) -> ir.Value:
-    words = {abi.TUPLE_HEAD + 8 * position: item for position, item in enumerate(items)}
-    return _on_stack(builder, {abi.OBJECT_HEAD: INT(len(items)), **words})
-
-
-def _like_array(builder: ir.IRBuilder, view: _View) -> ir.Value:
-    flags = INT(abi.CONTIGUOUS_AND_ALIGNED | abi.WRITEABLE * view.is_writable)
-    fields = {
-        -8: INT(0),
-        abi.DATA: view.data,
-        abi.RANK: INT(len(view.sizes)),
-        abi.DIMENSIONS: _on_stack(builder, {8 * axis: n for axis, n in enumerate(view.sizes)}),
-        abi.DTYPE: INT(0),
-        abi.FLAGS: builder.select(view.is_clean, flags, INT(0)),
-    }
-    return _on_stack(builder, {abi.OBJECT_HEAD + at: value for at, value in fields.items()})
-
-
-def _view(context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Value) -> _View:
-    """A number is an array of one element."""
-    if not isinstance(kind, types.Array):
-        data = builder.ptrtoint(cgutils.alloca_once_value(builder, value), INT)
-        return _View(data, [INT(1)], cgutils.true_bit, False)
-    array = context.make_array(kind)(context, builder, value)
-    sizes, strides = (cgutils.unpack_tuple(builder, x) for x in (array.shape, array.strides))
-    is_clean = cgutils.true_bit if kind.aligned else cgutils.false_bit
-    if kind.layout != "C":
-        is_clean = builder.and_(is_clean, _is_contiguous(builder, sizes, strides))
-    return _View(builder.ptrtoint(array.data, INT), sizes, is_clean, kind.mutable)
-
-
-def _is_contiguous(builder: ir.IRBuilder, sizes: Any, strides: Any) -> ir.Value:
-    result, expected = cgutils.true_bit, INT(4)
-    for size, stride in zip(reversed(sizes), reversed(strides), strict=True):
-        equals = (builder.icmp_signed("==", *pair) for pair in ((stride, expected), (size, INT(1))))
-        result, expected = builder.and_(result, builder.or_(*equals)), builder.mul(expected, size)
-    return result
 
 
 def _fails_in_python(context: Any, builder: ir.IRBuilder, method: str, given: Any) -> ir.Value:

@@ -4,17 +4,28 @@ from __future__ import annotations
 
 from typing import Any
 
-from numba.core import cgutils, types
+from numba.core import cgutils, errors, types
+from numba.core.imputils import lower_constant
 from numba.extending import NativeValue, box, models, register_model, typeof_impl, unbox
 
 from recir.api.layer import Layer
 from recir.api.state import State
+from recir.backends.numba.jit import toolchain
 from recir.njit import _bindings
 
 
 class Handle(types.Type):
     facts: tuple[str, ...]
     source: str  # the function of `_bindings` that gives them
+
+    def __init__(self, name: str) -> None:
+        self._toolchain = toolchain()
+        super().__init__(name)
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """A function that numba cached for another recir knows other tables, so it must miss."""
+        return self.name, self._toolchain
 
 
 class LayerType(Handle):
@@ -45,6 +56,15 @@ class _Model(models.StructModel):
     def __init__(self, manager: Any, kind: Handle) -> None:
         members = [("meminfo", types.MemInfoPointer(types.voidptr)), ("object", types.voidptr)]
         super().__init__(manager, kind, members + [(name, types.int64) for name in kind.facts])
+
+
+@lower_constant(LayerType)
+@lower_constant(StateType)
+def _refuse_global(context: Any, builder: Any, kind: Handle, value: Any) -> None:
+    raise errors.TypingError(
+        f"a compiled function cannot use a {kind} as a global or from a closure; pass it as an "
+        "argument"
+    )
 
 
 def call_binding(pyapi: Any, name: str, args: list[Any]) -> Any:

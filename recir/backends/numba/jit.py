@@ -52,7 +52,7 @@ def address_of(source: str, name: str, target: Target, use_disk: bool, framed: b
 
 
 def cache_key(source: str, target: Target) -> str:
-    return hashlib.sha256(f"{_toolchain()}\n{target}\n{source}".encode()).hexdigest()
+    return hashlib.sha256(f"{toolchain()}\n{target}\n{source}".encode()).hexdigest()
 
 
 def assembly(source: str, name: str, target: Target) -> str:
@@ -103,7 +103,7 @@ def _load(code: bytes, target: Target) -> tuple[int, llvm.ExecutionEngine]:
 
 
 @cache
-def _toolchain() -> str:
+def toolchain() -> str:
     """Whatever turns source into code: versions, and the text of recir itself."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[2].rglob("*.py")):

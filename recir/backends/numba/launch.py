@@ -17,9 +17,8 @@ from recir.errors import RecirError, UsageError
 Launch = Callable[[tuple[Any, ...], Any], bool]
 
 _FASTCALL = 0x80
-# The control bits of MXCSR or FPCR, their IEEE setting, and the bits that flush subnormals.
-_X86_MODES = (0xFFC0, 0x1F80, 0x8040)
-_ARM_MODES = (-1, 0, 1 << 24)
+_X86_MODES = (0xFFC0, 0x1F80, 0x8040)  # of MXCSR
+_ARM_MODES = (-1, 0, 1 << 24)  # of FPCR
 
 
 class Slot(NamedTuple):
@@ -75,7 +74,7 @@ class LaunchTable:
         use_disk: bool,
         owners: object,
     ) -> None:
-        mask, ieee, flush = _float_modes(target)
+        mask, ieee, flush = float_modes(target)
         slots, mode = [*counts, *arguments], ieee | flush * flush_subnormals
         is_one_call = counts[0].kind == abi.CONSTANT and counts[0].value <= group
         live = {
@@ -157,7 +156,8 @@ def _method(target: Target, use_disk: bool) -> _MethodDef:
     return _methods.setdefault(address, _MethodDef(b"launch", address, _FASTCALL, None))
 
 
-def _float_modes(target: Target) -> tuple[int, int, int]:
+def float_modes(target: Target) -> tuple[int, int, int]:
+    """The bits that control arithmetic, their IEEE setting, and those that flush subnormals."""
     if target.is_x86:
         return _X86_MODES
     if target.triple.startswith(("aarch64", "arm64")):
