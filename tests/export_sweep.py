@@ -1,15 +1,19 @@
-"""Checks that exported C gives the JIT's bits, on the cells and on the fuzzer's random nodes."""
+"""Checks that exported C gives the JIT's bits, on cells, kinds of kernel and random nodes."""
 
 import argparse
 import sys
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).absolute().parents[1]))
 
 import numpy as np
 from exported import TOOLCHAINS, drive
 from fuzz.case import random_case
 from fuzz.data import draw, same_bits, same_tensors, stored
+from kernel_kinds import KINDS
 
 import recir
 
@@ -49,6 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add, cells = parser.add_argument, recir.cells.names()
     add("--cells", nargs="*", choices=cells, default=cells, metavar="CELL", help="default: all")
+    add("--kinds", nargs="*", choices=KINDS, default=KINDS, metavar="KIND", help="default: all")
     add("--first", type=int, default=0, help="the first seed (default: 0)")
     add("--count", type=int, default=300, help="the number of seeds (default: 300)")
     add("--toolchains", nargs="+", choices=[*TOOLCHAINS, "all"], default=["gcc", "clang"])
@@ -59,14 +64,19 @@ def main():
         return f"this needs {', '.join(sorted(lacking))}"
 
     warnings.simplefilter("ignore", recir.RecirWarning)
-    cases, failed = [*options.cells, *range(options.first, options.first + options.count)], 0
-    for number, case in enumerate(cases):
+    seeds, failed = range(options.first, options.first + options.count), 0
+    cases = [
+        *((f"cell {name}", partial(cell, name), True) for name in options.cells),
+        *((f"kind {name}", KINDS[name], True) for name in options.kinds),
+        *((f"seed {seed}", partial(random_node, seed), seed % 4 == 0) for seed in seeds),
+    ]
+    for number, (case, make, also_owned) in enumerate(cases):
         chosen = [names[number % len(names)]] if options.in_turn else names
         toolchains = {name: TOOLCHAINS[name] for name in chosen}
         try:
-            layer, inputs = cell(case) if isinstance(case, str) else random_node(case)
+            layer, inputs = make()
             check(layer, inputs, toolchains)
-            if isinstance(case, str) or case % 4 == 0:
+            if also_owned:
                 check(layer, inputs, toolchains, owned=True)
         except Exception as error:
             failed += 1

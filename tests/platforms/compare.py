@@ -8,13 +8,15 @@ With no Python given, it prints its own digests.
 import argparse
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.extend(map(str, Path(__file__).absolute().parents[1:3]))
 
 import digests
 import numpy as np
 from digests import noise
+from kernel_kinds import KINDS
 
 import recir
 
@@ -41,20 +43,8 @@ def math():
     return [layer.run(layer.init(), rows)]
 
 
-def dialect():
-    """A ring, a gather, strides, an extreme, and weights that stay float16."""
-    node = {
-        "dialect": "recir-1",
-        "in": ["x"],
-        "index": {"c": 40, "h": 20, "k": 70},
-        "inputs": ["x[c]"],
-        "weights": {"W[h,c]": "W", "taps[k]": "taps"},
-        "let": ["z[h] = sum(c, W[h,c] * x[39 - c]) + x[2*h] + x[at(20 * x[h] + 20)]"],
-        "update": ["past[k] = where(k, past[k - 1], maxof(h, z[h]))"],
-        "readout": "y[h] = z[h] + sum(k, taps[k] * past[k])",
-    }
-    weights = {"W": noise("W", (20, 40)).astype("f2"), "taps": noise("taps", (70,))}
-    layer, inputs = recir.compile(node).bind(weights), [noise("x", (90, 40))]
+def kind(name):
+    layer, inputs = KINDS[name]()
     return digests.run(layer, inputs) + digests.step(layer, inputs)
 
 
@@ -89,7 +79,7 @@ SAMPLE = {
     "threads": lambda: cell("gru", threaded, "production"),
     "njit": lambda: cell("lstm", in_njit),
     "math": math,
-    "dialect": dialect,
+    **{name: partial(kind, name) for name in KINDS},
 }
 
 
@@ -100,15 +90,19 @@ def main():
     parser.add_argument("python", nargs="?")
     parser.add_argument("--only", nargs="+", choices=SAMPLE, default=list(SAMPLE), metavar="NAME")
     options = parser.parse_args()
-    ours = [f"{name} {digests.digest(SAMPLE[name]())}" for name in options.only]
+    lines = (f"{name} {digests.digest(SAMPLE[name]())}" for name in options.only)
     if options.python is None:
-        print(*ours, sep="\n")
+        for line in lines:
+            print(line, flush=True)  # so that a crash loses only what comes after it
         return 0
+    ours = list(lines)
     command = [options.python, __file__, "--only", *options.only]
-    theirs = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    theirs = done.stdout.splitlines()
     for name, line in zip(options.only, ours, strict=True):
-        print(f"{name:10}{'the same bits' if line in theirs else 'FAILED'}")
-    return theirs != ours
+        verdict = "the same bits" if line in theirs else "FAILED"
+        print(f"{Path(options.python).name}  {name:10}{verdict}")
+    return theirs != ours or done.returncode != 0
 
 
 if __name__ == "__main__":
