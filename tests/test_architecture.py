@@ -20,8 +20,6 @@ ORDER = LAYERS.split()
 # Imports that close a circle and are about to go.
 PENDING = {
     ("recir.ir.subscript", "recir.ir.expr"),
-    ("recir.api.explain", "recir.api.recurrence"),
-    ("recir.engine.backward", "recir.engine.compiled"),
 }
 
 

@@ -47,8 +47,8 @@ def test_a_layer_keeps_nothing_of_the_callers_and_gives_everything_back(backend,
 
 def test_the_engine_gets_the_stored_type_and_the_callers_memory(monkeypatch):
     rec, given = recir.compile(TIED, "reference"), {n: a.astype("f2") for n, a in VALUES.items()}
-    seen, bind = {}, core_of(rec).engine.bind_stored
-    monkeypatch.setattr(core_of(rec).engine, "bind_stored", lambda w: bind(seen.update(w) or w))
+    seen, bind = {}, core_of(rec).engine.bind
+    monkeypatch.setattr(core_of(rec).engine, "bind", lambda w: bind(seen.update(w) or w))
     rec.bind(given)
     assert (seen["V"].type, seen["V"].shape) == ("F16", (3, 2))
     assert np.shares_memory(seen["V"].rows(), given["w"])

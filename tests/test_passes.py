@@ -4,13 +4,7 @@ import itertools
 
 import pytest
 from nodes import node_of
-
-import recir
-from recir import frontend
-from recir.ir import Index, Sum, postorder
-from recir.ir.text import spell
 from recir.passes.align import align
-from recir.passes.choices import Choices
 from recir.passes.dead import drop_dead
 from recir.passes.dependence import sequential_groups
 from recir.passes.history import record_states
@@ -19,10 +13,16 @@ from recir.passes.in_place import place_states
 from recir.passes.inline import inline
 from recir.passes.lower import token_program
 from recir.passes.merge import merge_indices
-from recir.passes.nests import Loop, walk
-from recir.passes.pipeline import Planner, plan_node
-from recir.passes.program import STREAM, TIME, Kind, Role
 from recir.passes.split import split
+
+import recir
+from recir import frontend
+from recir.ir import Index, Sum, postorder
+from recir.ir.text import spell
+from recir.passes.choices import Choices
+from recir.passes.pipeline import Planner, plan_node
+from recir.passes.plan import Loop, walk
+from recir.passes.program import STREAM, TIME, Kind, Role
 
 
 def program_of(raw):

@@ -128,7 +128,3 @@ class Description:
     def slot_errors(self, slot: Any) -> list[str]:
         """Why a document's state slot does not fit this node; empty when it does."""
         return [found.message for found in frontend.slot_diagnostics(self._core.node, slot)]
-
-    # Until `explain` has moved to `core_of`.
-    _ir = property(lambda self: self._core.node)
-    _options = property(lambda self: self._core.options)

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-import re
 import textwrap
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from recir.ir import Assignment, Expr, Index, Node, Op, Sum, postorder, reads_of
+from recir.api.core import core_of
+from recir.api.description import Description
+from recir.ir import Assignment, Expr, Index, Node, Op, Reduction, postorder, reads_of
 from recir.ir.text import spell
-from recir.passes import dependence
-from recir.passes.fusion import shares_weights
-from recir.passes.nests import Loop, Nests, Plan, walk
-from recir.passes.program import STREAM, TIME, Kind, Statement, count
-
-if TYPE_CHECKING:
-    from recir.api.recurrence import Recurrence
+from recir.passes.analysis.products import shares_weights
+from recir.passes.dump import outline, plain
+from recir.passes.plan import Loop, Plan, walk
+from recir.passes.planner import Planner
+from recir.passes.program import Statement
 
 LEGEND = "x#1 is a part of x, s' is s after the token, s'' its copy back to s"
 
 _BYTES = 4
-_AXES = {TIME: "token", STREAM: "stream"}
 
 
-def facts(rec: Recurrence) -> dict[str, Any]:
-    node, planner = rec._ir, rec._options.kernels_for(rec._ir).planner
+def facts(rec: Description) -> dict[str, Any]:
+    node = core_of(rec).node
+    planner = core_of(rec).options.kernels_for(node).planner
     operation, where = node.rounding_cause or (None, None)
     state = sum(tensor.numel for tensor in node.states)
     traffic = {
@@ -54,18 +53,18 @@ def facts(rec: Recurrence) -> dict[str, Any]:
         "operations_per_token": sum(map(_operations, (*node.lets, *node.updates, node.readout))),
         "bytes_per_token": {name: elements * _BYTES for name, elements in traffic.items()},
         "step": {
-            "loops": list(_outline(planner.step.nests)),
-            "decisions": [*_decisions(planner.step), *planner.step.program.notes],
+            "loops": list(map(plain, outline(planner.step.nests))),
+            "decisions": [*_decisions(planner.step), *map(plain, planner.step.program.notes)],
         },
         "run": {
-            "loops": list(_outline(planner.run.nests)),
+            "loops": list(map(plain, outline(planner.run.nests))),
             "decisions": _run_decisions(planner.run),
         },
-        "batch": _batch_decision(planner.batch),
+        "batch": _batch_decision(planner),
     }
 
 
-def explain(rec: Recurrence) -> str:
+def explain(rec: Description) -> str:
     found = facts(rec)
     cause, traffic = found["cause"], found["bytes_per_token"]
     reason = (
@@ -119,28 +118,9 @@ def _state_reads(node: Node) -> Iterator[dict[str, str]]:
 def _operations(assignment: Assignment) -> int:
     each: dict[Expr, int] = {}
     for expr in postorder(assignment.body):
-        inner = sum(each[arg] for arg in expr.args) + isinstance(expr, Op | Sum)
-        each[expr] = inner * (expr.index.size if isinstance(expr, Sum) else 1)
+        inner = sum(each[arg] for arg in expr.args) + isinstance(expr, Op | Reduction)
+        each[expr] = inner * (expr.index.size if isinstance(expr, Reduction) else 1)
     return each[assignment.body] * assignment.target.numel
-
-
-def _outline(nests: Nests, indent: str = "") -> Iterator[str]:
-    for item in nests:
-        if isinstance(item, Statement):
-            sign = "=" if item.over is None else "+="
-            how = " (transposed)" if item.kind is Kind.TRANSPOSE else ""
-            yield _plain(f"{indent}{spell(item.target)} {sign} {spell(item.body)}{how}")
-            continue
-        remarks = [
-            item.blocks and f"in vectors of {item.blocks.width}",
-            item.jam > 1 and f"{item.jam} at a time",
-            item.unrolled and not item.blocks and "unrolled",
-            item.reverse and "backwards",
-            item.alternates and "backwards on every other token",
-        ]
-        names = ", ".join(map(_index_name, (item.along, *item.merged)))
-        yield f"{indent}for {', '.join([names, *(r for r in remarks if isinstance(r, str))])}:"
-        yield from _outline(item.body, f"{indent}  ")
 
 
 def _decisions(plan: Plan) -> Iterator[str]:
@@ -156,29 +136,6 @@ def _decisions(plan: Plan) -> Iterator[str]:
     for nest in plan.nests:
         if isinstance(nest, Loop) and len(nest.statements) > 1:
             yield f"fused over {nest.along.name}: {nest_title(nest)}"
-    for (a, b), found in dependence.conflicts(plan.program, [s for s, _ in placed]).items():
-        (first, path), (second, other_path) = placed[a], placed[b]
-        if path and path[:1] != other_path[:1] and count(first.loops) > 1:
-            why = _obstacle(first, second, path[0], found)
-            yield f"{second.name} is not fused with {first.name}: {why}"
-
-
-def _obstacle(
-    first: Statement, second: Statement, loop: Loop, found: list[dependence.Conflict]
-) -> str:
-    index = loop.along
-    for write, read in found:
-        if not dependence.is_pointwise((write, read), index):
-            if write is second.target:
-                return f"it overwrites {spell(read)}, which every {index.name} has to read first"
-            return f"it reads {spell(read)}, which may come from any {index.name}"
-    if {first.descends(index), second.descends(index)} == {True, False}:
-        return f"one of them shifts a state in place, for which {index.name} has to descend"
-    if index not in second.free:
-        return f"it sums over {index.name}"
-    if (index == first.lane) != (index == second.lane):
-        return f"only one of them has {index.name} as its lane index"
-    return "the schedule, or a statement that has to run between them, keeps them apart"
 
 
 def _run_decisions(plan: Plan) -> list[str]:
@@ -187,6 +144,9 @@ def _run_decisions(plan: Plan) -> list[str]:
     for nest in plan.nests:
         placed = list(walk([nest]))
         carried = [path for s, path in placed if s.name in plan.program.state_of]
+        if any(statement.lane == plan.time for statement, _ in placed):
+            lines.append(f"with tokens as lanes: {nest_title(nest)}")
+            continue
         if not carried:
             jam = max(loop.jam for _, path in placed for loop in path)
             shared = f", {jam} tokens for each load of a weight" if jam > 1 else ""
@@ -203,19 +163,11 @@ def _run_decisions(plan: Plan) -> list[str]:
     return [*lines, f"one stream can use up to {plan.parts} threads, along {split}"]
 
 
-def _batch_decision(plan: Plan | None) -> str:
+def _batch_decision(planner: Planner) -> str:
+    plan = planner.batch
     if plan is None:
         return "a batch runs stream by stream"
-    if plan.mirrored:
+    if plan.spec.stream_lanes:
         return "a batch takes its lanes from its streams"
     names = (s.name for s in plan.program.statements if shares_weights(plan.program, s))
     return f"a batch shares each load of a weight between streams in {', '.join(names)}"
-
-
-def _plain(text: str) -> str:
-    """Without what tells a weight's packings apart, and without the axis of tokens."""
-    return re.sub(rf"@\d+|{TIME},?", "", text)
-
-
-def _index_name(index: Index) -> str:
-    return _AXES.get(index.name, index.name)

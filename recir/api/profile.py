@@ -12,7 +12,7 @@ from recir.api.layer import Layer
 from recir.api.state import State
 from recir.engine.compiled import CompiledBound
 from recir.errors import UsageError
-from recir.passes.nests import Loop
+from recir.passes.plan import Loop
 from recir.passes.program import Statement
 
 
@@ -33,14 +33,14 @@ def nest_shares(
     leading, memory = () if state.batch is None else (state.batch,), memory_of(state)
     inputs = tuple(row.reshape(*leading, -1) for row in tokens_for(state, rows, False).rows)
     out = np.empty((*leading, node_of(layer).readout.target.numel), np.float32)
-    kernel = bound.engine.kernels.clocked_step()
-    clock = np.zeros(len(kernel.plan.nests) + 1, np.int64)
+    kernel = bound.kernels.clocked_step()
+    clock = np.zeros(len(kernel.plan.phases), np.int64)
     scratch = memory.workspace.piece(0, kernel.plan.scratch_size)
     step = bound.table_of(kernel, state.batch, timed=False).launch(scratch, memory.block, clock)
     laps = []
     for _ in range(repeats):
         clock[:] = 0
         step(inputs, out)
-        laps.append(np.diff(clock))
+        laps.append(clock.copy())
     ticks = np.maximum(np.median(laps, axis=0), 1)
-    return list(zip(kernel.plan.nests, (ticks / ticks.sum()).tolist(), strict=True))
+    return list(zip(kernel.plan.phases, (ticks / ticks.sum()).tolist(), strict=True))

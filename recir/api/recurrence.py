@@ -31,11 +31,16 @@ class Recurrence(Description):
         super().__init__(Core(raw, options))
         self._buffers = Buffers(self._core.engine)
 
-    def source(self, kernel: str | None = None) -> str:
-        """The generated numba source of `init`, `step` and `run`, or of the one kernel named."""
-        if not isinstance(kernel, str | None):
-            raise UsageError(f"kernel must be the name of one, not {type(kernel).__name__}")
-        return self._core.options.kernels_for(self._core.node).module(kernel)
+    def source(self, kernel: str | None = None, *, after: str | None = None) -> str:
+        """The generated numba source of `init`, `step` and `run`, or of the one kernel named.
+
+        With `after`, it is that kernel or the step as the named pass leaves it, for people to read.
+        """
+        for name, given in ("kernel", kernel), ("after", after):
+            if not isinstance(given, str | None):
+                raise UsageError(f"{name} must be the name of one, not {type(given).__name__}")
+        kernels = self._core.options.kernels_for(self._core.node)
+        return kernels.module(kernel) if after is None else kernels.after(after, kernel or "step")
 
     def explain(self) -> str:
         """Shapes, class, costs and the schedule, in words."""

@@ -25,7 +25,7 @@ class Weights(Mapping[str, np.ndarray]):
             # No stored type holds a float64.
             tensor = given[name] if core.dtype == np.float64 else as_stored(given[name], name)
             declared[weight.name] = tensor.reshape(weight.shape)
-        self.bound = core.engine.bind_stored(declared)
+        self.bound = core.engine.bind(declared)
 
     def stored(self, name: str) -> Given:
         """The tensor in the type that the engine holds it in."""

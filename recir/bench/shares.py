@@ -27,7 +27,7 @@ def step_shares(layer: Layer, token: Sequence[np.ndarray], seconds: float) -> li
     """
     from recir.api.explain import nest_title
     from recir.api.profile import nest_shares
-    from recir.passes.nests import walk
+    from recir.passes.plan import walk
 
     state = layer.init()
     layer.step(state, *token)

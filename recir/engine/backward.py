@@ -9,22 +9,34 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
 from recir.engine import packing
 from recir.engine.base import Adjoints, Arrays, Tokens, Workspace
-from recir.engine.calls import call_once
+from recir.engine.calls import SequenceCall, call_once
+from recir.engine.kernels import Kernel, Kernels
 from recir.engine.pool import in_parallel
+from recir.engine.sequences import Advance
+from recir.engine.weights import Weights
 from recir.formats.arrays import aligned_empty, aligned_zeros
 from recir.ir import reads_of
 from recir.passes.gradient import gradient_name
-
-if TYPE_CHECKING:
-    from recir.engine.compiled import CompiledBound
+from recir.passes.memory.states import StateLayout
 
 _SHORT = 32  # blocks
+
+
+class _Forward(Protocol):
+    kernels: Kernels
+    weights: Weights
+
+    def call_of(self, kernel: Kernel, starts: dict[str, int]) -> SequenceCall: ...
+
+    def advance(
+        self, block: np.ndarray, tokens: Tokens, out: np.ndarray, workspace: Workspace
+    ) -> Advance: ...
 
 
 class Tape:
@@ -32,14 +44,14 @@ class Tape:
 
     def __init__(
         self,
-        bound: CompiledBound,
+        bound: _Forward,
         block: np.ndarray,
         tokens: Tokens,
         out: np.ndarray,
         wanted: frozenset[str],
         through_init: bool,
     ) -> None:
-        self._bound, self._node, self._tokens = bound, bound.engine.node, tokens
+        self._bound, self._node, self._tokens = bound, bound.kernels.node, tokens
         # States whose `init` reads a wanted weight.
         self._initialised = {
             assignment.target.name
@@ -47,10 +59,10 @@ class Tape:
             if any(read.tensor in wanted for read in reads_of(assignment.body))
         }
         self._wanted = wanted | self._initialised
-        self._kernel = bound.engine.kernels.backward(self._wanted)
+        self._kernel = bound.kernels.backward(self._wanted)
         plan = self._kernel.plan
         carried = (name for name in plan.program.updates if plan.program.buffers[name].reverse)
-        self._carried = packing.Row({name: plan.layouts[name].inner() for name in carried})
+        self._carried = StateLayout.of(plan, carried)
 
         assert plan.time is not None
         self._size = plan.time.size
@@ -83,10 +95,10 @@ class Tape:
             wave[...] = 0
             for name, value in dstate.items():
                 if gradient_name(name) in self._carried.starts:
-                    self._carried.write(wave, gradient_name(name), value[chosen])
+                    packing.write_state(self._carried, wave, gradient_name(name), value[chosen])
             in_parallel(partial(self._stream, arrays, saved, wave, workspace, first), len(wave))
             for name, gradient in found.state.items():
-                values = self._carried.read(wave, gradient_name(name))
+                values = packing.read_state(self._carried, wave, gradient_name(name))
                 gradient[chosen] = values.reshape(gradient[chosen].shape)
             self._add_weight_gradients(found.weights, wave)
         self._through_init(found)
@@ -116,7 +128,7 @@ class Tape:
         """In the order of the streams, so that the number of threads changes no bit."""
         for name, total in totals.items():
             if gradient_name(name) in self._carried.starts:
-                for gradient in self._carried.read(wave, gradient_name(name)):
+                for gradient in packing.read_state(self._carried, wave, gradient_name(name)):
                     total += gradient.reshape(total.shape)
 
     def _stream(
@@ -154,8 +166,8 @@ class Tape:
     def _through_init(self, found: Adjoints) -> None:
         if not self._initialised:
             return
-        kernel = self._bound.engine.kernels.init_backward(frozenset(found.weights))
-        arrays = dict(self._bound.weights)
+        kernel = self._bound.kernels.init_backward(frozenset(found.weights))
+        arrays = self._bound.weights.values_for(kernel)
         for name in self._initialised:
             arrays[gradient_name(name)] = found.state[name].sum(axis=0)
         gradients = call_once(kernel, arrays)

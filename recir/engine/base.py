@@ -7,7 +7,8 @@ A `block` holds a state, one row a stream, in the backend's own layout. Token ro
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -82,23 +83,27 @@ class Bound(ABC):
     """A node with its weights, of which it is the only holder."""
 
     engine: Any  # each backend's own kind of `Engine`
-    weights: Arrays  # what the next three methods read, unless they are overridden
+
+    @abstractmethod
+    def stored(self, name: str) -> Given:
+        """A weight in its declared shape, and in the type that it is held in."""
+
+    def weight(self, name: str) -> np.ndarray:
+        """The same in the engine's dtype. The caller does not change it."""
+        return np.asarray(self.stored(name), self.engine.dtype)
+
+    @abstractmethod
+    def initial(self) -> np.ndarray:
+        """A block of one stream, holding what the `init` bodies give."""
+
+    @property
+    def most_threads(self) -> int:
+        """That a run of one stream can use."""
+        return 1
 
     def groups(self, streams: int) -> bool:
         """Whether so many streams go faster together than one by one."""
-        return getattr(self, "_group_kernel", lambda _: None)(streams) is not None
-
-    def weight(self, name: str) -> np.ndarray:
-        """A weight in the engine's dtype and its declared shape. The caller does not change it."""
-        return self.weights[name]
-
-    def stored(self, name: str) -> Given:
-        """The same in the type that it is held in."""
-        return self.weight(name)
-
-    def initial(self) -> np.ndarray:
-        """A block of one stream, holding what the `init` bodies give."""
-        return self.engine.initial(self.weights)
+        return False
 
     def stepper(self, block: np.ndarray, batch: int | None, workspace: Workspace) -> Stepper:
         return _refuse
@@ -168,16 +173,24 @@ class Engine(ABC):
     def initial(self, weights: Arrays) -> np.ndarray:
         """A block of one stream, holding what the `init` bodies give."""
 
-    def bind_stored(self, weights: Mapping[str, Given]) -> Bound:
-        """`weights` are borrowed: the result has its own copy of each, in whatever form."""
-        copies = {name: np.array(given, self.dtype, order="C") for name, given in weights.items()}
-        for array in copies.values():
-            array.flags.writeable = False
-        return self.bind(copies)
+    @contextmanager
+    def holding(self, other: Engine, block: np.ndarray) -> Iterator[np.ndarray]:
+        """Another engine's `block` as this one wants it. What is done to it is copied back."""
+        if self.state_format == other.state_format:
+            yield block
+            return
+        held = self.new_block(len(block))
+        for tensor in self.node.states:
+            self.write_state(held, tensor, other.read_state(block, tensor))
+        try:
+            yield held
+        finally:
+            for tensor in self.node.states:
+                other.write_state(block, tensor, self.read_state(held, tensor))
 
     @abstractmethod
-    def bind(self, weights: Arrays) -> Bound:
-        """`weights` never change afterwards."""
+    def bind(self, weights: Mapping[str, Given]) -> Bound:
+        """`weights` are borrowed: the result has its own copy of each, in whatever form."""
 
     @abstractmethod
     def try_step_buffers(self, arrays: tuple[object, ...], out: object) -> bool:

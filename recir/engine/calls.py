@@ -10,10 +10,10 @@ from recir.backends.numba import abi
 from recir.backends.numba.launch import LaunchTable, Slot
 from recir.engine.base import Arrays
 from recir.engine.kernels import Kernel
-from recir.engine.packing import Row
 from recir.formats.arrays import aligned_empty, aligned_zeros
 from recir.ir import Input, Node, Tensor, Weight
-from recir.kernel.signature import Parameter, Purpose
+from recir.kernel.signature import Purpose
+from recir.passes.memory.states import StateLayout
 
 _BYTES = 4
 _ALONE = {  # one stream on one thread
@@ -21,10 +21,6 @@ _ALONE = {  # one stream on one thread
     Purpose.PART: Slot(abi.CONSTANT, 0),
     Purpose.PARTS: Slot(abi.CONSTANT, 1),
 }
-
-
-def outer_name(parameter: Parameter) -> str:
-    return parameter.tensor
 
 
 def _arguments(
@@ -60,14 +56,14 @@ def checked_table(
     node: Node,
     given: Sequence[Tensor],
     weights: Arrays,
-    row: Row,
+    states: StateLayout,
     batch: int | None = None,
     timed: bool = False,
 ) -> LaunchTable:
     """Takes the caller's arrays for `given` and the readout, which the launcher checks.
 
     If `timed`, the number of tokens follows the arrays for `given`. The bases are the scratch, a
-    block of `row`s for the states that are not given, and the clock if the kernel has one.
+    block for the states that are not given, and the clock if the kernel has one.
     """
     streams, readout = 1 if batch is None else batch, node.readout.target
     leading = (*([] if batch is None else [batch]), *[abi.ANY] * timed)
@@ -83,8 +79,8 @@ def checked_table(
             shapes=((*leading, tensor.numel), (*leading, *tensor.shape)) if is_row else None,
         )
     ours = _fixed(weights)
-    for name, start in row.starts.items():
-        ours[name] = Slot(abi.BASED, start * _BYTES, item=1, stride=row.size * _BYTES)
+    for name, start in states.starts.items():
+        ours[name] = Slot(abi.BASED, start * _BYTES, item=1, stride=states.size * _BYTES)
     tokens = Slot(abi.TOKENS, item=len(given)) if timed else Slot(abi.CONSTANT, 1)
     extras = {
         Purpose.SCRATCH: Slot(abi.BASED, item=0),

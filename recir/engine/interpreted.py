@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from recir.engine.base import (
     Arrays,
     Bound,
     Engine,
+    Given,
     Pullback,
     Tokens,
     Workspace,
@@ -51,8 +52,11 @@ class InterpretedEngine(Engine):
     def initial(self, weights: Arrays) -> np.ndarray:
         return self.packed(reference.init(self.node, weights, self.dtype))[None]
 
-    def bind(self, weights: Arrays) -> Bound:
-        return _InterpretedBound(self, weights)
+    def bind(self, weights: Mapping[str, Given]) -> Bound:
+        copies = {name: np.array(given, self.dtype, order="C") for name, given in weights.items()}
+        for array in copies.values():
+            array.flags.writeable = False
+        return _InterpretedBound(self, copies)
 
     def try_step_buffers(self, arrays: tuple[object, ...], out: object) -> bool:
         return False
@@ -74,6 +78,12 @@ class _InterpretedBound(Bound):
 
     def __init__(self, engine: InterpretedEngine, weights: Arrays) -> None:
         self.engine, self._node, self.weights = engine, engine.node, weights
+
+    def stored(self, name: str) -> Given:
+        return self.weights[name]
+
+    def initial(self) -> np.ndarray:
+        return self.engine.initial(self.weights)
 
     def run(self, block: np.ndarray, tokens: Tokens, out: np.ndarray, workspace: Workspace) -> None:
         self.trace(block, tokens, {self._node.readout.target.name: out}, workspace)

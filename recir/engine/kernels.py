@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from recir.backends.numba import jit
@@ -13,30 +14,40 @@ from recir.backends.numba.spellings import HEADER
 from recir.backends.numba.target import Target, host
 from recir.errors import UsageError
 from recir.ir import Node, postorder
+from recir.kernel.cleanups import CLEANUPS
 from recir.kernel.code import Kernel as Code
-from recir.kernel.lowering import lower
+from recir.kernel.dump import dump as dump_code
+from recir.kernel.lowering import lower, stages
 from recir.kernel.signature import Signature
 from recir.lazy import lazy
 from recir.passes.choices import Choices
-from recir.passes.nests import Plan
-from recir.passes.pipeline import plan_node
+from recir.passes.dump import dump
+from recir.passes.machine import Machine
+from recir.passes.pipeline import PASSES
+from recir.passes.plan import Plan
+from recir.passes.planner import Planner
 from recir.schedule import Schedule
 
-KERNEL_NAMES = ("init", "prepare", "step", "run", "batch", "buffers", "backward")
+KERNEL_NAMES = ("init", "prepare", "step", "run", "advance", "batch", "buffers", "backward")
+STAGE_NAMES = ("lower", *(each.name for each in PASSES), "kernel", *CLEANUPS)
 
 # Below this much work, giving up the GIL and taking it back can cost more than the call.
 _WORTH_THE_GIL = 100_000
-# A node with more operations and reads gets narrow vectors, since its code compiles slowly enough.
+# A body with more operations and reads gets narrow vectors, since its code compiles slowly enough.
 _LONG = 1500
+_CACHES = (2**13, 2**17)  # floats in the first two, on the least of the CPUs that matter
 
 
 def choices_for(node: Node, schedule: Schedule, target: Target) -> Choices:
-    chosen: dict[str, Any] = {"vector_width": target.vector_width}
-    if sum(1 for _ in postorder(*(a.body for a in node.assignments))) > _LONG:
+    chosen: dict[str, Any] = {}
+    if any(sum(1 for _ in postorder(a.body)) > _LONG for a in node.assignments):
         chosen |= {"registers": 1, "unroll": 1}
     chosen |= {k: v for k, v in dataclasses.asdict(schedule).items() if v is not None}
     chosen.pop("node", None)
-    return Choices(target.register_file, target.costly_broadcast, **chosen)
+    width = chosen.pop("vector_width", target.vector_width)
+    return Choices(
+        Machine(width, target.register_file, target.costly_broadcast, *_CACHES), **chosen
+    )
 
 
 def schedule_choices(node: Node) -> dict[str, list[Any]]:
@@ -88,7 +99,7 @@ class Kernel:
         program = self.plan.prepare
         if program is None or not program.statements:
             return None
-        return Kernel(self._owner.planner.row_major("prepare", program), self._owner)
+        return Kernel(self._owner.planner.prepare(self.plan.spec.work), self._owner)
 
     @lazy
     def _address(self) -> int:
@@ -124,9 +135,28 @@ class Kernels:
     ) -> None:
         self.node, self.use_disk, self.flush_subnormals = node, use_disk, flush_subnormals
         self.target = host()
-        choices = choices_for(node, schedule, self.target)
-        self.planner = plan_node(node, choices, schedule.registers is None)
+        self.planner = Planner(node, choices_for(node, schedule, self.target))
         self._made: dict[Hashable, Kernel] = {}
+        self._kin: dict[Hashable, Kernels] = {}
+
+    def storing(self, types: Mapping[str, str]) -> Kernels:
+        """For weights that are held in these types. They keep to the same state layout."""
+        key = tuple(sorted(types.items()))
+        return self._related(key, lambda: self.planner.storing(types)) if types else self
+
+    @property
+    def unmoving(self) -> Kernels:
+        """With each state tensor in one piece and at one place, as `trace` and gradients need."""
+        if not self.planner.states.moves:
+            return self
+        return self._related("unmoving", self.planner.unmoving)
+
+    def _related(self, key: Hashable, planner: Callable[[], Planner]) -> Kernels:
+        if key not in self._kin:
+            other = copy.copy(self)
+            other.planner, other._made, other._kin = planner(), {}, {}
+            self._kin.setdefault(key, other)
+        return self._kin[key]
 
     @property
     def init(self) -> Kernel:
@@ -139,6 +169,10 @@ class Kernels:
     @property
     def run(self) -> Kernel:
         return self._kernel("run", lambda: self.planner.run)
+
+    @property
+    def advance(self) -> Kernel:
+        return self._kernel("advance", lambda: self.planner.advance)
 
     @property
     def batch(self) -> Kernel | None:
@@ -169,12 +203,23 @@ class Kernels:
         texts = [kernel.source for kernel in kernels if kernel is not None]
         return "\n\n".join([HEADER, *(texts or [f"# This node needs no {name} kernel.\n"])])
 
+    def after(self, stage: str, name: str) -> str:
+        """A kernel as the pass or clean-up `stage` leaves it."""
+        if stage not in STAGE_NAMES:
+            raise UsageError(f"{stage!r} is not a pass; there are: {', '.join(STAGE_NAMES)}")
+        kernel = self._named(name)
+        if kernel is None:
+            return f"# This node needs no {name} kernel.\n"
+        if stage in ("kernel", *CLEANUPS):
+            return dump_code(dict(stages(kernel.plan))[stage].function)
+        return dump(dict(kernel._owner.planner.stages(kernel.plan.spec))[stage])
+
     def _named(self, name: str) -> Kernel | None:
         if name not in KERNEL_NAMES:
             raise UsageError(f"{name!r} is not a kernel; there are: {', '.join(KERNEL_NAMES)}")
         if name == "backward":
             node = self.node
-            return self.backward(
+            return self.unmoving.backward(
                 frozenset(t.name for t in (*node.inputs, *node.weights, *node.states))
             )
         return self.step.prepare if name == "prepare" else getattr(self, name)

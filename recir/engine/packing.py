@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from recir.formats.arrays import aligned_zeros
 from recir.passes.layout import Layout
-from recir.passes.scratch import whole_lines
-
-
-def packed(array: np.ndarray, layout: Layout) -> np.ndarray:
-    memory = aligned_zeros(layout.size)
-    pack(memory[None], 0, layout, array[None])
-    return memory
+from recir.passes.memory.states import Part, StateLayout, window
 
 
 def pack(block: np.ndarray, start: int, layout: Layout, value: np.ndarray) -> None:
@@ -24,26 +18,68 @@ def pack(block: np.ndarray, start: int, layout: Layout, value: np.ndarray) -> No
 
 
 def unpack(block: np.ndarray, start: int, layout: Layout) -> np.ndarray:
-    value = np.empty((len(block), *layout.shape), np.float32)
+    value = np.empty((len(block), *layout.shape), block.dtype)
     for laid_out, logical in _views(block, start, layout, value):
         logical[...] = laid_out
     return value
 
 
-class Row:
-    """Several tensors one after another, each on its own cache line."""
+def leading_rows(layout: Layout, start: int, stop: int) -> tuple[int, Layout]:
+    """Where a range of the first dimension lies. If that is blocked, `start` begins a block."""
+    first = (
+        start // layout.block * layout.block_stride
+        if layout.blocked == 0
+        else start * layout.strides[0]
+    )
+    return first, replace(layout, shape=(stop - start, *layout.shape[1:]))
 
-    def __init__(self, layouts: dict[str, Layout]) -> None:
-        self.layouts, self.starts, self.size = layouts, dict[str, int](), 0
-        for name, layout in layouts.items():
-            self.starts[name] = self.size
-            self.size += whole_lines(layout.size)
 
-    def write(self, block: np.ndarray, name: str, value: np.ndarray) -> None:
-        pack(block, self.starts[name], self.layouts[name], value)
+def read_state(states: StateLayout, block: np.ndarray, tensor: str) -> np.ndarray:
+    """Row-major, with a leading axis of streams. Some other dimensions may have been merged."""
+    parts = states.parts_of(tensor)
+    if len(parts) == 1 and parts[0].ring is None:
+        return unpack(block, parts[0].start, parts[0].layout)
+    value = np.empty((len(block), *parts[0].box.whole), block.dtype)
+    for part in parts:
+        for streams, start, layout in _placed(part, block):
+            value[streams, *_box(part)] = unpack(block[streams], start, layout)
+    return value
 
-    def read(self, block: np.ndarray, name: str) -> np.ndarray:
-        return unpack(block, self.starts[name], self.layouts[name])
+
+def write_state(states: StateLayout, block: np.ndarray, tensor: str, value: np.ndarray) -> None:
+    """`value` has one tensor for all streams, or one each."""
+    for part in states.parts_of(tensor):
+        piece = value.reshape(len(value), *part.box.whole)[:, *_box(part)]
+        if part.ring and part.ring.axis is not None:
+            _origins(part, block)[...] = 0  # there, no row needs its second place
+        for streams, start, layout in _placed(part, block):
+            pack(block[streams], start, layout, piece if len(piece) == 1 else piece[streams])
+
+
+def _box(part: Part) -> tuple[slice, ...]:
+    return tuple(slice(a, a + n) for a, n in zip(part.box.corner, part.shape, strict=True))
+
+
+def _origins(part: Part, block: np.ndarray) -> np.ndarray:
+    assert part.layout.origin is not None
+    return block[:, part.start + part.layout.origin].view(np.int32)
+
+
+def _placed(part: Part, block: np.ndarray) -> Iterator[tuple[slice, int, Layout]]:
+    """Neighbouring streams whose part lies at one place, with that place."""
+    ring, layout = part.ring, part.layout
+    if ring is None or not len(block):
+        yield slice(None), part.start, replace(layout, shape=part.shape)
+        return
+    origins = _origins(part, block)
+    firsts = [0, *(np.flatnonzero(np.diff(origins)) + 1).tolist()]
+    for first, stop in zip(firsts, [*firsts[1:], len(block)], strict=True):
+        view = part.view + int(origins[first]) % ring.capacity
+        if ring.axis is None:
+            seen, offset = layout, view % ring.capacity * layout.slot_stride
+        else:
+            seen, offset = window(layout, ring, part.shape, view)
+        yield slice(first, stop), part.start + offset, seen
 
 
 def _views(

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from recir.engine.base import Arrays, Tokens, Workspace
-from recir.engine.calls import SequenceCall, outer_name
+from recir.engine.calls import SequenceCall
 from recir.engine.interrupts import uninterrupted
 from recir.engine.kernels import Kernel
 from recir.engine.pool import in_parallel
@@ -50,7 +50,7 @@ class Advance:
             max(tokens.lengths, default=0),
         )
         self._rows = {
-            call: [arrays[outer_name(buffer)] for buffer in call.rows]
+            call: [arrays[parameter.tensor] for parameter in call.rows]
             for call in (single, grouped)
             if call is not None
         }

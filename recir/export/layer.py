@@ -17,7 +17,7 @@ from recir.export.calls import Arguments, call, listed
 from recir.export.files import Destination
 from recir.export.states import copier
 from recir.kernel.signature import Parameter, Purpose
-from recir.passes.scratch import whole_lines
+from recir.passes.machine import whole_lines
 
 MAX_EMBEDDED = 64 * 2**20  # bytes
 
@@ -32,8 +32,8 @@ def export_layer(
 ) -> tuple[Path, Path]:
     destination = Destination(folder, name)
     engine = bound.engine
-    node, kernels = engine.node, engine.kernels
-    _check_size(sum(array.nbytes for array in bound.packed_for(kernels.step).values()))
+    node, kernels = engine.node, bound.kernels
+    _check_size(sum(array.nbytes for array in bound.weights.packed_for(kernels.step).values()))
     unit = Unit(kernels.flush_subnormals)
     calls = _Calls(unit, bound)
     rows: Arguments = {
@@ -43,7 +43,7 @@ def export_layer(
     }
     step, run = calls.of(kernels.step, rows), calls.of(kernels.run, rows)
 
-    block = engine.initial(bound.weights)
+    block = bound.initial()
     initial = np.trim_zeros(block[0].view(np.uint32), "b").copy()
     initial_name = unit.data(initial) if len(initial) else "0"
     _check_size(unit.data_bytes)
@@ -83,8 +83,8 @@ class _Calls:
 
     def of(self, kernel: Kernel, rows: Arguments) -> str:
         self.scratch_size = max(self.scratch_size, kernel.signature.scratch_size)
-        starts = self._bound.engine.row.starts
-        packed: Arrays = self._bound.packed_for(kernel)
+        starts = self._bound.engine.states.starts
+        packed: Arrays = self._bound.weights.packed_for(kernel)
 
         def weight(parameter: Parameter) -> str:
             data = self._unit.data(packed[parameter.name])
@@ -102,7 +102,7 @@ def _cases(unit: Unit, bound: CompiledBound, inwards: bool) -> str:
     """Of the `switch` that picks the tensor to copy."""
     engine, cast = bound.engine, "(float *)" if inwards else "(const float *)"
     return "".join(
-        f"\n    case {number}: {unit.kernel(copier(engine.row, tensor.name, inwards))}"
+        f"\n    case {number}: {unit.kernel(copier(engine.states, tensor.name, inwards))}"
         f"({cast}state, values); return 0;"
         for number, tensor in enumerate(engine.node.states)
     )

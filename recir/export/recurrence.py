@@ -10,7 +10,7 @@ from recir.engine.compiled import CompiledEngine
 from recir.export.calls import Arguments, call, listed
 from recir.export.files import Destination
 from recir.kernel.signature import Purpose
-from recir.passes.scratch import whole_lines
+from recir.passes.machine import whole_lines
 
 _MOST_STACK = 2**20  # bytes, for `init`
 

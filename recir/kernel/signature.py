@@ -17,7 +17,7 @@ class Purpose(StrEnum):
     OUTPUT = "output"
     # Other arrays.
     SCRATCH = "scratch"
-    CLOCK = "clock"  # an int64 before each nest, and one after the last
+    CLOCK = "clock"  # an int64 for each phase of the plan
     # Integers.
     TOKENS = "tokens"
     STREAMS = "streams"  # in this group

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from recir.passes.machine import Machine
 from recir.passes.program import PARTIALS
 
 
@@ -30,9 +31,8 @@ class Blocks:
 class Choices:
     """The fields of `Schedule`. Those that stay None are decided for each node by their pass."""
 
-    register_file: int = 32  # vector registers of the CPU
-    costly_broadcast: bool = False  # the CPU's too
-    vector_width: int = 16
+    machine: Machine = field(default_factory=Machine)  # with the schedule's vector width
+    moving: bool = True  # whether states may be cut into pieces and held in rings
     registers: int = 4
     unroll: int = 4
     fuse: bool = True
@@ -44,6 +44,10 @@ class Choices:
     time_block: int | None = None
     tile_time: bool | None = None
     batch_lanes: bool | None = None
+
+    @property
+    def vector_width(self) -> int:
+        return self.machine.vector_width
 
     def blocks(self, size: int) -> Blocks:
         """Even blocks of about `registers` registers, so that no short tail runs on its own."""

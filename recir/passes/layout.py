@@ -24,6 +24,12 @@ class Layout:
     block: int = 0
     block_stride: int = 0
     spanned: bool = False  # the first stride is to be multiplied by the caller's number of tokens
+    copied: tuple[int, ...] = ()  # dimensions with a place for each copy of a jammed body, no more
+    paired: tuple[int, ...] = ()  # dimensions with places for the last two steps of a scan
+    # Of a ring. A history's `shape` has all of its rows, and the first `lead` only take spills.
+    origin: int | None = None  # where the int32 lies that says how far the ring has moved
+    lead: int = 0
+    slot_stride: int = 0  # between the tensors that take turns
 
     @classmethod
     def row_major(cls, shape: tuple[int, ...]) -> Layout:

@@ -1,76 +1,69 @@
 """The form that the passes work on: one token's statements over named buffers.
 
 Every buffer is written by one statement. A state `s` is only read; its value after the token is
-another buffer, which `Program.updates` names.
+another buffer, which `Program.updates` names. A statement reads only what earlier ones wrote, but
+for the one read of a `Kind.CARRY`.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from recir.ir import (
-    ROUNDING_OPS,
     Const,
     Expr,
     Index,
     IndexValue,
     Op,
     Read,
+    Scan,
     Subscript,
     postorder,
     reads_of,
     rewrite,
 )
 from recir.lazy import lazy
+from recir.passes.buffers import Buffer, Role
+from recir.passes.machine import op_cost
 
 ZERO = Const(0)
 PARTIALS = 16  # of a fold; the same on every CPU, because it decides the order of a sum
 
-# Names that no node can use, for the axes that `run` and batches add.
-TIME, STREAM = "#t", "#b"
 
-_OP_COSTS = {**dict.fromkeys(ROUNDING_OPS, 20), "pow": 80, "div": 8, "sqrt": 8}
-
-
-class Role(Enum):
-    INPUT = "in"
-    WEIGHT = "w"
-    STATE = "s"
-    OUTPUT = "out"
-    TEMP = "tmp"
+class Axis(Index):
+    """An index that a kernel adds to the node's own. A call decides how far it runs."""
 
 
-@dataclass(frozen=True)
-class Buffer:
-    name: str
-    shape: tuple[int, ...]
-    role: Role
-    home: str | None = None  # the state whose memory it overwrites
-    source: str | None = None  # the tensor that it stands for outside the kernel, if not `name`
-    minor: int | None = None  # the dimension whose elements are neighbours in memory
-    reverse: bool = False  # a state that is carried from the last token to the first
+class Tokens(Axis):
+    """A block of tokens."""
 
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
 
-    @property
-    def storage(self) -> str:
-        return self.home or self.name
+class Streams(Axis):
+    """A group of streams."""
 
 
 class Kind(Enum):
     ASSIGN = "assign"
     SUM = "sum"  # adds the body over `over`, in order
+    MAX = "maxof"
+    MIN = "minof"
+    CARRY = "carry"  # an inner state before its step: it reads a later buffer, one step back
     TRANSPOSE = "transpose"  # a copy between a buffer that runs along `lane` and one along `across`
     # Gradients have no prescribed order, so they may sum along the lanes. A fold adds term k of
     # `over` into partial sum k % PARTIALS, and a total adds those up as a balanced tree.
     FOLD = "fold"
     TOTAL = "total"
+    # `target = base + term` for each element of `term` in turn. The target overwrites the base,
+    # and has its subscripts, which may be of any kind.
+    SCATTER = "scatter"
+
+
+REDUCTIONS = (Kind.SUM, Kind.MAX, Kind.MIN)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +78,7 @@ class Statement:
     lane: Index | None = None
     across: Index | None = None
     shifts: tuple[tuple[Index, bool], ...] = ()  # loops that must run one way; True is descending
+    scans: tuple[Scan, ...] = ()  # the inner recurrences that it takes part in, outermost first
 
     @property
     def name(self) -> str:
@@ -92,15 +86,30 @@ class Statement:
 
     @lazy
     def free(self) -> tuple[Index, ...]:
-        return indices_of(self.target)
+        whole = self.body.args[1] if self.kind is Kind.SCATTER else self.target
+        assert isinstance(whole, Read)
+        return indices_of(whole)
 
     @lazy
     def loops(self) -> tuple[Index, ...]:
         return self.free if self.over is None else (*self.free, self.over)
 
     @lazy
+    def exprs(self) -> list[Expr]:
+        return list(postorder(self.body))
+
+    @lazy
     def reads(self) -> list[Read]:
-        return reads_of(self.body)
+        return [expr for expr in self.exprs if isinstance(expr, Read)]
+
+    @property
+    def accesses(self) -> list[Read]:
+        return [self.target, *self.reads]
+
+    @lazy
+    def carried(self) -> Read | None:
+        """The read of what the step before left."""
+        return reads_of(self.body.args[1])[0] if self.kind is Kind.CARRY else None
 
     @lazy
     def points(self) -> int:
@@ -109,21 +118,31 @@ class Statement:
     @lazy
     def cost(self) -> int:
         """Roughly the instructions that one point takes."""
-        return 1 + (self.over is not None) + sum(map(op_cost, postorder(self.body)))
-
-    def descends(self, index: Index) -> bool | None:
-        """The way that the loop over `index` must run; None if its iterations are independent."""
-        return False if index == self.over else dict(self.shifts).get(index)
+        return 1 + (self.over is not None) + sum(map(op_cost, self.exprs))
 
     @property
     def work(self) -> int:
         return self.points * self.cost
+
+    def descends(self, index: Index) -> bool | None:
+        """The way that the loop over `index` must run; None if its iterations are independent."""
+        if self.kind is Kind.CARRY and index == self.scans[-1].over:
+            return self.scans[-1].reverse
+        if self.kind is Kind.SCATTER and dimension_of(self.target, index) is None:
+            return False
+        return False if index == self.over else dict(self.shifts).get(index)
 
     def map_reads(self, change: Callable[[Read], Expr]) -> Statement:
         if all(change(read) is read for read in self.reads):
             return self
         body = rewrite(self.body, lambda e: change(e) if isinstance(e, Read) else e)
         return replace(self, body=body)
+
+    def map_accesses(self, change: Callable[[Read], Read]) -> Statement:
+        target = rewrite(self.target, lambda e: change(e) if isinstance(e, Read) else e)
+        assert isinstance(target, Read)
+        changed = self.map_reads(change)
+        return changed if target is self.target else replace(changed, target=target)
 
 
 @dataclass(frozen=True)
@@ -132,6 +151,8 @@ class Program:
     statements: tuple[Statement, ...]
     updates: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # what the passes did and why, for `explain`
+    tokens: Tokens | None = None
+    streams: Streams | None = None
 
     def changed(
         self,
@@ -140,12 +161,21 @@ class Program:
         notes: Iterable[str] = (),
     ) -> Program:
         """With other statements, and with `buffers` added or replaced."""
-        return Program(
-            {**self.buffers, **{buffer.name: buffer for buffer in buffers}},
-            tuple(statements),
-            self.updates,
-            (*self.notes, *notes),
+        return replace(
+            self,
+            statements=tuple(statements),
+            buffers={**self.buffers, **{buffer.name: buffer for buffer in buffers}},
+            notes=(*self.notes, *notes),
         )
+
+    @lazy
+    def writers(self) -> dict[str, Statement]:
+        """By buffer. A view of a ring has the statement that writes the ring's newest rows."""
+        found = {statement.name: statement for statement in self.statements}
+        for name, buffer in self.buffers.items():
+            if buffer.view is not None and self.updates[buffer.storage] in found:
+                found[name] = found[self.updates[buffer.storage]]
+        return found
 
     @lazy
     def readers(self) -> dict[str, list[Statement]]:
@@ -158,28 +188,37 @@ class Program:
     @lazy
     def state_of(self) -> dict[str, str]:
         """The state behind each buffer that holds one, before or after the token."""
-        return {name: state for state, after in self.updates.items() for name in (state, after)}
+        views = {name: b.storage for name, b in self.buffers.items() if b.view is not None}
+        return views | {n: state for state, after in self.updates.items() for n in (state, after)}
+
+    def owner(self, name: str) -> str:
+        """The buffer whose layout it has."""
+        buffer = self.buffers[name]
+        return name if buffer.role is Role.OUTPUT else self.state_of.get(name, buffer.storage)
 
     def is_intermediate(self, name: str) -> bool:
         return self.buffers[name].role is Role.TEMP and name not in self.state_of
 
     def in_range(self, read: Read) -> bool:
         pairs = zip(read.subscripts, self.buffers[read.tensor].shape, strict=True)
-        return all(s.offset >= 0 and s.last < size for s, size in pairs)
+        return not read.args and all(s.first >= 0 and s.last < size for s, size in pairs)
 
     def is_plain(self, read: Read) -> bool:
         """Whether each subscript is a constant in range or its own index, unshifted and as long."""
         pairs = zip(read.subscripts, self.buffers[read.tensor].shape, strict=True)
-        along = [(s.along, s.offset, size) for s, size in pairs if s.along]
-        whole = all(index.size == size and not offset for index, offset, size in along)
+        along = [(s.along, s.offset, size) for s, size in pairs if not s.is_constant]
+        whole = all(index and index.size == size and not offset for index, offset, size in along)
         return whole and len(along) == len(read.free) and self.in_range(read)
 
     def dependents(self, names: Iterable[str]) -> set[str]:
         """`names`, and every buffer that is computed from one of them within the token."""
         found = set(names)
-        for statement in self.statements:
-            if any(read.tensor in found for read in statement.reads):
-                found.add(statement.name)
+        pending = list(found)
+        while pending:
+            for reader in self.readers.get(pending.pop(), ()):
+                if reader.name not in found:
+                    found.add(reader.name)
+                    pending.append(reader.name)
         return found
 
 
@@ -188,7 +227,7 @@ class Temporaries:
 
     def __init__(self, taken: Iterable[str]) -> None:
         self.made: list[Buffer] = []
-        self._taken = set(taken)
+        self._taken, self._numbers = set(taken), Counter[str]()
 
     def new(self, hint: str, indices: Iterable[Index], minor: int | None = None) -> Read:
         along = tuple(indices)
@@ -196,45 +235,64 @@ class Temporaries:
 
     def named(self, hint: str, shape: tuple[int, ...], minor: int | None = None) -> str:
         stem = hint.rstrip("'").split("#")[0]
-        name = next(n for k in itertools.count(1) if (n := f"{stem}#{k}") not in self._taken)
-        self._taken.add(name)
+        numbers = itertools.count(self._numbers[stem] + 1)
+        self._numbers[stem] = next(k for k in numbers if f"{stem}#{k}" not in self._taken)
+        name = f"{stem}#{self._numbers[stem]}"
         self.made.append(Buffer(name, shape, Role.TEMP, minor=minor))
         return name
-
-
-def op_cost(expr: Expr) -> int:
-    return _OP_COSTS.get(expr.name, 1) if isinstance(expr, Op) else 0
 
 
 def count(indices: Iterable[Index]) -> int:
     return math.prod(index.size for index in indices)
 
 
+def own(indices: Iterable[Index]) -> list[Index]:
+    """Those that are the node's, and no axis of tokens or streams."""
+    return [index for index in indices if not isinstance(index, Axis)]
+
+
 def identity(indices: Iterable[Index]) -> tuple[Subscript, ...]:
     """The subscripts of a whole tensor. An index of size 1 needs no loop, so it becomes 0."""
-    return tuple(Subscript(index if index.size > 1 else None) for index in indices)
+    return tuple(Subscript(i if i.size > 1 or isinstance(i, Axis) else None) for i in indices)
+
+
+def indices_in(subscript: Subscript) -> list[Index]:
+    leaves = subscript.leaves()
+    return [i for f in leaves for i in ([f] if isinstance(f, Index) else sorted(f.value.free))]
 
 
 def indices_of(read: Read) -> tuple[Index, ...]:
-    return tuple(dict.fromkeys(s.along for s in read.subscripts if s.along))
+    return tuple(dict.fromkeys(index for s in read.subscripts for index in indices_in(s)))
+
+
+def stride_of(read: Read, index: Index | None) -> tuple[int, int] | None:
+    """The one dimension that `index` moves along and by how much, if it moves evenly along one."""
+    if index not in read.free:
+        return None
+    found = []
+    for dimension, subscript in enumerate(read.subscripts):
+        if subscript.along == index:
+            found.append((dimension, 1))
+        elif subscript.terms and (times := indices_in(subscript).count(index)):
+            factor = dict(subscript.terms).get(index)  # type: ignore[arg-type]
+            if times > 1 or factor is None:
+                return None
+            found.append((dimension, factor))
+    return found[0] if len(found) == 1 else None
 
 
 def dimension_of(read: Read, index: Index | None) -> int | None:
-    """The one dimension that `index` moves along; None if there is none, or several."""
-    found = [d for d, s in enumerate(read.subscripts) if s.along and s.along == index]
-    return found[0] if len(found) == 1 else None
+    """The same dimension, if its subscript is `index` alone or shifted."""
+    found = stride_of(read, index)
+    return found[0] if found and read.subscripts[found[0]].along else None
 
 
 def substitute(expr: Expr, values: Mapping[Index, Subscript]) -> Expr:
     """`expr` at other coordinates. It holds no sum, so nothing can be captured."""
 
-    def moved(subscript: Subscript) -> Subscript:
-        new = values.get(subscript.along) if subscript.along else None
-        return subscript if new is None else Subscript(new.along, new.offset + subscript.offset)
-
     def rule(node: Expr) -> Expr:
         if isinstance(node, Read):
-            return Read(node.tensor, tuple(map(moved, node.subscripts)))
+            return Read(node.tensor, tuple(s.replaced(values.get) for s in node.subscripts))  # type: ignore[arg-type]
         if isinstance(node, IndexValue) and node.index in values:
             return value_of(values[node.index])
         return node
@@ -243,8 +301,17 @@ def substitute(expr: Expr, values: Mapping[Index, Subscript]) -> Expr:
 
 
 def value_of(subscript: Subscript) -> Expr:
-    """A coordinate as a float32, which is exact while it is in range."""
+    """A coordinate that is not computed, as a float32. That is exact while it is in range."""
+    assert not subscript.terms
     if subscript.along is None:
         return Const.of(subscript.offset)
     value = IndexValue(subscript.along)
     return Op("add", value, Const.of(subscript.offset)) if subscript.offset else value
+
+
+def expanded(let: Statement, read: Read) -> Expr | None:
+    """What `let` computes for `read`; None if it would need a computed coordinate as a number."""
+    pairs = zip(let.target.subscripts, read.subscripts, strict=True)
+    values = {mine.along: theirs for mine, theirs in pairs if mine.along}
+    counted = (expr.index for expr in let.exprs if isinstance(expr, IndexValue))
+    return None if any(values[i].terms for i in counted) else substitute(let.body, values)

@@ -19,10 +19,18 @@ THRESHOLDS = {
     "recir.engine.sequences._PIECE": (10**5, 10**9),
     "recir.kernel.cleanups.sections.LONGEST_WHOLE": (20,),
     "recir.kernel.cleanups.sections.SECTION": (12, 40),
-    "recir.passes.alternate._PIECE": (2,),
-    "recir.passes.inline._LARGE": (4,),
-    "recir.passes.fusion.FIRST_LEVEL": (64,),
-    "recir.passes.pipeline._CACHED_SCRATCH": (256, 2**16),
+    "recir.passes.loops.alternate._PIECE": (2,),
+    "recir.passes.statements.inline._LARGE": (4,),
+    "recir.passes.statements.rotate._LARGE": (2,),
+    "recir.passes.statements.history._SHORTEST": (2,),
+    "recir.passes.statements.history._LONG_BLOCK": (8, 32),
+    "recir.passes.statements.pieces._WORTH_A_PIECE": (1,),
+    "recir.passes.statements.chop.LONGEST": (4,),
+    "recir.passes.loops.jam._LEAST_WORK": (1,),
+    "recir.passes.loops.peel._WORTH_A_COPY": (0.01,),
+    "recir.passes.loops.fusion._STRETCH": (5,),
+    "recir.engine.kernels._CACHES": ((64, 2**17), (16, 64)),
+    "recir.passes.planner._CACHED_SCRATCH": (256, 2**16),
 }
 _OF_DIALECT = ("sin", "cos", "log1p")
 _FORMULAS = {

@@ -14,14 +14,19 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--kernel",
         metavar="NAME",
-        help="init, prepare, step, run, batch, buffers or backward (default: init, step and run)",
+        help="init, prepare, step, run, advance, batch, buffers or backward (default: init, step and run)",
+    )
+    parser.add_argument(
+        "--after",
+        metavar="PASS",
+        help="print the kernel, by default the step, as this pass leaves it",
     )
     parser.add_argument("-o", "--out", metavar="FILE", help="write to a file instead")
     options.add_compiler(parser, backend=False)
 
 
 def run(args: Namespace) -> int:
-    source = one_target(args).compile().source(args.kernel).rstrip("\n")
+    source = one_target(args).compile().source(args.kernel, after=args.after).rstrip("\n")
     if args.out is None:
         print(source)
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -52,14 +53,15 @@ class Follower:
             self._by_plain_runs(block, course, outs, traced, workspace)
             return
         grouped = not traced and self.bound.groups(len(block))
-        if course.reset is not None and self._costs.gate_resets(course, grouped):
+        # A gate would keep a history from moving its origin.
+        gates = course.reset is not None and not self.bound.engine.states.moves
+        if gates and self._costs.gate_resets(course, grouped):
             with self.gated.holding(block) as held:
                 self._gated_run(held, course, outs, traced, workspace)
             if course.mask is not None:
                 self.restart(block, course.restarts.trailing)
         else:
-            initial = None if course.reset is None else self.initial
-            self._walkers_of(self.bound).run(block, course, outs, traced, initial, workspace)
+            self._walk(self.bound, block, course, outs, traced, workspace)
         for out in outs.values():
             course.clear_padding(out)
 
@@ -72,7 +74,21 @@ class Follower:
             _plain(bound, block, course.tokens(rows), made, traced, workspace)
         else:
             ungated = replace(course, rows=rows, reset=None)
-            self._walkers_of(bound).run(block, ungated, outs, traced, None, workspace)
+            self._walk(bound, block, ungated, outs, traced, workspace)
+
+    def _walk(
+        self,
+        bound: Any,
+        block: np.ndarray,
+        course: Course,
+        outs: Arrays,
+        traced: bool,
+        workspace: Workspace,
+    ) -> None:
+        initial = None if course.reset is None else self.initial
+        with bound.unmoving(block) if traced else nullcontext((bound, block)) as (used, held):
+            initial = used.initial() if initial is not None and used is not bound else initial
+            self._walkers_of(used).run(held, course, outs, traced, initial, workspace)
 
     def _walkers_of(self, bound: Any) -> Walkers:
         if bound not in self._walkers:
@@ -84,7 +100,7 @@ class Follower:
     def _divides(self, course: Course) -> bool:
         """Whether plain runs could put several threads on one stream, and are long enough to."""
         long = course.size >= _LONG_PIECE * (len(course.lengths) + course.reset_count)
-        return long and self.bound.engine.kernels.run.plan.parts > 1
+        return long and self.bound.most_threads > 1
 
     def _by_plain_runs(
         self, block: np.ndarray, course: Course, outs: Arrays, traced: bool, workspace: Workspace

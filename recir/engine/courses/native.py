@@ -49,7 +49,7 @@ class Walkers:
         """`initial` is the state to restart from, unless that is zeros."""
         names = (tensor.name for tensor in self._bound.engine.node.inputs)
         arrays = dict(zip(names, course.rows, strict=True)) | outs
-        kernels, threads = self._bound.engine.kernels, self._costs.threads_for(course)
+        kernels, threads = self._bound.kernels, self._costs.threads_for(course)
         grouped = not traced and self._bound.groups(len(block) // threads)
         firsts = course.begins + course.lengths - 1 if course.reverse else course.begins
         cursors = np.array([np.arange(len(block)), firsts, course.lengths], np.int64).T
@@ -124,7 +124,7 @@ class _Walker:
         launch(items, workspace.piece(thread, self._scratch))
 
     def _launch(self, masked: bool, resets: bool, initial: bool) -> Launch:
-        kernels, weights = self._bound.engine.kernels, self._bound.packed_for(self._kernel)
+        kernels, weights = self._bound.kernels, self._bound.weights.packed_for(self._kernel)
         slots = self._job(weights)
         optional = (
             (job.MASK, _MASK, masked),
@@ -159,7 +159,10 @@ class _Walker:
             records += Slot(abi.SHARED, staged, _STAGING), _constant(places[parameter])
             staged += _BYTES * width * self._lanes * self._room
         for state in states:
-            records += _constant(_BYTES * engine.row.starts[state.name]), _constant(places[state])
+            records += (
+                _constant(_BYTES * engine.states.starts[state.name]),
+                _constant(places[state]),
+            )
         tensors = {parameter.name: unset for parameter in (*self._rows, *states)} | _fixed(weights)
         extras = {
             Purpose.SCRATCH: Slot(abi.SHARED, item=_ROWS + len(self._rows)),

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from recir.kernel import routines
 from recir.kernel.builder import Builder
 from recir.kernel.cleanups import CLEANUPS
 from recir.kernel.code import Address, Function, Kernel
-from recir.kernel.integers import Int, least
-from recir.kernel.lowering.loops import Counts, NestWriter
+from recir.kernel.integers import Int, least, less, select
+from recir.kernel.lowering.iterations import Counts, Iterations
+from recir.kernel.lowering.loops import NestWriter
 from recir.kernel.lowering.memory import Memory
+from recir.kernel.lowering.places import Places
 from recir.kernel.signature import Parameter, Purpose, Signature
-from recir.kernel.values import INTEGER, UNBOUNDED, Array, Value
-from recir.passes.nests import Plan, walk
-from recir.passes.program import Role
+from recir.kernel.values import BF16, F16, F32, I8, INTEGER, UNBOUNDED, Array, Value
+from recir.passes.buffers import Element, Role
+from recir.passes.plan import Item, Plan, walk
 
+_ELEMENTS = {
+    Element.F32: F32,
+    Element.F16: F16,
+    Element.BF16: BF16,
+    Element.QUANT: I8,
+    Element.SCALE: F16,
+}
 _PURPOSES = {
     Role.INPUT: Purpose.INPUT,
     Role.WEIGHT: Purpose.WEIGHT,
@@ -27,7 +37,7 @@ _ROWS = (Purpose.INPUT, Purpose.OUTPUT)
 
 
 def lower(plan: Plan, clocked: bool = False) -> Kernel:
-    """A kernel that is `clocked` adds up the time of each of its nests."""
+    """A kernel that is `clocked` adds up the time of each of its phases."""
     return [*stages(plan, clocked)][-1][1]
 
 
@@ -43,7 +53,13 @@ def stages(plan: Plan, clocked: bool = False) -> Iterator[tuple[str, Kernel]]:
 def _signature(plan: Plan, clocked: bool) -> Signature:
     buffers = [plan.program.buffers[name] for name in plan.layouts]
     tensors = [
-        Parameter(purpose, buffer.name, buffer.source or buffer.name, buffer.shape)
+        Parameter(
+            purpose,
+            buffer.name,
+            buffer.source or buffer.name,
+            buffer.shape,
+            _ELEMENTS[buffer.element],
+        )
         for role, purpose in _PURPOSES.items()
         for buffer in buffers
         if buffer.role is role
@@ -62,16 +78,22 @@ class _KernelWriter:
         self._scratch = self._extra_array(Purpose.SCRATCH)
         self._clock = self._extra_array(Purpose.CLOCK) if clocked else None
         self._starts = {p.name: self._given(p) for p in self._signature.parameters if p.name}
+        self._phases = {item: number for number, item in enumerate(plan.phases)}
+        self._origins = {
+            name: Array(f"{name}.origin", within=self._starts[name].array, start=layout.origin)
+            for name, layout in plan.layouts.items()
+            if layout.origin is not None
+        }
+        homes = {buffer.home for buffer in plan.program.buffers.values()}
         for name, start in plan.scratch.items():
-            is_state = plan.program.buffers[name].role is Role.STATE
-            size = plan.layouts[name].size
+            layout, role = plan.layouts[name], plan.program.buffers[name].role
             view = Array(
                 name,
-                size=size,
+                size=layout.size,
                 within=self._scratch,
                 start=start,
                 temporary=True,
-                written_once=not is_state,
+                written_once=role is not Role.STATE and name not in homes and not layout.paired,
             )
             self._starts[name] = Address(view, Int())
 
@@ -114,30 +136,49 @@ class _KernelWriter:
         return turn
 
     def _nests(self, tokens: Int, turn: Int) -> None:
-        builder, number = self._builder, self._number
+        builder, number, plan = self._builder, self._number, self._plan
         counts = Counts(
             tokens, number(Purpose.STREAMS), number(Purpose.PART, 0), number(Purpose.PARTS), turn
         )
-        memory = Memory(builder, self._plan, self._starts, number(Purpose.SPAN))
-        writer = NestWriter(builder, memory, counts)
-        for position, nest in enumerate(self._plan.nests):
-            self._lap(position)
-            builder.note(", ".join(dict.fromkeys(s.origin for s, _ in walk([nest]))))
+        places = Places(builder, plan, self._starts, self._origins, number(Purpose.SPAN))
+        iterations = Iterations(builder, counts, plan.choices.vector_width)
+        writer = NestWriter(builder, Memory(builder, plan, places), iterations, self._announced)
+        for nest in plan.nests:
             writer.write(nest, [{}])
-        self._lap(len(self._plan.nests))
+        for state in self._origins:
+            self._move_origin(places, state, tokens)
 
-    def _lap(self, number: int) -> None:
-        """Adds the processor's time to a counter, so that differences are durations."""
-        if self._clock is not None:
-            builder, at = self._builder, Address(self._clock, Int(number))
-            builder.store(at, builder.value("clock", INTEGER) + builder.load(at))
+    def _move_origin(self, places: Places, state: str, tokens: Int) -> None:
+        builder, ring = self._builder, self._plan.program.buffers[state].ring
+        assert ring is not None
+        with builder.loop(0, self._number(Purpose.STREAMS), hint="stream") as stream:
+            at = places.origin(state, stream)
+            moved = builder.load_integer(at, 0, ring.capacity - 1) + tokens * ring.places
+            once = select(less(moved, ring.capacity), moved, moved - ring.capacity)
+            builder.store_integer(
+                at, once if moved.most < 2 * ring.capacity else moved % ring.capacity
+            )
+
+    @contextmanager
+    def _announced(self, item: Item) -> Iterator[None]:
+        """Names each of the plan's phases, and adds up the processor's time in it."""
+        builder, number = self._builder, self._phases.get(item)
+        if number is not None:
+            builder.note(", ".join(dict.fromkeys(s.origin for s, _ in walk([item]))))
+        if number is None or self._clock is None:
+            yield
+            return
+        at = Address(self._clock, Int(number))
+        builder.store(at, builder.load(at) - builder.value("clock", INTEGER))
+        yield
+        builder.store(at, builder.load(at) + builder.value("clock", INTEGER))
 
     def _sequence(self, size: int, turn: Int) -> None:
         builder, tokens = self._builder, self._number(Purpose.TOKENS)
         self._mirror(Purpose.STATE, True)
         with builder.loop(0, tokens, size, hint="block") as start:
             count = builder.integer(least(size, tokens - start), 1, size)
-            if not self._plan.mirrored:
+            if not self._plan.spec.stream_lanes:
                 for rows in self._signature.having(*_ROWS):
                     self._starts[rows.name] = self._given(rows).after(start * self._width(rows))
             self._mirror(Purpose.INPUT, True, start, count)
@@ -154,7 +195,7 @@ class _KernelWriter:
     ) -> None:
         """Copies between the caller's arrays and their twins in scratch, along streams."""
         plan, streams = self._plan, self._number(Purpose.STREAMS)
-        for parameter in self._signature.having(purpose) if plan.mirrored else ():
+        for parameter in self._signature.having(purpose) if plan.spec.stream_lanes else ():
             lanes, width = parameter.shape[0], self._width(parameter)
             ours, theirs = self._starts[parameter.name], self._given(parameter)
             if purpose is Purpose.STATE:

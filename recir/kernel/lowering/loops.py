@@ -5,166 +5,139 @@ A body is written for a list of points at once: one point, or several where a lo
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import nullcontext
-from typing import NamedTuple
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import lru_cache
 
-from recir.ir import Const, Expr, IndexValue, Op, Read, postorder
+from recir.ir import Const, Expr, Index, IndexValue, Op, Read, postorder
 from recir.kernel.builder import Builder
 from recir.kernel.code import ARITHMETIC, Operand
-from recir.kernel.integers import Int, equal, least, select
-from recir.kernel.lowering.address import Position
-from recir.kernel.lowering.memory import Memory, Point
-from recir.kernel.values import F32, Constant, Type, Variable
-from recir.passes.nests import Loop
-from recir.passes.program import TIME, Kind, Statement, count
+from recir.kernel.integers import equal
+from recir.kernel.lowering.coordinates import Point
+from recir.kernel.lowering.iterations import Iterations
+from recir.kernel.lowering.memory import Memory
+from recir.kernel.values import BOOL, F32, Constant, Type, Variable
+from recir.passes.analysis.ranges import within
+from recir.passes.plan import Item
+from recir.passes.program import REDUCTIONS, Kind, Statement
 
-Sum = Variable | Operand  # at one point; an unrolled loop needs no variable
+Total = Variable | Operand  # at one point; an unrolled loop needs no variable
 Spreads = tuple[Read, ...]  # those of the loop around a statement
 
 
-class Counts(NamedTuple):
-    """What a call decides."""
-
-    tokens: Int  # in this block
-    streams: Int
-    part: Int
-    parts: Int
-    turn: Int  # it differs by one from one call to the next
-
-
 class NestWriter:
-    def __init__(self, builder: Builder, memory: Memory, counts: Counts) -> None:
-        self._builder, self._memory, self._counts = builder, memory, counts
+    def __init__(
+        self,
+        builder: Builder,
+        memory: Memory,
+        iterations: Iterations,
+        around: Callable[[Item], AbstractContextManager[None]],
+    ) -> None:
+        """Each loop and statement is written inside what `around` gives for it."""
+        self._builder, self._memory, self._iterations = builder, memory, iterations
+        self._around = around
 
-    def write(self, item: Loop | Statement, points: list[Point], spreads: Spreads = ()) -> None:
-        if isinstance(item, Statement):
-            for point in points:
-                self._statement(item, point, spreads)
-            return
-        sums: dict[Statement, list[Sum]] = {
-            s: [self._zero(s, point, item.unrolled) for point in points]
-            for s in item.body
-            if isinstance(s, Statement) and s.kind is Kind.SUM and s.over == item.along
-        }
-        for places in self._iterations(item, points[0]):
-            inside: list[Point] = [{**point, **place} for point in points for place in places]
-            for start, length in item.prefetches:
-                self._memory.prefetch(start, length, inside[0])
-            for part in item.body:
-                if isinstance(part, Statement) and part in sums:
-                    self._accumulate(part, sums[part], inside, item.spreads)
-                else:
-                    self.write(part, inside, item.spreads)
-        for statement, totals in sums.items():
-            for point, total in zip(points, totals, strict=True):
-                value = self._builder.read(total) if isinstance(total, Variable) else total
-                self._memory.store(statement.target, point, value)
+    def write(self, item: Item, points: list[Point], spreads: Spreads = ()) -> None:
+        with self._around(item):
+            if isinstance(item, Statement):
+                for point in points:
+                    self._statement(item, point, spreads)
+                return
+            totals: dict[Statement, list[Total]] = {
+                s: [self._zero(s, point, item.unrolled) for point in points]
+                for s in item.body
+                if isinstance(s, Statement) and s.kind in REDUCTIONS and s.over == item.along
+            }
+            for places in self._iterations.of(item, points[0]):
+                inside: list[Point] = [{**point, **place} for point in points for place in places]
+                for wanted in item.prefetches:
+                    moves = {tuple(p[i] for i in wanted.start.free): p for p in inside}
+                    for point in moves.values():
+                        self._memory.prefetch(wanted, point)
+                for part in item.body:
+                    if isinstance(part, Statement) and part in totals:
+                        self._accumulate(part, totals[part], inside, item.spreads)
+                    else:
+                        self.write(part, inside, item.spreads)
+            for statement, each in totals.items():
+                for point, total in zip(points, each, strict=True):
+                    self._memory.store(statement.target, point, self._read(total), {})
 
     def _statement(self, statement: Statement, point: Point, spreads: Spreads) -> None:
-        memory = self._memory
+        memory, values = self._memory, dict[Expr, Operand]()
         if statement.kind is Kind.TRANSPOSE:
             memory.transpose(statement, point)
         elif statement.kind is Kind.FOLD:
-            memory.fold(statement, point, self._value(statement, point, spreads))
+            memory.fold(statement, point, self._value(statement, point, spreads, values))
         elif statement.kind is Kind.TOTAL:
-            memory.store(statement.target, point, memory.total(statement, point))
+            memory.store(statement.target, point, memory.total(statement, point), values)
         else:
-            memory.store(statement.target, point, self._value(statement, point, spreads))
+            value = self._value(statement, point, spreads, values)
+            memory.store(statement.target, point, value, values)
 
-    def _value(self, statement: Statement, point: Point, spreads: Spreads) -> Operand:
-        builder, values = self._builder, dict[Expr, Operand]()
-        for expr in postorder(statement.body):
+    def _value(
+        self, statement: Statement, point: Point, spreads: Spreads, values: dict[Expr, Operand]
+    ) -> Operand:
+        builder = self._builder
+        counted = (e.index for e in statement.exprs if isinstance(e, IndexValue))
+        ranges = tuple((i, (point[i].at.least, point[i].at.most + point[i].valid)) for i in counted)
+        exprs = _decided(statement.body, ranges) if ranges else statement.exprs
+        for expr in exprs:
             if isinstance(expr, Const):
                 values[expr] = Constant(Type(F32), expr.bits)
             elif isinstance(expr, IndexValue):
-                at, lanes, _ = point[expr.index]
+                at, lanes, *_ = point[expr.index]
                 values[expr] = builder.convert(builder.counting(at, lanes) if lanes else at, F32)
             elif isinstance(expr, Read):
-                if expr not in spreads:
-                    values[expr] = self._memory.load(expr, point)
+                if expr not in spreads or expr is exprs[-1] or ranges:
+                    values[expr] = self._memory.load(expr, point, values)
+            elif isinstance(expr, Op) and expr.name == "detach":
+                values[expr] = values[expr.args[0]]
             else:
                 assert isinstance(expr, Op)
                 # Only after the other operand is loaded, or LLVM keeps the load apart.
                 for read in (read for read in spreads if read in expr.args):
                     values[read] = self._memory.spread(read, point)
-                hint = statement.name if expr is statement.body else "v"
+                hint = statement.name if expr is exprs[-1] else "v"
                 make = builder.apply if expr.name in ARITHMETIC else builder.math
                 values[expr] = make(expr.name, *(values[arg] for arg in expr.args), hint=hint)
-        return values[statement.body]
+        return values[exprs[-1]]
 
-    def _zero(self, statement: Statement, point: Point, unrolled: bool) -> Sum:
+    def _zero(self, statement: Statement, point: Point, unrolled: bool) -> Total:
         if unrolled:
             return Constant.of(0.0)
         lanes = point[statement.lane].lanes if statement.lane else 1
-        return self._builder.variable(Constant.of(0.0, F32, lanes), "sum")
+        return self._builder.variable(Constant.of(0.0, F32, max(1, lanes)), "sum")
+
+    def _read(self, total: Total) -> Operand:
+        return self._builder.read(total) if isinstance(total, Variable) else total
 
     def _accumulate(
-        self, statement: Statement, sums: list[Sum], points: list[Point], spreads: Spreads
+        self, statement: Statement, totals: list[Total], points: list[Point], spreads: Spreads
     ) -> None:
-        for at, (total, point) in enumerate(zip(sums, points, strict=True)):
-            term = self._value(statement, point, spreads)
-            if isinstance(total, Variable):
-                self._builder.accumulate(total, term)
+        builder = self._builder
+        for at, (total, point) in enumerate(zip(totals, points, strict=True)):
+            term = self._value(statement, point, spreads, {})
+            if statement.kind is Kind.SUM and isinstance(total, Variable):
+                builder.accumulate(total, term)
+            elif isinstance(total, Variable):
+                builder.assign(total, self._joined(statement, self._read(total), term, point))
             else:
-                sums[at] = self._builder.apply("add", total, term, hint="sum")
+                totals[at] = self._joined(statement, total, term, point)
 
-    def _iterations(self, loop: Loop, point: Point) -> Iterator[list[Point]]:
-        """Where the indices stand in each copy of the loop's body, with the builder inside it."""
-        index, blocks = loop.along, loop.blocks
-        lanes, trips = (blocks.width, blocks.full) if blocks else (0, index.size)
-        step = lanes or 1
-        if loop.reverse:
-            yield from self._rest(loop)
-        if loop.is_dynamic:
-            yield from self._dynamic(loop)
-        elif loop.merged:
-            yield from self._merged(loop)
-        else:
-            for trip in self._trips(loop, trips, point):
-                yield [{index: Position(trip * step, lanes, step)}]
-        if not loop.reverse:
-            yield from self._rest(loop)
+    def _joined(self, statement: Statement, total: Operand, term: Operand, point: Point) -> Operand:
+        builder = self._builder
+        if statement.kind is Kind.SUM:
+            return builder.apply("add", total, term, hint="sum")
+        assert statement.over is not None
+        wins = builder.apply(
+            "lt", *((total, term) if statement.kind is Kind.MAX else (term, total))
+        )
+        is_first = builder.convert(equal(point[statement.over].at, 0), BOOL)
+        return builder.apply("select", builder.apply("or", is_first, wins), term, total)
 
-    def _rest(self, loop: Loop) -> Iterator[list[Point]]:
-        """The vector after the full ones, if there is one."""
-        blocks, counts = loop.blocks, self._counts
-        if blocks and blocks.rest:
-            is_last = equal(counts.part, counts.parts - 1)
-            with self._builder.when(is_last) if loop.shared else nullcontext():
-                start = Int(blocks.full * blocks.width)
-                yield [{loop.along: Position(start, blocks.rest_width, blocks.rest)}]
 
-    def _trips(self, loop: Loop, trips: int, point: Point) -> Iterator[Int]:
-        builder, counts, hint = self._builder, self._counts, loop.along.name
-        if loop.unrolled or (trips <= 1 and not loop.shared):
-            yield from map(Int, reversed(range(trips)) if loop.reverse else range(trips))
-        elif loop.alternates:
-            token = next((p.at for index, p in point.items() if index.name == TIME), counts.turn)
-            with builder.loop(0, trips, hint=hint) as trip:
-                yield select(token % 2, trips - 1 - trip, trip)
-        elif loop.shared:
-            start, stop = ((counts.part + k) * trips // counts.parts for k in (0, 1))
-            with builder.loop(start, builder.integer(stop, 0, trips), hint=hint) as trip:
-                yield trip
-        else:
-            with builder.loop(0, trips, reverse=loop.reverse, hint=hint) as trip:
-                yield trip
-
-    def _dynamic(self, loop: Loop) -> Iterator[list[Point]]:
-        index, counts = loop.along, self._counts
-        hint, stop = ("token", counts.tokens) if index.name == TIME else ("stream", counts.streams)
-        with self._builder.loop(0, stop, loop.jam, reverse=loop.reverse, hint=hint) as first:
-            # Past the end, the last one is simply computed again.
-            others = (least(first + ahead, stop - 1) for ahead in range(1, loop.jam))
-            yield [{index: Position(at)} for at in (first, *others)]
-
-    def _merged(self, loop: Loop) -> Iterator[list[Point]]:
-        indices = (loop.along, *loop.merged)
-        with self._builder.loop(0, count(indices), hint="flat") as flat:
-            yield [
-                {
-                    index: Position(flat // count(indices[depth + 1 :]) % index.size)
-                    for depth, index in enumerate(indices)
-                }
-            ]
+@lru_cache(maxsize=1024)
+def _decided(body: Expr, ranges: tuple[tuple[Index, tuple[int, int]], ...]) -> list[Expr]:
+    """Its parts in order, without the branches that the indices rule out."""
+    return list(postorder(within(body, dict(ranges), lambda read, _: read)))

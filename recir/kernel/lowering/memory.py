@@ -2,153 +2,171 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from functools import reduce
 
-from recir.ir import Index, Read
+from recir.errors import LimitError
+from recir.ir import Read
 from recir.kernel import routines
 from recir.kernel.builder import Builder
 from recir.kernel.code import Address, Operand
-from recir.kernel.integers import Int, select
-from recir.kernel.lowering.address import (
-    Position,
-    address,
-    in_range,
-    is_contiguous,
-    is_outside,
-    lane_range,
-    lane_stride,
-)
-from recir.kernel.values import BOOL, F32, I32, Array, Constant, Type
-from recir.passes.layout import Layout
-from recir.passes.nests import Plan
+from recir.kernel.integers import Int, least, select
+from recir.kernel.lowering.coordinates import Point, Position, Values
+from recir.kernel.lowering.places import Place, Places
+from recir.kernel.values import F32, I32, Array, Constant, Type
+from recir.passes.plan import Plan, Prefetch
 from recir.passes.program import PARTIALS, Statement
-
-Point = Mapping[Index, Position]
 
 
 class Memory:
-    def __init__(
-        self, builder: Builder, plan: Plan, starts: Mapping[str, Address], span: Int
-    ) -> None:
-        """`starts` has the first element of each storage."""
-        self._builder, self._plan, self._starts, self._span = builder, plan, starts, span
+    """`values` holds what the subscripts of an access look up."""
 
-    def load(self, read: Read, point: Point) -> Operand:
-        at, layout, hint = self._coordinates(read, point), self._layout(read), self._hint(read)
-        if is_outside(layout.shape, at):
+    def __init__(self, builder: Builder, plan: Plan, places: Places) -> None:
+        self._builder, self._plan, self._places = builder, plan, places
+
+    def load(self, read: Read, point: Point, values: Values) -> Operand:
+        builder, place, hint = self._builder, self._places.of(read, point, values), self._hint(read)
+        if place.is_outside:
             return Constant.of(0.0)
-        builder, lane = self._builder, _lane(at)
-        if lane is None:
-            return builder.load(self._place(read, at), 1, 0, in_range(layout.shape, at), hint=hint)
-        if is_contiguous(layout, at):
-            (start, stop), test = lane_range(layout, lane), in_range(layout.shape, at)
-            loose = test.known == 1 and lane.is_within(layout.shape[layout.minor or 0])
-            bounds = start, select(test, stop, 0)
-            return builder.load(self._place(read, at), lane.lanes, *bounds, loose=loose, hint=hint)
-        if (stride := lane_stride(layout, at)) is not None:
-            place = self._place(read, at)
-            return routines.load_strided(builder, place, stride, lane.lanes, lane.valid, hint)
-        return self._gather(read, at, lane)
+        if not place.varying:
+            return builder.load(place.address, 1, 0, place.test, hint=hint)
+        offsets, checked = place.offsets, set(place.checked) & set(place.varying)
+        if offsets is None:
+            return self._gather(place, hint)
+        first, stride = place.address.after(offsets[0]), offsets[1] - offsets[0]
+        is_even = offsets == [offsets[0] + lane * stride for lane in range(place.valid)]
+        if is_even and stride == 1 and not checked:
+            stop = select(place.test, place.lanes if place.is_padded else place.valid, 0)
+            return builder.load(first, place.lanes, 0, stop, loose=place.test.known == 1, hint=hint)
+        if is_even and not checked and place.test.known == 1:
+            return routines.load_strided(builder, first, stride, place.lanes, place.valid, hint)
+        is_line = len(place.varying) == 1 and abs(place.layout.strides[place.varying[0]]) == 1
+        if is_line and is_even and stride == 1:
+            return self._stretch(place, offsets[0], place.lanes, place.valid, hint)
+        if is_line and max(offsets) - min(offsets) < routines.DENSE_STRIDE * place.valid:
+            return self._picked(place, offsets, hint)
+        return self._gather(place, hint)
 
     def spread(self, read: Read, point: Point) -> Operand:
         """A scalar that is in range, as a vector of the point's lanes."""
-        kind = Type(F32, max(position.lanes for position in point.values()))
-        return self._builder.value(
-            "spread", kind, self._place_at(read, point), hint=self._hint(read)
-        )
+        kind = Type(F32, max(1, *(position.lanes for position in point.values())))
+        address = self._places.of(read, point, {}).address
+        return self._builder.value("spread", kind, address, hint=self._hint(read))
 
-    def store(self, target: Read, point: Point, value: Operand) -> None:
-        at, layout = self._coordinates(target, point), self._layout(target)
-        builder, lane = self._builder, _lane(at)
-        if lane is None:
-            builder.store(self._place(target, at), value)
-        elif is_contiguous(layout, at):
-            is_whole = lane_range(layout, lane)[1].least >= lane.lanes
-            stop = lane.lanes if is_whole else lane.valid
-            builder.store(self._place(target, at), value, lane.lanes, 0, stop)
-        else:
-            spill = Address(Array("spill", size=lane.lanes, temporary=True), Int())
-            builder.store(spill, value, lane.lanes)
-            with builder.loop(0, lane.valid, hint="lane") as number:
-                one = [Position(p.at + number) if p.lanes else p for p in at]
-                builder.store(self._place(target, one), builder.load(spill.after(number)))
+    def store(self, target: Read, point: Point, value: Operand, values: Values) -> None:
+        builder, place = self._builder, self._places.of(target, point, values)
+        is_plain = place.offsets == list(range(place.valid)) and not {*place.checked} & {
+            *place.varying
+        }
+        if place.is_outside:
+            return
+        if place.varying and not is_plain:
+            return self._store_by_lane(target, point, value, values)
+        if not place.varying and value.type.lanes > 1:
+            value = builder.shuffle([value], [0])
+        lanes = place.lanes if place.varying else 1
+        # Only a whole tensor's last vector has padding after it.
+        minor = place.layout.minor
+        is_last = (
+            minor in place.varying
+            and place.at[minor].at.least + place.valid >= place.layout.shape[minor]
+        )
+        stop = select(place.test, lanes if place.is_padded and is_last else place.valid, 0)
+        builder.store(place.address, value, lanes, 0, stop)
+        if place.twin is not None:
+            builder.store(place.address.after(place.twin), value, lanes, 0, stop)
 
     def transpose(self, statement: Statement, point: Point) -> None:
-        sides = []
+        assert statement.lane is not None and statement.across is not None
+        sides, tile = [], (statement.lane, statement.across)
         for access in (statement.target, statement.reads[0]):
-            at, layout = self._coordinates(access, point), self._layout(access)
-            (row,) = (d for d, position in enumerate(at) if position.lanes and d != layout.minor)
-            sides.append(((self._place(access, at), layout.strides[row]), at[row].valid))
+            place = self._places.of(access, point, {})
+            layout, along = place.layout, [subscript.along for subscript in access.subscripts]
+            row = max(
+                (along.index(index) for index in tile),
+                key=lambda d: (layout.strides[d], d != layout.minor),
+            )
+            sides.append(((place.address, layout.strides[row]), point[along[row]].valid))  # type: ignore[index]
         (to, columns), (origin, rows) = sides
         routines.transpose(self._builder, *to, *origin, rows, columns)
 
     def fold(self, statement: Statement, point: Point, term: Operand) -> None:
         assert statement.lane is not None
         builder, lane = self._builder, point[statement.lane]
-        place, terms = self._place_at(statement.target, point), builder.broadcast(term, lane.lanes)
-        routines.fold(builder, place, PARTIALS, terms, lane.valid, lane.at)
+        address = self._places.of(statement.target, point, {}).address
+        terms = builder.broadcast(term, lane.lanes)
+        routines.fold(builder, address, PARTIALS, terms, lane.valid, lane.at)
 
     def total(self, statement: Statement, point: Point) -> Operand:
         partials = statement.reads[0]
-        at = self._coordinates(partials, point)
-        strides = zip(at, self._layout(partials).strides, strict=True)
-        rows = next(((stride, p.lanes, p.valid) for p, stride in strides if p.lanes), (0, 1, 1))
-        return routines.total(self._builder, self._place(partials, at), PARTIALS, *rows)
+        place = self._places.of(partials, point, {})
+        pairs = zip(partials.subscripts, place.layout.strides, strict=True)
+        stride = next((stride for s, stride in pairs if s.along and point[s.along].lanes), 0)
+        rows = stride, max(1, place.lanes), place.valid
+        return routines.total(self._builder, place.address, PARTIALS, *rows)
 
-    def prefetch(self, start: Read, length: int, point: Point) -> None:
-        """Asks for the `length` elements that follow as many from `start`."""
-        self._builder.emit("prefetch", self._place_at(start, point).after(length), detail=length)
+    def prefetch(self, wanted: Prefetch, point: Point) -> None:
+        address = self._places.of(wanted.start, point, {}).address
+        self._builder.emit("prefetch", address.after(wanted.ahead), detail=wanted.length)
 
-    def _gather(self, read: Read, at: Sequence[Position], lane: Position) -> Operand:
-        """For lanes that cross blocks, or of which some may be out of range."""
-        builder, layout = self._builder, self._layout(read)
+    def _stretch(self, place: Place, offset: int, lanes: int, needed: int, hint: str) -> Operand:
+        """Neighbours along the one varying dimension. Those that are out of range are +0."""
+        (dimension,) = place.varying
+        at, size = place.at[dimension].at, place.layout.shape[dimension]
+        if place.layout.strides[dimension] < 0:
+            at = size - 1 - at
+        start, stop = -(at + offset), size - (at + offset)
+        if dimension == place.layout.blocked:
+            stop = least(stop, needed)
+        bounds = start, select(place.test, stop, 0)
+        return self._builder.load(place.address.after(offset), lanes, *bounds, hint=hint)
 
-        def apply(op: str, x: Operand, number: int) -> Operand:
-            return builder.apply(op, x, Constant.of(number, I32))
+    def _picked(self, place: Place, offsets: list[int], hint: str) -> Operand:
+        """Each register's lanes are shuffled out of the stretch that holds them."""
+        builder, width, parts = self._builder, self._plan.choices.vector_width, []
+        padded = [*offsets, *offsets[-1:] * (place.lanes - place.valid)]
+        for first in range(0, place.lanes, width):
+            some = padded[first : first + width]
+            low, length = min(some), max(some) - min(some) + 1
+            lanes = 1 << (length - 1).bit_length()
+            dense = builder.broadcast(self._stretch(place, low, lanes, length, hint), lanes)
+            parts.append(builder.shuffle([dense], (offset - low for offset in some)))
+        return builder.joined(parts)
 
-        offsets = []
-        masks = [builder.convert(in_range(layout.shape, at), BOOL)]
-        if lane.valid < lane.lanes:
-            masks.append(apply("lt", builder.series(range(lane.lanes)), lane.valid))
-        for dimension, position in enumerate(at):
-            if not position.lanes:
-                continue
-            coordinates, size = builder.counting(position.at, lane.lanes), layout.shape[dimension]
-            if not position.is_within(size):
-                masks.append(builder.apply("not", apply("lt", coordinates, 0)))
-                masks.append(apply("lt", coordinates, size))
+    def _gather(self, place: Place, hint: str) -> Operand:
+        builder, layout, evaluator = self._builder, place.layout, place.evaluator
+        apply, offsets, masks = evaluator.apply, [], []
+        if place.valid < place.lanes:
+            masks.append(apply("lt", builder.series(range(place.lanes)), place.valid))
+        reach = 0
+        for dimension in place.varying:
+            at, size = evaluator.lanes_of(place.at[dimension]), layout.shape[dimension]
+            masks += [evaluator.between(at, 0, size)] if dimension in place.checked else []
+            at, stride = builder.convert(at, I32), layout.strides[dimension]
+            reach += size * abs(stride)
             if dimension == layout.blocked:
-                blocks = apply("div", coordinates, layout.block)
+                blocks = apply("div", at, layout.block)
                 offsets.append(apply("mul", blocks, layout.block_stride))
-                coordinates = builder.apply("sub", coordinates, apply("mul", blocks, layout.block))
-            offsets.append(apply("mul", coordinates, layout.strides[dimension]))
+                at = builder.apply("sub", at, apply("mul", blocks, layout.block))
+                reach += size // layout.block * layout.block_stride
+            offsets.append(
+                apply("mul", apply("and", at, 1) if dimension in layout.paired else at, stride)
+            )
+        if reach >= 2**31:
+            raise LimitError(f"{hint} is read lane by lane, which takes fewer than 2^31 elements")
+        shared = [Int() if d in place.varying else c.at for d, c in enumerate(place.at)]
+        total = reduce(lambda a, b: builder.apply("add", a, b), offsets)
         return builder.gather(
-            self._place(read, [Position(Int()) if p.lanes else p for p in at]),
-            reduce(lambda a, b: builder.apply("add", a, b), offsets),
-            reduce(lambda a, b: builder.apply("and", a, b), masks),
-            self._hint(read),
+            place.address_at(shared), total, evaluator.all_of(place.test, masks), hint
         )
 
-    def _coordinates(self, access: Read, point: Point) -> list[Position]:
-        return [
-            point[s.along].shifted(s.offset) if s.along else Position(Int(s.offset))
-            for s in access.subscripts
-        ]
+    def _store_by_lane(self, target: Read, point: Point, value: Operand, values: Values) -> None:
+        builder = self._builder
+        index, (at, lanes, valid, _) = next((i, point[i]) for i in target.free if point[i].lanes)
+        spill = Address(Array("spill", size=lanes, temporary=True), Int())
+        builder.store(spill, value, lanes)
+        with builder.loop(0, valid, hint="lane") as number:
+            one = {**point, index: Position(at + number)}
+            self.store(target, one, builder.load(spill.after(number)), values)
 
     def _hint(self, read: Read) -> str:
         return self._plan.program.buffers[read.tensor].source or read.tensor
-
-    def _layout(self, access: Read) -> Layout:
-        return self._plan.layouts[self._plan.program.buffers[access.tensor].storage]
-
-    def _place_at(self, access: Read, point: Point) -> Address:
-        return self._place(access, self._coordinates(access, point))
-
-    def _place(self, access: Read, at: Sequence[Position]) -> Address:
-        start = self._starts[self._plan.program.buffers[access.tensor].storage]
-        return start.after(address(self._layout(access), at, self._span))
-
-
-def _lane(at: Sequence[Position]) -> Position | None:
-    return next((position for position in at if position.lanes), None)

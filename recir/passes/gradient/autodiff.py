@@ -11,12 +11,13 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from recir.ir import Const, Expr, Op, Read, postorder
-from recir.passes.dead import drop_dead
+from recir.passes.buffers import Buffer, Role
 from recir.passes.gradient import hazards
 from recir.passes.gradient.derivatives import SELECTIONS, chain_rule
 from recir.passes.gradient.hazards import Hazard
 from recir.passes.gradient.sums import Sums, added, gradient_name
-from recir.passes.program import Buffer, Program, Role, Statement
+from recir.passes.program import Program, Statement
+from recir.passes.statements.dead import drop_dead
 
 _ONE = Const.of(1)
 

@@ -10,8 +10,9 @@ import math
 from enum import Flag, auto
 
 from recir.ir import HIDDEN, Const, Expr, Op, Read, postorder
+from recir.passes.buffers import Role
 from recir.passes.gradient.derivatives import SELECTIONS
-from recir.passes.program import Program, Role, Statement
+from recir.passes.program import Program, Statement
 
 _TWO = Const.of(2)
 _SATURATING = frozenset(["exp", "tanh", "sigmoid", "erf", "div"])

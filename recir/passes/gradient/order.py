@@ -14,7 +14,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from recir.ir import Expr, Index, Read, reads_of
-from recir.passes.program import PARTIALS, Program, Role, Statement
+from recir.passes.buffers import Role
+from recir.passes.program import PARTIALS, Program, Statement
 
 _SHORTEST_FOLD = PARTIALS // 2
 

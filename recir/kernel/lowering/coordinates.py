@@ -1,0 +1,138 @@
+"""Where a subscript stands, in each lane, and what follows for range checks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import NamedTuple
+
+from recir.ir import Expr, Index, Lookup, Quotient, Remainder, Subscript
+from recir.ir.subscript import LOOKUP_LIMIT, Atom
+from recir.kernel.builder import Builder
+from recir.kernel.code import Operand
+from recir.kernel.integers import Int, inside
+from recir.kernel.values import BOOL, I32, I64, Constant, Element
+
+
+class Position(NamedTuple):
+    """Where an index stands, or for a vector, where its first lane does."""
+
+    at: Int
+    lanes: int = 0  # 0 for a scalar
+    valid: int = 1  # the lanes that are not padding
+    copy: int = 0  # of a jammed body
+
+
+Point = Mapping[Index, Position]
+Values = Mapping[Expr, Operand]
+
+
+class Coordinate(NamedTuple):
+    """`at`, plus each valid lane's own offset; or else the integer vector `each`."""
+
+    at: Int
+    offsets: tuple[int, ...] = ()
+    each: Operand | None = None
+
+    @property
+    def varies(self) -> bool:
+        return self.each is not None or any(self.offsets)
+
+    def is_within(self, size: int) -> bool:
+        first, last = min(self.offsets, default=0), max(self.offsets, default=0)
+        return self.each is None and self.at.least + first >= 0 and self.at.most + last < size
+
+    def is_outside(self, size: int) -> bool:
+        first, last = min(self.offsets, default=0), max(self.offsets, default=0)
+        return self.each is None and (self.at.most + last < 0 or self.at.least + first >= size)
+
+
+class Evaluator:
+    """Of one access's subscripts. `tests` and `masks` say whether its lookups are numbers at all."""
+
+    def __init__(self, builder: Builder, point: Point, values: Values, lanes: int) -> None:
+        self._builder, self._point, self._values, self._lanes = builder, point, values, lanes
+        self.tests: list[Int] = []
+        self.masks: list[Operand] = []
+
+    def coordinate(self, subscript: Subscript) -> Coordinate:
+        if subscript.along:
+            at, _, valid, _ = self._point[subscript.along]
+            return Coordinate(at + subscript.offset, tuple(range(valid)) if valid > 1 else ())
+        parts = [(self._atom(atom), factor) for atom, factor in subscript.terms]
+        at = sum((part.at * factor for part, factor in parts), Int(subscript.offset))
+        rows = [[k * factor for k in part.offsets] for part, factor in parts if part.offsets]
+        even = Coordinate(at, tuple(map(sum, zip(*rows, strict=True))))
+        uneven = [(part.each, factor) for part, factor in parts if part.each is not None]
+        if not uneven:
+            return even
+        element = I32 if max(-subscript.first, subscript.last) < 2**31 else I64
+        terms = [self.apply("mul", self._builder.convert(x, element), n) for x, n in uneven]
+        total = reduce(
+            lambda a, b: self._builder.apply("add", a, b), terms, self.lanes_of(even, element)
+        )
+        return Coordinate(Int(), (), total)
+
+    def lanes_of(self, coordinate: Coordinate, element: Element = I32) -> Operand:
+        """The padding repeats the last lane."""
+        builder, (at, offsets, each) = self._builder, coordinate
+        if each is not None:
+            return each
+        padded = (*offsets, *offsets[-1:] * (self._lanes - len(offsets)))
+        start = builder.convert(at, element)
+        if not any(offsets):
+            return start
+        return builder.apply("add", start, builder.convert(builder.series(padded), element))
+
+    def apply(self, op: str, x: Operand, number: int) -> Operand:
+        if op == "mul" and number == 1:
+            return x
+        return self._builder.apply(op, x, Constant.of(number, x.type.element))
+
+    def between(self, x: Operand, start: int, stop: int) -> Operand:
+        below = self.apply("lt", x, start)
+        return self._builder.apply(
+            "and", self._builder.apply("not", below), self.apply("lt", x, stop)
+        )
+
+    def all_of(self, test: Int, masks: list[Operand]) -> Operand:
+        everything = [*self.masks, *masks]
+        return reduce(
+            lambda a, b: self._builder.apply("and", a, b),
+            everything,
+            self._builder.convert(test, BOOL),
+        )
+
+    def _atom(self, atom: Atom) -> Coordinate:
+        if isinstance(atom, Lookup):
+            return self._looked_up(self._values[atom.value])
+        if isinstance(atom, Quotient | Remainder):
+            return self._divided(atom)
+        return self.coordinate(Subscript(atom))
+
+    def _looked_up(self, value: Operand) -> Coordinate:
+        whole = self._builder.math("floor_index", value)
+        if whole.type.lanes > 1:
+            self.masks.append(self.between(whole, 1 - LOOKUP_LIMIT, LOOKUP_LIMIT))
+            return Coordinate(Int(), (), whole)
+        at = self._builder.integer(whole, -(2**31), 2**31 - 1)
+        self.tests.append(inside(at + LOOKUP_LIMIT - 1, 2 * LOOKUP_LIMIT - 1))
+        return Coordinate(at)
+
+    def _divided(self, atom: Quotient | Remainder) -> Coordinate:
+        inner, by, is_quotient = self.coordinate(atom.of), atom.by, isinstance(atom, Quotient)
+        at, offsets, rest = inner.at, inner.offsets, inner.at % by
+        low, high = ([(end + k) // by for k in offsets] for end in (rest.least, rest.most))
+        if inner.each is None and low == high:
+            # Wherever the vector stands, the same lanes pass a multiple of the divisor.
+            if is_quotient:
+                return Coordinate(at // by, tuple(low))
+            return Coordinate(rest, tuple(k - q * by for k, q in zip(offsets, low, strict=True)))
+        builder = self._builder
+        x = self.lanes_of(inner, I32 if max(-atom.of.first, atom.of.last, by) < 2**31 else I64)
+        quotient = self.apply("div", x, by)
+        if atom.of.first < 0:
+            too_high = builder.apply("lt", x, self.apply("mul", quotient, by))
+            quotient = builder.apply("select", too_high, self.apply("sub", quotient, 1), quotient)
+        each = quotient if is_quotient else builder.apply("sub", x, self.apply("mul", quotient, by))
+        return Coordinate(Int(), (), each)

@@ -1,0 +1,168 @@
+"""Finds the memory behind an access: its buffer's layout and start, and its coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from recir.ir import Read
+from recir.kernel.builder import Builder
+from recir.kernel.code import Address
+from recir.kernel.integers import Int, combination, every, inside, less, select
+from recir.kernel.lowering.coordinates import Coordinate, Evaluator, Point, Values
+from recir.kernel.values import Array
+from recir.lazy import lazy
+from recir.passes.buffers import Role
+from recir.passes.layout import Layout
+from recir.passes.memory.states import window
+from recir.passes.plan import Plan
+from recir.passes.program import Axis
+
+
+@dataclass(frozen=True)
+class Place:
+    layout: Layout
+    start: Address
+    at: list[Coordinate]
+    checked: list[int]  # the dimensions whose coordinates may be out of range
+    evaluator: Evaluator
+    span: Int
+    lanes: int  # 0 if every lane has the same element
+    valid: int
+    twin: Int | None = None  # from a history's new row to its second place, which may be the same
+
+    @lazy
+    def varying(self) -> list[int]:
+        return [d for d, coordinate in enumerate(self.at) if coordinate.varies]
+
+    @property
+    def is_outside(self) -> bool:
+        return any(self.at[d].is_outside(self.layout.shape[d]) for d in self.checked)
+
+    @lazy
+    def test(self) -> Int:
+        """Whether the coordinates that the lanes share are in range."""
+        shared = (d for d in self.checked if d not in self.varying)
+        tests = (inside(self.at[d].at, self.layout.shape[d]) for d in shared)
+        return every([*tests, *self.evaluator.tests])
+
+    @lazy
+    def offsets(self) -> list[int] | None:
+        """Of each valid lane's element from `address`, if those are constants."""
+        layout, rows = self.layout, []
+        for dimension in self.varying:
+            at, offsets, each = self.at[dimension]
+            if each is not None or dimension in layout.paired or (layout.spanned and not dimension):
+                return None
+            if dimension == layout.blocked:
+                within = at % layout.block
+                if within.least + min(offsets) < 0 or within.most + max(offsets) >= layout.block:
+                    return None
+            rows.append([offset * layout.strides[dimension] for offset in offsets])
+        return list(map(sum, zip(*rows, strict=True)))
+
+    @lazy
+    def address(self) -> Address:
+        return self.address_at([coordinate.at for coordinate in self.at])
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether the lanes after the valid ones have memory that nothing else uses."""
+        layout, minor = self.layout, self.layout.minor
+        if self.valid == self.lanes or minor is None or self.varying != [minor]:
+            return self.valid == self.lanes
+        at = self.at[minor].at
+        fits = layout.blocked != minor or (at % layout.block).most + self.lanes <= layout.block
+        return fits and at.most + self.lanes <= layout.extent
+
+    def address_at(self, coordinates: list[Int]) -> Address:
+        layout, parts = self.layout, []
+        for dimension, (at, stride) in enumerate(zip(coordinates, layout.strides, strict=True)):
+            if dimension == 0 and layout.spanned:
+                parts.append((at * self.span, stride))
+            elif dimension == layout.blocked:
+                parts += (at // layout.block, layout.block_stride), (at % layout.block, stride)
+            else:
+                parts.append((at % 2 if dimension in layout.paired else at, stride))
+        return self.start.after(combination(parts))
+
+
+class Places:
+    def __init__(
+        self,
+        builder: Builder,
+        plan: Plan,
+        starts: Mapping[str, Address],
+        origins: Mapping[str, Array],
+        span: Int,
+    ) -> None:
+        """`starts` has the first element of each storage, and `origins` those of the rings."""
+        self._builder, self._plan, self._span = builder, plan, span
+        self._starts, self._origins = starts, origins
+
+    def of(self, access: Read, point: Point, values: Values) -> Place:
+        buffer = self._plan.program.buffers[access.tensor]
+        layout, start = self._plan.layouts[buffer.storage], self._starts[buffer.storage]
+        vectors = [point[index] for index in access.free if point[index].lanes]
+        lanes, valid = (vectors[0].lanes, vectors[0].valid) if vectors else (0, 1)
+        evaluator = Evaluator(self._builder, point, values, lanes)
+        at = [evaluator.coordinate(subscript) for subscript in access.subscripts]
+        own = [d for d, s in enumerate(access.subscripts) if not isinstance(s.along, Axis)]
+        checked = [d for d in own if not at[d].is_within(buffer.shape[d])]
+        for dimension in layout.copied:
+            index = access.subscripts[dimension].along
+            assert index is not None
+            at[dimension] = Coordinate(Int(point[index].copy))
+        place = Place(layout, start, at, checked, evaluator, self._span, lanes, valid)
+        if buffer.view is not None:
+            return self._in_ring(place, access, point)
+        if buffer.role is Role.OUTPUT and buffer.home:
+            return replace(place, layout=self._part(access), start=start.after(buffer.start))
+        return place
+
+    def origin(self, state: str, stream: Int) -> Address:
+        return Address(self._origins[state], stream * self._plan.state_size)
+
+    def _part(self, access: Read) -> Layout:
+        """A part of the row lies in row-major order, and has the row's strides along the axes."""
+        buffer = self._plan.program.buffers[access.tensor]
+        row = self._plan.layouts[buffer.storage]
+        axes = sum(isinstance(subscript.along, Axis) for subscript in access.subscripts)
+        inner = Layout.row_major(buffer.shape[axes:])
+        unit = self._plan.spec.streams if self._plan.spec.stream_lanes else 1
+        strides = (*row.strides[:axes], *(stride * unit for stride in inner.strides))
+        return Layout(buffer.shape, strides, row.size, spanned=row.spanned)
+
+    def _in_ring(self, place: Place, access: Read, point: Point) -> Place:
+        program, layout = self._plan.program, place.layout
+        view = program.buffers[access.tensor]
+        ring = program.buffers[view.storage].ring
+        assert ring is not None and view.view is not None
+        stream, token = (point[a].at if a else Int() for a in (program.streams, program.tokens))
+        origin = self._builder.load_integer(self.origin(view.storage, stream), 0, ring.capacity - 1)
+        if ring.axis is None:
+            slot = (origin + token + view.view) % ring.capacity
+            return replace(place, start=place.start.after(slot * layout.slot_stride))
+        stride, (layout, first) = (
+            layout.strides[ring.axis],
+            window(layout, ring, view.shape, view.view),
+        )
+        moves = [
+            ring.places * stride * (s.along == program.tokens is not None)
+            for s in access.subscripts
+        ]
+        layout = replace(layout, strides=tuple(map(sum, zip(layout.strides, moves, strict=True))))
+        # What is written beyond the capacity is needed that much earlier once the origin wraps.
+        along, widest = (
+            place.at[ring.axis],
+            place.valid if program.tokens and point[program.tokens].lanes else 1,
+        )
+        if ring.newest_first:
+            newest = view.shape[ring.axis] - 1 - along.at - min(along.offsets, default=0)
+        else:
+            newest = along.at + max(along.offsets, default=0)
+        newest += origin + (token + widest - 1) * ring.places + view.view
+        twin = select(less(newest, ring.capacity), 0, -ring.capacity * stride)
+        return replace(
+            place, layout=layout, start=place.start.after(origin * stride + first), twin=twin
+        )

@@ -1,0 +1,138 @@
+"""The cost of a statement, given its lane index and the dimension that each buffer runs along."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from recir.ir import Index, Read, Subscript
+from recir.passes.buffers import Role
+from recir.passes.machine import Machine
+from recir.passes.program import Kind, Program, Statement, count, dimension_of, stride_of
+
+Minors = Mapping[str, int | None]
+
+_SIDE_BY_SIDE = 4  # registers that share a loop's control and broadcasts, and hide a sum's latency
+
+
+class Turn(NamedTuple):
+    """A transposed copy of `part`, which runs along `across`, to one that runs along `lane`."""
+
+    part: Read
+    lane: Index
+    across: Index
+
+
+def turn_for(
+    program: Program, statement: Statement, access: Read, minor: int | None
+) -> Turn | None:
+    """The copy that would put the lanes of `access` side by side, if there can be one."""
+    found = stride_of(access, statement.lane)
+    if found is None or minor is None or found[0] == minor or access.args:
+        return None
+    if statement.kind in (Kind.TOTAL, Kind.SCATTER) or access is statement.carried:
+        return None
+    buffer = program.buffers[access.tensor]
+    if buffer.view is not None or access.subscripts[minor].is_constant:
+        return None
+    at = []
+    for dimension, (subscript, size) in enumerate(
+        zip(access.subscripts, buffer.shape, strict=True)
+    ):
+        index = subscript.along
+        if subscript.is_constant and not 0 <= subscript.offset < size:
+            return None
+        whole = index and index.size == size and not subscript.offset
+        keeps = subscript.is_constant or (whole and dimension_of(access, index) is not None)
+        if not keeps and size == 1:
+            return None
+        at.append(subscript if keeps else Subscript(Index(f"#{dimension}", size)))
+    part = Read(access.tensor, tuple(at))
+    lane, across = at[found[0]].along, at[minor].along
+    assert lane is not None and across is not None
+    # A copy of much more than is read is no gain.
+    return Turn(part, lane, across) if count(part.free) <= 4 * count(access.free) else None
+
+
+def laid_out(statement: Statement) -> list[Read]:
+    """The accesses whose speed depends on a layout; partial sums have theirs fixed."""
+    reads = [] if statement.kind is Kind.TOTAL else statement.reads
+    return reads if statement.kind is Kind.FOLD else [statement.target, *reads]
+
+
+def arithmetic_cost(statement: Statement, machine: Machine) -> float:
+    """All but what its accesses cost."""
+    lane = statement.lane
+    size = lane.size if lane else 1
+    registers = machine.registers(size)
+    shared = 2 + 4 * (statement.over is not None) + len(statement.reads) / 2
+    together = registers * _jammable(statement)
+    each = statement.cost + shared / min(together, _SIDE_BY_SIDE)
+    return statement.points // size * registers * each
+
+
+def access_cost(
+    program: Program, statement: Statement, access: Read, minor: int | None, machine: Machine
+) -> float:
+    lane = statement.lane
+    if lane is None or lane not in access.free:
+        return 0
+    vectors = count(access.free) // lane.size
+    loads = vectors * machine.registers(lane.size)
+    # What is not made once is made again for each value of the other indices, a few at a time.
+    again = max(vectors, statement.points // lane.size // _SIDE_BY_SIDE)
+    dimension, stride = stride_of(access, lane) or (None, None)
+    turn = turn_for(program, statement, access, minor)
+    if dimension is None or stride is None or (dimension != minor and turn is None):
+        return loads + again * machine.gather_cost(lane.size, None)
+    cost: float = loads
+    if turn is not None:
+        tiles = count(turn.part.free) // (turn.lane.size * turn.across.size)
+        cost += tiles * machine.transpose_cost(turn.lane.size, turn.across.size)
+    subscript = access.subscripts[dimension]
+    if stride != 1:
+        cost += again * machine.gather_cost(lane.size, stride)
+    elif subscript.terms or subscript.offset % machine.vector_width:
+        # A shifted vector straddles lines and needs masks at the ends. It cannot come from the
+        # registers of the statement that made it either, so that their loops stay apart.
+        made_here = program.buffers[access.tensor].role in (Role.TEMP, Role.STATE)
+        cost += loads * (1 + made_here) + 2 * vectors
+    return cost
+
+
+def program_cost(program: Program, machine: Machine) -> float:
+    """Of a program whose lanes are chosen."""
+    return sum(
+        arithmetic_cost(s, machine)
+        + sum(
+            access_cost(program, s, access, program.buffers[access.tensor].minor, machine)
+            for access in laid_out(s)
+        )
+        for s in program.statements
+    )
+
+
+def cost_along_streams(program: Program, streams: int, machine: Machine) -> tuple[float, float]:
+    """For a group, if each lane held a stream: of a token, and of turning the state for a call."""
+
+    def turning(*roles: Role) -> float:
+        buffers = (buffer for buffer in program.buffers.values() if buffer.role in roles)
+        return sum(machine.transpose_cost(streams, buffer.numel) for buffer in buffers)
+
+    registers = machine.registers(streams)
+    computed = sum(
+        s.points * (registers * (s.cost + 1 + len(s.reads)) + 2 + len(s.reads))
+        for s in program.statements
+    )
+    return computed + turning(Role.INPUT, Role.OUTPUT), 2 * turning(Role.STATE)
+
+
+def _jammable(statement: Statement) -> int:
+    """How many sums can share each vector that they load."""
+    lane, over = statement.lane, statement.over
+    vectors = [read.free for read in statement.reads if {lane, over} <= read.free]
+    if over is None or not vectors:
+        return 1
+    serial = [scan.over for scan in statement.scans]
+    others = (i for i in statement.free if i not in serial and all(i not in f for f in vectors))
+    return max((index.size for index in others), default=1)

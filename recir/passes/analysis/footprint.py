@@ -1,0 +1,30 @@
+"""How much of the states and weights a loop touches, to judge what stays in the cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+from recir.ir import Index, Read
+from recir.passes.buffers import Role
+from recir.passes.program import Program, Statement, own
+
+
+def resident(
+    program: Program, statements: Iterable[Statement], taken: Mapping[Index, int]
+) -> dict[Read, int]:
+    """The elements behind each read of a state or weight, when indices take only `taken` values."""
+    sizes = {}
+    for statement in statements:
+        for read in statement.reads:
+            buffer = program.buffers[program.buffers[read.tensor].storage]
+            if buffer.role in (Role.STATE, Role.WEIGHT):
+                size = math.prod(min(taken.get(i, i.size), i.size) for i in own(read.free))
+                sizes[Read(buffer.name, read.subscripts)] = size
+    return sizes
+
+
+def weight_floats(program: Program) -> int:
+    """The room that the weights take, in floats."""
+    weights = (buffer for buffer in program.buffers.values() if buffer.role is Role.WEIGHT)
+    return sum(buffer.numel * buffer.element.bytes for buffer in weights) // 4

@@ -1,0 +1,1 @@
+"""Passes that build and mark the loop nests."""

@@ -1,0 +1,221 @@
+"""Builds the loop nests, sharing as many loops between statements as is legal.
+
+At each depth the heaviest statement picks the index whose loop keeps the most data in one place,
+takes along every statement that may join, and the same is then done inside that loop. Time and the
+steps of an inner recurrence are indices like any other, except that statements which need each
+other along one enter its loop together.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from recir.ir import Index
+from recir.ir.text import spell
+from recir.passes.analysis import dependence, graph
+from recir.passes.choices import Blocks, Choices
+from recir.passes.loops.offers import MAX_DEPTH, Bound, Offer, Offers, Unit, unbound
+from recir.passes.plan import Item, Loop, Nests
+from recir.passes.program import REDUCTIONS, Axis, Program, Statement, Tokens
+
+# These keep the time in proportion to the program.
+_STRETCH = 512  # units among which loops are shared
+_NEAREST = 64  # units that a loop tries to take along
+
+
+def build_nests(program: Program, choices: Choices) -> tuple[Nests, list[str]]:
+    """With the reasons why the outermost loops are no fewer."""
+    fuser = _Fuser(program, choices)
+    return fuser.nest(program.statements, ()), fuser.notes
+
+
+class _Fuser:
+    def __init__(self, program: Program, choices: Choices) -> None:
+        self.program, self.choices, self.offers = program, choices, Offers(program, choices)
+        self.notes: list[str] = []
+
+    def nest(self, statements: Sequence[Statement], bound: Bound) -> Nests:
+        groups = dependence.sequential_groups(self.program, statements, bound)
+        units = [Unit(group, dependence.carriers(self.program, group, bound)) for group in groups]
+        stretches = (units[at : at + _STRETCH] for at in range(0, len(units), _STRETCH))
+        return tuple(item for stretch in stretches for item in self._items(stretch, bound))
+
+    def _items(self, units: list[Unit], bound: Bound) -> Iterator[Item]:
+        level = _Level(self, units, bound)
+        loops: dict[int, Offer] = {}
+        for seed in sorted(range(len(units)), key=lambda at: -units[at].work):
+            if level.is_open(seed) and level.offers[seed]:
+                options = [(level.grown(seed, offer), offer) for offer in level.offers[seed]]
+                group, offer = max(options, key=lambda option: level.gain(option[0]))
+                level.close(group)
+                loops[group] = offer
+        if not bound and self.program.tokens is None:
+            self.notes += dict.fromkeys(level.reasons(loops))
+        for group in level.in_order():
+            chosen = [units[at] for at in graph.members(group)]
+            if group in loops:
+                yield self._loop(chosen, loops[group], bound)
+            else:
+                yield from chosen[0].statements
+
+    def _loop(self, units: list[Unit], offer: Offer, bound: Bound) -> Loop:
+        index, statements = offer.along, [s for unit in units for s in unit.statements]
+        first, reverse = statements[0], any(True in unit.ways(index) for unit in units)
+        merged: tuple[Index, ...] = ()
+        is_plain = not (offer.by_vectors or reverse or isinstance(index, Axis))
+        if len(bound) >= MAX_DEPTH and len(statements) == 1 and is_plain:
+            rest = unbound(first, (*bound, index))
+            apart = (first.lane, first.across, *(i for i in rest if isinstance(i, Axis)))
+            merged = tuple(i for i in rest if i not in apart and not first.descends(i))
+        body = self.nest(statements, (*bound, index, *merged))
+        blocks = self._blocks(index, statements) if offer.by_vectors else None
+        return Loop(index, body, blocks, merged, reverse)
+
+    def _blocks(self, index: Index, statements: list[Statement]) -> Blocks:
+        if not isinstance(index, Tokens):
+            return self.choices.blocks(index.size)
+        # A sum along tokens has nothing else to do while it waits for an addition.
+        registers = self.choices.registers * (1 + any(s.over for s in statements))
+        width = min(registers * self.choices.vector_width, 1 << index.size.bit_length() - 1)
+        return Blocks(width, index.size // width, 0, 0)
+
+
+class _Level:
+    """The units at one depth, as they are gathered into loops. Groups are sets of positions."""
+
+    def __init__(self, fuser: _Fuser, units: list[Unit], bound: Bound) -> None:
+        choices = fuser.choices
+        self._program, self._units, self._bound = fuser.program, units, bound
+        self._offers = fuser.offers
+        self._accumulators = max(2, choices.machine.register_file // 2 // choices.registers)
+        self._fuses = choices.fuse and len(bound) < MAX_DEPTH
+        self.offers = [fuser.offers.of(unit, bound) for unit in units]
+        self._statements = [statement for unit in units for statement in unit.statements]
+        unit_of = [at for at, unit in enumerate(units) for _ in unit.statements]
+        self._links: list[list[tuple[int, dependence.Dependence]]] = [[] for _ in units]
+        self._needs = [0] * len(units)
+        for found in dependence.dependences(self._program, self._statements, bound):
+            earlier, later = unit_of[found.first], unit_of[found.second]
+            if earlier != later:
+                self._needs[later] |= 1 << earlier
+                self._links[earlier].append((later, found))
+                self._links[later].append((earlier, found))
+        self._before = _closure(self._needs, range(len(units)))
+        self._after = _closure(graph.reversed_edges(self._needs), range(len(units))[::-1])
+        self._groups: list[int] = []
+        self._closed = 0
+
+    def is_open(self, at: int) -> bool:
+        return not self._closed >> at & 1
+
+    def grown(self, seed: int, offer: Offer) -> int:
+        """The units that can share this loop with `seed`."""
+        group, before, after = 1 << seed, self._before[seed], self._after[seed]
+        nearest_first = [*range(seed - 1, -1, -1), *range(seed + 1, len(self._units))]
+        candidates = [
+            at
+            for at in nearest_first
+            if self.is_open(at) and offer in self.offers[at] and self._suits(at, seed, offer)
+        ]
+        if len(candidates) > _NEAREST:
+            kept = set(sorted(candidates, key=lambda at: abs(at - seed))[:_NEAREST])
+            candidates = [at for at in candidates if at in kept]
+        for at in candidates * 2:
+            wider = group | 1 << at
+            # Nothing outside the loop may have to run in the middle of it.
+            between = (before | self._before[at]) & (after | self._after[at]) & ~wider
+            if wider != group and not between and not self._obstacle(at, group, offer.along):
+                group, before, after = wider, before | self._before[at], after | self._after[at]
+        return group
+
+    def _suits(self, at: int, seed: int, offer: Offer) -> bool:
+        units, offers, bound = (self._units[at], self._units[seed]), self._offers, self._bound
+        mine, theirs = (offers.product_of(unit, bound) for unit in units)
+        is_kin = mine is not None and mine is theirs
+        return self._fuses and (
+            is_kin or not any(offers.keeps_apart(u, offer, bound) for u in units)
+        )
+
+    def _obstacle(self, at: int, group: int, index: Index) -> dependence.Dependence | str | None:
+        """What keeps a unit out of the group's loop over `index`."""
+        met = [found for other, found in self._links[at] if group >> other & 1]
+        if apart := next((found for found in met if not found.is_pointwise(index)), None):
+            return apart
+        members = [self._units[member] for member in graph.members(group)]
+        ways, first = self._units[at].ways(index), self._units[at].statements[0]
+        if ways and any(len(ways | member.ways(index)) > 1 for member in members):
+            return f"they need {index.name} to run in opposite directions"
+        is_serial = isinstance(index, Tokens) or any(index in m.carriers for m in members)
+        if is_serial and not met:
+            return "it gains nothing there, and may have a use for a loop of its own"
+        if first.kind in REDUCTIONS and first.over == index:
+            sums = sum(member.statements[0].over == index for member in members)
+            return "the sums would not fit the registers" if sums >= self._accumulators else None
+        return None
+
+    def reasons(self, loops: dict[int, Offer]) -> Iterator[str]:
+        """Why each statement that needs a loop's result is not in that loop."""
+        for group, offer in loops.items():
+            for member in graph.members(group):
+                for at, found in self._links[member]:
+                    first, second = (self._statements[n] for n in (found.first, found.second))
+                    if not group >> at & 1 and first in self._units[member].statements:
+                        why = self._reason(at, group, offer, found)
+                        yield f"{second.name} is not fused with {first.name}: {why}"
+
+    def _reason(self, at: int, group: int, offer: Offer, found: dependence.Dependence) -> str:
+        index = offer.along
+        obstacle = self._obstacle(at, group, index) if found.is_pointwise(index) else found
+        if isinstance(obstacle, dependence.Dependence):
+            read = spell(obstacle.read)
+            if obstacle.write is self._statements[obstacle.second].target:
+                return f"it overwrites {read}, which every {index.name} has to read first"
+            return f"it reads {read}, which may come from any {index.name}"
+        if obstacle or not self._fuses:
+            return obstacle or "the schedule says so"
+        if offer not in self.offers[at]:
+            return f"its own loops cannot start with the same one over {index.name}"
+        return "another loop had it first, or has to run between them"
+
+    def gain(self, group: int) -> int:
+        """The elements that one unit of the group finds where another left them."""
+        buffers = self._program.buffers
+        touched = Counter(
+            storage
+            for at in graph.members(group)
+            for storage in {
+                buffers[access.tensor].storage
+                for statement in self._units[at].statements
+                for access in statement.accesses
+            }
+        )
+        return sum(buffers[name].numel * (units - 1) for name, units in touched.items())
+
+    def close(self, group: int) -> None:
+        """From now on the group counts as one: whatever needs a part of it needs all of it."""
+        self._groups.append(group)
+        self._closed |= group
+        if group.bit_count() == 1:
+            return
+        before = after = 0
+        for at in graph.members(group):
+            before, after = before | self._before[at], after | self._after[at]
+        for at in graph.members(after & ~group):
+            self._before[at] |= before | group
+        for at in graph.members(before & ~group):
+            self._after[at] |= after | group
+
+    def in_order(self) -> list[int]:
+        rest = [1 << at for at in range(len(self._units)) if self.is_open(at)]
+        groups = sorted([*self._groups, *rest], key=lambda bits: bits & -bits)
+        return [groups[g] for g in graph.ordered(graph.contracted(self._needs, groups))]
+
+
+def _closure(edges: list[int], order: Sequence[int]) -> list[int]:
+    """All that each position leads to. In `order`, a position comes after those."""
+    reached = [0] * len(edges)
+    for at in order:
+        for other in graph.members(edges[at]):
+            reached[at] |= reached[other] | 1 << other
+    return reached

@@ -1,0 +1,77 @@
+"""Asks early for what a processor's own prefetcher would fetch too late.
+
+Where time runs inside other loops, a tile reads a short stretch of each token's row, a pattern that
+hardware misses. While it works on a token, it asks for the stretch that follows in the same row.
+A sum over weights that no cache holds asks for them some way ahead, across the ends of pages.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from recir.ir import Index, Read, Subscript
+from recir.passes.analysis.footprint import weight_floats
+from recir.passes.buffers import Element, Role
+from recir.passes.layout import Layout
+from recir.passes.machine import LINE
+from recir.passes.plan import Item, Loop, Path, Plan, Prefetch, taken_by
+from recir.passes.program import Axis, Statement, Streams, Tokens, dimension_of
+
+_LONGEST = 512  # elements; the hardware follows a longer stretch by itself
+_AHEAD = 2048  # bytes
+
+
+def prefetch(plan: Plan) -> Plan:
+    is_large = weight_floats(plan.program) > plan.choices.machine.second_level
+
+    def visit(item: Item, path: Path) -> Item:
+        if isinstance(item, Statement):
+            return item
+        found = list(_of_weights(plan, item, path)) if is_large else []
+        if isinstance(item.along, Tokens) and item.step == 1 and not plan.spec.stream_lanes:
+            found += _of_rows(plan, item, path)
+        body = tuple(visit(inner, (*path, item)) for inner in item.body)
+        return replace(item, body=body, prefetches=tuple(dict.fromkeys(found)))
+
+    return replace(plan, nests=tuple(visit(item, ()) for item in plan.nests))
+
+
+def _of_weights(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch]:
+    if loop.unrolled or any(outer.jam > 1 and outer.is_dynamic for outer in path):
+        return
+    sums = (s for s in loop.body if isinstance(s, Statement) and s.over == loop.along)
+    for statement, read in ((s, read) for s in sums for read in s.reads):
+        buffer, dimension = plan.program.buffers[read.tensor], dimension_of(read, loop.along)
+        if buffer.role is not Role.WEIGHT or buffer.element is Element.SCALE or dimension is None:
+            continue
+        layout, is_vector = plan.layouts[buffer.name], statement.lane in read.free
+        is_large = layout.size > plan.choices.machine.first_level
+        if is_vector and is_large and layout.strides[dimension] <= _LONGEST and not read.args:
+            yield Prefetch(read, _AHEAD // buffer.element.bytes, layout.strides[dimension])
+
+
+def _of_rows(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch]:
+    program, outer = plan.program, taken_by(path)
+    for access in (access for statement in loop.statements for access in statement.accesses):
+        buffer = program.buffers[access.tensor]
+        is_row = buffer.role in (Role.INPUT, Role.OUTPUT) and buffer.home is None
+        if is_row and program.is_plain(access):
+            yield from _stretch(access, plan.layouts[buffer.name], outer)
+
+
+def _stretch(access: Read, layout: Layout, outer: Mapping[Index, int]) -> Iterator[Prefetch]:
+    """What follows the elements that a token touches, if that is worth asking for."""
+    start, length, touched, tiled = [], 1, 1, False
+    for subscript, stride in zip(access.subscripts, layout.strides, strict=True):
+        index = subscript.along
+        if index is not None and not isinstance(index, Axis):
+            taken = min(outer.get(index, index.size), index.size)
+            length, touched = length + (taken - 1) * stride, touched * taken
+            tiled |= taken < index.size
+            subscript = subscript if index in outer else Subscript(None)
+        elif isinstance(index, Streams) and index not in outer:
+            return
+        start.append(subscript)
+    if tiled and touched >= LINE // 2 and length <= min(2 * touched, _LONGEST):
+        yield Prefetch(Read(access.tensor, tuple(start)), length, length)

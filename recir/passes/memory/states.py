@@ -1,0 +1,73 @@
+"""Where a node's state tensors lie in the memory of one stream. Every kernel keeps to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from recir.passes.buffers import Box, Buffer, Ring
+from recir.passes.layout import Layout
+from recir.passes.machine import whole_lines
+from recir.passes.plan import Plan
+
+
+@dataclass(frozen=True)
+class Part:
+    """A box of a tensor. If it is in a ring, `layout` is that of the whole ring."""
+
+    box: Box
+    shape: tuple[int, ...]
+    start: int
+    layout: Layout
+    ring: Ring | None = None
+    view: int = 0
+
+
+@dataclass(frozen=True)
+class StateLayout:
+    """The buffers lie one after another, each on its own cache line."""
+
+    layouts: dict[str, Layout]
+    starts: dict[str, int]
+    size: int
+    parts: tuple[Part, ...]
+
+    @classmethod
+    def of(cls, plan: Plan, states: Iterable[str]) -> StateLayout:
+        """Of a plan's `states`, without any axis of tokens."""
+        buffers, starts, size = plan.program.buffers, dict[str, int](), 0
+        layouts = {n: plan.layouts[n].inner() if plan.time else plan.layouts[n] for n in states}
+        for name, layout in layouts.items():
+            starts[name], size = size, size + whole_lines(layout.size)
+
+        def part(buffer: Buffer) -> Part:
+            shape, home = buffer.shape[bool(plan.time) :], buffer.storage
+            box = buffer.box or Box(buffer.name, shape, (0,) * len(shape))
+            return Part(
+                box, shape, starts[home], layouts[home], buffers[home].ring, buffer.view or 0
+            )
+
+        held = (
+            b for b in buffers.values() if b.name in layouts or (b.box and b.storage in layouts)
+        )
+        return cls(layouts, starts, size, tuple(map(part, held)))
+
+    @property
+    def moves(self) -> bool:
+        """Whether some tensor is not simply one buffer."""
+        return any(part.ring or part.shape != part.box.whole for part in self.parts)
+
+    def parts_of(self, tensor: str) -> list[Part]:
+        return [part for part in self.parts if part.box.tensor == tensor]
+
+
+def window(layout: Layout, ring: Ring, shape: tuple[int, ...], view: int) -> tuple[Layout, int]:
+    """The layout of a history's view while its origin is 0, and where its first element lies."""
+    assert ring.axis is not None
+    strides, stride = list(layout.strides), layout.strides[ring.axis]
+    first = layout.lead + view
+    if ring.newest_first:
+        strides[ring.axis], first = -stride, first + shape[ring.axis] - 1
+    # Beside a view's rows lie others, and no padding.
+    minor = None if layout.minor == len(shape) + ring.axis else layout.minor
+    return replace(layout, shape=shape, strides=tuple(strides), minor=minor), first * stride

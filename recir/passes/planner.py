@@ -1,0 +1,211 @@
+"""Plans a node's kernels: gives each its spec, and runs the passes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from recir.errors import LimitError
+from recir.ir import Node
+from recir.lazy import lazy
+from recir.passes.analysis.costs import cost_along_streams, program_cost
+from recir.passes.analysis.products import shares_weights
+from recir.passes.buffers import Role
+from recir.passes.choices import Choices
+from recir.passes.memory.scratch import within_limit
+from recir.passes.memory.states import StateLayout
+from recir.passes.pipeline import LOOP_PASSES, STATEMENT_PASSES, VECTOR_PASSES, Pass
+from recir.passes.plan import Plan, walk
+from recir.passes.spec import Spec, Work
+from recir.passes.statements.blocks import has_large_weights, longest_block
+from recir.passes.statements.lower import init_program, token_program
+from recir.passes.verify import verify
+
+_STEP = Spec("step", Work())
+_LANE_GROUP, _GROUP = 16, 64  # streams, where they fill the lanes and where they share weights
+_BATCH_BLOCK = _BACKWARD_BLOCK = 16
+_CACHED_SCRATCH = 2**16  # elements that a block of tokens may keep, so that they stay in the cache
+_LARGE_SCRATCH = 2**24
+_FEW_TOKENS = 24  # with more, a stream shares its weights among its own tokens
+
+
+class Grouping(NamedTuple):
+    """When a kernel for a group of streams beats taking them one by one."""
+
+    # What a group costs where streams fill the lanes, in tokens of one stream.
+    per_token: float = 0
+    per_call: float = 0
+    recurrent: bool = True  # or else its products could take one stream's tokens together
+
+    def pays(self, streams: int, tokens: int) -> bool:
+        groups = -(-streams // _LANE_GROUP)
+        is_cheaper = groups * (self.per_token + self.per_call / max(1, tokens)) < streams
+        return streams > 1 and is_cheaper and (self.recurrent or tokens < _FEW_TOKENS)
+
+
+class Planner:
+    """All of its kernels use the state layout that the step chooses with float32 weights."""
+
+    def __init__(self, node: Node, choices: Choices) -> None:
+        self.node, self.choices, self._stored = node, choices, _STEP.stored
+        self._simplified: dict[Work, Plan] = {}
+        self._vectorised: dict[Spec, Plan] = {}
+        self._plans: dict[Spec, Plan] = {}
+
+    def storing(self, types: Mapping[str, str]) -> Planner:
+        """For weights that are held in these types."""
+        other = Planner(self.node, self.choices)
+        other._stored = tuple(sorted(types.items()))
+        other._simplified, other._vectorised = self._simplified, self._vectorised
+        other._plans = self._plans
+        return other
+
+    def unmoving(self) -> Planner:
+        return Planner(self.node, replace(self.choices, moving=False)).storing(dict(self._stored))
+
+    @lazy
+    def states(self) -> StateLayout:
+        step = self._plan(_STEP)
+        return StateLayout.of(step, step.program.updates)
+
+    @lazy
+    def step(self) -> Plan:
+        return within_limit(self._plan(replace(_STEP, stored=self._stored)))
+
+    @lazy
+    def run(self) -> Plan:
+        return self._sequence(Spec("run", Work(), threaded=True))
+
+    @lazy
+    def advance(self) -> Plan:
+        """A run that writes no rows."""
+        return self._sequence(Spec("advance", Work(), silent=True, threaded=True))
+
+    @lazy
+    def buffers(self) -> Plan:
+        return within_limit(self._plan(Spec("buffers", Work(row_major=True))))
+
+    @lazy
+    def init(self) -> Plan:
+        return within_limit(self._plan(Spec("init", Work(init=True, row_major=True))))
+
+    def prepare(self, work: Work) -> Plan:
+        return within_limit(self._plan(Spec("prepare", work, prepares=True)))
+
+    def trace(self, names: Iterable[str]) -> Plan:
+        """Like `backward`, it needs states that do not move."""
+        return self._sequence(Spec("trace", Work(outputs=tuple(names))))
+
+    def backward(self, wanted: frozenset[str]) -> Plan:
+        """One block of tokens forwards from a saved state, and then backwards."""
+        spec = Spec("backward", Work(wanted=wanted))
+        return self._sequence(spec, _BACKWARD_BLOCK, _LARGE_SCRATCH)
+
+    def init_backward(self, wanted: frozenset[str]) -> Plan:
+        work = Work(init=True, wanted=wanted, row_major=True)
+        return within_limit(self._plan(Spec("init_backward", work)))
+
+    @lazy
+    def grouping(self) -> Grouping | None:
+        """None if a kernel for a group of streams would never be faster."""
+        single, machine, forced = self.step.program, self.choices.machine, self.choices.batch_lanes
+        held = sum(b.numel for b in single.buffers.values() if b.role is not Role.WEIGHT)
+        can_fill_lanes = not self.states.moves
+        if forced and can_fill_lanes:
+            return Grouping(per_token=1e-9)
+        if forced is None and can_fill_lanes and held * _LANE_GROUP <= machine.second_level:
+            costs = cost_along_streams(self._statements(Work()).program, _LANE_GROUP, machine)
+            per_token, per_call = (cost / program_cost(single, machine) for cost in costs)
+            if per_token < 0.75 * _LANE_GROUP:
+                return Grouping(per_token, per_call)
+        if not any(shares_weights(single, statement) for statement in single.statements):
+            return None
+        return Grouping(recurrent=_recurrent_share(self.run) > 0.2)
+
+    @lazy
+    def batch(self) -> Plan | None:
+        if self.grouping is None:
+            return None
+        lanes = self.grouping.per_token > 0
+        spec = Spec("batch", Work(), streams=_LANE_GROUP if lanes else _GROUP, stream_lanes=lanes)
+        try:
+            plan = self._sequence(spec, _BATCH_BLOCK)
+        except LimitError:
+            return None
+        return plan if plan.scratch_size <= _LARGE_SCRATCH else None
+
+    def stages(self, spec: Spec) -> Iterator[tuple[str, Plan]]:
+        """The plan as it is lowered from the node, and after each pass."""
+        yield "lower", self._lowered(spec.work)
+        yield from _stages(self._lowered(spec.work), STATEMENT_PASSES)
+        yield from (vectors := list(_stages(self._entered(spec), VECTOR_PASSES)))
+        yield from _stages(self._with_weights(vectors[-1][1], spec), LOOP_PASSES)
+
+    def _sequence(self, spec: Spec, most: int = 2**16, room: int = _CACHED_SCRATCH) -> Plan:
+        """A kernel over blocks of up to `most` tokens, fewer if their scratch exceeds `room`."""
+        front = self._statements(spec.work)
+        tokens = self.choices.time_block or min(most, longest_block(front))
+        if has_large_weights(front):
+            room = _LARGE_SCRATCH // 4 if spec.work.wanted is None else room
+        spec = replace(spec, stored=self._stored, tokens=tokens)
+        plan = self._plan(spec)
+        if plan.scratch_size > room and not self.choices.time_block:
+            least = 1 if plan.scratch_size > min(64 * room, _LARGE_SCRATCH) else 8
+            fewer = 1 << max(0, (tokens * room // plan.scratch_size).bit_length() - 1)
+            plan = self._plan(replace(spec, tokens=min(tokens, max(least, fewer))))
+        return within_limit(plan)
+
+    def _plan(self, spec: Spec) -> Plan:
+        if spec not in self._plans:
+            key = replace(spec, stored=(), tokens=bool(spec.tokens), streams=bool(spec.streams))
+            if key not in self._vectorised:
+                self._vectorised[key] = _after(self._entered(spec), VECTOR_PASSES)
+            self._plans[spec] = _after(self._with_weights(self._vectorised[key], spec), LOOP_PASSES)
+        return self._plans[spec]
+
+    def _lowered(self, work: Work) -> Plan:
+        program = init_program(self.node) if work.init else token_program(self.node, work.outputs)
+        moving = self.choices.moving and work == Work()
+        return Plan(Spec("", work), replace(self.choices, moving=moving), program)
+
+    def _statements(self, work: Work) -> Plan:
+        if work not in self._simplified:
+            self._simplified[work] = _after(self._lowered(work), STATEMENT_PASSES)
+        return self._simplified[work]
+
+    def _entered(self, spec: Spec) -> Plan:
+        """The plan that the passes on vectors start from."""
+        plan = replace(self._statements(spec.work), spec=spec)
+        if spec.prepares:
+            assert plan.prepare is not None
+            return replace(plan, program=plan.prepare, prepare=None)
+        return replace(plan, given=self.states.layouts) if spec.tokens else plan
+
+    def _with_weights(self, plan: Plan, spec: Spec) -> Plan:
+        """The plan that the passes on loops start from."""
+        if spec == _STEP or spec.is_row_major:
+            return replace(plan, spec=spec)
+        given = {**(self.step.layouts if spec.tokens else {}), **self.states.layouts}
+        return replace(plan, spec=spec, given=given, state_size=self.states.size)
+
+
+def _stages(plan: Plan, passes: Sequence[Pass]) -> Iterator[tuple[str, Plan]]:
+    for each in passes:
+        if each.applies(plan):
+            plan = each.run(plan)
+            if os.environ.get("RECIR_VERIFY"):
+                verify(plan, each.name)
+        yield each.name, plan
+
+
+def _after(plan: Plan, passes: Sequence[Pass]) -> Plan:
+    return [*_stages(plan, passes)][-1][1]
+
+
+def _recurrent_share(run: Plan) -> float:
+    """Of the products' work, that which takes one token at a time."""
+    placed = [(s, path) for s, path in walk(run.nests) if shares_weights(run.program, s)]
+    alone = (s for s, path in placed if all(loop.jam == 1 for loop in path))
+    return sum(s.work for s in alone) / max(1, sum(s.work for s, _ in placed))

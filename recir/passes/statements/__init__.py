@@ -1,0 +1,1 @@
+"""Passes on a list of statements."""

@@ -1,0 +1,45 @@
+"""How many tokens a kernel takes at once."""
+
+from __future__ import annotations
+
+from recir.passes.analysis import dependence
+from recir.passes.analysis.footprint import weight_floats
+from recir.passes.plan import Plan
+from recir.passes.program import Program
+
+_USUAL = 32
+_WITH_LARGE_WEIGHTS = 96  # each pass over weights that no cache holds has to serve many
+_SHORTEST_DELAY = 16  # for which a block that short is better than a loop that waits for itself
+
+
+def has_large_weights(plan: Plan) -> bool:
+    return weight_floats(plan.program) > plan.choices.machine.second_level
+
+
+def usual_block(plan: Plan) -> int:
+    return plan.choices.time_block or (_WITH_LARGE_WEIGHTS if has_large_weights(plan) else _USUAL)
+
+
+def longest_block(plan: Plan) -> int:
+    """No more than every history has room for. Feedback that is slower than a block is free."""
+    program = plan.program
+    rings = {n: b.ring for n, b in program.buffers.items() if b.ring and b.ring.axis is not None}
+    if plan.choices.time_block or not rings:
+        return usual_block(plan)
+    delays = (delay for name in rings for delay in _feedback(program, name))
+    slow = [delay - delay % _SHORTEST_DELAY for delay in delays if delay >= _SHORTEST_DELAY]
+    return min([*slow, *(ring.ahead for ring in rings.values())])
+
+
+def _feedback(program: Program, state: str) -> list[int]:
+    """The shortest delay with which a history feeds itself, if it does."""
+    views = [name for name, behind in program.state_of.items() if behind == state]
+    delays = [
+        dependence.delay(program, read)
+        for view in views
+        for reader in program.readers[view]
+        if program.updates[state] in program.dependents([reader.name])
+        for read in reader.reads
+        if read.tensor == view
+    ]
+    return sorted(delays)[:1]

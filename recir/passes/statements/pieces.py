@@ -1,0 +1,197 @@
+"""Cuts a state into the parts that its update joins, and finds those that are histories.
+
+A history is a part whose new value is its old one moved along an axis, but for the few rows that
+come in. Whatever the spelling, the analysis is the same: hold the update's indices to a range in
+which its tests on them are decided, look through the lets that only move data, and see what's left.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from recir.ir import Expr, Index, Read, Subscript
+from recir.passes.analysis.joins import Joins, TooManyParts
+from recir.passes.analysis.ranges import Ranges, bounds, narrowing, within
+from recir.passes.buffers import Box, Buffer, Ring, Role
+from recir.passes.program import ZERO, Kind, Program, Statement, substitute
+from recir.passes.statements.dead import drop_dead
+from recir.passes.statements.history import Shift, ring_for, ring_views, view_lets
+
+Spans = tuple[tuple[int, int], ...]  # a range of each dimension
+
+_WORTH_A_PIECE = 64  # elements
+
+
+@dataclass(frozen=True)
+class _Piece:
+    spans: Spans
+    shift: Shift | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(stop - start for start, stop in self.spans)
+
+
+class _Straddles(Exception):
+    """A read reaches into several pieces, so the state has to stay whole."""
+
+
+def cut_states(program: Program, tokens: int) -> Program:
+    """`tokens` is the block that a run would like to take."""
+    for state in list(program.updates):
+        update = program.writers[program.updates[state]]
+        if update.kind is Kind.ASSIGN:
+            try:
+                program = _cut(program, state, update, tokens)
+            except (TooManyParts, _Straddles):
+                continue
+    return program
+
+
+def _cut(program: Program, state: str, update: Statement, tokens: int) -> Program:
+    whole, joins = program.buffers[state], Joins(program)
+    pieces = _pieces(joins, state, update)
+    rings = [piece.shift and ring_for(piece.shape, piece.shift, tokens) for piece in pieces]
+    if not any(rings) and (len(pieces) < 2 or whole.numel < _WORTH_A_PIECE * len(pieces)):
+        return program
+    names = [f"{state}.{n}" for n in range(len(pieces))] if len(pieces) > 1 else [state]
+    buffers: list[Buffer] = []
+    statements: list[Statement] = []
+    updates = {name: after for name, after in program.updates.items() if name != state}
+    notes = [f"{state} is held as {len(pieces)} pieces"] * (len(pieces) > 1)
+    for name, piece, ring in zip(names, pieces, rings, strict=True):
+        box = Box(state, whole.shape, tuple(start for start, _ in piece.spans))
+        held = Buffer(name, piece.shape, Role.STATE, box=box)
+        made = ring_views(held, ring) if ring else [held, Buffer(f"{name}'", held.shape, Role.TEMP)]
+        updates[name] = made[-1].name
+        statements.append(_part(joins, update, _computed(piece, ring), made[-1].name))
+        buffers += made
+        notes += [f"{name} is a history: its origin moves, and its rows stay"] * bool(ring)
+    at = program.statements.index(update)
+    cut = program.changed(
+        [*program.statements[:at], *statements, *program.statements[at + 1 :]], buffers
+    )
+    cut = replace(drop_dead(replace(cut, updates=updates)), notes=(*program.notes, *notes))
+    if len(pieces) > 1:
+        cut = _read_by_piece(cut, whole, update.name, dict(zip(names, pieces, strict=True)))
+    for name in (name for name, ring in zip(names, rings, strict=True) if ring):
+        cut = view_lets(cut, name)
+    return replace(drop_dead(cut), notes=cut.notes)
+
+
+def _pieces(joins: Joins, state: str, update: Statement) -> list[_Piece]:
+    indices = [subscript.along for subscript in update.target.subscripts]
+    shape = joins.program.buffers[state].shape
+    histories: list[_Piece] = []
+    others: list[Spans] = []
+    for ranges, leaf in joins.parts(update.body, {}):
+        spans = tuple(ranges.get(i, (0, i.size)) if i else (0, 1) for i in indices)
+        others.append(spans)
+        history = _history(update.target, leaf, state, shape, spans)
+        if history and not any(_meet(history.spans, other.spans) for other in histories):
+            histories.append(history)
+    for history in histories:
+        others = [rest for spans in others for rest in _without(spans, history.spans)]
+    return sorted([*histories, *map(_Piece, others)], key=lambda piece: piece.spans)
+
+
+def _history(
+    target: Read, leaf: Expr, state: str, shape: tuple[int, ...], spans: Spans
+) -> _Piece | None:
+    """If `leaf` is the state moved along one axis: `spans` and the rows that come in."""
+    if not isinstance(leaf, Read) or leaf.tensor != state:
+        return None
+    pairs = list(zip(leaf.subscripts, target.subscripts, strict=True))
+    moved = [axis for axis, (theirs, mine) in enumerate(pairs) if theirs != mine]
+    if len(moved) != 1:
+        return None
+    axis = moved[0]
+    (theirs, mine), (start, stop) = pairs[axis], spans[axis]
+    by = theirs.offset
+    start, stop = max(start, -by), min(stop, shape[axis] - by)
+    if not mine.along or theirs.along != mine.along or stop - start < abs(by):
+        return None
+    reach = (min(start, start + by), max(stop, stop + by))
+    return _Piece((*spans[:axis], reach, *spans[axis + 1 :]), Shift(axis, abs(by), by < 0))
+
+
+def _computed(piece: _Piece, ring: Ring | None) -> Spans:
+    """The part of a piece that its update has to write."""
+    if ring is None or piece.shift is None:
+        return piece.spans
+    axis, (start, stop) = piece.shift.axis, piece.spans[piece.shift.axis]
+    rows = (start, start + ring.places) if ring.newest_first else (stop - ring.places, stop)
+    return (*piece.spans[:axis], rows, *piece.spans[axis + 1 :])
+
+
+def _part(joins: Joins, update: Statement, spans: Spans, name: str) -> Statement:
+    indices = [subscript.along for subscript in update.target.subscripts]
+    ranges = {index: span for index, span in zip(indices, spans, strict=True) if index}
+    values = _apart(narrowing(ranges))
+    at = tuple(Subscript(values[index].along if index else None) for index in indices)
+    return Statement(
+        Read(name, at), substitute(joins.seen(update.body, ranges), values), update.origin
+    )
+
+
+def _apart(values: dict[Index, Subscript]) -> dict[Index, Subscript]:
+    """Two indices that were narrowed before may have come to have one name."""
+    taken: set[Index] = set()
+    for index, (along, offset, _) in values.items():
+        while along in taken and along is not None:
+            along = Index(f"{along.name}'", along.size)
+        taken.update([along] if along else [])
+        values[index] = Subscript(along, offset)
+    return values
+
+
+def _read_by_piece(
+    program: Program, whole: Buffer, after: str, pieces: dict[str, _Piece]
+) -> Program:
+    def retargeted(read: Read, ranges: Ranges) -> Expr:
+        if read.tensor not in (whole.name, after):
+            return read
+        reach = (bounds(subscript, ranges) for subscript in read.subscripts)
+        spans = tuple(
+            (max(0, a), min(n, b + 1)) for (a, b), n in zip(reach, whole.shape, strict=True)
+        )
+        met = [(name, piece) for name, piece in pieces.items() if _meet(spans, piece.spans)]
+        if len(met) > 1:
+            raise _Straddles
+        if not met:
+            return ZERO
+        name, piece = met[0]
+        pairs = zip(read.subscripts, piece.spans, strict=True)
+        at = tuple(subscript.plus(-start) for subscript, (start, _) in pairs)
+        return Read(name if read.tensor == whole.name else f"{name}'", at)
+
+    readers = {*program.readers.get(whole.name, ()), *program.readers.get(after, ())}
+    views = (
+        view
+        for name in pieces
+        if (ring := program.buffers[name].ring)
+        for view in ring_views(program.buffers[name], ring)
+    )
+    return program.changed(
+        (
+            replace(s, body=within(s.body, {}, retargeted)) if s in readers else s
+            for s in program.statements
+        ),
+        views,
+    )
+
+
+def _meet(first: Spans, second: Spans) -> bool:
+    return all(min(a[1], b[1]) > max(a[0], b[0]) for a, b in zip(first, second, strict=True))
+
+
+def _without(spans: Spans, hole: Spans) -> Iterator[Spans]:
+    if not _meet(spans, hole):
+        yield spans
+        return
+    for axis, ((start, stop), (low, high)) in enumerate(zip(spans, hole, strict=True)):
+        for side in (start, low), (high, stop):
+            if side[0] < side[1]:
+                yield (*spans[:axis], side, *spans[axis + 1 :])
+        spans = (*spans[:axis], (max(start, low), min(stop, high)), *spans[axis + 1 :])

@@ -1,0 +1,46 @@
+"""Lets a reader of a state leave that state's loop over time, by giving it a copy for each token.
+
+That frees a large computation from a small state, and lets a backward pass see the forward states.
+"""
+
+from __future__ import annotations
+
+from recir.ir import Read
+from recir.passes.program import Program, Statement, Temporaries
+
+_MUCH_LARGER = 4
+
+
+def record_states(program: Program) -> Program:
+    buffers = program.buffers
+    writers = {statement.name: statement for statement in program.statements}
+    backward = program.dependents(
+        name for name, state in program.state_of.items() if buffers[state].reverse
+    )
+    temporaries = Temporaries(buffers)
+    copies: dict[str, str] = {}
+    statements: list[Statement] = []
+
+    def must_leave(reader: Statement, state: str) -> bool:
+        if buffers[state].ring is not None or program.state_of.get(reader.name) == state:
+            return False
+        if reader.name in backward and not buffers[state].reverse:
+            return True
+        if reader.points < _MUCH_LARGER * buffers[state].numel:
+            return False
+        return program.updates[state] not in program.dependents([reader.name])
+
+    for statement in program.statements:
+        touched = dict.fromkeys(r.tensor for r in statement.reads if r.tensor in program.state_of)
+        leaving = [name for name in touched if must_leave(statement, program.state_of[name])]
+        for name in leaving:
+            if name not in copies:
+                update = writers[program.updates[program.state_of[name]]]
+                copies[name] = temporaries.named(name, buffers[name].shape)
+                at = update.target.subscripts
+                statements.append(Statement(Read(copies[name], at), Read(name, at), update.origin))
+        moved = {name: copies[name] for name in leaving}
+        statements.append(
+            statement.map_reads(lambda r, to=moved: Read(to.get(r.tensor, r.tensor), r.subscripts))  # type: ignore[misc]
+        )
+    return program.changed(statements, temporaries.made)

@@ -1,0 +1,122 @@
+"""Checks a plan, and names the pass that left it wrong. RECIR_VERIFY=1 runs it after every pass."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from recir.ir import Index
+from recir.ir.text import spell
+from recir.passes.analysis import dependence
+from recir.passes.buffers import Role
+from recir.passes.plan import Loop, Path, Plan, walk
+from recir.passes.program import Program, Statement, Tokens
+
+
+class PassError(AssertionError):
+    """A fault of the compiler, never of a node."""
+
+
+def verify(plan: Plan, after: str) -> None:
+    checks = [_writers(plan.program)]
+    checks += [_loops(plan), _order(plan)] if plan.nests else []
+    checks += [_overlaps(plan)] if plan.scratch else []
+    for fault in itertools.chain(*checks):
+        raise PassError(f"after the pass '{after}': {fault}")
+
+
+def _writers(program: Program) -> Iterator[str]:
+    buffers, written = program.buffers, set[str]()
+    for statement in program.statements:
+        name = statement.name
+        for access in statement.accesses:
+            if access.tensor not in buffers:
+                yield f"{name} uses {access.tensor}, which is no buffer"
+            if len(access.subscripts) != len(buffers[access.tensor].shape):
+                yield f"{spell(access)} has the wrong rank"
+        if name in written or buffers[name].role in (Role.INPUT, Role.WEIGHT, Role.STATE):
+            yield f"{name} is written twice, or may not be written"
+        if stray := statement.body.free - {*statement.loops}:
+            yield f"{name} uses {min(stray).name}, which is none of its indices"
+        for read in statement.reads:
+            buffer = buffers[read.tensor]
+            is_made = buffer.role in (Role.TEMP, Role.OUTPUT) and buffer.view is None
+            if is_made and read.tensor not in written and read is not statement.carried:
+                yield f"{name} reads {read.tensor} before it is written"
+        written.add(name)
+    yield from (f"{after} is never written" for after in {*program.updates.values()} - written)
+
+
+def _loops(plan: Plan) -> Iterator[str]:
+    placed = list(walk(plan.nests))
+    if sorted(s.name for s, _ in placed) != sorted(s.name for s in plan.program.statements):
+        yield "the nests do not hold each statement once"
+    for statement, path in placed:
+        indices = [index for loop in path for index in (loop.along, *loop.merged)]
+        if sorted(indices) != sorted(statement.loops):
+            yield f"the loops around {statement.name} are not those of its indices"
+        for loop, index in ((each, i) for each in path for i in (each.along, *each.merged)):
+            if bool(loop.blocks) != (index in (statement.lane, statement.across)):
+                yield f"the loop over {index.name} does not suit the lanes of {statement.name}"
+            descends = statement.descends(index)
+            if descends is not None and not _runs(loop, descends):
+                way = "backwards" if descends else "forwards"
+                yield f"the loop over {index.name} must run {way} for {statement.name}"
+
+
+def _runs(loop: Loop, descending: bool) -> bool:
+    """Whether its trips come one at a time, in that direction."""
+    is_single = loop.jam == 1 and not loop.alternates and not loop.shared
+    return is_single and loop.reverse == descending
+
+
+def _order(plan: Plan) -> Iterator[str]:
+    program = plan.program
+    where = {statement: (at, path) for at, (statement, path) in enumerate(walk(plan.nests))}
+    for link in dependence.dependences(program, program.statements):
+        first, second = program.statements[link.first], program.statements[link.second]
+        (early, path), (late, other) = where[first], where[second]
+        for loop in _common(path, other):
+            if loop.along == link.carrier:
+                if not _runs(loop, _descends(program, link, second)) or loop.blocks:
+                    yield f"the loop over {loop.along.name} runs the wrong way for {second.name}"
+                break
+            if first is not second and not _is_safe(link, loop.along):
+                yield f"{first.name} and {second.name} may not share a loop over {loop.along.name}"
+        else:
+            if early > late:
+                yield f"{second.name} runs before {first.name}, which it has to follow"
+
+
+def _is_safe(link: dependence.Dependence, index: Index) -> bool:
+    return link.is_pointwise(index) or (isinstance(index, Tokens) and link.carrier is None)
+
+
+def _descends(program: Program, link: dependence.Dependence, second: Statement) -> bool:
+    if link.carrier != program.tokens:
+        return second.scans[-1].reverse
+    return program.buffers[program.state_of[link.write.tensor]].reverse
+
+
+def _common(path: Path, other: Path) -> Iterator[Loop]:
+    pairs = itertools.takewhile(lambda pair: pair[0] is pair[1], zip(path, other, strict=False))
+    return (loop for loop, _ in pairs)
+
+
+def _overlaps(plan: Plan) -> Iterator[str]:
+    """A temporary lives from the first nest that touches it to the last."""
+    buffers, nests = plan.program.buffers, dict[str, list[int]]()
+    for at, nest in enumerate(plan.nests):
+        for access in (access for statement, _ in walk([nest]) for access in statement.accesses):
+            nests.setdefault(buffers[access.tensor].storage, []).append(at)
+    live: list[list[tuple[int, int, str]]] = [[] for _ in plan.nests]
+    for name, start in plan.scratch.items():
+        is_temporary = buffers[name].role is Role.TEMP
+        for at in range(nests[name][0], nests[name][-1] + 1) if is_temporary else range(len(live)):
+            live[at].append((start, start + plan.layouts[name].size, name))
+    for spans in map(sorted, live):
+        for (_, end, name), (start, _, other) in itertools.pairwise(spans):
+            if start < end:
+                yield f"{name} and {other} overlap in the scratch while both are in use"
+        if spans and spans[-1][1] > plan.scratch_size:
+            yield f"{spans[-1][2]} lies beyond the scratch"
