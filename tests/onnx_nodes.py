@@ -22,7 +22,12 @@ import recir.onnx
 
 # Floats that set a size.
 STEERING = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (1,), "Range": (0, 1, 2)}
-KNOWN = {"test_scan_sum": "the Scan of opset 8"}
+KNOWN = {
+    "test_scan_sum": "the Scan of opset 8",
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "the case divides by positions beyond the padding, which ONNX Runtime and recir do not"
+    ),
+}
 UNSUPPORTED = "the graph uses what recir does not support: "
 
 

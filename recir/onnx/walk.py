@@ -174,6 +174,8 @@ class Walk:
         if op == "CastLike":
             to = helper.np_dtype_to_tensor_dtype(operands[1].dtype)
             node, operands = helper.make_node("Cast", [], node.output, to=to), operands[:1]
+        elif op == "Range":  # runtimes take a list of one number for a scalar
+            operands = [o.reshape(()) if isinstance(o, np.ndarray) else o for o in operands]
         elif op in _SHAPE_OPS:
             return [self._measured(node, operands[0])]
         elif op in control.FORMS:
