@@ -209,10 +209,8 @@ class Builder:
         if reducer != "argmax" and math.prod(dims) < _LANES / 2 and math.prod(reduced) >= _LONG_SUM:
             lanes = max(n for n in range(1, _LANES + 1) if reduced[-1] % n == 0)
             if lanes > math.prod(dims):
-                spread = [np.broadcast_to(o, (*o.shape[:-1], reduced[-1])) for o in operands]
-                folded = [
-                    np.moveaxis(o.reshape(*o.shape[:-1], -1, lanes), -1, free) for o in spread
-                ]
+                full = [np.broadcast_to(o, (*o.shape[:-1], reduced[-1])) for o in operands]
+                folded = [np.moveaxis(o.reshape(*o.shape[:-1], -1, lanes), -1, free) for o in full]
                 rest = (*reduced[:-1], reduced[-1] // lanes)
                 partial = self._let((*dims, lanes), formula, folded, reducer, rest)
                 return self._let(dims, "{0}", [partial], reducer, (lanes,))

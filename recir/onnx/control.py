@@ -82,7 +82,7 @@ def _loop(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names)
             raise Unsupported("with a number of passes that is known only at run time")
         if not going.item() or (count is not None and number >= count.item()):
             break
-        walk.builder.program.afford((2**16,))  # so that a loop with no end meets the limit
+        walk.builder.program.spend(2**17)  # so that a loop with no end meets the limit
         more, *results = _run(walk, body, [np.array(number, np.int64), going, *carried], names)
         going, carried = more if heeded else going, results[: len(carried)]
         rows.append(results[len(carried) :])
@@ -118,11 +118,11 @@ def _scan(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names)
         for s, axis, back in zip(sequences, axes, backwards, strict=True)
     ]
     final = next((o.final for o in operands if isinstance(o, Live) and o.final), "")
-    finals, rows = _inner_scan(walk.builder, step, starts, ordered, final)
-    for row, place, back in zip(rows, places, reversed_rows, strict=True):
+    ends, steps = _inner_scan(walk.builder, step, starts, ordered, final)
+    for row, place, back in zip(steps, places, reversed_rows, strict=True):
         ids = np.moveaxis(row.ids[:: -1 if back else 1], 0, axis_of(place, row.ids.ndim))
-        finals.append(replace(row, ids=ids))
-    return finals
+        ends.append(replace(row, ids=ids))
+    return ends
 
 
 _KEYS = ("axes", "directions")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,21 @@ from recir.onnx.call import Live, Refused, value_of
 from recir.onnx.interface import Interface
 from recir.onnx.model import opset_of
 from recir.onnx.program import Value
-from recir.onnx.sequences.streams import UNFINISHED, ByLength, Clock, Stream
+from recir.onnx.sequences.streams import UNFINISHED, ByLength, Clock, FixedLength, Stream
 from recir.onnx.walk import Walk
 from recir.onnx.writer import written
 
 
 def imported(
+    model: onnx.ModelProto, interface: Interface, on_node: Callable[[], None]
+) -> tuple[dict[str, Any], dict[str, Value]]:
+    try:
+        return _imported(model, interface, on_node)
+    except FixedLength as fixed:  # PyTorch's dynamo exporter leaves the example's after an RNN
+        return _imported(model, replace(interface, lengths=(fixed.length,) * 2), on_node)
+
+
+def _imported(
     model: onnx.ModelProto, interface: Interface, on_node: Callable[[], None]
 ) -> tuple[dict[str, Any], dict[str, Value]]:
     builder = Builder()

@@ -135,10 +135,10 @@ def _sized(
     fed: list[onnx.ValueInfoProto], axes: dict[str, Any], sizes: dict[str, Any]
 ) -> tuple[list[Input], tuple[int, ...]]:
     """A size that `shapes=` gives to a name holds wherever that name stands."""
-    named: dict[Any, int] = {}
+    named: dict[int | str, int | str] = {}
     found, lengths = [], set()
     for value in fed:
-        dims = _dims(value)
+        dims = given = _dims(value)
         if value.name in sizes:
             given = _given_shape(value.name, sizes[value.name])
             if dims is not None and not _agree(dims, given):
@@ -149,8 +149,6 @@ def _sized(
                 for a, b in zip(dims or [], given, strict=False)
                 if a and isinstance(a, str) and b != ""
             }
-        else:
-            given = dims
         if given is None:
             raise UsageError(f"the input {value.name!r} has no shape: give it in shapes=")
         dims = dims or [""] * len(given)

@@ -37,16 +37,16 @@ def _concat(walk: Walker, given: dict[str, Any], operands: list[Any]) -> Any:
 
 
 def _split(walk: Walker, given: dict[str, Any], operands: list[Any]) -> list[Any]:
-    x, sizes = (*operands, None)[:2]
+    x, sizes = operands[0], operands[1] if len(operands) > 1 else None
     axis = axis_of(given["axis"], len(x.shape))
     if not isinstance(sizes, np.ndarray | None) or getattr(x, "axis", None) == axis:
         raise Unsupported("along time, or with sizes known only at run time")
     length = x.shape[axis]
     if sizes is None or not sizes.ndim:
-        starts = np.arange(0, length, 1 if sizes is None else sizes)
+        starts = np.arange(0, length, 1 if sizes is None else int(sizes))
     else:
         starts = np.cumsum(sizes) - sizes
-    walk.builder.program.afford((len(starts), 2**10))
+    walk.builder.program.spend(len(starts) * 2**15)
     if sizes is None and not given["keepdims"]:
         return [apply(walk, "Gather", x, np.array(k, np.int64), axis=axis) for k in starts]
     spans = zip(starts, [*starts[1:], length], strict=True)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
-import recir.onnx.ops  # noqa: F401
+from recir.api.entry import compile
 from recir.onnx import library
 from recir.onnx.builder import Builder
 from recir.onnx.call import LOWERINGS, Call, Live, Refused, Unsupported, is_fixed
+from recir.onnx.ops import elementwise, movement
 from recir.onnx.program import Value, is_constant
+from recir.onnx.writer import written
 
 
 def call_of(builder: Builder, node: onnx.NodeProto, opset: int, operands: Sequence[Any]) -> Call:
@@ -32,6 +35,9 @@ def applied(
 ) -> list[Any]:
     call = call_of(builder, node, opset, operands)
     if all(map(is_fixed, operands)):
+        if _rounds(call):
+            with contextlib.suppress(Unsupported):
+                return _interpreted(call)
         try:
             return library.evaluated(node, opset, operands)
         except NotImplementedError:
@@ -40,7 +46,37 @@ def applied(
         raise Unsupported("")
     with np.errstate(all="ignore"):
         found = LOWERINGS[call.op](call)
-    return results_of(call, found if isinstance(found, list) else [found])
+    return results_of(call, found if isinstance(found, Sequence) else [found])
+
+
+def _rounds(call: Call) -> bool:
+    """Whether it is float arithmetic, where the onnx package's evaluator has faults, and where its
+    bits differ between machines."""
+    if call.op not in LOWERINGS or call.op in elementwise.EXACT or call.op in movement.MOVEMENT:
+        return False
+    return call.operands[0].dtype == np.float32 and call.operands[0].size > 0
+
+
+def _interpreted(call: Call) -> list[Any]:
+    """The results of a node on constants, from its own lowering."""
+    call.builder.program.spend(2**19)
+    builder, (first, *rest) = Builder(), call.operands
+    program = builder.program
+    program.inputs.append(given := program.tensor("input", first.shape, "x"))
+    results = applied(builder, call.node, call.opset, [Live(given.ids(), first.dtype), *rest])
+    live = {k: r for k, r in enumerate(results) if isinstance(r, Live)}
+    for result in (result for result in live.values() if result.ids.size):
+        program.outputs.append(tensor := program.tensor("output", result.shape, "y"))
+        builder.assign(tensor, result.ids)
+    row = np.zeros(0, np.float32)
+    if program.outputs:
+        node, weights = written(program)
+        layer = compile(node, backend="reference").bind(weights)
+        row = layer.step(layer.init(), first.ravel())
+    for place, result in live.items():
+        own, row = np.split(row, [result.ids.size])
+        results[place] = own.reshape(result.shape).astype(result.dtype)
+    return results
 
 
 def results_of(call: Call, values: Sequence[Value | None]) -> list[Any]:

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import math
 import os
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx.inliner
 import onnx.version_converter
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
-from recir.errors import UsageError
+from recir.errors import LimitError, UsageError
 from recir.formats.paths import expanded
 
 _OLDEST_OPSET = 9
+_MOST_WEIGHTS = 2**27
 
 
 def read_model(source: Any) -> onnx.ModelProto:
     """From a path or a `ModelProto`, with its external data loaded and its functions inlined."""
     if isinstance(source, onnx.ModelProto):
         model, name = source, "the model"
+        if any(map(onnx.external_data_helper.uses_external_data, _checked_tensors(model, name))):
+            raise UsageError("the model's external data is not loaded: give the path of its file")
     elif isinstance(source, str | os.PathLike):
         model, name = _from_file(name := expanded(source)), name
     else:
@@ -45,6 +51,40 @@ def opset_of(model: onnx.ModelProto) -> int:
     return max(versions, default=_OLDEST_OPSET)
 
 
+def constant_of(tensor: onnx.TensorProto) -> np.ndarray:
+    try:
+        onnx.checker.check_tensor(tensor)
+        return onnx.numpy_helper.to_array(tensor)
+    except Exception as error:  # onnx and NumPy raise many kinds
+        cause = str(error).split(". ")[0]
+        raise UsageError(f"the tensor {tensor.name!r} is damaged: {cause}") from None
+
+
+def _checked_tensors(model: onnx.ModelProto, name: str) -> list[onnx.TensorProto]:
+    tensors = list(_tensors_in(model.graph, name))
+    tensors += (t for function in model.functions for t in _tensors_in(function, name))
+    if sum(max(math.prod(tensor.dims), 0) for tensor in tensors) > _MOST_WEIGHTS:
+        raise LimitError(f"the tensors of {name} have more than 2^27 elements together")
+    return tensors
+
+
+def _tensors_in(message: Message, name: str) -> Iterator[onnx.TensorProto]:
+    """It also finds names that are not UTF-8, which protobuf gives as bytes."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        fields = [(message.DESCRIPTOR.fields_by_name["name"], message.name)]  # spares the data
+    else:
+        fields = message.ListFields()
+    for field, value in fields:
+        if field.type == field.TYPE_MESSAGE and field.name != "value_info":
+            for item in [value] if isinstance(value, Message) else value:
+                yield from _tensors_in(item, name)
+        elif field.type == field.TYPE_STRING and field.name != "doc_string":
+            texts = [value] if isinstance(value, str | bytes) else value
+            if any(isinstance(text, bytes) for text in texts):
+                raise UsageError(f"{name} is damaged: it has a name that is not UTF-8")
+
+
 def _from_file(path: str) -> onnx.ModelProto:
     try:
         model = onnx.load_model(path, "protobuf", load_external_data=False)
@@ -52,6 +92,7 @@ def _from_file(path: str) -> onnx.ModelProto:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (DecodeError, ValueError):
         raise UsageError(f"{path} is damaged or is not an ONNX model") from None
+    _checked_tensors(model, path)
     try:
         onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
     except Exception as error:  # onnx raises many kinds

@@ -36,7 +36,7 @@ def constant(values: object) -> Value:
 
 def content_of(value: Value) -> tuple[Shape, str, bytes]:
     """Equal for equal values."""
-    return value.shape, value.dtype.char, hashlib.sha256(np.ascontiguousarray(value)).digest()
+    return value.shape, value.dtype.char, hashlib.sha256(np.ascontiguousarray(value).data).digest()
 
 
 def compact(value: Value) -> Value:
@@ -129,9 +129,13 @@ class Program:
         size = math.prod(max(int(length), 1) for length in shape)
         if size > LARGEST:
             raise LimitError(f"a value of shape {list(shape)} has more than 2^26 elements")
-        self._work += size
+        self.spend(size)
+
+    def spend(self, elements: int) -> None:
+        """Called before work that takes about as long as making that many elements."""
+        self._work += elements
         if self._work > _MOST_WORK:
-            raise LimitError("the values of the graph have more than 2^30 elements together")
+            raise LimitError("importing the graph would handle more than 2^30 elements")
 
     def owners(self, ids: Value) -> Value:
         """For each id, its tensor's place in `tensors`."""

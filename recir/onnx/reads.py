@@ -153,11 +153,13 @@ class _Fitter:
 
     def piece(self, ids: Value, positions: tuple[Position, ...]) -> Piece:
         ids, positions = _squeezed(ids, positions)
+        self._program.spend(2 * ids.size)
         sources = self._program.sources(ids[ids > 0])
         if all(source.role == "constant" for source in sources):
             return _numbers(self._program.constants_in(np.maximum(ids, 0)), positions)
         if len(sources) == 1 and (read := _affine_read(sources[0], ids, positions)):
             return read
+        self._program.spend(8 * ids.size * (ids.ndim + len(sources) // 8))
         owners, places = self._located(ids, sources)
         # Zeros are first taken for reads out of range, and only then for pieces of their own.
         for known in (ids > 0, ids >= 0):
@@ -244,7 +246,7 @@ def _affine_read(source: Tensor, ids: Value, positions: tuple[Position, ...]) ->
             after = tuple(at + (k == axis) for k, at in enumerate(place))
             slopes[axis] = subscripts_at(after) - subscripts_at(place)
     offsets = subscripts_at(first) - np.array(first, np.int64) @ slopes
-    grids = np.indices(ids.shape, sparse=True)
+    grids: tuple[Value, ...] = np.indices(ids.shape, sparse=True)
     flat, inside, subscripts = np.int64(0), np.True_, []
     for size, offset, column in zip(source.dims, offsets, slopes.T, strict=True):
         at = offset + sum(grid * slope for grid, slope in zip(grids, column, strict=True) if slope)

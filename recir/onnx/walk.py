@@ -10,16 +10,17 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from recir.errors import LimitError, RecirError, UsageError
 from recir.onnx import control, library, lists
 from recir.onnx.builder import Builder
 from recir.onnx.call import LOWERINGS, Live, Refused, Unknown, Unsupported, is_fixed
 from recir.onnx.lowering import applied, call_of, results_of
+from recir.onnx.model import constant_of
 from recir.onnx.ops import recurrent
 from recir.onnx.sequences.rules import lowered_in_time
-from recir.onnx.sequences.streams import Clock, Stream, follows_time
+from recir.onnx.sequences.streams import Clock, FixedLength, Stream, follows_time
 
 Names = MutableMapping[str, Any]
 
@@ -39,11 +40,6 @@ def subgraphs_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
-def constant_of(tensor: onnx.TensorProto) -> np.ndarray:
-    onnx.checker.check_tensor(tensor)
-    return numpy_helper.to_array(tensor)
-
-
 class Walk:
     def __init__(
         self, builder: Builder, opset: int, clock: Clock, on_node: Callable[[], None]
@@ -60,8 +56,7 @@ class Walk:
         return self._nodes(graph.node, names, [output.name for output in graph.output])
 
     def check_type(self, value: Any) -> None:
-        dtype = value.frame.dtype if isinstance(value, Stream) else getattr(value, "dtype", None)
-        if isinstance(value, Live | Stream) and dtype.name not in TYPES:
+        if isinstance(value, Live | Stream) and (dtype := value.dtype).name not in TYPES:
             self._missing[f"the type {'string' if dtype.kind == 'O' else dtype.name}"] += 1
 
     def raise_faults(self) -> None:
@@ -146,7 +141,7 @@ class Walk:
             self._refusal = self._refusal or UsageError(f"{fault.culprit or title} {fault}")
         except LimitError as error:
             raise LimitError(f"{title}: {error}") from None
-        except RecirError:
+        except (RecirError, FixedLength):
             raise
         except Exception as error:  # onnx and NumPy raise many kinds for operands that do not fit
             found = UsageError(f"{title} is not valid: {str(error).strip() or repr(error)}")

@@ -87,7 +87,8 @@ class _Writer:
 
     def _fresh(self, label: str) -> str:
         stem = re.sub(r"[^A-Za-z0-9_]+", "_", label)
-        stem = stem if stem == label else stem.strip("_")[-_LONGEST_NAME:]
+        stem = stem if stem == label else stem.rstrip("_")[-_LONGEST_NAME:]
+        stem = stem.lstrip("_")  # such a key of a node is a comment
         if not stem or stem[0].isdigit():
             stem = f"v_{stem}"
         if stem in EXTENDED.reserved or stem in self._indices:

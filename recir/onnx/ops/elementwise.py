@@ -208,4 +208,6 @@ def _dropout(call: Call) -> list[Value]:
     return [call.value(0), np.ones(call.value(0).shape, np.float32)]
 
 
+# These round once at most, so NumPy gives the same bits for them on every machine.
+EXACT = frozenset(["Add", "Cast", "Ceil", "Clip", "Div", "Floor", "Mul", "Neg", "Sqrt", "Sub"])
 ELEMENTWISE = frozenset(op for op, how in LOWERINGS.items() if how.__module__ == __name__)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from recir.onnx.call import Call, Live, Refused, Unsupported, axis_of, lowers, value_of
+from recir.onnx.call import LOWERINGS, Call, Live, Refused, Unsupported, axis_of, lowers, value_of
 from recir.onnx.library import evaluated
 from recir.onnx.program import Value, constant
 
@@ -127,3 +127,6 @@ def _pad(call: Call) -> Value:
     if padded and not fill:
         x = builder.paddable(x, padded)
     return np.pad(x, widths, constant_values=fill) if padded else x
+
+
+MOVEMENT = frozenset(op for op, how in LOWERINGS.items() if how.__module__ == __name__)

@@ -170,7 +170,7 @@ class _Cells:
         ]
 
     def _masked_step(self, given: Value, states: list[Value], mask: Value | None) -> list[Value]:
-        step = {"RNN": self._rnn, "GRU": self._gru, "LSTM": self._lstm}[self._op]
+        step: Any = {"RNN": self._rnn, "GRU": self._gru, "LSTM": self._lstm}[self._op]
         stepped = step(given, *states)
         if mask is None:
             return stepped

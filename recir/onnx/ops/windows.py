@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -89,7 +90,11 @@ def gathered(builder: Builder, x: Value, taps: Sequence[np.ndarray]) -> Value:
     for axis, (at, size) in enumerate(zip(taps, x.shape[lead:], strict=True)):
         others = tuple(set(range(2 * rank)) - {axis, rank + axis})
         places.append(np.expand_dims(np.where((at >= 0) & (at < size), at, size), others))
-    return np.pad(x, [(0, 0)] * lead + [(0, 1)] * rank)[(..., *places)]
+    return np.pad(x, [(0, 0)] * lead + [(0, 1)] * rank)[_at_last(*places)]
+
+
+def _at_last(*places: np.ndarray) -> Any:
+    return (..., *places)
 
 
 def _patches(call: Call, taps: Sequence[np.ndarray]) -> Value:
@@ -171,8 +176,8 @@ def _conv_transpose(call: Call) -> Value:
             rank + 1,
         )
         grid = builder.ids(builder.add(sums, _bias(call, 2 * rank)))
-        places = (*np.ix_(*(p.rows for p in phases)), *np.ix_(*(p.columns for p in phases)))
-        result[(..., *np.ix_(*(p.results for p in phases)))] = grid[(..., *places)]
+        rows, columns = np.ix_(*(p.rows for p in phases)), np.ix_(*(p.columns for p in phases))
+        result[_at_last(*np.ix_(*(p.results for p in phases)))] = grid[_at_last(*rows, *columns)]
     return result.reshape(batch, -1, *shape[3:])
 
 

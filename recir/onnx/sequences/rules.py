@@ -20,6 +20,7 @@ from recir.onnx.sequences.axes import labels_of
 from recir.onnx.sequences.streams import (
     ByLength,
     Clock,
+    FixedLength,
     Stream,
     by_length,
     check_not_final,
@@ -112,7 +113,7 @@ def _on_frames(
     ]
 
 
-def _once_for_each(compute: Callable[[Sequence[Any]], Any], groups: list[Sequence[Any]]) -> list:
+def _once_for_each(compute: Callable[[Sequence[Any]], Any], groups: Sequence[Any]) -> list:
     """Padding repeats one frame many times, so the results are shared as the frames are."""
     keys = [tuple(map(id, group)) for group in groups]
     found = {key: compute(group) for key, group in dict(zip(keys, groups, strict=True)).items()}
@@ -135,6 +136,10 @@ def _reshape(clock: Clock, call: Call, shape: Shape, other: Shape) -> Stream:
                 found = replace(x, frame=np.broadcast_to(0, frame), axis=axis)
                 if (found.shape_at(0), found.shape_at(1)) == (shape, other):
                     return replace(_with_frame_shape(clock, "Reshape", x, frame, axis), outer=outer)
+        positions, misfit = divmod(math.prod(shape), max(math.prod(x.frame.shape), 1))
+        length = positions + clock.lengths[0] - x.lengths[0]
+        if shape == other and not misfit and length > 1 and clock.lengths[0] != clock.lengths[1]:
+            raise FixedLength(length)
     raise Refused("splits the time axis, or fixes its length")
 
 

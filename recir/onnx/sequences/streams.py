@@ -16,6 +16,14 @@ Frame = Live | np.ndarray
 # An open length is tried at both of these: what then differs follows the length. Their difference
 # is prime, so that no remainder of the length passes for a constant.
 PROBES = (100_003, 120_014)
+_DIGIT = 2**24
+
+
+class FixedLength(Exception):
+    """The file leaves the length of the sequence open, but one of its nodes takes only this one."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
 
 
 @dataclass(frozen=True)
@@ -115,9 +123,13 @@ class Clock:
     def counted(self, start: Value, step: Value) -> Value:
         """`start + step * t` at token t."""
         if self._counter is None:
-            tokens = self.builder.state(())
-            self._counter = tokens.ids()
-            self.builder.assign(tokens, self.builder.map("{0} + 1", self._counter))
+            # In two digits, since adding 1 to a float32 stops at 2^24.
+            digits, each = self.builder.state((2,)), self.builder.map
+            high, low = digits.ids()[:, None]
+            carry = each(f"atleast({{0}}, {_DIGIT - 1})", low)
+            after = [each("{0} + {1}", high, carry), each("where({1}, 0, {0} + 1)", low, carry)]
+            self.builder.assign(digits, self.builder.joined(after))
+            self._counter = each(f"{_DIGIT} * {{0}} + {{1}}", high, low).reshape(())
         return self.builder.map("{0} + {1} * {2}", start, step, self._counter)
 
     def as_stream(self, operand: Any, axis: int, like: Stream | None = None) -> Stream:
