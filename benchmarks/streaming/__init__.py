@@ -1,0 +1,1 @@
+"""Published streaming models, on recir, ONNX Runtime, OpenVINO and tract."""
