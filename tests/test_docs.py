@@ -14,10 +14,18 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXTRAS = {
     "export.md": ["torch"],
-    "onnx.md": ["onnx"],
+    "onnx.md": ["onnx", "soundfile", "torch", "silero_vad"],
     "training.md": ["torch"],
     "dask.md": ["dask.array", "distributed"],
 }
+
+
+def bring_silero_and_a_recording():
+    import silero_vad
+    import soundfile
+
+    shutil.copy(Path(silero_vad.__file__).parent / "data" / "silero_vad.onnx", ".")
+    soundfile.write("speech.wav", [(k % 90) / 200 for k in range(8000)], 16000)
 
 
 @pytest.mark.filterwarnings("ignore::recir.RecirWarning")
@@ -26,6 +34,8 @@ def test_examples(page, tmp_path, monkeypatch):
     for module in EXTRAS.get(page.name, []):
         pytest.importorskip(module)
     monkeypatch.chdir(tmp_path)
+    if page.name == "onnx.md":
+        bring_silero_and_a_recording()
     blocks = re.findall(
         r"^```(python|sh|c)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S
     )
