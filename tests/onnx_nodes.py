@@ -23,6 +23,7 @@ import recir.onnx
 # Floats that set a size.
 STEERING = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (1,), "Range": (0, 1, 2)}
 KNOWN = {
+    "test_log1p_near_negative_one_float64": "an operand that float32 cannot tell from -1",
     "test_scan_sum": "the Scan of opset 8",
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "the case divides by positions beyond the padding, which ONNX Runtime and recir do not"
@@ -56,6 +57,17 @@ def as_array(value):
     return np.asarray(value)
 
 
+def narrowed(case, given):
+    """Some ops have cases in float64 alone, so a case all in that type is run in float32."""
+    floats = {array.dtype.name for array in given if array.dtype.kind not in "biu"}
+    if floats != {"float64"} or len(case.model.graph.node) > 1 or "Cast" in op_of(case):
+        return given
+    for value in case.model.graph.input:
+        if value.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE:
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    return [array.astype(np.float32) if array.dtype == float else array for array in given]
+
+
 def split(case, given):
     """The inputs and the constants, by name."""
     graph, fed, fixed = case.model.graph, {}, {}
@@ -64,9 +76,9 @@ def split(case, given):
     only_flags = all(array.dtype == bool for array in given)
     for value, array in zip(graph.input, given, strict=True):
         live = array.dtype.name in ("float32", "float16", "bfloat16") or only_flags
-        (fed if live and value.name not in steering else fixed)[value.name] = array
+        (fed if live and array.size and value.name not in steering else fixed)[value.name] = array
     if not fed:
-        raise Skip("no float32, float16 or bfloat16 operand")
+        raise Skip("no float operand that has elements")
     return fed, fixed
 
 
@@ -79,9 +91,9 @@ def check(case, backend="reference"):
         raise Skip(KNOWN[case.name])
     for given, wanted in case.data_sets:
         given, wanted = list(map(as_array, given)), list(map(as_array, wanted))
-        fed, constants = split(case, given)
-        if not all(array.size for array in fed.values()) or not any(w.size for w in wanted):
-            raise Skip("an empty input, or only empty outputs")
+        fed, constants = split(case, narrowed(case, given))
+        if not any(w.size for w in wanted):
+            raise Skip("only empty outputs")
         shapes = {name: array.shape for name, array in fed.items()}
         try:
             layer = recir.onnx.load(

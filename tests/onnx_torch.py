@@ -25,7 +25,7 @@ import recir.onnx
 
 
 class Model(nn.Module):
-    """`forward(self, x)` over the named parts. `shape` has None for time, as do the outputs at `axis`."""
+    """`forward(self, x)` over the named parts. Time is None in `shape`, and the result's `axis`."""
 
     def __init__(self, shape, forward, axis=None, **parts):
         super().__init__()
@@ -180,7 +180,7 @@ def export(model, path, dynamo, length=None):
     """`length` fixes the time axis."""
     x, options = model.example(length or 11), {}
     if length is None and dynamo:
-        options["dynamic_shapes"] = ({model.time: torch.export.Dim.DYNAMIC},)
+        options["dynamic_shapes"] = ({model.time: torch.export.Dim.AUTO},)
     elif length is None:
         options["dynamic_axes"] = {"x": {model.time: "time"}}
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):

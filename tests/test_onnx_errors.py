@@ -1,0 +1,148 @@
+"""Each bad file or option gets an error that names the cause."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+
+import onnx
+from onnx_graphs import graph
+
+import recir
+import recir.onnx
+
+STATE = {"h": "next"}
+CELL = """(float[batch, 3] x, float[batch, 4] h, int64 rate)
+    => (float[batch, 3] y, float[batch, 4] next) {
+    sums = MatMul(x, w)  next = Add(h, sums)  gain = Cast<to = 1>(rate)  y = Mul(x, gain)
+}"""
+GOOD = {"state": STATE, "shapes": {"x": (1, 3)}, "constants": {"rate": 2}}
+
+
+def cell():
+    return graph(CELL, w=(3, 4))
+
+
+def refusal(source, error=recir.UsageError, **options):
+    with pytest.raises(error) as caught:
+        recir.onnx.load(source, **options, backend="reference")
+    return str(caught.value)
+
+
+def test_states_are_proposed():
+    assert "state={'h': 'next'} (--state h=next)" in refusal(cell(), shapes={"x": (1, 3)})
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"shapes": {}}, "'x' has a size that is left open, in [batch, 3]: give it, as in shapes="),
+        ({"shapes": {"x": (1, 5)}}, "[batch, 3], which [1, 5] does not fit"),
+        ({"shapes": {"x": (0, 3)}}, "positive integers"),
+        ({"shapes": {"x": 3}}, "positive integers"),
+        (
+            {"shapes": {"x": (1, 3), "h": (2, 4)}, "state": {"h": "y"}},
+            "the state 'h' has the shape",
+        ),
+        ({"state": {"hh": "next"}}, "'hh' is not an input of the graph"),
+        ({"state": {"h": "nxt"}}, "'nxt' is not an output of the graph"),
+        ({"state": ["h"]}, "state must map the names of inputs"),
+        ({"state": {"h": "next", "x": "y"}}, "no input that is neither a state nor a constant"),
+        ({"constants": {"rate": 0.5}}, "must be of the type int64"),
+        ({"constants": {"rate": [1, 2]}}, "must have the shape []"),
+        ({"time": {"x": 2}}, "'x' has 2 axes"),
+        ({"time": {"h": 0}}, "'h' is a state"),
+    ],
+)
+def test_options(change, cause):
+    recir.onnx.load(cell(), **GOOD, backend="reference")
+    assert cause in refusal(cell(), **(GOOD | change))
+
+
+def test_one_error_counts_every_unsupported_op_and_type():
+    text = """(float[3, 3] x, double[2] d, bool flag) => (y, e) {
+        a = Det(x)  b = vendor.Magic(a)  c = vendor.Magic(b)  n = NonZero(c)  m = NonZero(x)
+        z = If(flag) <then_branch = one () => (p) { p = vendor.Magic(n) },
+                      else_branch = other () => (q) { q = Relu(m) }>
+        y = Relu(z)  e = Neg(d)
+    }"""
+    listed = refusal(graph(text), state={}).partition("does not support: ")[2].split(", ")
+    assert set(listed) == {"vendor.Magic (3)", "NonZero (2)", "Det (1)", "the type float64 (2)"}
+
+
+def test_operands_that_do_not_fit_name_the_node():
+    model = graph("(float[3] x) => (y) { y = MatMul(x, w) }", w=(4, 2))
+    assert refusal(model).startswith("MatMul node 'y' is not valid")
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("y = Add(x, nothing)", "it reads 'nothing', which nothing gives"),
+        ("z = Add(x, y)  y = Neg(z)", "which nothing gives"),
+        ("y = Neg(x)  y = Abs(x)", "defines 'y' twice"),
+    ],
+)
+def test_a_broken_graph(body, cause):
+    assert cause in refusal(graph(f"(float[3] x) => (y) {{ {body} }}"))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[: len(data) // 2],
+        lambda data: b"version https://git-lfs.github.com/spec/v1\n",
+        lambda data: data.replace(b"sums", b"s\xffms"),
+    ],
+)
+def test_a_damaged_file(damage, tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(damage(cell().SerializeToString()))
+    assert f"{path} is damaged" in refusal(path, **GOOD)
+
+
+def test_a_damaged_tensor():
+    model = cell()
+    model.graph.initializer[0].raw_data = bytes(8)
+    assert "the tensor 'w' is damaged" in refusal(model, **GOOD)
+
+
+def test_what_is_not_a_file(tmp_path):
+    assert "No such file" in refusal(tmp_path / "absent.onnx")
+    assert "cannot read" in refusal(tmp_path)
+    assert "a path or a ModelProto" in refusal(5)
+
+
+@pytest.mark.parametrize("place", ["above", "absolute", "link", "absent", "short"])
+def test_external_data_has_to_be_whole_and_in_the_models_folder(place, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    (outside := tmp_path / "weights").write_bytes(bytes(48))
+    (folder / "short").write_bytes(bytes(8))
+    if place == "link":
+        (folder / "link").symlink_to(outside)
+    model = cell()
+    location = {"above": "../weights", "absolute": str(outside)}.get(place, place)
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], location, length=48)
+    model.graph.initializer[0].ClearField("raw_data")
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    assert "inside the model's folder" in refusal(folder / "model.onnx", **GOOD)
+    assert "external data is not loaded" in refusal(model, **GOOD)
+
+
+def test_a_newer_opset():
+    assert "needs a newer onnx package" in refusal(graph(CELL, 999, w=(3, 4)), **GOOD)
+
+
+@pytest.mark.parametrize(
+    "body", ["y = Expand(x, huge)", "c = ConstantOfShape(huge)  y = Add(x, c)", "y = Tile(x, huge)"]
+)
+def test_a_huge_tensor_is_refused_before_it_is_made(body):
+    model = graph(f"(float[1] x) => (y) {{ {body} }}", huge=np.array([2**40]))
+    assert "more than 2^26 elements" in refusal(model, recir.LimitError)
+
+
+def test_huge_weights_are_refused_before_they_are_read():
+    model = cell()
+    model.graph.initializer[0].dims[0] = 2**30
+    assert "more than 2^27 elements" in refusal(model, recir.LimitError, **GOOD)
