@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import threading
 import warnings
+from collections import deque
 from decimal import Decimal
 from pathlib import Path
 
@@ -68,6 +69,9 @@ def test_an_integer_that_is_rounded_draws_a_warning_at_the_callers_line(door):
         (np.array([0, -(2**24) - 1], ">i4"), True),
         ([0, 1_700_000_020], True),
         ([0.5, 2**70 + 1], True),
+        ([0.5, 1_700_000_020], True),
+        ((NAN, np.int64(1_700_000_020)), True),
+        ([1, 1_700_000_020.0], False),
         ([Decimal("0.5"), 2**70], False),
         (np.ma.masked_greater([1, 2**24 + 1], 5), False),
         (np.array([0.1, 1e30]), False),
@@ -78,6 +82,21 @@ def test_only_integers_that_change_are_warned_of(value, rounded):
         warnings.simplefilter("always")
         DOORS["step"](echo(2), value)
         assert len(caught) == rounded
+
+
+@pytest.mark.parametrize("door", DOORS)
+def test_a_number_that_overflows_draws_a_warning(door):
+    with pytest.warns(recir.RecirWarning, match="too large for float32"):
+        assert DOORS[door](echo(2), np.array([1, -1e39])).tolist() == [1, -np.inf]
+    with warnings.catch_warnings(action="error"):
+        DOORS[door](echo(2), np.array([1e-60, np.inf]))
+
+
+def test_a_mask_survives_inside_a_container():
+    da, layer = pytest.importorskip("dask.array"), echo(1)
+    masked = np.ma.masked_equal([[3.0], [-999]], -999)
+    for given in (deque(masked), da.from_array(masked, 1)):
+        np.testing.assert_array_equal(layer.run(layer.init(), given), [[3], [NAN]])
 
 
 def test_float64_holds_more():
@@ -133,6 +152,8 @@ def test_series_and_frames():
     assert one.run(one.init(), [1, 2, 3], out=out, mask=pd.Series([True, False, True])) is out
     assert out.to_dict() == {7: 1, 5: 0, 6: 3}
     assert three.step(three.init(), [4, 5, 6], out=out).tolist() == [4, 5, 6]
+    nullable = one.run(one.init(), [0.1, 2, 3], out=out.astype("Float32"))
+    assert nullable.dtype == "Float32" and nullable.tolist() == np.float32([0.1, 2, 3]).tolist()
     with pytest.raises(recir.UsageError, match="out must be float32"):
         one.run(one.init(), [1, 2, 3], out=out.astype(int))
 

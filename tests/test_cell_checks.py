@@ -83,6 +83,10 @@ def flipped(sos):
         ("kalman", "Q", np.linalg.cholesky, "not symmetric"),
         ("kalman", "R", np.negative, "negative eigenvalue"),
         ("rls", "lambda", np.reciprocal, "forgetting factor"),
+        ("rls", "lambda", lambda each: each / 2, "forgetting factor"),
+        ("ema", "alpha", lambda alpha: alpha * 1e-6, "rounding 1 - alpha"),
+        ("kalman", "P0", lambda prior: prior * 1e8, "less diffusely"),
+        ("kalman", "P0", lambda prior: prior * 1e20, "change the units"),
         ("rls", "eps", np.zeros_like, "not positive"),
     ],
 )
@@ -103,6 +107,50 @@ def test_a_filter_that_float32_spoils_is_sent_to_sections():
         assert words in text and "biquad_cascade" in text
         sos = signal.butter(order, cutoff, "high", output="sos")
         assert not warned(cells.biquad_cascade(sections=len(sos)), {"sos": sos})
+
+
+@pytest.mark.parametrize(
+    ("order", "cutoff", "words"),
+    [(8, 0.01, ""), (16, 0.3, ""), (24, 0.05, "amplifies rounding"), (24, 0.01, "too small")],
+)
+def test_a_cascade_is_warned_of_just_where_it_departs_from_scipy(order, cutoff, words):
+    signal = pytest.importorskip("scipy.signal")
+    sos = signal.cheby1(order, 1, cutoff, output="sos")
+    node = cells.biquad_cascade(channels=1, sections=len(sos))
+    text, x = warned(node, {"sos": sos}), np.random.default_rng(0).uniform(-1, 1, 1000)
+    layer = recir.compile(node | {"_quiet": True}, "reference").bind({"sos": sos})
+    expected = signal.sosfilt(sos, x)
+    gap = np.abs(layer.run(layer.init(), x)[:, 0] - expected).max() / np.abs(expected).max()
+    assert words in text and bool(text) == bool(words) == (gap > 0.01)
+
+
+def test_a_measurement_with_neither_signal_nor_noise_is_named():
+    weights, _ = cells.example_data("kalman", 0)
+    exact = weights | {"R": np.diag([1, 0])}
+    assert not warned(cells.kalman(), exact)
+    assert "singular" in warned(cells.kalman(), exact | {"H": weights["H"] * [[1], [0]]})
+
+
+def test_indices_of_one_open_size_must_agree():
+    node = cells.lstm(input_size=None, hidden_size=None)
+    for name, words in [("lstm", ""), ("gru", "i = 3 calls for 3; both follow from hidden_size")]:
+        weights, _ = cells.example_data(name, input_size=2, hidden_size=4)
+        stored = {k: v.reshape(-1, *v.shape[2:]) for k, v in weights.items()}  # as torch has them
+        sizes = recir.infer_sizes(node, stored)
+        text = warned(node | {"index": node["index"] | sizes}, stored)
+        assert words in text and bool(text) == bool(words)
+    node = cells.iir(order=None)
+    for delays in (1, 2):
+        filled = node | {"index": node["index"] | {"r": delays, "k": 3}}
+        assert bool(warned(filled, {"ba": [[1, 0, 0]] * 2})) == (delays == 1)
+
+
+def test_your_own_buffers_are_judged_like_bound_weights():
+    state = [np.zeros(3, "f4")]
+    with pytest.warns(recir.RecirWarning, match="span"):
+        recir.compile(cells.ema(channels=3), "reference").init([[10, 20, 30]], state)
+    with pytest.warns(recir.RecirWarning, match="num_layers=2"):
+        recir.compile(cells.gru(**SMALL), "reference").init(torch_names("gru", num_layers=2), state)
 
 
 @pytest.mark.parametrize("a", [[1, -1, 0], [1, -2, 1], [1, -1.8, 1], [1, 0, 0]])

@@ -85,6 +85,7 @@ def test_no_escape_code_reaches_the_terminal():
         ("stdin", ["adapter"], 1, "cannot read stdin"),
         ("stdout", ["cells"], 1, "cannot write to stdout"),
         ("stdout", ["--version"], 1, "cannot write to stdout"),
+        ("stdout", [*RUN, "-o", "y.npy"], 1, "cannot write to stdout"),
         ("stdout", ["emit", "ema", "-o", "step.py"], 0, ""),
         ("stderr", ["run", "absent"], 1, ""),
         ("stderr", ["bench", "ema", "--sweep", "channels=1,2", *BENCH], 0, ""),
@@ -96,6 +97,14 @@ def test_a_closed_stream(monkeypatch, capsys, stream, arguments, code, words):
         assert main(list(map(str, arguments))) == code
     out, err = capsys.readouterr()
     assert words in err and "error: " not in out
+    assert not code or os.listdir() == ["node.json"]
+
+
+@posix
+def test_an_input_from_a_pipe_is_refused_without_waiting_for_it():
+    os.mkfifo("x.npy")
+    code, _, err = cli("run", "node.json", "-i", "x.npy", *REFERENCE)
+    assert code == 1 and "x.npy: it is a pipe" in err
 
 
 def test_a_closed_pipe_on_windows_ends_quietly(monkeypatch, capsys):

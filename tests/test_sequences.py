@@ -124,7 +124,7 @@ def test_every_way_gives_the_bits_of_each_stream_alone(mixer, monkeypatch):
             case.check_run(result)
 
 
-def test_a_trace_follows_the_same_course(mixer, monkeypatch):
+def test_trace_and_advance_follow_the_same_course(mixer, monkeypatch):
     for layer in ways(monkeypatch, mixer):
         for used in [("mask", "reset"), ("reset",), ("reverse", "lengths"), OPTIONS]:
             case = Case(layer, used, streams=3, tokens=6, seed=1)
@@ -134,6 +134,8 @@ def test_a_trace_follows_the_same_course(mixer, monkeypatch):
             same_bits(traced["y"], rows)
             same_bits(traced["h"] + np.float32(0.125) * traced["last"], rows)
             assert not np.delete(traced["mixed"].reshape(-1, 4), case.taken, 0).any()
+            same_states(state, final)
+            layer.advance(state := case.state(), *case.inputs, **case.options)
             same_states(state, final)
 
 

@@ -93,6 +93,24 @@ def test_a_stand_in_is_initialised_as_usual_and_its_weights_load_back():
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_a_seed_drops_the_elements_that_the_original_drops(kind, batch_first):
+    theirs, x = kind(3, 4, 2, dropout=0.5, batch_first=batch_first), torch.randn(4, 3, 3)
+    for given in (x, x[0], rnn.pack_padded_sequence(x, [2, 4, 3], enforce_sorted=False)):
+        results = []
+        for module in from_module(theirs, backend="reference"), theirs:
+            torch.manual_seed(1)
+            results.append(leaves_of(module(given)))
+        torch.testing.assert_close(*results)
+
+
+def test_loading_a_part_of_a_deeper_model_is_warned_of():
+    ours, theirs = nn.Sequential(lstm()), nn.Sequential(nn.LSTM(3, 5, 2))
+    with pytest.warns(recir.RecirWarning, match="num_layers=2"):
+        ours.load_state_dict(theirs.state_dict(), strict=False)
+
+
 def test_a_stand_in_skips_padding_in_both_directions():
     theirs, x = nn.GRU(3, 4, bidirectional=True), torch.randn(4, 2, 3)
     ours = from_module(theirs, backend="reference")

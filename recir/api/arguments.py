@@ -206,7 +206,8 @@ def output_view(out: Any, tensor: Tensor, leading: tuple[int, ...], dtype: np.dt
 def stand_in(out: Any, tensor: Tensor, leading: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An array to compute into, for a Series or a frame, which lends no writable memory."""
     for held in out.dtypes if out.ndim > 1 else [out.dtype]:
-        if not isinstance(held, np.dtype) or held.kind != "f" or held.itemsize < dtype.itemsize:
+        plain = getattr(held, "numpy_dtype", held)  # a nullable column's values
+        if not isinstance(plain, np.dtype) or plain.kind != "f" or plain.itemsize < dtype.itemsize:
             raise UsageError(f"out must be {dtype}, not {held}")
     return output_view(np.empty(out.shape, dtype), tensor, leading, dtype)
 

@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 
 from recir.api import arguments
-from recir.engine.base import Engine
-from recir.errors import SpecError, UsageError, breach
+from recir.api.core import Core
+from recir.api.preconditions import weight_warnings
+from recir.engine.base import Arrays
+from recir.errors import SpecError, UsageError, breach, warn
 from recir.formats.arrays import as_floats, writable_view
+from recir.formats.source import MappingSource
 from recir.formats.tensors import fill
 
 
 class Buffers:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        node = self._node = engine.node
+    def __init__(self, core: Core) -> None:
+        self._engine, self._json = core.engine, core.json
+        node = self._node = core.node
         self._inputs = _Group(
             "inputs", [t.name for t in node.inputs], [t.value for t in node.inputs]
         )
@@ -38,6 +41,7 @@ class Buffers:
         named = {
             t.name: a.reshape(t.shape) for t, a in zip(self._node.weights, arrays, strict=True)
         }
+        self._warn_of(named, weights if isinstance(weights, Mapping) else {})
         block = engine.initial(named)
         for tensor, view in zip(self._node.states, views, strict=True):
             view[...] = engine.read_state(block, tensor).reshape(view.shape)
@@ -58,6 +62,14 @@ class Buffers:
         engine.step_buffers([*read, *copies[:-1]], copies[-1])
         for view, copy in zip(written, copies, strict=True):
             view[...] = copy.reshape(view.shape)
+
+    def _warn_of(self, named: Arrays, given: Mapping[str, Any]) -> None:
+        """What `bind` would say of these weights."""
+        tensors = {fill(t.tensor, 0): named[t.name] for t in self._node.weights}
+        source = MappingSource({**dict.fromkeys(given), **tensors})
+        same = {name: name for name in tensors}
+        for message in weight_warnings(self._json, self._node, source, same, 0):
+            warn(message)
 
     def _checked_weights(self, values: Sequence[Any]) -> list[np.ndarray]:
         arrays = []

@@ -136,11 +136,25 @@ class Layer(Generic[Maker]):
         leading, work = sequences.checked(self._core, state.batch, inputs, threads, given)
         return self._run(state, work, out, leading)
 
-    def advance(self, state: State, *inputs: Any, lengths: Any = None, threads: int = 1) -> None:
+    def advance(
+        self,
+        state: State,
+        *inputs: Any,
+        lengths: Any = None,
+        mask: Any = None,
+        reset: Any = None,
+        offsets: Any = None,
+        reverse: bool = False,
+        threads: int = 1,
+    ) -> None:
         """Like `run`, for when only the state is wanted."""
         self._check(state)
-        tokens = self._tokens(state, inputs, lengths, threads)
-        self._bound.consume(state._block, tokens, state._workspace)
+        given = Selection(lengths, mask, reset, offsets, reverse)
+        _, work = sequences.checked(self._core, state.batch, inputs, threads, given)
+        if isinstance(work, Course):
+            self._follower.run(state._block, work, {}, True, state._workspace)
+        else:
+            self._bound.consume(state._block, work, state._workspace)
 
     def trace(
         self,
@@ -250,7 +264,8 @@ class Layer(Generic[Maker]):
     def _step_converted(
         self, stepper: Stepper, state: State, inputs: tuple[Any, ...], out: Any, threads: int
     ) -> np.ndarray:
-        tokens, leading = self._tokens(state, inputs, None, threads, timed=False), state._leading
+        given = arguments.input_rows(self._core.node, inputs, self._dtype, state.batch, timed=False)
+        tokens, leading = arguments.tokens_of(given, None, threads), state._leading
         if not is_pandas(out):
             view = arguments.output_view(out, self._core.node.readout.target, leading, self._dtype)
             row = np.empty(state._row_shape, self._dtype)
@@ -258,12 +273,6 @@ class Layer(Generic[Maker]):
                 view[...] = row.reshape(view.shape)
                 return out
         return self._run(state, tokens, out, leading)
-
-    def _tokens(
-        self, state: State, inputs: tuple[Any, ...], lengths: Any, threads: int, timed: bool = True
-    ) -> Tokens:
-        rows = arguments.input_rows(self._core.node, inputs, self._dtype, state.batch, timed)
-        return arguments.tokens_of(rows, lengths, threads)
 
     def _new_rows(self, work: Tokens | Course, width: int) -> np.ndarray:
         return _new_array((*work.rows[0].shape[:-1], width), self._dtype)

@@ -29,7 +29,7 @@ class Recurrence(Description):
 
     def __init__(self, raw: dict[str, Any], options: Options) -> None:
         super().__init__(Core(raw, options))
-        self._buffers = Buffers(self._core.engine)
+        self._buffers = Buffers(self._core)
 
     def source(self, kernel: str | None = None, *, after: str | None = None) -> str:
         """The generated numba source of `init`, `step` and `run`, or of the one kernel named.
@@ -53,7 +53,7 @@ class Recurrence(Description):
         return exporting.recurrence_files(self._core, folder, name)
 
     def init(self, weights: Any, state: Any) -> None:
-        """Writes the initial state into the caller's arrays."""
+        """Writes the initial state into the caller's arrays, and warns as `bind` does."""
         self._buffers.init(weights, state)
 
     def step(self, inputs: Any, weights: Any, state: Any, out: Any) -> np.ndarray:

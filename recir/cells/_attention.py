@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from recir.cells._cell import Cell, Size, cell, expect, log_decay
 from recir.cells._draws import LOG_DECAY, RATE, normal, uniform, unit
 
 _QKV = {"q[h,d]": normal(), "k[h,d]": normal(), "v[h,e]": normal()}
 _UNIT_QKV = {"q[h,d]": unit, "k[h,d]": unit, "v[h,e]": normal()}
+
+
+def _rate() -> dict[str, Any]:
+    return expect("beta", "within", "the cell takes beta after its sigmoid", low=0, high=2)
 
 
 def _scale(key_size: int) -> str:
@@ -66,6 +72,7 @@ def delta_rule(*, heads: Size = 8, key_size: int = 128, value_size: Size = 128) 
         let=["u[h,e] = beta[h] * (v[h,e] - sum(d, S[h,d,e] * k[h,d]))"],
         update=["S[h,d,e] = S[h,d,e] + k[h,d] * u[h,e]"],
         readout=_query(key_size),
+        preconditions=[_rate()],
     )
 
 
@@ -81,7 +88,7 @@ def gated_delta_rule(*, heads: Size = 16, key_size: int = 128, value_size: Size 
         ],
         update=["S[h,d,e] = Sd[h,d,e] + k[h,d] * u[h,e]"],
         readout=_query(key_size),
-        preconditions=[log_decay("g")],
+        preconditions=[log_decay("g"), _rate()],
     )
 
 
@@ -94,7 +101,7 @@ def kda(*, heads: Size = 32, key_size: int = 128, value_size: Size = 128) -> Cel
         let=["Sd[h,d,e] = exp(g[h,d]) * S[h,d,e]", "u[h,e] = v[h,e] - sum(d, k[h,d] * Sd[h,d,e])"],
         update=["S[h,d,e] = Sd[h,d,e] + beta[h] * k[h,d] * u[h,e]"],
         readout=_query(key_size),
-        preconditions=[log_decay("g")],
+        preconditions=[log_decay("g"), _rate()],
     )
 
 

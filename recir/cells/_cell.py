@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ParamSpec, get_args, get_type_hints
 
 import numpy as np
@@ -20,6 +20,7 @@ Size = int | None  # a parameter annotated so may be left open; one annotated `i
 Count = int
 OpenCount = int | None
 
+_MAY_BE_OPEN = "Size", "OpenCount"
 _LARGEST_SIZE = 2**24
 _Sizes = ParamSpec("_Sizes")
 
@@ -41,10 +42,16 @@ class Cell:
 
 
 def expect(
-    tensor: str, check: str, advice: str, part: Sequence[Sequence[int | None]] = (), **bounds: float
+    tensor: str,
+    check: str,
+    advice: str,
+    part: Sequence[Sequence[int | None]] = (),
+    beside: Sequence[str] = (),
+    **bounds: Any,
 ) -> dict[str, Any]:
     """A precondition on a tensor, or on the `part` of it that a start and a stop an axis give."""
-    entry = {"of": tensor, "part": list(map(list, part)), "check": check, "with": bounds}
+    entry: dict[str, Any] = {"of": tensor, "part": list(map(list, part)), "beside": list(beside)}
+    entry |= {"check": check, "with": bounds}
     return {key: value for key, value in entry.items() if value} | {"advice": advice}
 
 
@@ -85,7 +92,29 @@ def sized(name: str, sizes: Mapping[str, Any]) -> Cell:
     for key in sizes:
         if key not in parameters:
             raise unknown_name(key, f"a size of {name}", parameters)
-    return define(**{key: _checked(name, parameters[key], value) for key, value in sizes.items()})
+    given = {key: _checked(name, parameters[key], value) for key, value in sizes.items()}
+    parts = define(**given)
+    ties = (
+        tie
+        for key, parameter in parameters.items()
+        if parameter.annotation in _MAY_BE_OPEN and given.get(key, parameter.default) != 0
+        for tie in _ties(key, define(**given | {key: None}), define(**given | {key: 1}))
+    )
+    return replace(parts, preconditions=[*parts.preconditions, *ties])
+
+
+def _ties(size: str, opened: Cell, filled: Cell) -> list[dict[str, Any]]:
+    """The indices that one open size leaves open must be filled alike."""
+    (first, base), *others = (
+        (index, number)
+        for index, number in filled.index.items()
+        if number is not None and opened.index[index] is None
+    )
+    advice = f"both follow from {size}, so the sizes or the weights are another cell's"
+    return [
+        expect(index, preconditions.SIZE, advice, like=first, plus=number - base)
+        for index, number in others
+    ]
 
 
 def _checked(name: str, parameter: inspect.Parameter, value: Any) -> Any:
@@ -100,7 +129,7 @@ def _checked(name: str, parameter: inspect.Parameter, value: Any) -> Any:
             raise unknown_name(value, f"a choice for {key} of {name}", choices)
         return value
     if value is None:
-        if kind not in ("Size", "OpenCount"):
+        if kind not in _MAY_BE_OPEN:
             raise UsageError(f"{name} cannot leave {key} open: its formulas depend on that size")
         return None
     number = whole_number(value, f"{key} of {name}", least=min(1, parameter.default))

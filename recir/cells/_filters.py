@@ -36,6 +36,7 @@ def ema(*, channels: Size = 1024, missing: Literal["propagate", "skip"] = "propa
         ]
         readout = "y[c] = where(seen[c], m[c], x[c] - x[c])"
     advice = "alpha is the share of a new value, such as 2 / (span + 1)"
+    rounded = "rounding 1 - alpha can move the average by over 1%, so average blocks of tokens"
     return Cell(
         index={"c": channels},
         inputs={"x[c]": normal()},
@@ -43,7 +44,10 @@ def ema(*, channels: Size = 1024, missing: Literal["propagate", "skip"] = "propa
         let=lets,
         update=updates,
         readout=readout,
-        preconditions=[expect("alpha", "within", advice, low=0, high=1)],
+        preconditions=[
+            expect("alpha", "within", advice, low=0, high=1),
+            expect("alpha", "not_tiny", rounded, least=3e-6),
+        ],
     )
 
 
@@ -110,6 +114,7 @@ def biquad_cascade(*, channels: Size = 2, sections: int = 4) -> Cell:
     """
     if sections > _MOST_SECTIONS:
         raise LimitError(f"sections of biquad_cascade is above the limit of {_MOST_SECTIONS}")
+    spread = "spread the gain over the sections, order them otherwise, or lower the order"
     chain = [
         _section(n, f"o{n - 1}[c]" if n else "x[c]", str(n), f"za{n}", f"zb{n}")
         for n in range(sections)
@@ -121,7 +126,7 @@ def biquad_cascade(*, channels: Size = 2, sections: int = 4) -> Cell:
         let=[output for output, _ in chain],
         update=[delay for _, delays in chain for delay in delays],
         readout=f"y[c] = o{sections - 1}[c]",
-        preconditions=_section_preconditions(),
+        preconditions=[*_section_preconditions(), expect("K", "quiet_cascade", spread, error=0.01)],
     )
 
 
@@ -167,6 +172,7 @@ def kalman(
         crossed, residual = (f"where(ok[t,a], {each}, 0)" for each in (crossed, residual))
         spread = f"where(ok[t,a] * ok[t,b], {spread}, where(abs(a - b), 0, 1))"
     advice = "the cell takes a covariance, and not its square root"
+    inverse = "the filter inverts H P H' + R in float32"
     return Cell(
         index={"t": trackers, "i": state_size, "j": state_size, "l": state_size, "a": 2, "b": 2},
         inputs={"z[t,a]": normal()},
@@ -199,7 +205,10 @@ def kalman(
             " + sum(a, sum(b, K[t,i,a] * R[a,b] * K[t,j,b]))",
         ],
         readout="y[t,i] = x[t,i]",
-        preconditions=[expect(name, "covariance", advice) for name in ("Q", "R", "P0")],
+        preconditions=[
+            *(expect(name, "covariance", advice) for name in ("Q", "R", "P0")),
+            expect("P0", "innovation", inverse, beside=["H", "Q", "R"], error=0.05),
+        ],
     )
 
 
@@ -211,6 +220,8 @@ def rls(*, taps: Size = 32) -> Cell:
     """
     # The filter's memory, 1 / (1 - lambda), has to outlast its taps.
     stretch = max(1, (taps or 0) / 32)
+    # Below this, the oldest of `taps` tokens counts for less than float32 resolves.
+    shortest = round(1e-6 ** (1 / taps), 6) if taps else 0
     forgetting = "lambda is the forgetting factor, a little below 1"
     return Cell(
         index={"i": taps, "j": taps, "o": 1},
@@ -232,7 +243,7 @@ def rls(*, taps: Size = 32) -> Cell:
         readout="y[o] = err[0]",
         preconditions=[
             expect("lam", "positive", forgetting),
-            expect("lam", "within", forgetting, low=0, high=1),
+            expect("lam", "within", forgetting, low=shortest, high=1),
             expect("eps", "positive", "P starts as the identity divided by eps"),
         ],
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
@@ -14,6 +15,7 @@ from recir.fpmode import ieee_mode
 
 FLOAT32 = np.dtype(np.float32)
 _CACHE_LINE = 64
+_NESTS = list, tuple, deque
 
 
 def as_float32(value: Any, what: str) -> np.ndarray:
@@ -23,7 +25,8 @@ def as_float32(value: Any, what: str) -> np.ndarray:
 def as_floats(value: Any, what: str, dtype: np.dtype) -> np.ndarray:
     """A native, aligned, row-major array of `dtype`; `value` itself if it is one already.
 
-    A masked or missing element becomes NaN, and an integer that gets rounded draws a warning.
+    A masked or missing element becomes NaN. An integer that gets rounded draws a warning, and so
+    does a number that overflows.
     """
     if type(value) is np.ndarray and value.dtype is dtype:
         flags = value.flags
@@ -108,8 +111,14 @@ def _converted(value: Any, what: str, dtype: np.dtype) -> np.ndarray:
     array = _as_numpy(value, what)
     if _is_masked(array):
         return _narrowed(np.ma.filled(array, 0), what, dtype, np.ma.getmaskarray(array))
-    if array.ndim > 1 and isinstance(value, list | tuple) and _has_unlike_rows(value, array):
+    if isinstance(value, _NESTS) and array.ndim > 1 and _has_unlike_rows(value, array):
         return np.stack([_converted(row, what, dtype) for row in value])
+    if isinstance(value, _NESTS) and array.dtype.kind == "f":
+        # Joined with floats, the large integers among the numbers have become floats.
+        large = np.abs(array) > 2 ** (np.finfo(dtype).nmant + 1)
+        if large.any():
+            items = np.array(value, object)[large]
+            _narrowed(items[[isinstance(item, Integral) for item in items]], what, dtype)
     return _narrowed(np.asarray(array), what, dtype)
 
 
@@ -121,7 +130,7 @@ def _one_plain_type(dtypes: Any) -> bool:
 def _has_unlike_rows(rows: Any, joined: np.ndarray, depth: int = 1) -> bool:
     """Whether joining a list of arrays has dropped a mask, or made floats of integers."""
     for row in rows:
-        if isinstance(row, list | tuple):
+        if isinstance(row, _NESTS):
             if depth + 1 < joined.ndim and _has_unlike_rows(row, joined, depth + 1):
                 return True
         elif type(row) is not np.ndarray or row.dtype.kind != joined.dtype.kind:
@@ -132,14 +141,18 @@ def _has_unlike_rows(rows: Any, joined: np.ndarray, depth: int = 1) -> bool:
 def _narrowed(
     array: np.ndarray, what: str, dtype: np.dtype, missing: np.ndarray | None = None
 ) -> np.ndarray:
-    if array.dtype == object and array.size:
-        floats, rounded = _from_objects(array, what, dtype)
     # ml_dtypes' bfloat16 and its kin have the kind "V", but cast like any float.
-    elif array.dtype.kind in "fiub" or np.can_cast(array.dtype, np.float64):
-        floats = array.astype(dtype, order="C", copy=False)
-        rounded = array.dtype.kind in "iu" and _differ(array, floats)
-    else:
+    if array.dtype.kind not in "fiubO" and not np.can_cast(array.dtype, np.float64):
         raise UsageError(f"{what} must hold real numbers, not {array.dtype}")
+    overflows = []
+    with np.errstate(over="call", call=lambda *_: overflows.append(True)):
+        if array.dtype == object:
+            floats, rounded = _from_objects(array, what, dtype)
+        else:
+            floats = array.astype(dtype, order="C", copy=False)
+            rounded = array.dtype.kind in "iu" and _differ(array, floats)
+    if overflows:
+        warn(f"{what} has numbers too large for {dtype}, which become infinite; scale them first")
     if rounded:
         warn(
             f"{what} has integers that {dtype} cannot hold, so they are rounded; subtract an "
@@ -174,6 +187,8 @@ def _from_objects(array: np.ndarray, what: str, dtype: np.dtype) -> tuple[np.nda
 
 
 def _as_numpy(value: Any, what: str) -> np.ndarray:
+    if _is_of(value, "dask.array", "Array"):  # NumPy's conversion would drop the chunks' masks
+        value = value.compute()
     try:
         if not _is_of(value, "torch", "Tensor"):
             return np.asanyarray(value)

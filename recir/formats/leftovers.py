@@ -65,5 +65,6 @@ def _in_words(unused: list[str], advice: dict[str, str]) -> str:
     rest = f" and {len(unused) - 8} more" if len(unused) > 8 else ""
     return (
         f"the node does not read {', '.join(map(repr, unused[:8]))}{rest}, so only a part of the "
-        f"model would run; {'; '.join(ways)}"
+        f"model would run; {'; '.join(ways)} "
+        '(if that is meant, pass only the tensors to run, or set "_quiet" to true)'
     )

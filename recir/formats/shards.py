@@ -47,15 +47,18 @@ def numbered_shards(
     given = open_file(path)
     folder, name = os.path.split(path)
     match = _NUMBERED.fullmatch(name)
-    if match is None or not 1 <= int(match[2]) <= int(match[4]) <= _MOST_SHARDS:
+    if match is None or not int(match[2]) <= int(match[4]) <= _MOST_SHARDS:
         return [given], None
     shards, gap = [], None
-    for number in range(1, int(match[4]) + 1):
-        sibling = f"{match[1]}{number:0{len(match[2])}}{match[3]}"
+    siblings = [f"{match[1]}{n:0{len(match[2])}}{match[3]}" for n in range(int(match[4]) + 1)]
+    # Some sets count from 0, and end at the number in their name or just before it.
+    from_zero, to_last = (os.path.exists(os.path.join(folder, siblings[n])) for n in (0, -1))
+    siblings = siblings[1:] if not from_zero else siblings if to_last else siblings[:-1]
+    for sibling in siblings:
         try:
             shards.append(given if sibling == name else open_file(os.path.join(folder, sibling)))
         except UsageError as error:
-            gap = gap or f"{path} is one of {int(match[4])} shards, and {error}"
+            gap = gap or f"{path} is one of {len(siblings)} shards, and {error}"
     holders: dict[str, Source] = {}
     for shard in shards:
         for tensor in shard.names:

@@ -138,6 +138,8 @@ def first_bytes(path: str | os.PathLike[str]) -> bytes:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"expected the path of a file, not {type(path).__name__}")
     try:
+        if Path(expanded(path)).is_fifo():
+            raise ValueError("it is a pipe, and recir reads a file in parts; save it first")
         with open(expanded(path), "rb") as file:
             return file.read(32)
     except (OSError, ValueError) as error:

@@ -180,8 +180,8 @@ def weight_fault(weight: ir.Weight, source: TensorSource, name: str) -> Diagnost
     """Rule 25 or 34, if the stored tensor `name` cannot be this weight."""
     if name not in source.names:
         source.require_whole()
-        text = f"{weight} needs tensor {name!r}, which {source.label} lacks; {near_names(name, source)}"
-        return breach(25, text, "weights")
+        text = f"{weight} needs tensor {name!r}, which {source.label} lacks"
+        return breach(25, f"{text}; {near_names(name, source)}", "weights")
     shape = source.shape(name)
     if math.prod(shape) == weight.numel:
         return None

@@ -253,11 +253,11 @@ class Recurrence(nn.Module):
                     loaded[name] = value
                     value = value.reshape(self._weight(name).shape)
                 stored[prefix + ".".join(path)] = value
-        self._warn_of(loaded)
+        self._warn_of(loaded, [k.removeprefix(prefix) for k in stored if k.startswith(prefix)])
         super()._load_from_state_dict(stored, prefix, *rest)
 
-    def _warn_of(self, loaded: dict[str, Tensor]) -> None:
-        """What `bind` would say of these tensors."""
+    def _warn_of(self, loaded: dict[str, Tensor], present: list[str]) -> None:
+        """What `bind` would say of these tensors, among those that are `present`."""
         core, application = core_of(self.recurrence), self._application
         names = {weight.name: fill(weight.tensor, application) for weight in core.node.weights}
         shapes = {decl: loaded[name].shape for decl, name in names.items() if name in loaded}
@@ -267,6 +267,7 @@ class Recurrence(nn.Module):
             type(value) in (Tensor, nn.Parameter) and value.is_cpu for value in loaded.values()
         )
         if len(loaded) == len(self._paths) and all(plain):
-            source, same = open_tensors(loaded), {name: name for name in loaded}
+            source = open_tensors({**dict.fromkeys(present), **loaded})
+            same = {name: name for name in loaded}
             for message in weight_warnings(core.json, core.node, source, same, application):
                 warn(message)

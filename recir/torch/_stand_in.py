@@ -161,12 +161,12 @@ class StandIn(nn.Module):
         return start
 
     def _layers(
-        self, x: Tensor, start: list[Tensor], selection: Selection
+        self, x: Tensor, start: list[Tensor], selection: Selection, places: Tensor | None = None
     ) -> tuple[Tensor, list[Tensor]]:
         names, named, finals = self._names(), dict(zip(self._sizes, start, strict=False)), []
         for layer in range(self.num_layers):
-            if layer and self.dropout:
-                x = nn.functional.dropout(x, self.dropout, self.training)
+            if layer and self.dropout and self.training:
+                x = self._dropped(x, places)
             x, halves = x.contiguous(), []
             for direction in range(len(self._suffixes)):
                 number = layer * len(self._suffixes) + direction
@@ -185,6 +185,13 @@ class StandIn(nn.Module):
             x = torch.cat(halves, -1) if len(halves) > 1 else halves[0]
         return x, [torch.stack([final[name] for final in finals]) for name in self._sizes]
 
+    def _dropped(self, x: Tensor, places: Tensor | None) -> Tensor:
+        """Draws token by token, as the original does, so that a seed drops the same elements."""
+        if places is None:
+            by_token = x.transpose(0, 1).contiguous()
+            return nn.functional.dropout(by_token, self.dropout).transpose(0, 1)
+        return nn.functional.dropout(x[places], self.dropout)[places.argsort()]
+
     def _packed(self, packed: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
         """Its rows go token by token, and recir wants them stream by stream."""
         x, sizes = self._checked_input(packed.data, (2,)), packed.batch_sizes
@@ -193,7 +200,7 @@ class StandIn(nn.Module):
         offsets = nn.functional.pad(torch.bincount(streams).cumsum(0), (1, 0))
         places = offsets[streams] + tokens
         start = _reordered(self._start(hx, len(offsets) - 1, True), packed.sorted_indices)
-        rows, final = self._layers(x[places.argsort()], start, Selection(offsets=offsets))
+        rows, final = self._layers(x[places.argsort()], start, Selection(offsets=offsets), places)
         hidden = _hidden(_reordered(final, packed.unsorted_indices))
         return PackedSequence(rows[places], *packed[1:]), hidden
 

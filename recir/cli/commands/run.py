@@ -61,6 +61,7 @@ def run(args: Namespace) -> int:
         raise UsageError(f"{target.name} needs {wanted}, or --example to generate data")
     traced = _traced_names(rec, args)
     output.check_destinations(args.out, args.state_out, args.trace)
+    print(end="")  # a closed stdout is refused before any file is written
     if args.trace is not None:
         writable_suffix(args.trace, traced)
     _check_audio_options(args, has_audio=bool(target.files.recordings))
