@@ -79,7 +79,7 @@ def zeros(site: Site, lanes: Value) -> Value:
 
 
 @primitive(lambda pointer, by: pointer)
-def advance(site: Site, pointer: Value, by: Value) -> Value:
+def shifted(site: Site, pointer: Value, by: Value) -> Value:
     return vectors.advance(site.builder, pointer, by)
 
 
@@ -169,5 +169,5 @@ TABLE: dict[str, Any] = {
 }
 globals().update(TABLE)
 
-__all__ = ["Vector", "advance", "bundle", "kernel", "local", "part_of_kernel", "routine", "view"]
+__all__ = ["Vector", "bundle", "kernel", "local", "part_of_kernel", "routine", "shifted", "view"]
 __all__ += ["zeros", *TABLE]

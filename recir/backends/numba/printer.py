@@ -118,7 +118,7 @@ class _Printer:
     def _view(self, array: Array) -> str:
         if array.within is None:
             return f'local({array.size}, "{array.element}")'
-        start = f"advance({self._text[array.within][0]}, {array.start})"
+        start = f"shifted({self._text[array.within][0]}, {array.start})"
         is_same = array.element is array.within.element
         return start if is_same else f'view({start}, "{array.element}")'
 
@@ -236,7 +236,7 @@ class _Printer:
 
     def _pointer(self, address: Address) -> str:
         is_start = address.at.known == 0
-        return self._text[address.array][0] if is_start else f"advance({self._operand(address)[0]})"
+        return self._text[address.array][0] if is_start else f"shifted({self._operand(address)[0]})"
 
     def _operand(self, arg: Any) -> tuple[str, int]:
         if isinstance(arg, Address):
