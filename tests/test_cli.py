@@ -29,7 +29,7 @@ def test_version_and_usage():
 
 
 @pytest.mark.parametrize(
-    "command", [path.stem for path in sorted((ROOT / "recir/cli/commands").glob("[a-z]*.py"))]
+    "command", sorted(p.stem.rstrip("_") for p in (ROOT / "recir/cli/commands").glob("[a-z]*.py"))
 )
 def test_each_command_has_help(command):
     result = cli(command, "--help")
