@@ -23,9 +23,10 @@ _WORTH_A_THREAD = 2_000_000
 
 
 def piece_tokens(kernel: Kernel, streams: int, threads: int = 1) -> int:
-    tokens = max(1, _PIECE * threads // (kernel.work * max(1, streams)))
+    """Whole blocks, however long one takes: each call is a pass over the weights."""
+    tokens = _PIECE * threads // (kernel.work * max(1, streams))
     block = kernel.plan.time.size if kernel.plan.time else 1
-    return tokens - tokens % block or tokens
+    return max(block, tokens - tokens % block)
 
 
 class Advance:
