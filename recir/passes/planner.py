@@ -181,7 +181,13 @@ class Planner:
         if spec.prepares:
             assert plan.prepare is not None
             return replace(plan, program=plan.prepare, prepare=None)
-        return replace(plan, given=self.states.layouts) if spec.tokens else plan
+        if not spec.tokens:
+            return plan
+        step = self._plan(_STEP)
+        packed = {
+            n: s for n, s in step.layouts.items() if step.program.buffers[n].role is Role.WEIGHT
+        }
+        return replace(plan, given=packed | self.states.layouts)
 
     def _with_weights(self, plan: Plan, spec: Spec) -> Plan:
         """The plan that the passes on loops start from."""

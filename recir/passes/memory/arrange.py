@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from recir.ir import Read, Subscript
+from recir.ir import Lookup, Read, Subscript
 from recir.passes.buffers import Buffer, Role
 from recir.passes.choices import Choices
 from recir.passes.layout import Layout
@@ -155,6 +155,8 @@ def _keeps_to_blocks(uses: list[_Use], minor: int, size: int) -> bool:
         along, offset, terms = subscript = use.access.subscripts[minor]
         by_vectors = {use.statement.lane, use.statement.across} & {*indices_in(subscript)}
         is_whole = along is not None and along.size == size and not offset
-        if terms or (by_vectors and (not is_whole or isinstance(along, Tokens))):
+        # A row that is looked up costs one division, however long it is.
+        is_row = not by_vectors and all(isinstance(leaf, Lookup) for leaf in subscript.leaves())
+        if (terms and not is_row) or (by_vectors and (not is_whole or isinstance(along, Tokens))):
             return False
     return True

@@ -26,7 +26,9 @@ Lanes = list[Index | None]
 def choose_lanes(
     program: Program, fixed: Minors, preferred: str | None, machine: Machine
 ) -> Program:
-    """`fixed` has the minor dimension of each buffer whose layout is not ours to choose."""
+    """`fixed` has the minor dimension of each buffer whose layout is not ours to choose, and of
+    each packing of a weight that is there already.
+    """
     search = _Search(program, fixed, preferred, machine)
     lanes, minors = search.best()
     buffers = {
@@ -46,6 +48,7 @@ def choose_lanes(
         if read.tensor not in wanted:
             return read
         main, _ = wanted[read.tensor].most_common(1)[0]
+        main = next((d for d in range(len(weight.shape)) if f"{weight.name}@{d}" in fixed), main)
         if (
             weight.numel > machine.second_level
             and wanted[read.tensor][minor] * _SPARSE < weight.numel
