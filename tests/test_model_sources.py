@@ -47,7 +47,6 @@ def test_a_folder(tmp_path, family, settings):
     assert_gives_the_logits_of(theirs, tmp_path)
 
 
-@pytest.mark.xfail(reason="the compiler does not take inner recurrences yet")
 def test_a_sharded_bfloat16_folder_by_any_of_its_files(tmp_path):
     theirs = random_model("Mamba2", **HEADS, n_groups=2).bfloat16()
     theirs.save_pretrained(tmp_path, max_shard_size="12KB")
@@ -79,7 +78,6 @@ def test_a_converted_gguf_file(tmp_path, family, settings):
     assert_gives_the_logits_of(theirs, write_converted(tmp_path / "m.gguf", theirs))
 
 
-@pytest.mark.xfail(reason="the compiler does not take inner recurrences yet")
 def test_a_quantised_file_means_its_dequantised_values(tmp_path):
     gguf = pytest.importorskip("gguf")
     path = write_converted(tmp_path / "m.gguf", random_model("Mamba"), "Q8_0")

@@ -69,7 +69,6 @@ def test_every_op_gives_the_logits_and_slots_of_a_plain_run():
     assert loops_of(assert_agrees(*every_op())) == [4]
 
 
-@pytest.mark.xfail(reason="the compiler does not take inner recurrences yet")
 def test_the_kernels_give_one_result_however_the_tokens_come():
     model = recir.load_model(*every_op())
     ran, stepped, filled = model.init(), model.init(), model.init()
