@@ -44,6 +44,7 @@ def choices_for(node: Node, schedule: Schedule, target: Target) -> Choices:
         chosen |= {"registers": 1, "unroll": 1}
     chosen |= {k: v for k, v in dataclasses.asdict(schedule).items() if v is not None}
     chosen.pop("node", None)
+    chosen["narrows"] = "registers" not in chosen
     width = chosen.pop("vector_width", target.vector_width)
     return Choices(
         Machine(width, target.register_file, target.costly_broadcast, *_CACHES), **chosen

@@ -33,6 +33,7 @@ class Choices:
 
     machine: Machine = field(default_factory=Machine)  # with the schedule's vector width
     moving: bool = True  # whether states may be cut into pieces and held in rings
+    narrows: bool = True  # whether the step may take fewer `registers`
     registers: int = 4
     unroll: int = 4
     fuse: bool = True

@@ -16,6 +16,7 @@ from recir.passes.loops.prefetch import prefetch
 from recir.passes.loops.spread import spread
 from recir.passes.loops.threads import share_loops
 from recir.passes.loops.unroll import unroll
+from recir.passes.loops.width import best_registers
 from recir.passes.memory.arrange import arrange
 from recir.passes.memory.given import add_axes, row_layouts
 from recir.passes.memory.scratch import place_scratch
@@ -92,6 +93,14 @@ def _fuse(plan: Plan) -> Plan:
     )
 
 
+def _narrowed(plan: Plan) -> Plan:
+    registers = best_registers(plan)
+    if registers == plan.choices.registers:
+        return plan
+    choices = replace(plan.choices, registers=registers)
+    return replace(plan, choices=choices, nests=build_nests(plan.program, choices)[0])
+
+
 def _threads(plan: Plan) -> Plan:
     nests, parts, private = share_loops(plan.program, plan.nests)
     return replace(plan, nests=nests, parts=parts, private=private)
@@ -136,6 +145,7 @@ LOOP_PASSES = (
     Pass("axes", add_axes),
     Pass("token_lanes", _program(lambda p: along_tokens(p.program)), lambda p: p.spec.token_lanes),
     Pass("fusion", _fuse),
+    Pass("width", _narrowed, lambda p: p.choices.narrows and not p.spec.is_row_major),
     Pass("threads", _threads, lambda p: p.spec.threaded),
     Pass("unroll", _nests(lambda p: unroll(p.program, p.nests, p.choices.unroll))),
     Pass("jam", _nests(lambda p: jam(p.program, p.nests, p.choices))),

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from recir.errors import LimitError
 from recir.ir import Node
 from recir.lazy import lazy
-from recir.passes.analysis.costs import cost_along_streams, program_cost
+from recir.passes.analysis.costs import cost_along_streams, program_cost, waiting_cost
+from recir.passes.analysis.footprint import weight_floats
 from recir.passes.analysis.products import shares_weights
 from recir.passes.buffers import Role
 from recir.passes.choices import Choices
@@ -117,10 +118,12 @@ class Planner:
             return Grouping(per_token=1e-9)
         if forced is None and can_fill_lanes and held * _LANE_GROUP <= machine.second_level:
             costs = cost_along_streams(self._statements(Work()).program, _LANE_GROUP, machine)
-            per_token, per_call = (cost / program_cost(single, machine) for cost in costs)
+            alone = max(program_cost(single, machine), waiting_cost(single, machine), 1)
+            per_token, per_call = (cost / alone for cost in costs)
             if per_token < 0.75 * _LANE_GROUP:
                 return Grouping(per_token, per_call)
-        if not any(shares_weights(single, statement) for statement in single.statements):
+        is_large = weight_floats(single) > machine.first_level
+        if not (is_large and any(shares_weights(single, s) for s in single.statements)):
             return None
         return Grouping(recurrent=_recurrent_share(self.run) > 0.2)
 
@@ -194,7 +197,10 @@ class Planner:
         if spec == _STEP or spec.is_row_major:
             return replace(plan, spec=spec)
         given = {**(self.step.layouts if spec.tokens else {}), **self.states.layouts}
-        return replace(plan, spec=spec, given=given, state_size=self.states.size)
+        choices = replace(
+            plan.choices, narrows=False, registers=self._plan(_STEP).choices.registers
+        )
+        return replace(plan, spec=spec, choices=choices, given=given, state_size=self.states.size)
 
 
 def _stages(plan: Plan, passes: Sequence[Pass]) -> Iterator[tuple[str, Plan]]:

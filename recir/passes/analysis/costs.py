@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from recir.ir import Index, Read, Subscript
+from recir.ir import Expr, Index, Read, Subscript
 from recir.passes.buffers import Role
-from recir.passes.machine import Machine
+from recir.passes.machine import Machine, op_cost
 from recir.passes.program import Kind, Program, Statement, count, dimension_of, stride_of
 
 Minors = Mapping[str, int | None]
 
 _SIDE_BY_SIDE = 4  # registers that share a loop's control and broadcasts, and hide a sum's latency
+_OVERLAP = 0.85  # a function's instructions to this power wait for each other
 
 
 class Turn(NamedTuple):
@@ -65,9 +66,8 @@ def arithmetic_cost(statement: Statement, machine: Machine) -> float:
     lane = statement.lane
     size = lane.size if lane else 1
     registers = machine.registers(size)
-    shared = 2 + 4 * (statement.over is not None) + len(statement.reads) / 2
     together = registers * _jammable(statement)
-    each = statement.cost + shared / min(together, _SIDE_BY_SIDE)
+    each = statement.cost + _overhead(statement) / min(together, _SIDE_BY_SIDE)
     return statement.points // size * registers * each
 
 
@@ -120,11 +120,34 @@ def cost_along_streams(program: Program, streams: int, machine: Machine) -> tupl
         return sum(machine.transpose_cost(streams, buffer.numel) for buffer in buffers)
 
     registers = machine.registers(streams)
-    computed = sum(
-        s.points * (registers * (s.cost + 1 + len(s.reads)) + 2 + len(s.reads))
+    computed: float = sum(
+        s.points * (registers * (s.cost + len(s.reads) / 2) + _overhead(s) / _SIDE_BY_SIDE)
         for s in program.statements
     )
+    held = sum(b.numel for b in program.buffers.values() if b.role is not Role.WEIGHT)
+    computed *= (3 + machine.load_cost(held * streams)) / 4
     return computed + turning(Role.INPUT, Role.OUTPUT), 2 * turning(Role.STATE)
+
+
+def waiting_cost(program: Program, machine: Machine) -> float:
+    """Of the longest chain from a state to its next value, which nothing else overlaps."""
+    ready: dict[str, float] = dict.fromkeys(program.updates, 0)
+    for statement in program.statements:
+        done: dict[Expr, float] = {}
+        for expr in statement.exprs:
+            if isinstance(expr, Read) and expr.tensor in ready:
+                done[expr] = ready[expr.tensor]
+            elif late := [done[arg] for arg in expr.args if arg in done]:
+                done[expr] = max(late) + op_cost(expr) ** _OVERLAP
+        if statement.body in done:
+            terms = statement.over.size if statement.over else 0
+            ready[statement.name] = done[statement.body] + terms
+    longest = max((ready.get(after, 0) for after in program.updates.values()), default=0)
+    return longest * machine.latency * machine.operations
+
+
+def _overhead(statement: Statement) -> float:
+    return 2 + 4 * (statement.over is not None) + len(statement.reads) / 2
 
 
 def _jammable(statement: Statement) -> int:
