@@ -49,7 +49,7 @@ def bound_of(layer: Layer) -> Bound:
 
 def stored_weights(layer: Layer) -> dict[str, Given]:
     """The weights by tensor name, such that `bind` keeps them in the type they are held in."""
-    return {name: layer._weights.stored(name) for name in layer._weights}
+    return layer._weights.stored()
 
 
 def memory_of(state: State) -> Memory:

@@ -303,7 +303,7 @@ class Layer(Generic[Maker]):
         return out
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layer, (self._rec, dict(self._weights), self._application)
+        return Layer, (self._rec, self._weights.stored(), self._application)
 
     def __repr__(self) -> str:
         return f"<Layer of {self._rec!r}>"

@@ -27,9 +27,12 @@ class Weights(Mapping[str, np.ndarray]):
             declared[weight.name] = tensor.reshape(weight.shape)
         self.bound = core.engine.bind(declared)
 
-    def stored(self, name: str) -> Given:
-        """The tensor in the type that the engine holds it in."""
-        return self.bound.stored(self._declarations[name]).reshape(self.shapes[name])
+    def stored(self) -> dict[str, Given]:
+        """The tensors in the types that the engine holds them in."""
+        return {
+            name: self.bound.stored(self._declarations[name]).reshape(shape)
+            for name, shape in self.shapes.items()
+        }
 
     def __getitem__(self, name: str) -> np.ndarray:
         array = self.bound.weight(self._declarations[name]).reshape(self.shapes[name])

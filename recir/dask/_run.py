@@ -16,7 +16,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from recir.api import arguments
-from recir.api.internal import core_of, node_of
+from recir.api.internal import core_of, node_of, stored_weights
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.api.state import State
@@ -47,7 +47,7 @@ def run(layer: Layer, *arrays: Any, state: Any = None, lengths: Any = None) -> d
     inputs = [x.rechunk((*chunks, *x.shape[2:])) for x in inputs]
 
     # Plain data, not a Layer: only the workers should compile, each for its own CPU.
-    parts = rec.node, core_of(rec).options, dict(layer.weights), layer.application
+    parts = rec.node, core_of(rec).options, stored_weights(layer), layer.application
     layer_key = f"recir-layer-{tokenize(parts)}"
     token = tokenize(layer_key, [x.name for x in inputs], start, lengths)
     advanced, carried, done = (f"recir-{w}-{token}" for w in ("run", "state", "done"))

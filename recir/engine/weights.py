@@ -15,7 +15,7 @@ from recir.engine.base import Arrays
 from recir.engine.calls import call_once
 from recir.engine.kernels import Kernel
 from recir.formats.arrays import FLOAT32, aligned_zeros
-from recir.formats.stored import Q8_0_BLOCK, RAW_DTYPES, StoredTensor, as_stored, widen
+from recir.formats.stored import Q8_0_BLOCK, RAW_DTYPES, StoredTensor, as_stored, of_rows, widen
 from recir.passes.buffers import Buffer, Element, Role
 from recir.passes.layout import Layout
 
@@ -122,7 +122,4 @@ def _behind(packs: dict[Element, _Pack], like: StoredTensor) -> StoredTensor:
 
 
 def _copied(tensor: StoredTensor) -> StoredTensor:
-    raw = np.array(tensor.rows()).reshape(-1)
-    raw.flags.writeable = False
-    unit = Q8_0_BLOCK if tensor.type == "Q8_0" else 1
-    return StoredTensor(tensor.shape, tensor.type, lambda a, b: raw[a // unit : b // unit])
+    return of_rows(tensor.shape, tensor.type, tensor.rows())

@@ -85,11 +85,22 @@ class StoredTensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values(), dtype, copy=copy or None)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return of_rows, (self.shape, self.type, self.rows())
+
     def _widened(self, start: int, stop: int) -> np.ndarray:
         block = Q8_0_BLOCK if self._stored_type == "Q8_0" else 1
         first = start - start % block
         raw = self._read(first, stop + -stop % block)
         return widen(raw, self._stored_type)[start - first : stop - first]
+
+
+def of_rows(shape: Shape, stored_type: str, rows: np.ndarray) -> StoredTensor:
+    """A tensor that holds its own copy of `rows`."""
+    raw = np.array(rows).reshape(-1)
+    raw.flags.writeable = False
+    unit = Q8_0_BLOCK if stored_type == "Q8_0" else 1
+    return StoredTensor(shape, stored_type, lambda start, stop: raw[start // unit : stop // unit])
 
 
 def widen(raw: np.ndarray, stored_type: str) -> np.ndarray:
