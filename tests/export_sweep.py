@@ -13,6 +13,7 @@ import numpy as np
 from exported import TOOLCHAINS, drive
 from fuzz.case import random_case
 from fuzz.data import draw, same_bits, same_tensors, stored
+from fuzz.families import FAMILIES
 from kernel_kinds import KINDS
 
 import recir
@@ -41,7 +42,8 @@ def cell(name):
 
 
 def random_node(seed):
-    case, rng = random_case(seed), np.random.default_rng(seed)
+    family = list(FAMILIES)[seed % len(FAMILIES)]  # each in turn, the dialect's too
+    case, rng = random_case(seed, [family]), np.random.default_rng(seed)
     rec = recir.compile(case.node, schedule=recir.Schedule(**case.schedule), cache=False)
     weights = {w.tensor: draw(rng, w.shape, case.special) for w in rec.weights}
     inputs = [draw(rng, (case.tokens, x.numel), case.special) for x in rec.inputs]

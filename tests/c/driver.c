@@ -68,11 +68,13 @@ static void answer(size_t tokens) {
   for (size_t t = 0; t < tokens; t++, advance(rows, 1)) model_step(first, rows, take(WIDTH));
   report(first);
 
-  /* A run, which moves to another state by tensor, and from there back by its bytes. */
+  /* A run, which moves by tensor to a state that has come further, and back by its bytes. */
   out = take(tokens * WIDTH);
   model_init(first);
   model_init(second);
   restart(rows);
+  model_run(second, rows, out, tokens);
+  soil((char *)out, tokens * WIDTH * sizeof(float));
   model_run(first, rows, out, cut);
   for (size_t k = 0; k != MODEL_STATES; k++) {
     model_read_state(first, k, next);
