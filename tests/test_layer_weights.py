@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from agreement import same_bits
+from kernel_kinds import KINDS
 from nodes import node_of
 
 import recir
@@ -52,6 +53,17 @@ def test_the_engine_gets_the_stored_type_and_the_callers_memory(monkeypatch):
     rec.bind(given)
     assert (seen["V"].type, seen["V"].shape) == ("F16", (3, 2))
     assert np.shares_memory(seen["V"].rows(), given["w"])
+
+
+@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0"])
+def test_a_pickle_keeps_narrow_weights_narrow(kind):
+    layer, (xs,) = KINDS[kind]()
+    pickled = pickle.dumps(layer)
+    assert len(pickled) < 0.6 * layer.weights["W"].nbytes
+    twin = pickle.loads(pickled)
+    assert stored_weights(twin)["W"].type == kind
+    same_bits(twin.weights["W"], layer.weights["W"])
+    same_bits(twin.step(twin.init(), xs[0]), layer.step(layer.init(), xs[0]))
 
 
 def test_a_layer_outlives_its_file(tmp_path):

@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 from agreement import same_bits
+from kernel_kinds import KINDS
 from nodes import DECAY, DECAY_WEIGHTS, example, node_of
 
 import recir
@@ -166,6 +167,13 @@ def test_groups_and_threads(cell, sizes, monkeypatch):
         for case, result in zip(cases, expected, strict=True):
             case.layer = twin
             case.check_run(result, threads=threads)
+
+
+@pytest.mark.parametrize("kind", ["fir", "comb", "window", "Q8_0", "dialect"])
+def test_histories_narrow_weights_and_rows_in_parts(kind):
+    layer, _ = KINDS[kind]()
+    for used, streams, tokens in [(("lengths",), 19, 5), (OPTIONS, 19, 9), (OPTIONS[:2], 1, 400)]:
+        Case(layer, used, streams, tokens, rate=1 / tokens).check_run()
 
 
 @pytest.mark.parametrize("used", COMBINATIONS, ids="+".join)

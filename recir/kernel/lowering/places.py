@@ -99,6 +99,7 @@ class Places:
         """`starts` has the first element of each storage, and `origins` those of the rings."""
         self._builder, self._plan, self._span = builder, plan, span
         self._starts, self._origins = starts, origins
+        self._row_unit = plan.spec.streams if plan.spec.stream_lanes else 1  # between its elements
 
     def of(self, access: Read, point: Point, values: Values) -> Place:
         buffer = self._plan.program.buffers[access.tensor]
@@ -117,7 +118,8 @@ class Places:
         if buffer.view is not None:
             return self._in_ring(place, access, point)
         if buffer.role is Role.OUTPUT and buffer.home:
-            return replace(place, layout=self._part(access), start=start.after(buffer.start))
+            first = start.after(buffer.start * self._row_unit)
+            return replace(place, layout=self._part(access), start=first)
         return place
 
     def origin(self, state: str, stream: Int) -> Address:
@@ -129,8 +131,7 @@ class Places:
         row = self._plan.layouts[buffer.storage]
         axes = sum(isinstance(subscript.along, Axis) for subscript in access.subscripts)
         inner = Layout.row_major(buffer.shape[axes:])
-        unit = self._plan.spec.streams if self._plan.spec.stream_lanes else 1
-        strides = (*row.strides[:axes], *(stride * unit for stride in inner.strides))
+        strides = (*row.strides[:axes], *(stride * self._row_unit for stride in inner.strides))
         return Layout(buffer.shape, strides, row.size, spanned=row.spanned)
 
     def _in_ring(self, place: Place, access: Read, point: Point) -> Place:
