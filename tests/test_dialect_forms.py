@@ -10,7 +10,7 @@ from test_reference import assert_matches
 import recir
 from recir.reference import blocks
 
-BACKENDS = ["reference"]
+BACKENDS = ["reference", "numba"]
 NAN, INF = np.nan, np.inf
 needs_torch = pytest.mark.skipif(torch is None, reason="torch is not installed")
 

@@ -128,7 +128,7 @@ class Statement:
         """The way that the loop over `index` must run; None if its iterations are independent."""
         if self.kind is Kind.CARRY and index == self.scans[-1].over:
             return self.scans[-1].reverse
-        if self.kind is Kind.SCATTER and dimension_of(self.target, index) is None:
+        if self.kind is Kind.SCATTER and all(s.along != index for s in self.target.subscripts):
             return False
         return False if index == self.over else dict(self.shifts).get(index)
 
@@ -136,6 +136,8 @@ class Statement:
         if all(change(read) is read for read in self.reads):
             return self
         body = rewrite(self.body, lambda e: change(e) if isinstance(e, Read) else e)
+        if self.kind is Kind.SCATTER and isinstance(base := body.args[0], Read):
+            return replace(self, target=Read(self.name, base.subscripts), body=body)
         return replace(self, body=body)
 
     def map_accesses(self, change: Callable[[Read], Read]) -> Statement:

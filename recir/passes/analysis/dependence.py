@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from recir.ir import Index, Read, Subscript
 from recir.passes.analysis import graph
-from recir.passes.program import Kind, Program, Statement, dimension_of
+from recir.passes.program import Kind, Program, Statement
 
 
 class Dependence(NamedTuple):
@@ -22,13 +22,9 @@ class Dependence(NamedTuple):
 
     def is_pointwise(self, index: Index) -> bool:
         """Whether each value of `index` reads only what the same value writes."""
-        at = dimension_of(self.write, index)
-        return (
-            at is not None
-            and index != self.carrier
-            and at - len(self.write.subscripts) != self.moving
-            and at == dimension_of(self.read, index)
-            and self.read.subscripts[at] == self.write.subscripts[at] == Subscript(index)
+        written, read, own = self.write.subscripts, self.read.subscripts, Subscript(index)
+        return index != self.carrier and any(
+            written[at] == read[at] == own and at != self.moving for at in range(-len(written), 0)
         )
 
 

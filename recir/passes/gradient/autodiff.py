@@ -2,7 +2,7 @@
 
 The gradient of `x` is the buffer `d.x`. Those of the outputs are inputs and those of the inputs
 are outputs; those of states and weights are states that are carried from the last token to the
-first.
+first. That of an inner recurrence is one that runs the other way.
 """
 
 from __future__ import annotations
@@ -10,14 +10,15 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from recir.ir import Const, Expr, Op, Read, postorder
+from recir.ir import Const, Expr, IndexValue, Op, Read, Subscript
 from recir.passes.buffers import Buffer, Role
 from recir.passes.gradient import hazards
 from recir.passes.gradient.derivatives import SELECTIONS, chain_rule
 from recir.passes.gradient.hazards import Hazard
-from recir.passes.gradient.sums import Sums, added, gradient_name
-from recir.passes.program import Program, Statement
+from recir.passes.gradient.sums import ORIGIN, Sums, added, gradient_name
+from recir.passes.program import ZERO, Kind, Program, Statement, substitute
 from recir.passes.statements.dead import drop_dead
+from recir.passes.statements.lower import first_extreme
 
 _ONE = Const.of(1)
 
@@ -33,18 +34,25 @@ class _Reverse:
         self._active = _active(forward, wanted)
         self._hazards = hazards.of_buffers(forward)
         self._buffers: list[Buffer] = []
+        self._seeds: dict[str, Read] = {}  # the gradients of inner states before their steps
 
     def program(self) -> Program:
         forward, sums = self._forward, self._sums
         active = [buffer for name, buffer in forward.buffers.items() if name in self._active]
         for buffer in active:
             if buffer.role is Role.OUTPUT:
-                sums.terms[buffer.name].append(self._declare(buffer, Role.INPUT))
+                sums.terms[buffer.name].append(self._given(buffer))
             elif buffer.role in (Role.STATE, Role.WEIGHT):
                 carried = self._declare(buffer, Role.STATE)
                 sums.terms[forward.updates.get(buffer.name, buffer.name)].append(carried)
+        for statement in forward.statements:
+            name = statement.name
+            if statement.carried is not None and name in self._active and name in self._hazards:
+                self._carry_back(statement)
         for statement in reversed(forward.statements):
-            if statement.name in self._active and sums.terms[statement.name]:
+            if statement.name in self._seeds:
+                self._pull_back_start(statement)
+            elif statement.name in self._active and sums.has(statement.name):
                 self._pull_back(statement)
         carried_back = {}
         for buffer in active:
@@ -55,9 +63,8 @@ class _Reverse:
                 carried_back[name] = f"{name}'"
                 self._buffers.append(Buffer(f"{name}'", buffer.shape, Role.TEMP))
                 sums.assign(Read(f"{name}'", sums.at[buffer.name]), buffer.name)
-        unneeded = (
-            replace(b, role=Role.TEMP) for b in forward.buffers.values() if b.role is Role.OUTPUT
-        )
+        outputs = (buffer for buffer in forward.buffers.values() if buffer.role is Role.OUTPUT)
+        unneeded = (replace(buffer, role=Role.TEMP, home=None, start=0) for buffer in outputs)
         whole = forward.changed(
             [*forward.statements, *sums.statements],
             [*unneeded, *self._buffers, *sums.temporaries.made],
@@ -69,10 +76,51 @@ class _Reverse:
         self._buffers.append(Buffer(name, buffer.shape, role, reverse=role is Role.STATE))
         return Read(name, self._sums.at[buffer.name])
 
-    def _pull_back(self, statement: Statement) -> None:
-        name = statement.name
+    def _given(self, output: Buffer) -> Read:
+        """The caller's gradient of an output, which may be a part of the row."""
+        if output.home is None:
+            return self._declare(output, Role.INPUT)
+        row, place = self._forward.buffers[output.home], Subscript(None)
+        for subscript, size in zip(self._sums.at[output.name], output.shape, strict=True):
+            place = place.times(size).plus(subscript)
+        return Read(self._declare(row, Role.INPUT).tensor, (place.plus(output.start),))
+
+    def _carry_back(self, carry: Statement) -> None:
+        """An inner state after a step gets the gradient that it has before the next one."""
+        assert carry.carried is not None
+        sums, scan = self._sums, carry.scans[-1]
+        seed = self._seeds[carry.name] = sums.new(carry.name, carry.free)
+        steps_left: Expr = IndexValue(scan.over)
+        if not scan.reverse:
+            steps_left = Op("sub", Const.of(min(scan.over.size, 1 << 24) - 1), steps_left)
+        following = substitute(seed, {scan.over: Subscript(scan.over, -1 if scan.reverse else 1)})
+        target, body = sums.new(carry.name, carry.free), Op("where", steps_left, following, ZERO)
+        scans = tuple(replace(each, reverse=not each.reverse) for each in carry.scans)
+        sums.statements.append(Statement(target, body, ORIGIN, Kind.CARRY, scans=scans))
+        sums.add(carry, Read(carry.carried.tensor, carry.target.subscripts), target)
+
+    def _pull_back_start(self, carry: Statement) -> None:
+        seed, scan, start = self._seeds[carry.name], carry.scans[-1], carry.body.args[2]
+        self._sums.assign(seed, carry.name)
+        if isinstance(start, Read) and start.tensor in self._active:
+            first = Subscript(None, scan.over.size - 1 if scan.reverse else 0)
+            self._sums.add(
+                Statement(start, start, ORIGIN), start, substitute(seed, {scan.over: first})
+            )
+
+    def _seed(self, statement: Statement) -> Expr:
+        """The gradient of its body at each point."""
+        name, over = statement.name, statement.over
         self._sums.assign(seed := self._sums.new(name, statement.free), name)
-        parts = list(postorder(statement.body))
+        if over is None or statement.kind is Kind.SUM:
+            return seed
+        term, best = statement.body, statement.target
+        pair = (term, best) if statement.kind is Kind.MAX else (Op("neg", term), Op("neg", best))
+        winner = self._sums.store(name, statement.free, first_extreme(over, *pair))
+        return Op("where", Op("abs", Op("sub", IndexValue(over), winner)), ZERO, seed)
+
+    def _pull_back(self, statement: Statement) -> None:
+        name, seed, parts = statement.name, self._seed(statement), statement.exprs
         active: set[Expr] = set()
         for expr in parts:
             if expr.tensor in self._active if isinstance(expr, Read) else active & {*expr.args}:

@@ -9,6 +9,7 @@ from recir.ir import Const, Expr, Op
 from recir.passes.program import ZERO
 
 SELECTIONS = frozenset(["where", "max", "min", "relu"])
+STOPS = frozenset(["floor", "detach", "atleast"])  # no gradient passes them
 
 _ONE = Const.of(1)
 _mul, _div, _sub, _neg, _where = (partial(Op, n) for n in ("mul", "div", "sub", "neg", "where"))
@@ -17,6 +18,8 @@ _mul, _div, _sub, _neg, _where = (partial(Op, n) for n in ("mul", "div", "sub", 
 def chain_rule(op: Op, value: Expr, g: Expr) -> list[Expr | None]:
     """Each operand's share of the gradient `g`, or None for a constant. `value` stands for `op`."""
     a, b = op.args[0], op.args[-1]
+    if op.name in STOPS:
+        return [None] * len(op.args)
     match op.name:
         case "add":
             return [g, g]
@@ -47,8 +50,6 @@ def chain_rule(op: Op, value: Expr, g: Expr) -> list[Expr | None]:
             return [_neg(_mul(g, Op("sin", a)))]
         case "log1p":
             return [_div(g, Op("add", _ONE, a))]
-        case "floor" | "detach" | "atleast":
-            return [None] * len(op.args)
         case "abs":
             return [_where(a, g, _where(_neg(a), _neg(g), ZERO))]
         case "relu":

@@ -9,10 +9,10 @@ import itertools
 import math
 from enum import Flag, auto
 
-from recir.ir import HIDDEN, Const, Expr, Op, Read, postorder
+from recir.ir import HIDDEN, Const, Expr, Index, Op, Read, Subscript, postorder
 from recir.passes.buffers import Role
-from recir.passes.gradient.derivatives import SELECTIONS
-from recir.passes.program import Program, Statement
+from recir.passes.gradient.derivatives import SELECTIONS, STOPS
+from recir.passes.program import Kind, Program, Statement, indices_in
 
 _TWO = Const.of(2)
 _SATURATING = frozenset(["exp", "tanh", "sigmoid", "erf", "div"])
@@ -29,9 +29,10 @@ class Hazard(Flag):
 
 
 def of_buffers(program: Program) -> dict[str, Hazard]:
-    """By the name of each statement. A state hands its own to its update, a token earlier."""
-    writers = {statement.name: statement for statement in program.statements}
-    found = {name: _of_unread(program, name) for name in writers}
+    """Of each statement that a gradient reaches. A state hands its own to its update."""
+    reads = _pulled_reads(program)
+    writers = {s.name: s for s in program.statements if s.name in reads}
+    found = {name: _of_unread(program, name, reads) for name in writers}
     pending = dict(writers)
     while pending:
         name, statement = pending.popitem()
@@ -44,12 +45,35 @@ def of_buffers(program: Program) -> dict[str, Hazard]:
 
 
 def of_parts(program: Program, statement: Statement, hazard: Hazard) -> dict[Expr, Hazard]:
-    """For each part of the body, given the target's."""
-    found = {statement.body: hazard}
-    for expr in reversed(list(postorder(statement.body))):
-        passed = _passed_on(program, expr, found[expr]) if isinstance(expr, Op) else Hazard.NONE
-        for arg in expr.args:
-            found[arg] = found.get(arg, Hazard.NONE) | passed
+    """For each part of the body that a gradient reaches, given the target's."""
+    if statement.kind is Kind.CARRY:
+        return dict.fromkeys(statement.reads, hazard)
+    picks = statement.kind in (Kind.MAX, Kind.MIN)
+    found = {statement.body: hazard | Hazard.UNPICKED if picks else hazard}
+    for expr in reversed(statement.exprs):
+        if expr in found and isinstance(expr, Op) and not _stops(expr):
+            passed = _passed_on(program, expr, found[expr])
+            for arg in expr.args:
+                found[arg] = found.get(arg, Hazard.NONE) | passed
+    return found
+
+
+def _stops(expr: Expr) -> bool:
+    return not isinstance(expr, Op) or expr.name in STOPS
+
+
+def _pulled_reads(program: Program) -> dict[str, set[Read]]:
+    """For each buffer that a gradient reaches, the reads through which it does."""
+    outputs = (name for name, buffer in program.buffers.items() if buffer.role is Role.OUTPUT)
+    pending = [*outputs, *program.updates.values()]
+    found: dict[str, set[Read]] = {name: set() for name in pending}
+    while pending:
+        writer = program.writers.get(pending.pop())
+        for expr in postorder(writer.body, stop=_stops) if writer else ():
+            if isinstance(expr, Read):
+                name = program.updates.get(expr.tensor, expr.tensor)
+                pending += [name] * (name not in found)
+                found.setdefault(name, set()).add(expr)
     return found
 
 
@@ -76,17 +100,10 @@ def _has_epsilon(expr: Expr) -> bool:
     return any(isinstance(arg, Const) and arg.value > 0 for arg in added)
 
 
-def _of_unread(program: Program, name: str) -> Hazard:
+def _of_unread(program: Program, name: str, reads: dict[str, set[Read]]) -> Hazard:
     """UNPICKED if the reads of a buffer leave some of its elements out."""
-    buffer, state = program.buffers[name], program.state_of.get(name, name)
-    reads = {
-        read
-        for tensor in {name, state}
-        for reader in program.readers[tensor]
-        for read in reader.reads
-        if read.tensor == tensor and not read.args
-    }
-    whole = buffer.role is Role.OUTPUT or _cover(reads, buffer.shape)
+    buffer = program.buffers[name]
+    whole = buffer.role is Role.OUTPUT or _cover(reads[name], buffer.shape)
     return Hazard.NONE if whole else Hazard.UNPICKED
 
 
@@ -94,8 +111,8 @@ def _cover(reads: set[Read], shape: tuple[int, ...]) -> bool:
     """Whether each element lies between the bounds of some read. A diagonal counts for nothing."""
     boxes = []
     for read in reads:
-        along = [s.along for s in read.subscripts if s.along]
-        if len(along) == len(set(along)):
+        along = [index for subscript in read.subscripts for index in indices_in(subscript)]
+        if len(along) == len(set(along)) and all(map(_is_dense, read.subscripts)):
             boxes.append([range(s.first, s.last + 1) for s in read.subscripts])
     # Of the elements that are left out, the first has each coordinate at 0 or at a box's end.
     corners = [
@@ -106,3 +123,13 @@ def _cover(reads: set[Read], shape: tuple[int, ...]) -> bool:
         any(all(at in span for at, span in zip(point, box, strict=True)) for box in boxes)
         for point in itertools.product(*corners)
     )
+
+
+def _is_dense(subscript: Subscript) -> bool:
+    """Whether it surely takes every coordinate between its bounds."""
+    span = 1
+    for atom, factor in reversed(subscript.summands):
+        if not isinstance(atom, Index) or abs(factor) > span:
+            return False
+        span += abs(factor) * (atom.size - 1)
+    return True

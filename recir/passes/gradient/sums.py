@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import reduce
 
-from recir.ir import Expr, Index, IndexValue, Op, Read, Subscript, Sum
+from recir.ir import Const, Expr, Index, IndexValue, Op, Read, Subscript, Sum
+from recir.lazy import lazy
+from recir.passes.buffers import Role
+from recir.passes.gradient.inverse import inverse
 from recir.passes.gradient.order import Order, Orders
 from recir.passes.program import (
     PARTIALS,
@@ -14,6 +18,7 @@ from recir.passes.program import (
     Program,
     Statement,
     Temporaries,
+    count,
     identity,
     indices_of,
     substitute,
@@ -21,6 +26,8 @@ from recir.passes.program import (
 )
 
 ORIGIN = "gradient"
+# The most cases that a gather may try for each term that it finds. It decides bits; see `order`.
+_MOST_TRIES = 4
 
 
 def gradient_name(name: str) -> str:
@@ -32,22 +39,39 @@ def added(terms: list[Expr]) -> Expr:
 
 
 class Sums:
-    """A buffer's `terms` are written at the subscripts `at`, and are added up in their order."""
+    """A buffer's `terms` are written at the subscripts `at`, and are added up in their order.
+
+    What cannot be gathered for each element is scattered over that sum afterwards.
+    """
 
     def __init__(self, forward: Program) -> None:
         self._forward, self._orders = forward, Orders(forward)
         self.statements: list[Statement] = []
         self.temporaries = Temporaries(forward.buffers)
         self.terms: dict[str, list[Expr]] = {name: [] for name in forward.buffers}
+        self._scattered: dict[str, list[tuple[Read, Read]]] = {}  # a read, and its gradient
         self.at = {statement.name: statement.target.subscripts for statement in forward.statements}
         self.at |= {state: self.at[after] for state, after in forward.updates.items()}
         for name in forward.buffers:
             if name not in self.at:
                 self.at[name] = identity(_natural_indices(forward, name))
 
+    def has(self, name: str) -> bool:
+        return bool(self.terms[name]) or name in self._scattered
+
     def assign(self, target: Read, name: str) -> None:
         """Writes the whole gradient of the buffer `name`."""
-        self.statements.append(Statement(target, added(self.terms[name]), ORIGIN))
+        total, buffer = added(self.terms[name]), self._forward.buffers[name]
+        if name not in self._scattered:
+            self.statements.append(Statement(target, total, ORIGIN))
+        elif buffer.role is Role.WEIGHT and isinstance(total, Read):
+            # It is the gradient so far, so a token touches only the rows that it looked up.
+            self._scatter(name, total.tensor, target.tensor)
+        else:
+            base = self.temporaries.named(gradient_name(name), buffer.shape)
+            self.statements.append(Statement(Read(base, self.at[name]), total, ORIGIN))
+            last = self._scatter(name, base)
+            self.statements.append(Statement(target, Read(last, self.at[name]), ORIGIN))
 
     def new(self, name: str, indices: Iterable[Index]) -> Read:
         return self.temporaries.new(gradient_name(name), indices)
@@ -59,14 +83,56 @@ class Sums:
 
     def add(self, statement: Statement, read: Read, gradient: Expr) -> None:
         """Adds `gradient`, which has a value at each point of the statement, to what was read."""
-        if len(read.free) < len(statement.loops):
-            gradient = self._reduced(read, gradient, self._orders.of(statement, read, gradient))
+        name, is_computed = read.tensor, any(subscript.terms for subscript in read.subscripts)
+        # A computed subscript has its indices in the order of their names.
+        kept = [i for i in (statement.loops if is_computed else indices_of(read)) if i in read.free]
+        if len(kept) < len(statement.loops):
+            order = self._orders.of(statement, read, gradient)
+            gradient = self._reduced(name, kept, gradient, order)
         elif not self._forward.is_plain(read):
-            gradient = self.store(read.tensor, indices_of(read), gradient)
-        self.terms[read.tensor].append(_gathered(read, gradient, self.at[read.tensor]))
+            gradient = self.store(name, kept, gradient)
+        if is_computed:
+            assert isinstance(gradient, Read)
+            self._add_computed(read, gradient)
+        else:
+            self.terms[name].append(_gathered(read, gradient, self.at[name]))
 
-    def _reduced(self, read: Read, gradient: Expr, order: Order) -> Read:
-        name, kept = read.tensor, indices_of(read)
+    def _add_computed(self, read: Read, gradient: Read) -> None:
+        name, elements = read.tensor, self._forward.buffers[read.tensor].numel
+        found = None if read.args else inverse(read, indices_of(gradient), self.at[name])
+        if not found or elements * count(found.cases) > _MOST_TRIES * max(
+            elements, count(read.free)
+        ):
+            self._scattered.setdefault(name, []).append((read, gradient))
+            return
+        term: Expr = Read(gradient.tensor, found.point)
+        for check in found.checks:
+            term = Op("where", Read(self._one, (check,)), term, ZERO)
+        self.terms[name].append(_summed(found.cases, term))
+
+    @lazy
+    def _one(self) -> str:
+        """A buffer of one element, which tests a subscript for 0 as a read of it."""
+        name = self.temporaries.named("one", (1,))
+        self.statements.append(Statement(Read(name, (Subscript(None),)), Const.of(1), ORIGIN))
+        return name
+
+    def _scatter(self, name: str, base: str, last: str | None = None) -> str:
+        """Adds to `base` where it lies, and returns the buffer that it has become."""
+        scattered, made, home = self._scattered[name], self.temporaries.made, base
+        for number, (read, gradient) in enumerate(scattered, 1):
+            result = last if number == len(scattered) else None
+            if result is None:
+                result = self.temporaries.named(home, self._forward.buffers[name].shape)
+                made[-1] = replace(made[-1], home=home)
+            target, body = Read(result, read.subscripts), Read(base, read.subscripts)
+            self.statements.append(
+                Statement(target, Op("add", body, gradient), ORIGIN, Kind.SCATTER)
+            )
+            base = result
+        return base
+
+    def _reduced(self, name: str, kept: list[Index], gradient: Expr, order: Order) -> Read:
         gradient = _summed(order.inner, gradient)
         if order.fold is not None:
             along = (*order.outer, *kept)

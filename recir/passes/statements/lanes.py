@@ -134,6 +134,7 @@ class _Search:
             return [statement.over]
         serial = [scan.over for scan in statement.scans]
         free = [i for i in statement.free if i not in serial and statement.descends(i) is None]
+        free = [i for i in free if dimension_of(statement.target, i) is not None]
         preferred: Lanes = [i for i in free if self._preferred in i.name.split("*")]
         return preferred or [*reversed(free), None]
 

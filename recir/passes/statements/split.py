@@ -32,6 +32,7 @@ class _Splitter:
         self._program = program
         self._static = {n for n, buffer in program.buffers.items() if buffer.role is Role.WEIGHT}
         self._uses = Counter(e for s in program.statements for e in postorder(s.body))
+        self._overwritten = {buffer.home for buffer in program.buffers.values()}
         self._stored: dict[Expr, Read] = {}
         self._varies: dict[Expr, bool] = {}  # with the token
         self._trivial: dict[Expr, bool] = {}
@@ -59,7 +60,7 @@ class _Splitter:
         whole = root.free == scope and statement.kind is Kind.ASSIGN
         if whole and (intermediate or self._varies[root]) and root not in self._stored:
             self._emit(replace(statement, body=done[root]))
-            if intermediate and self._is_apart(root):
+            if intermediate and self._is_apart(root) and statement.name not in self._overwritten:
                 self._stored[root] = statement.target
         else:
             varies = self._varies[root] or not intermediate
