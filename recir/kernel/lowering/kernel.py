@@ -153,7 +153,7 @@ class _KernelWriter:
         assert ring is not None
         with builder.loop(0, self._number(Purpose.STREAMS), hint="stream") as stream:
             at = places.origin(state, stream)
-            moved = builder.load_integer(at, 0, ring.capacity - 1) + tokens * ring.places
+            moved = places.moved(state, stream) + tokens * ring.places
             once = select(less(moved, ring.capacity), moved, moved - ring.capacity)
             builder.store_integer(
                 at, once if moved.most < 2 * ring.capacity else moved % ring.capacity

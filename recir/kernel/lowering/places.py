@@ -100,6 +100,8 @@ class Places:
         self._builder, self._plan, self._span = builder, plan, span
         self._starts, self._origins = starts, origins
         self._row_unit = plan.spec.streams if plan.spec.stream_lanes else 1  # between its elements
+        # Loaded ahead of all loops, which could not tell that their stores leave an origin alone.
+        self._moved = {} if plan.streams else {n: self.moved(n, Int()) for n in origins}
 
     def of(self, access: Read, point: Point, values: Values) -> Place:
         buffer = self._plan.program.buffers[access.tensor]
@@ -125,6 +127,11 @@ class Places:
     def origin(self, state: str, stream: Int) -> Address:
         return Address(self._origins[state], stream * self._plan.state_size)
 
+    def moved(self, state: str, stream: Int) -> Int:
+        ring = self._plan.program.buffers[state].ring
+        assert ring is not None
+        return self._builder.load_integer(self.origin(state, stream), 0, ring.capacity - 1)
+
     def _part(self, access: Read) -> Layout:
         """A part of the row lies in row-major order, and has the row's strides along the axes."""
         buffer = self._plan.program.buffers[access.tensor]
@@ -140,7 +147,7 @@ class Places:
         ring = program.buffers[view.storage].ring
         assert ring is not None and view.view is not None
         stream, token = (point[a].at if a else Int() for a in (program.streams, program.tokens))
-        origin = self._builder.load_integer(self.origin(view.storage, stream), 0, ring.capacity - 1)
+        origin = self.moved(view.storage, stream) if program.streams else self._moved[view.storage]
         if ring.axis is None:
             slot = (origin + token + view.view) % ring.capacity
             return replace(place, start=place.start.after(slot * layout.slot_stride))

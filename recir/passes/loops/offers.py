@@ -13,11 +13,12 @@ from recir.passes.analysis.footprint import resident
 from recir.passes.analysis.products import find_products
 from recir.passes.buffers import Role
 from recir.passes.choices import Choices
-from recir.passes.program import Kind, Program, Statement
+from recir.passes.program import REDUCTIONS, Kind, Program, Statement, Tokens, count, own
 
 # From here on, loops are merged. Python compiles 20 nested loops, and those that cannot be merged
 # need the rest: lanes, axes, a sum, the shifts of a state, and the lowering's own.
 MAX_DEPTH = 9
+_LONG = 16  # terms
 
 Bound = tuple[Index, ...]
 
@@ -83,7 +84,15 @@ class Offers:
         first = unit.statements[0]
         if unit.carriers or any(scan.over == offer.along for scan in first.scans):
             return False
+        if isinstance(offer.along, Tokens) and self._waits(first):
+            return True
         return self.product_of(unit, bound) is not None or offer.along == first.across
+
+    def _waits(self, statement: Statement) -> bool:
+        """Whether it is a long sum of so few vectors that it should take several tokens at once."""
+        is_long = statement.kind in REDUCTIONS and statement.points >= _LONG * count(statement.free)
+        few = count(own(statement.free)) <= self._choices.vector_width
+        return is_long and few and not isinstance(statement.lane, Tokens)
 
     def _of_statement(self, statement: Statement, bound: Bound) -> list[Offer]:
         left, last = unbound(statement, bound), statement.across

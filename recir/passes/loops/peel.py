@@ -11,7 +11,7 @@ from dataclasses import replace
 from recir.ir import Index, Quotient, Remainder, Subscript
 from recir.passes.analysis.ranges import index_test
 from recir.passes.plan import Item, Loop, Nests, code_length
-from recir.passes.program import Program, Statement
+from recir.passes.program import Kind, Program, Statement
 
 _LONGEST = 1200  # operations and reads in a loop and its copies
 _MOST_CUTS = 4
@@ -56,6 +56,8 @@ def _cuts(program: Program, loop: Loop) -> tuple[int, ...]:
             shape = program.buffers[read.tensor].shape
             for low, high in _in_range(index, read.subscripts, shape):
                 first, stop = max(first, low), min(stop, high)
+        if statement.over == index and statement.kind in (Kind.MAX, Kind.MIN):
+            cuts.add(1)  # the first term wins without a comparison
         for test in filter(None, map(index_test, statement.exprs)):
             changes = test[2] if test[0] == index else ()
             cuts.update(trip for at in changes for trip in (at // step, -(-at // step)))

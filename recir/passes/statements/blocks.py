@@ -31,6 +31,16 @@ def longest_block(plan: Plan) -> int:
     return min([*slow, *(ring.ahead for ring in rings.values())])
 
 
+def has_quick_feedback(program: Program) -> bool:
+    """Whether some state needs what it was only a few tokens ago."""
+    return any(
+        min(_feedback(program, state), default=_SHORTEST_DELAY) < _SHORTEST_DELAY
+        if program.buffers[state].ring
+        else after in program.dependents([state])
+        for state, after in program.updates.items()
+    )
+
+
 def _feedback(program: Program, state: str) -> list[int]:
     """The shortest delay with which a history feeds itself, if it does."""
     views = [name for name, behind in program.state_of.items() if behind == state]

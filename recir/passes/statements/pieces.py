@@ -15,12 +15,14 @@ from recir.passes.analysis.joins import Joins, TooManyParts
 from recir.passes.analysis.ranges import Ranges, bounds, narrowing, within
 from recir.passes.buffers import Box, Buffer, Ring, Role
 from recir.passes.program import ZERO, Kind, Program, Statement, substitute
+from recir.passes.statements.blocks import has_quick_feedback
 from recir.passes.statements.dead import drop_dead
 from recir.passes.statements.history import Shift, ring_for, ring_views, view_lets
 
 Spans = tuple[tuple[int, int], ...]  # a range of each dimension
 
 _WORTH_A_PIECE = 64  # elements
+_TINY = 24
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,13 @@ class _Straddles(Exception):
 
 def cut_states(program: Program, tokens: int) -> Program:
     """`tokens` is the block that a run would like to take."""
+    cut = _cut_all(program, tokens)
+    # Tiny states that a loop waits for anyway are better kept whole, in registers or in lanes.
+    is_tiny = sum(program.buffers[state].numel for state in program.updates) <= _TINY
+    return program if is_tiny and has_quick_feedback(cut) else cut
+
+
+def _cut_all(program: Program, tokens: int) -> Program:
     for state in list(program.updates):
         update = program.writers[program.updates[state]]
         if update.kind is Kind.ASSIGN:
@@ -89,6 +98,9 @@ def _pieces(joins: Joins, state: str, update: Statement) -> list[_Piece]:
         spans = tuple(ranges.get(i, (0, i.size)) if i else (0, 1) for i in indices)
         others.append(spans)
         history = _history(update.target, leaf, state, shape, spans)
+        if history and histories and (longer := _continued(histories[-1], history)):
+            history = longer
+            histories.pop()
         if history and not any(_meet(history.spans, other.spans) for other in histories):
             histories.append(history)
     for history in histories:
@@ -102,18 +114,35 @@ def _history(
     """If `leaf` is the state moved along one axis: `spans` and the rows that come in."""
     if not isinstance(leaf, Read) or leaf.tensor != state:
         return None
-    pairs = list(zip(leaf.subscripts, target.subscripts, strict=True))
-    moved = [axis for axis, (theirs, mine) in enumerate(pairs) if theirs != mine]
-    if len(moved) != 1:
+    pairs = zip(leaf.subscripts, target.subscripts, spans, strict=True)
+    offsets = [_offset(theirs, mine, span) for theirs, mine, span in pairs]
+    moved = [(axis, by) for axis, by in enumerate(offsets) if by != 0]
+    if len(moved) != 1 or moved[0][1] is None:
         return None
-    axis = moved[0]
-    (theirs, mine), (start, stop) = pairs[axis], spans[axis]
-    by = theirs.offset
+    axis, by = moved[0][0], moved[0][1]
+    start, stop = spans[axis]
     start, stop = max(start, -by), min(stop, shape[axis] - by)
-    if not mine.along or theirs.along != mine.along or stop - start < abs(by):
+    if stop - start < abs(by):
         return None
     reach = (min(start, start + by), max(stop, stop + by))
     return _Piece((*spans[:axis], reach, *spans[axis + 1 :]), Shift(axis, abs(by), by < 0))
+
+
+def _offset(theirs: Subscript, mine: Subscript, span: tuple[int, int]) -> int | None:
+    """How far a read is from the element that is written, if that is the same all over `span`."""
+    if theirs.is_constant and span[1] - span[0] == 1:
+        return theirs.offset - span[0]
+    return theirs.offset if mine.along and theirs.along == mine.along else None
+
+
+def _continued(first: _Piece, second: _Piece) -> _Piece | None:
+    """One history, if some other test only happened to cut it into these two."""
+    if first.shift is None or first.shift != second.shift:
+        return None
+    axis, places, _ = first.shift
+    (start, stop), (later, end) = sorted([first.spans[axis], second.spans[axis]])
+    spans = [(*p.spans[:axis], (start, end), *p.spans[axis + 1 :]) for p in (first, second)]
+    return _Piece(spans[0], first.shift) if stop - later == places and len({*spans}) == 1 else None
 
 
 def _computed(piece: _Piece, ring: Ring | None) -> Spans:

@@ -1,14 +1,17 @@
 """Lets a reader of a state leave that state's loop over time, by giving it a copy for each token.
 
-That frees a large computation from a small state, and lets a backward pass see the forward states.
+That frees a large computation from a small state, lets tokens fill the lanes of a narrow one, and
+lets a backward pass see the forward states.
 """
 
 from __future__ import annotations
 
 from recir.ir import Read
-from recir.passes.program import Program, Statement, Temporaries
+from recir.passes.program import Program, Statement, Temporaries, count
+from recir.passes.statements.history import NARROW_ROW
 
 _MUCH_LARGER = 4
+_SLOW = 40  # instructions for each element, which tokens side by side would share
 
 
 def record_states(program: Program) -> Program:
@@ -26,7 +29,8 @@ def record_states(program: Program) -> Program:
             return False
         if reader.name in backward and not buffers[state].reverse:
             return True
-        if reader.points < _MUCH_LARGER * buffers[state].numel:
+        is_narrow = count(reader.free) <= NARROW_ROW and reader.work >= _SLOW * count(reader.free)
+        if reader.points < buffers[state].numel * (1 if is_narrow else _MUCH_LARGER):
             return False
         return program.updates[state] not in program.dependents([reader.name])
 

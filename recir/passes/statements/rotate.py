@@ -12,7 +12,7 @@ from recir.passes.buffers import Box, Buffer, Ring, Role
 from recir.passes.program import Kind, Program
 from recir.passes.statements.in_place import needed_order
 
-_LARGE = 1024  # elements; a smaller state is copied in no time, and may stay in registers
+_LARGE = 128  # elements; a smaller state is copied in no time, and may stay in registers
 
 
 def rotate_states(program: Program) -> Program:

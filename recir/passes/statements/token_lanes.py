@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from recir.ir import Expr, Read
+from recir.ir import Expr, Index, Read
 from recir.passes.analysis import dependence
 from recir.passes.buffers import Role
 from recir.passes.program import (
@@ -22,6 +22,8 @@ from recir.passes.program import (
     own,
 )
 from recir.passes.statements.history import NARROW_ROW
+
+_WIDEST_ROW = 2048  # elements
 
 
 def along_tokens(program: Program) -> Program:
@@ -37,9 +39,16 @@ def along_tokens(program: Program) -> Program:
         return staged.get(access, access)
 
     def is_spread_out(access: Read) -> bool:
-        """Whether it is in the caller's rows, where the tokens' elements lie apart."""
+        """Whether one token's element lies apart from the next one's, and has to stay there."""
         row = program.buffers[program.buffers[access.tensor].storage]
-        return row.role in (Role.INPUT, Role.OUTPUT) and row.numel > row.shape[0]
+        is_callers = row.role in (Role.INPUT, Role.OUTPUT) and row.numel > row.shape[0]
+        return is_callers or _across(program, access) is not None
+
+    def gathered(access: Read, origin: str) -> Statement:
+        across = _across(program, access)
+        if across is None:
+            return Statement(staged[access], access, origin)
+        return Statement(staged[access], access, origin, Kind.TRANSPOSE, None, tokens, across)
 
     for statement in program.statements:
         if statement not in chosen:
@@ -48,13 +57,14 @@ def along_tokens(program: Program) -> Program:
         spread_out = [a for a in statement.accesses if is_spread_out(a) and a not in staged]
         staged |= {a: temporaries.new(a.tensor, indices_of(a), minor=0) for a in spread_out}
         target, origin = statement.target, statement.origin
-        statements += (Statement(staged[a], a, origin) for a in spread_out if a is not target)
+        statements += (gathered(a, origin) for a in spread_out if a is not target)
         turned = replace(
             statement.map_reads(beside), target=staged.get(target, target), lane=tokens
         )
         statements.append(turned)
         statements += [Statement(target, turned.target, origin)] * (target in spread_out)
     touched = {access.tensor for statement in chosen for access in statement.accesses}
+    touched -= {access.tensor for access in staged}
     buffers = [replace(program.buffers[n], minor=0) for n in touched if program.is_intermediate(n)]
     return program.changed(statements, [*buffers, *temporaries.made])
 
@@ -65,11 +75,21 @@ def _suits(program: Program, statement: Statement) -> bool:
     return all(_can_run_along_tokens(program, access) for access in statement.accesses)
 
 
+def _across(program: Program, access: Read) -> Index | None:
+    """The index that a wide row runs along, if the whole row is read and can be transposed."""
+    buffer = program.buffers[access.tensor]
+    is_row = buffer.role is Role.INPUT or program.is_intermediate(access.tensor)
+    if not is_row or buffer.minor is None or not program.is_plain(access):
+        return None
+    index, size = access.subscripts[buffer.minor].along, count(own(access.free))
+    return index if index and index.size > NARROW_ROW and size <= _WIDEST_ROW else None
+
+
 def _can_run_along_tokens(program: Program, access: Read) -> bool:
     buffer = program.buffers[access.tensor]
     if access.args:
         return False
-    if buffer.role is Role.WEIGHT:
+    if buffer.role is Role.WEIGHT or _across(program, access):
         return True
     if access.tensor in program.state_of:
         state = program.buffers[program.state_of[access.tensor]]
