@@ -29,7 +29,7 @@ def test_class_state_reads_and_costs():
             ["lifted out of the loop over p, n", "fused over h", "up to 24 threads, along h"],
         ),
         ("lstm", ["it overwrites h[j]", "parallel over tokens", "shares each load of a weight"]),
-        ("sliding_window_attention", ["for w, backwards:", "V is updated in place"]),
+        ("sliding_window_attention", ["V is a history: its origin moves"]),
         ("biquad_cascade", ["a batch takes its lanes from its streams"]),
     ],
 )
@@ -45,8 +45,9 @@ def test_a_neighbour_read_is_named_as_the_obstacle():
 
 
 def test_what_prevents_an_update_in_place_is_named():
-    node = node_of({"i": 200}, ["x[i]"], ["s[i] = s[i - 1] + s[i + 1] + x[i]"], "y[i] = s[i]")
-    assert "second buffer: its update reads s[i + 1]" in recir.compile(node).explain()
+    for size, way in ((20, "a second buffer"), (200, "turns in 2 slots")):
+        node = node_of({"i": size}, ["x[i]"], ["s[i] = s[i - 1] + s[i + 1] + x[i]"], "y[i] = s[i]")
+        assert f"{way}: its update reads s[i + 1]" in recir.compile(node).explain()
 
 
 @pytest.mark.parametrize("cell", recir.cells.names())

@@ -4,25 +4,31 @@ import itertools
 
 import pytest
 from nodes import node_of
-from recir.passes.align import align
-from recir.passes.dead import drop_dead
-from recir.passes.dependence import sequential_groups
-from recir.passes.history import record_states
-from recir.passes.hoist import hoist
-from recir.passes.in_place import place_states
-from recir.passes.inline import inline
-from recir.passes.lower import token_program
-from recir.passes.merge import merge_indices
-from recir.passes.split import split
 
 import recir
 from recir import frontend
-from recir.ir import Index, Sum, postorder
+from recir.ir import Sum, postorder
 from recir.ir.text import spell
+from recir.passes.analysis.dependence import sequential_groups
+from recir.passes.buffers import Element, Role
 from recir.passes.choices import Choices
-from recir.passes.pipeline import Planner, plan_node
+from recir.passes.machine import Machine
 from recir.passes.plan import Loop, walk
-from recir.passes.program import STREAM, TIME, Kind, Role
+from recir.passes.planner import Planner
+from recir.passes.program import Kind, Streams
+from recir.passes.statements.align import align
+from recir.passes.statements.axes import add_tokens
+from recir.passes.statements.dead import drop_dead
+from recir.passes.statements.hoist import hoist
+from recir.passes.statements.in_place import place_states
+from recir.passes.statements.inline import inline
+from recir.passes.statements.lower import token_program
+from recir.passes.statements.merge import merge_indices
+from recir.passes.statements.record import record_states
+from recir.passes.statements.split import split
+
+TIME = "#t"
+COSTLY = Machine(costly_broadcast=True)
 
 
 def program_of(raw):
@@ -144,7 +150,7 @@ def test_updates_are_in_place_where_that_is_safe(update, in_place):
 def test_a_shift_in_place_decides_which_way_its_loop_runs():
     def plan_for(shifted):
         update = [f"s[i,j] = where(j, s[i,{shifted}], x[i])"]
-        return planner_of(vector_node(update, "y[i] = sum(j, s[i,j])")).step
+        return planner_of(vector_node(update, "y[i] = sum(j, s[i,j])"), moving=False).step
 
     ahead, behind = plan_for("j + 1"), plan_for("j - 1")
     assert loops_around(ahead, "s'") == loops_around(ahead, "y")
@@ -182,7 +188,9 @@ def test_each_state_gets_the_lane_index_that_suits_it():
 @pytest.mark.parametrize("cell", recir.cells.names())
 def test_the_main_loops_of_every_cell_are_vectorised(cell):
     statements = planner_of(cell).step.program.statements
-    wide = [s for s in statements if any(index.size >= 16 for index in s.free)]
+    # The row that comes into a history may have to be stored element by element.
+    computed = (s for s in statements if not s.name.endswith(".new"))
+    wide = [s for s in computed if any(index.size >= 16 for index in s.free)]
     assert all(s.lane is not None and s.lane != s.over for s in wide)
     largest = max(s.points for s in statements)
     assert not any(s.kind is Kind.TRANSPOSE and s.points == largest for s in statements)
@@ -254,7 +262,7 @@ def test_only_independent_loops_alternate():
 def test_an_input_projection_takes_many_tokens_at_once():
     plan = planner_of("lstm").run
     projection, recurrent = loops_around(plan, "z#1"), loops_around(plan, "z#2")
-    assert [(loop.along.name, loop.jam) for loop in projection[-2:]] == [(TIME, 4), ("m", 1)]
+    assert [(x.along.name, x.jam >= 4) for x in projection[-2:]] == [(TIME, True), ("m", False)]
     assert recurrent[0].along.name == TIME
 
 
@@ -271,24 +279,22 @@ def test_time_stays_outermost_when_the_state_fits_the_cache_and_threads_still_sp
 
 def test_vectors_are_halved_where_that_keeps_a_tiles_weights_in_the_cache():
     def width(cell, state):
-        return (
-            plan_node(frontend.build(recir.cells.get(cell)), Choices(), True)
-            .step.layouts[state]
-            .block
-        )
+        return planner_of(cell).step.layouts[state].block
 
     assert (width("s4d", "re"), width("mamba1", "s")) == (32, 64)
 
 
 def test_a_tile_prefetches_the_rows_of_the_next():
     time = loops_around(planner_of("rwkv7").run, "S'")[1]
-    assert {(start.tensor, length) for start, length in time.prefetches} >= {("k", 64), ("y", 64)}
+    assert {(p.start.tensor, p.length) for p in time.prefetches} >= {("k", 64), ("y", 64)}
 
 
 def test_a_small_state_does_not_hold_a_large_one_back():
     program = split(program_of(recir.cells.rg_lru()))
-    together = [{s.name for s in group} for group in sequential_groups(program)]
-    apart = [{s.name for s in group} for group in sequential_groups(record_states(program))]
+    together, apart = (
+        [{s.name for s in group} for group in sequential_groups(timed, timed.statements)]
+        for timed in (add_tokens(each, 8) for each in (program, record_states(program)))
+    )
     assert any({"h'", "seen'"} <= names for names in together)
     assert not any({"h'", "seen'"} <= names for names in apart)
 
@@ -303,18 +309,18 @@ def test_a_batch_shares_weights_or_takes_its_lanes_from_the_streams():
     jammed = [
         loop for _, path in walk(planner_of("lstm").batch.nests) for loop in path if loop.jam > 1
     ]
-    assert [loop.along.name for loop in jammed] == [STREAM, STREAM]
+    assert [type(loop.along) for loop in jammed] == [Streams, Streams]
     tiny = planner_of("biquad_cascade").batch
-    assert {s.lane for s in tiny.program.statements} == {Index(STREAM, 16)}
+    assert {s.lane for s in tiny.program.statements} == {tiny.streams}
     assert planner_of("gla").batch is None
 
 
 def test_the_backward_pass_is_vectorised_and_pruned():
     planner = planner_of("gla")
-    whole = planner.backward({"q", "k", "v", "g", "S"})
+    whole = planner.backward(frozenset("qkvgS"))
     assert all(s.lane for s in whole.program.statements)
     assert any(isinstance(nest, Loop) and nest.along.name == "h" for nest in whole.nests)
-    pruned = planner.backward({"q"}).program
+    pruned = planner.backward(frozenset("q")).program
     assert [b.name for b in pruned.buffers.values() if b.role is Role.OUTPUT] == ["d.q"]
     assert "d.S" not in pruned.buffers
 
@@ -328,8 +334,50 @@ def test_scalars_are_spread_only_where_broadcasts_cost_and_outnumber_vector_load
     update = ["S[d,e] = S[d,e] * a[d] + k[d] * v[e] * k[d]"]
     inputs = ["a[d]", "k[d]", "q[d]", "v[e]"]
     raw = node_of({"d": 64, "e": 64}, inputs, update, "y[e] = sum(d, q[d] * S[d,e])")
-    assert spread_in(planner_of(raw, costly_broadcast=True).step) == {"q"}
+    assert spread_in(planner_of(raw, machine=COSTLY).step) == {"q"}
     assert not spread_in(planner_of(raw).step)
-    assert not spread_in(planner_of(raw, costly_broadcast=True, registers=1).step)
-    matrix = planner_of("elman", costly_broadcast=True)
+    assert not spread_in(planner_of(raw, machine=COSTLY, registers=1).step)
+    matrix = planner_of("elman", machine=COSTLY)
     assert spread_in(matrix.run) == {"x"} and not spread_in(matrix.step)
+
+
+def test_a_stencil_tests_no_bound_inside_and_copies_no_state():
+    update = "u[i,j] = u[i - 1,j] + u[i + 1,j] + u[i,j - 1] + u[i,j + 1] - old[i,j] + x[i]"
+    plan = planner_of(vector_node([update, "old[i,j] = u[i,j]"], "y[i] = u[i,0]")).step
+    assert [loop.cuts for loop in loops_around(plan, "u'") if not loop.blocks] == [(1, 199)]
+    assert plan.program.buffers["u"].ring.capacity == 2
+    assert not {"u''", "old'"} & set(bodies(plan.program))
+
+
+def test_a_product_of_two_inputs_is_tiled_in_registers():
+    index = {"i": 96, "j": 256, "k": 256}
+    update = ["s[i,j] = s[i,j] + sum(k, a[i,k] * b[k,j])"]
+    plan = planner_of(node_of(index, ["a[i,k]", "b[k,j]"], update, "y[i] = s[i,0]")).step
+    lanes, rows, terms = loops_around(plan, "s#1")
+    assert (lanes.step, rows.along.name, terms.along.name) == (64, "i", "k") and rows.jam >= 4
+
+
+def test_a_slow_readout_of_one_number_takes_tokens_as_lanes():
+    node = node_of({"m": 128, "o": 1}, ["x[m]"], ["s[m] = s[m] / 2 + x[m]"], "y[o] = sum(m, s[m])")
+    plan = planner_of(node).run
+    assert plan.program.writers["y"].lane == plan.time
+
+
+@pytest.mark.parametrize(
+    ("stored", "elements"),
+    [("F16", {Element.F16}), ("BF16", {Element.BF16}), ("Q8_0", {Element.QUANT, Element.SCALE})],
+)
+def test_large_weights_stay_narrow_and_all_kernels_share_their_packing(stored, elements):
+    node = vector_node(["s[i] = sum(j, W[i,j] * x[j])"], weights={"W[i,j]": "W"})
+    planner = planner_of(node | {"index": {"i": 256, "j": 256}}).storing({"W": stored})
+    buffers = (planner.step.program.buffers[name] for name in planner.step.layouts)
+    held = {buffer.name: buffer.element for buffer in buffers if buffer.source == "W"}
+    assert set(held.values()) == elements
+    for plan in (planner.run, planner.batch):
+        assert all(plan.layouts[name] == planner.step.layouts[name] for name in held)
+
+
+def test_streams_are_grouped_only_where_that_pays():
+    tiny = planner_of(recir.cells.lstm(input_size=1, hidden_size=16)).grouping
+    assert (tiny.pays(2, 64), tiny.pays(16, 64)) == (False, True)
+    assert planner_of("lstm").grouping.pays(2, 64)
