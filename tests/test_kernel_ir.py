@@ -2,7 +2,6 @@ import dataclasses
 import itertools
 import operator
 import random
-import threading
 from functools import partial, reduce
 
 import numpy as np
@@ -17,7 +16,7 @@ from recir.kernel.cleanups import sections
 from recir.kernel.code import Address, Instruction, instructions
 from recir.kernel.dump import dump
 from recir.kernel.integers import Int, equal, inside, less
-from recir.kernel.values import BF16, F16, F32, I8, I32, I64, INTEGER, Array, Constant, Type, Value
+from recir.kernel.values import BF16, F16, F32, I8, I32, I64, Array, Constant, Type, Value
 
 BASELINE = dataclasses.replace(host(), cpu="generic", feature_flags="")
 TARGETS = pytest.mark.parametrize("target", [host(), BASELINE], ids=["host", "baseline"])
@@ -132,25 +131,6 @@ def test_loops_with_dynamic_bounds_carry_variables_and_store_integers(reverse):
         assert str(got[0]) == "9" + "".join(map(str, range(*bounds, 3)[:: 1 - 2 * reverse]))
 
 
-def test_threads_take_turns_through_atomics():
-    sketch = Sketch()
-    turn, log, me = sketch.array(I64), sketch.array(), sketch.number(0, 1)
-    with sketch.loop(0, 50) as trip:
-        with sketch.forever():
-            sketch.leave_if(equal(sketch.value("atomic_load", INTEGER, turn), 2 * trip + me))
-            sketch.emit("pause")
-            sketch.emit("yield")
-        sketch.store(log, sketch.apply("add", sketch.load(log), sketch.convert(me + 1, F32)))
-        sketch.value("atomic_swap", INTEGER, turn.after(1), 2 * trip + me, 2 * trip + me + 1)
-        sketch.value("atomic_add", INTEGER, turn, Int(1))
-    run, turns, total = sketch.compiled(), np.zeros(2, np.int64), np.zeros(1, "f4")
-    other = threading.Thread(target=run, args=(turns, total, 1))
-    other.start()
-    run(turns, total, 0)
-    other.join()
-    assert (turns.tolist(), total[0]) == ([100, 100], 150)
-
-
 def random_memory_traffic(rng, sketch, arrays, counters, depth):
     def place():
         return rng.choice(arrays).after(rng.choice(counters) + rng.choice([0, 0, 2, 4]))
@@ -243,7 +223,6 @@ def test_a_load_stays_in_a_loop_that_may_not_run_unless_it_cannot_fault():
         (lambda s, x: s.store(x, Value(Type(F32), "stray")), "stray is out of scope"),
         (lambda s, x: s.store(s.array(F16), s.load(x)), "read-only"),
         (lambda s, x: s.load(Address(Array("lost"), Int())), "lost is unknown"),
-        (lambda s, x: s.leave_if(Int(1)), "nothing to leave"),
     ],
 )
 def test_the_checker_names_each_fault(fault, message):

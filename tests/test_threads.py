@@ -1,7 +1,9 @@
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +12,14 @@ from nodes import example, node_of
 from processes import in_another_process
 
 import recir
+from recir.api.internal import bound_of
+from recir.backends.numba import board
 from recir.engine import calls, sequences
+from recir.engine import teams as team_pool
+from recir.passes.loops import threads as sharing_pass
+from recir.passes.memory.scratch import place_scratch
+from recir.passes.plan import Sharing
+from recir.passes.verify import PassError, verify
 
 
 @pytest.fixture(autouse=True)
@@ -31,23 +40,118 @@ def kernel_calls(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("threads", [2, 3])
+@pytest.fixture
+def teams(monkeypatch):
+    """The teams that the test makes. They share nests of any size."""
+    monkeypatch.setattr(sharing_pass, "_PART", 8)
+    monkeypatch.setattr(team_pool, "_idle", [])
+    return team_pool._idle
+
+
+@pytest.mark.parametrize(
+    ("cell", "sizes", "batch"),
+    [("lstm", {"input_size": 8, "hidden_size": 32}, 21), ("iir", {}, 50)],
+)
+def test_threads_share_the_streams_and_change_no_bit(cell, sizes, batch, kernel_calls):
+    layer, inputs = example(cell, 70, batch, sizes)
+    threaded = by_run(layer, inputs, batch, threads=3)
+    assert len(set(kernel_calls)) == 3
+    same_results(threaded, by_run(layer, inputs, batch))
+
+
 @pytest.mark.parametrize(
     ("cell", "sizes", "batch"),
     [
         ("mamba1", {"channels": 333, "state_size": 4}, None),
-        ("mamba2", {"heads": 5, "head_size": 20, "state_size": 33}, None),
         ("mlstm", {"heads": 4, "key_size": 24, "value_size": 40}, None),
-        ("gla", {"heads": 3, "key_size": 8, "value_size": 16}, 5),
-        ("lstm", {"input_size": 8, "hidden_size": 32}, 21),
-        ("iir", {}, 50),
+        ("lstm", {"input_size": 8, "hidden_size": 200}, None),
+        ("gla", {"heads": 7, "key_size": 8, "value_size": 16}, 5),
     ],
 )
-def test_threads_share_the_work_and_change_no_bit(cell, sizes, batch, threads, kernel_calls):
+def test_a_team_shares_one_stream_and_changes_no_bit(cell, sizes, batch, teams):
     layer, inputs = example(cell, 70, batch, sizes)
-    threaded = by_run(layer, inputs, batch, threads=threads)
-    assert len(set(kernel_calls)) == threads
-    same_results(threaded, by_run(layer, inputs, batch))
+    expected = by_run(layer, inputs, batch)
+    for threads in (2, 3, 2):
+        same_results(by_run(layer, inputs, batch, threads=threads), expected)
+        assert [team.ready_for[0] for team in teams] == [threads]
+
+
+@pytest.fixture(scope="module")
+def product():
+    """Half of its sums are subnormal, and flushed."""
+    node = node_of(
+        {"i": 1024, "j": 512},
+        ["x[j]"],
+        ["h[i] = 0.5 * h[i] + u[i]"],
+        "y[i] = h[i]",
+        weights={"W[i,j]": "W"},
+        let=["u[i] = sum(j, W[i,j] * x[j])"],
+    )
+    rng = np.random.default_rng(0)
+    matrix = rng.standard_normal((1024, 512), "f4")
+    matrix[::2] *= 1e-42
+    layer = recir.compile(node, flush_subnormals=True).bind({"W": matrix})
+    inputs = [rng.standard_normal((4, 512), "f4")]
+    return layer, inputs, by_step(layer, inputs)
+
+
+def by_threaded_steps(layer, inputs, threads=2):
+    state = layer.init()
+    return np.array([layer.step(state, x, threads=threads) for x in inputs[0]]), state.to_dict()
+
+
+def test_a_parked_helper_wakes_and_works_in_the_callers_floating_point_mode(product, teams):
+    layer, inputs, expected = product
+    assert not expected[0][:, ::2].any()
+    by_threaded_steps(layer, inputs)
+    (team,) = teams
+    seat = team._board[board.SEATS + board.SEAT_WORDS :]
+    while not seat[board.PARKED]:
+        time.sleep(0.001)
+    before = seat[board.TAKEN]
+    for _ in range(10_000):
+        same_results(by_threaded_steps(layer, inputs), expected)
+        if seat[board.TAKEN] > before:
+            return
+    pytest.fail("the helper took no trip")
+
+
+@pytest.mark.parametrize("fault", ["it never comes", "it cannot start"])
+def test_a_step_does_not_wait_for_a_helper(fault, product, teams, monkeypatch):
+    def start(thread):
+        if fault == "it cannot start":
+            raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    layer, inputs, expected = product
+    same_results(by_threaded_steps(layer, inputs, 5), expected)
+    assert len(teams) == 1
+
+
+def test_calls_at_the_same_time_have_a_team_each(product):
+    layer, inputs, expected = product
+    with ThreadPoolExecutor(3) as pool:
+        for result in pool.map(lambda n: by_threaded_steps(layer, inputs, 2 + n % 3), range(60)):
+            same_results(result, expected)
+
+
+def test_a_small_step_stays_on_one_thread(monkeypatch):
+    monkeypatch.setattr(team_pool, "_idle", [])
+    layer, inputs = example("lstm", 3, sizes={"input_size": 8, "hidden_size": 32})
+    same_results(by_threaded_steps(layer, inputs), by_step(layer, inputs))
+    assert not team_pool._idle
+
+
+def test_the_verifier_finds_races(teams):
+    layer, _ = example("mamba1", sizes={"channels": 333, "state_size": 4})
+    plan = bound_of(layer).kernels.run.threaded.plan
+    with pytest.raises(PassError, match="in the same place"):
+        verify(place_scratch(replace(plan, private=frozenset())), "threads")
+    node = node_of({"i": 256}, ["x[i]"], ["s[i] = tanh(s[i] + x[i])"], "y[i] = s[i]")
+    plan = bound_of(recir.compile(node).bind()).kernels.run.plan
+    nests = tuple(replace(nest, sharing=Sharing(plan.time, 2)) for nest in plan.nests)
+    with pytest.raises(PassError, match="in the same place|while another writes"):
+        verify(replace(plan, nests=nests, parts=2), "threads")
 
 
 def test_a_batched_step_takes_threads(kernel_calls):

@@ -11,7 +11,8 @@ from recir.api.description import Description
 from recir.ir import Assignment, Expr, Index, Node, Op, Reduction, postorder, reads_of
 from recir.ir.text import spell
 from recir.passes.analysis.products import shares_weights
-from recir.passes.dump import outline, plain
+from recir.passes.dump import index_name, outline, plain
+from recir.passes.loops.threads import shared_loops
 from recir.passes.plan import Loop, Plan, walk
 from recir.passes.planner import Planner
 from recir.passes.program import Statement
@@ -54,11 +55,15 @@ def facts(rec: Description) -> dict[str, Any]:
         "bytes_per_token": {name: elements * _BYTES for name, elements in traffic.items()},
         "step": {
             "loops": list(map(plain, outline(planner.step.nests))),
-            "decisions": [*_decisions(planner.step), *map(plain, planner.step.program.notes)],
+            "decisions": [
+                *_decisions(planner.step),
+                *map(plain, planner.step.program.notes),
+                _thread_decision(planner, planner.step),
+            ],
         },
         "run": {
             "loops": list(map(plain, outline(planner.run.nests))),
-            "decisions": _run_decisions(planner.run),
+            "decisions": [*_run_decisions(planner.run), _thread_decision(planner, planner.run)],
         },
         "batch": _batch_decision(planner),
     }
@@ -156,11 +161,15 @@ def _run_decisions(plan: Plan) -> list[str]:
         names = ", ".join(index.name for index in outer[: outer.index(plan.time)])
         tiled = f"with time inside the loop over {names}" if names else "with time outermost"
         lines.append(f"sequential, {tiled}: {nest_title(nest)}")
-    loops = (loop for _, path in walk(plan.nests) for loop in path)
-    split = next((loop.along.name for loop in loops if loop.shared), None)
-    if split is None:
-        return [*lines, "one stream uses one thread: no index splits most of its work"]
-    return [*lines, f"one stream can use up to {plan.parts} threads, along {split}"]
+    return lines
+
+
+def _thread_decision(planner: Planner, plan: Plan) -> str:
+    threaded = planner.threaded(plan)
+    if threaded is None:
+        return "one stream uses one thread: too little of its work is in large independent loops"
+    names = dict.fromkeys(index_name(loop.along) for loop in shared_loops(threaded.nests))
+    return f"one stream can use up to {threaded.parts} threads, along {', '.join(names)}"
 
 
 def _batch_decision(planner: Planner) -> str:

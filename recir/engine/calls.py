@@ -7,27 +7,23 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from recir.backends.numba import abi
-from recir.backends.numba.launch import LaunchTable, Slot
+from recir.backends.numba.launch import Launch, LaunchTable, Slot
 from recir.engine.base import Arrays
 from recir.engine.kernels import Kernel
+from recir.engine.teams import with_team
 from recir.formats.arrays import aligned_empty, aligned_zeros
 from recir.ir import Input, Node, Tensor, Weight
 from recir.kernel.signature import Purpose
 from recir.passes.memory.states import StateLayout
 
 _BYTES = 4
-_ALONE = {  # one stream on one thread
-    Purpose.STREAMS: Slot(abi.COUNT),
-    Purpose.PART: Slot(abi.CONSTANT, 0),
-    Purpose.PARTS: Slot(abi.CONSTANT, 1),
-}
 
 
 def _arguments(
     kernel: Kernel, tensors: Mapping[str, Slot], extras: Mapping[Purpose, Slot]
 ) -> list[Slot]:
     """A slot for each parameter: by the name of its buffer, or else by its purpose."""
-    others = _ALONE | dict(extras)
+    others = {Purpose.STREAMS: Slot(abi.COUNT), **extras}
     return [tensors[p.name] if p.name else others[p.purpose] for p in kernel.signature.parameters]
 
 
@@ -62,13 +58,14 @@ def checked_table(
 ) -> LaunchTable:
     """Takes the caller's arrays for `given` and the readout, which the launcher checks.
 
-    If `timed`, the number of tokens follows the arrays for `given`. The bases are the scratch, a
-    block for the states that are not given, and the clock if the kernel has one.
+    If `timed`, the number of tokens follows the arrays for `given`, and then comes a threaded
+    kernel's team. The bases are the scratch, a block for the states that are not given, and the
+    clock if the kernel has one.
     """
     streams, readout = 1 if batch is None else batch, node.readout.target
     leading = (*([] if batch is None else [batch]), *[abi.ANY] * timed)
-    checked = {}
-    for item, tensor in [*enumerate(given), (len(given) + timed, readout)]:
+    checked, items = {}, len(given) + timed + (kernel.parts > 1)
+    for item, tensor in [*enumerate(given), (items, readout)]:
         is_row = tensor is readout or isinstance(tensor, Input)
         checked[tensor.name] = Slot(
             abi.CHECKED,
@@ -87,13 +84,14 @@ def checked_table(
         Purpose.CLOCK: Slot(abi.BASED, item=2),
         Purpose.TOKENS: tokens,
         Purpose.SPAN: tokens,
+        Purpose.TEAM: Slot(abi.INTEGER, item=items - 1),
     }
     slots = _arguments(kernel, ours | checked, extras)
     taken = {parameter.name for parameter in kernel.signature.parameters}
     # What the kernel does not read is checked all the same.
     slots += (slot for name, slot in checked.items() if name not in taken)
     counts = [Slot(abi.CONSTANT, streams), *[tokens] * timed]
-    return kernel.table(counts, slots, len(given) + timed, streams, owners=weights)
+    return kernel.table(counts, slots, items, streams, owners=weights)
 
 
 class SequenceCall:
@@ -106,7 +104,7 @@ class SequenceCall:
         order = [*(p.name for p in self.rows), *self.states]
         slots = {n: Slot(abi.ROWS, starts.get(n, 0) * _BYTES, item) for item, n in enumerate(order)}
         extras = {Purpose.SCRATCH: Slot(abi.SHARED, item=len(order))}
-        integers = (Purpose.TOKENS, Purpose.SPAN, Purpose.PART, Purpose.PARTS)
+        integers = (Purpose.TOKENS, Purpose.SPAN, *[Purpose.TEAM] * (kernel.parts > 1))
         for item, purpose in enumerate(integers, len(order) + 1):
             extras[purpose] = Slot(abi.INTEGER, item=item)
         items = len(order) + 1 + len(integers)
@@ -121,8 +119,7 @@ class SequenceCall:
         scratch: np.ndarray,
         streams: slice,
         tokens: slice,
-        part: int = 0,
-        parts: int = 1,
+        threads: int = 1,
     ) -> None:
         """`rows` go with `self.rows`. `blocks` go with `self.states`, and hold `streams` alone."""
         items = (
@@ -131,7 +128,8 @@ class SequenceCall:
             scratch,
             tokens.stop - tokens.start,
             rows[0].shape[1] if rows else 0,
-            part,
-            parts,
         )
-        self._launch(items, streams.stop - streams.start)
+        launch: Launch = self._launch
+        if self.kernel.parts > 1:
+            launch = with_team(launch, self.kernel, threads)
+        launch(items, streams.stop - streams.start)

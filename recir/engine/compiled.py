@@ -24,7 +24,8 @@ from recir.engine.base import (
 )
 from recir.engine.calls import SequenceCall, call_once, checked_table
 from recir.engine.kernels import Kernel, Kernels
-from recir.engine.sequences import Advance, piece_tokens
+from recir.engine.sequences import Advance, best_for, piece_tokens
+from recir.engine.teams import with_team
 from recir.engine.weights import Weights
 from recir.formats.arrays import FLOAT32, aligned_zeros
 from recir.formats.stored import as_stored
@@ -97,7 +98,7 @@ class CompiledBound(Bound):
 
     @property
     def most_threads(self) -> int:
-        return self.kernels.run.plan.parts
+        return (self.kernels.run.threaded or self.kernels.run).parts
 
     def groups(self, streams: int, tokens: int = _MANY) -> bool:
         return self._group_kernel(streams, tokens) is not None
@@ -125,6 +126,16 @@ class CompiledBound(Bound):
         kernel = self._group_kernel(len(block), 1) or self.kernels.step
         scratch = workspace.piece(0, kernel.plan.scratch_size)
         return self.table_of(kernel, batch, timed=False).launch(scratch, block)
+
+    def threaded_stepper(
+        self, block: np.ndarray, batch: int | None, workspace: Workspace, threads: int
+    ) -> Stepper:
+        kernel = self.kernels.step.threaded if len(block) == 1 else None
+        if kernel is None:
+            return super().threaded_stepper(block, batch, workspace, threads)
+        scratch = workspace.piece(0, kernel.plan.scratch_size)
+        launch = self.table_of(kernel, batch, timed=False).launch(scratch, block)
+        return with_team(launch, kernel, threads)
 
     def runner(self, block: np.ndarray, batch: int | None, workspace: Workspace) -> Runner:
         few, many = (self._group_kernel(len(block), tokens) for tokens in (2, _MANY))
@@ -155,7 +166,8 @@ class CompiledBound(Bound):
         if self.groups(len(block), tokens.count):
             super().consume(block, tokens, workspace)
         elif any(tokens.lengths) and self.engine.node.states:
-            call, arrays = self.call_of(self.kernels.advance), self._arrays(tokens, {})
+            call = self.call_of(best_for(self.kernels.advance, tokens))
+            arrays = self._arrays(tokens, {})
             Advance(call, None, arrays, block, tokens, workspace).over(0, tokens.count)
 
     def advance(
@@ -164,7 +176,8 @@ class CompiledBound(Bound):
         group = self._group_kernel(len(block) // min(tokens.threads, len(block)), tokens.count)
         # Streams that are all as long never need the kernel for one.
         alike = group is not None and min(tokens.lengths) == max(tokens.lengths)
-        single = self.call_of(group if group is not None and alike else self.kernels.run)
+        run = self.kernels.run if group is None or not alike else group
+        single = self.call_of(best_for(run, tokens) if group is None else run)
         arrays = self._arrays(tokens, {self.engine.node.readout.target.name: out})
         return Advance(
             single, self.call_of(group) if group else None, arrays, block, tokens, workspace

@@ -74,6 +74,13 @@ def schedule_choices(node: Node) -> dict[str, list[Any]]:
 class Kernel:
     def __init__(self, plan: Plan, owner: Kernels, clocked: bool = False) -> None:
         self.plan, self._owner, self._clocked = plan, owner, clocked
+        self.target, self.use_disk, self.parts = owner.target, owner.use_disk, plan.parts
+
+    @lazy
+    def threaded(self) -> Kernel | None:
+        """The same for a team of threads, if one would gain."""
+        plan = self._owner.planner.threaded(self.plan)
+        return None if plan is None else Kernel(plan, self._owner)
 
     @lazy
     def code(self) -> Code:

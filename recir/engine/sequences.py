@@ -29,6 +29,16 @@ def piece_tokens(kernel: Kernel, streams: int, threads: int = 1) -> int:
     return max(block, tokens - tokens % block)
 
 
+def best_for(kernel: Kernel, tokens: Tokens) -> Kernel:
+    """Its threaded form, if the streams are too few to keep the threads busy."""
+    streams, threads = len(tokens.lengths), tokens.threads
+    is_uneven = streams % threads and streams < 4 * threads
+    if not is_uneven or kernel.work * sum(tokens.lengths) < 2 * _WORTH_A_THREAD:
+        return kernel
+    threaded = kernel.threaded
+    return threaded if threaded and threaded.parts >= min(threads, 2 * streams) else kernel
+
+
 class Advance:
     """Moves `block` over `tokens`. `arrays` has the rows, in and out, by name.
 
@@ -59,7 +69,9 @@ class Advance:
     def over(self, start: int, stop: int) -> None:
         kernel, streams, stop = self._single.kernel, len(self._block), min(stop, self._longest)
         worthwhile = kernel.work * streams * (stop - start) // _WORTH_A_THREAD
-        threads = max(1, min(self._threads, worthwhile, max(streams, kernel.plan.parts)))
+        threads = max(1, min(self._threads, worthwhile, streams))
+        if kernel.parts > 1:
+            threads = 1  # its team does the sharing
         piece = piece_tokens(kernel, streams, threads)
         for first in range(start, stop, piece):
             tokens = slice(first, min(first + piece, stop))
@@ -67,28 +79,7 @@ class Advance:
                 self._call(self._grouped or self._single, slice(0, streams), tokens, 0)
             else:
                 with uninterrupted():
-                    self._piece(tokens, threads)
-
-    def _piece(self, tokens: slice, threads: int) -> None:
-        streams, plan = len(self._block), self._single.kernel.plan
-        uneven = streams % threads and streams < 4 * threads
-        if uneven and plan.parts >= threads and self._grouped is None:
-            copies = [
-                self._block.copy() if plan.private else self._block for _ in range(1, threads)
-            ]
-            in_parallel(partial(self._part, tokens, [self._block, *copies]), threads)
-        else:
-            count = min(threads, streams)
-            in_parallel(partial(self._share, tokens, count), count)
-
-    def _part(self, tokens: slice, copies: list[np.ndarray], part: int) -> None:
-        """One thread's part of every stream."""
-        call, plan = self._single, self._single.kernel.plan
-        scratch = self._workspace.piece(part, plan.scratch_size)
-        blocks = [copies[part] if name in plan.private else self._block for name in call.states]
-        for streams, span in self._runs(slice(0, len(self._block)), tokens):
-            held = [block[streams] for block in blocks]
-            call(self._rows[call], held, scratch, streams, span, part, len(copies))
+                    in_parallel(partial(self._share, tokens, threads), threads)
 
     def _share(self, tokens: slice, threads: int, thread: int) -> None:
         """One thread's share of the streams."""
@@ -110,7 +101,8 @@ class Advance:
 
     def _call(self, call: SequenceCall, streams: slice, tokens: slice, thread: int) -> None:
         scratch = self._workspace.piece(thread, call.kernel.plan.scratch_size)
-        call(self._rows[call], [self._block[streams]] * len(call.states), scratch, streams, tokens)
+        blocks = [self._block[streams]] * len(call.states)
+        call(self._rows[call], blocks, scratch, streams, tokens, self._threads)
 
     def _runs(self, streams: slice, tokens: slice) -> Iterator[tuple[slice, slice]]:
         """Neighbouring streams that stop at the same token, and the tokens that they have."""

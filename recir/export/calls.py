@@ -12,13 +12,11 @@ from recir.kernel.signature import Parameter, Purpose
 # The argument for each purpose, or what makes it for a parameter.
 Arguments = Mapping[Purpose, str | Callable[[Parameter], str]]
 
-_ONE_THREAD: Arguments = {Purpose.PART: "0", Purpose.PARTS: "1"}
-
 
 def call(unit: Unit, kernel: Kernel, arguments: Arguments) -> str:
-    texts, known = [], {**_ONE_THREAD, **arguments}
+    texts = []
     for parameter in kernel.signature.parameters:
-        argument = known[parameter.purpose]
+        argument = arguments[parameter.purpose]
         texts.append(argument if isinstance(argument, str) else argument(parameter))
     return f"{unit.kernel(kernel.code.function)}({', '.join(texts)})"
 

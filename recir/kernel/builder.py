@@ -11,7 +11,6 @@ from recir.kernel.code import (
     COMPARISONS,
     Address,
     Block,
-    Forever,
     Function,
     If,
     Instruction,
@@ -19,6 +18,7 @@ from recir.kernel.code import (
     Loop,
     Operand,
     Routine,
+    Shared,
 )
 from recir.kernel.integers import Int, less
 from recir.kernel.values import (
@@ -28,6 +28,7 @@ from recir.kernel.values import (
     I64,
     INTEGER,
     UNBOUNDED,
+    Array,
     Constant,
     Element,
     Type,
@@ -250,13 +251,16 @@ class Builder:
         self._items.append(branch._replace(otherwise=tuple(body)))
 
     @contextmanager
-    def forever(self) -> Iterator[None]:
+    def shared(
+        self, private: Array, team: Int, trips: Int, parts: Int, backwards: Int, unbroken: bool
+    ) -> Iterator[tuple[Int, Int]]:
+        """Gives the first of one thread's trips and their end; see `Shared`."""
+        first = Value(INTEGER, "first", 0, trips.most - 1)
+        stop = Value(INTEGER, "stop", 1, trips.most)
         with self._block() as body:
-            yield
-        self._items.append(Forever(tuple(body)))
-
-    def leave_if(self, test: Int) -> None:
-        self.emit("break", test)
+            yield Int.of(first), Int.of(stop)
+        operands = team, trips, parts, backwards, Int.of(unbroken)
+        self._items.append(Shared((first, stop, private), *operands, tuple(body)))
 
     @contextmanager
     def _block(self) -> Iterator[list[Item]]:

@@ -7,19 +7,18 @@ from typing import Any
 from recir.kernel import math, routines
 from recir.kernel.builder import lanewise_type
 from recir.kernel.code import (
-    ATOMICS,
     COMPARISONS,
     LOADS,
+    SHARE_SHIFT,
     STORES,
     Address,
     Block,
-    Forever,
     Function,
-    If,
     Instruction,
     Kernel,
     Loop,
     Routine,
+    Shared,
     operands_of,
     values_of,
     written_by,
@@ -35,10 +34,9 @@ _FORMS = {
     **dict.fromkeys(["and", "or", "xor"], "bb"),
     **dict.fromkeys(["shl", "shr"], "bc"),
     **dict.fromkeys(["convert", "bitcast", "copy"], "x"),
-    **dict.fromkeys(["load", "spread", "prefetch", "atomic_load"], "A"),
-    **dict.fromkeys(["store", "atomic_store", "atomic_add"], "Ax"),
+    **dict.fromkeys(["load", "spread", "prefetch"], "A"),
     **dict.fromkeys(["declare", "assign", "accumulate"], "Vx"),
-    **dict.fromkeys(["series", "note", "pause", "yield", "clock"], ""),
+    **dict.fromkeys(["series", "note", "clock"], ""),
     "not": "b",
     "select": "mxx",
     "all": "m",
@@ -46,9 +44,8 @@ _FORMS = {
     "load_part": "AII",
     "gather": "Awm",
     "store_part": "AxII",
-    "atomic_swap": "Axx",
+    "store": "Ax",
     "read": "V",
-    "break": "I",
 }
 
 
@@ -79,14 +76,14 @@ class _Checker:
 
     def run(self) -> None:
         result = self._function.result
-        self._block((*self._function.body, *([_use(result)] if result is not None else [])), False)
+        self._block((*self._function.body, *([_use(result)] if result is not None else [])))
 
     def _require(self, holds: object, item: Any, fault: str) -> None:
         if not holds:
             what = item.op if isinstance(item, Instruction) else type(item).__name__
             raise KernelError(f"{self._function.name}: {what}: {fault}")
 
-    def _block(self, block: Block, may_break: bool, *given: Value) -> None:
+    def _block(self, block: Block, *given: Value) -> None:
         own: list[Value | Variable] = []
 
         def define(thing: Value | Variable, item: Any) -> None:
@@ -104,21 +101,30 @@ class _Checker:
             for used in variables + values_of(item):
                 self._require(used in self._visible, item, f"{used.hint} is out of scope")
             if isinstance(item, Instruction):
-                self._require(may_break or item.op != "break", item, "it has nothing to leave")
                 self._instruction(item)
                 if item.result is not None:
                     define(item.result, item)
             elif isinstance(item, Loop):
-                self._block(item.body, False, item.counter)
+                self._block(item.body, item.counter)
+            elif isinstance(item, Shared):
+                self._shared(item)
             else:
-                self._block(item.body, may_break or isinstance(item, Forever))
-                self._block(item.otherwise if isinstance(item, If) else (), may_break)
+                self._block(item.body)
+                self._block(item.otherwise)
         self._visible.difference_update(own)
+
+    def _shared(self, item: Shared) -> None:
+        first, stop, private = item.given
+        outer = self._visible, self._parameters, self._written
+        self._visible = {x for x in self._visible if isinstance(x, Value) and x.type == Type(I64)}
+        self._parameters, self._written = self._parameters | {private}, self._written | {private}
+        self._block(item.body, first, stop)
+        self._visible, self._parameters, self._written = outer
 
     def _instruction(self, item: Instruction) -> None:
         op, args = item.op, item.args
         form = "x" * len(args) if op in ("math", "shuffle") else _FORMS.get(op)
-        if op != "call":
+        if op not in ("call", "share"):
             self._require(form is not None, item, "there is no such op")
             fits = len(form or "") == len(args) and all(map(_fits, form or "", args))
             self._require(fits, item, "its arguments are of the wrong kind")
@@ -138,16 +144,17 @@ class _Checker:
         op, args, detail = item.op, item.args, item.detail
         if op == "call":
             return self._is_call_right(detail, args, made)
+        if op == "share":
+            given = (Int(), Int(), Address(detail.parameters[2], Int()), *args[3 + SHARE_SHIFT :])
+            return self._is_call_right(detail, given, made)
         types = [arg.type for arg in args if not isinstance(arg, Address)]
         element = args[0].array.element.loaded if args and isinstance(args[0], Address) else None
         if op in STORES:
             return made is None and types[0] in (Type(element or F32), Type(element or F32, detail))
         if op in ("declare", "assign", "accumulate"):
             return made is None and types[1] in (types[0], Type(types[0].element))
-        if op in ATOMICS:
-            return element is I64 and all(kind == Type(I64) for kind in [*types, made or Type(I64)])
         if made is None:
-            return op in ("note", "pause", "yield", "break", "prefetch")
+            return op in ("note", "prefetch")
         if op == "shuffle":
             lanes = range(sum(kind.lanes for kind in types))
             same = all(kind.element is made.element for kind in types)

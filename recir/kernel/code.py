@@ -33,20 +33,12 @@ lane, but for "shuffle". Nothing is fused or reordered, and integers wrap round.
 | accumulate | variable, x | | Assigns `variable + x` |
 | read | variable | | |
 | call | any | a `Routine` or `Function` | An `Address` is passed for each array parameter |
-| break | test | | Leaves the innermost `Forever` unless `test` is 0; no `Loop` lies between |
+| share | those of a `Shared`, any | a `Function` | A `Shared`, once its body is a function |
 | note | | text | A comment, which may hold any characters |
 
 The other lanes of a part touch no memory. A load makes them +0, or if it is loose, anything.
 
-Only the JIT has these. The atomic ones work on i64, are sequentially consistent, and give the value
-from before; no load or store moves across them.
-
-| atomic_load | at | |
-| atomic_store atomic_add | at, x | atomic_store has no result |
-| atomic_swap | at, expected, x | Stores `x` if it finds `expected` |
-| pause | | A hint to the core, in a loop that waits |
-| yield | | Lets another thread have the core |
-| clock | | The processor's counter |
+Only the JIT has "share", and "clock", whose result is the processor's counter.
 """
 
 from __future__ import annotations
@@ -71,7 +63,6 @@ PURE = (
 LOADS = frozenset(["load", "load_part", "spread", "gather"])
 STORES = frozenset(["store", "store_part"])
 ASSIGNMENTS = frozenset(["declare", "assign", "accumulate"])
-ATOMICS = frozenset(["atomic_load", "atomic_store", "atomic_add", "atomic_swap"])
 
 
 class Address(NamedTuple):
@@ -108,11 +99,29 @@ class If(NamedTuple):
     likely: bool = False
 
 
-class Forever(NamedTuple):
+class Shared(NamedTuple):
+    """Threads run `body` for ranges of trips, which together are each of the `trips` once.
+
+    It sees integers and arrays from outside, and no other values.
+    """
+
+    given: tuple[Value, Value, Array]  # the first trip, their end, and the thread's own memory
+    team: Int
+    trips: Int
+    parts: Int  # the most threads that are worth it
+    backwards: Int  # whether a thread takes its last trips first
+    unbroken: Int  # whether it takes them all at once
     body: Block
 
+    @property
+    def operands(self) -> tuple[Int, ...]:
+        return self.team, self.trips, self.parts, self.backwards, self.unbroken
 
-Item = Instruction | Loop | If | Forever
+
+SHARE_SHIFT = 2  # a "share" has so many more arguments than its function has parameters
+
+
+Item = Instruction | Loop | If | Shared
 Block = tuple[Item, ...]
 
 
@@ -143,11 +152,11 @@ class Kernel(NamedTuple):
     function: Function
 
 
-def blocks_of(item: Loop | If | Forever) -> tuple[Block, ...]:
+def blocks_of(item: Loop | If | Shared) -> tuple[Block, ...]:
     return (item.body, item.otherwise) if isinstance(item, If) else (item.body,)
 
 
-def with_blocks(item: Loop | If | Forever, blocks: list[Block]) -> Item:
+def with_blocks(item: Loop | If | Shared, blocks: list[Block]) -> Item:
     if isinstance(item, If):
         return item._replace(body=blocks[0], otherwise=blocks[1])
     return item._replace(body=blocks[0])
@@ -159,7 +168,7 @@ def operands_of(item: Item) -> tuple[Any, ...]:
         return item.args
     if isinstance(item, Loop):
         return item.start, item.stop
-    return (item.test,) if isinstance(item, If) else ()
+    return (item.test,) if isinstance(item, If) else item.operands
 
 
 def values_of(item: Item) -> list[Value]:
@@ -198,15 +207,18 @@ def arrays_of(block: Block) -> list[Array]:
 
 def written_by(instruction: Instruction) -> list[Array | Variable]:
     op, args = instruction.op, instruction.args
-    if op in STORES or op in ATOMICS:
+    if op in STORES:
         return [args[0].array]
     if op == "call":
         return [args[position].array for position in instruction.detail.written]
+    if op == "share":
+        given = args[SHARE_SHIFT:]
+        return [given[position].array for position in instruction.detail.written if position > 2]
     return [args[0]] if op in ASSIGNMENTS else []
 
 
 def read_by(instruction: Instruction) -> list[Array | Variable]:
     op, args = instruction.op, instruction.args
-    if op in LOADS or op in ATOMICS or op == "call":
+    if op in LOADS or op in ("call", "share"):
         return [arg.array for arg in args if isinstance(arg, Address)]
     return [args[0]] if op == "read" else []

@@ -48,8 +48,11 @@ class _Dumper:
             if isinstance(item, Loop):
                 counter, start, stop = map(self._text, item[:3])
                 yield f"{indent}for {counter} from {start} to {stop}:"
+            elif isinstance(item, If):
+                yield f"{indent}if {self._text(item.test)}:"
             else:
-                yield indent + (f"if {self._text(item.test)}:" if isinstance(item, If) else "loop:")
+                first, stop, trips = map(self._text, (*item.given[:2], item.trips))
+                yield f"{indent}threads take {first} to {stop} of {trips}:"
             yield from self._block(item.body, indent + "  ")
             if isinstance(item, If) and item.otherwise:
                 yield f"{indent}else:"

@@ -36,7 +36,7 @@ def outline(nests: Nests, indent: str = "") -> Iterator[str]:
             item.strip and f"in strips of {item.strip}",
             item.reverse and "backwards",
             item.alternates and "backwards on every other token",
-            item.shared and "shared among threads",
+            item.sharing and f"with threads along {index_name(item.sharing.along)}",
         ]
         names = ", ".join(map(index_name, (item.along, *item.merged)))
         yield f"{indent}for {', '.join([names, *(r for r in remarks if isinstance(r, str))])}:"
@@ -77,6 +77,7 @@ def _buffer(plan: Plan, buffer: Buffer) -> str:
         layout and f"strides {list(layout.strides)}",
         layout and layout.block and f"blocks of {layout.block}, {layout.block_stride} apart",
         buffer.name in plan.scratch and f"at {plan.scratch[buffer.name]} in the scratch",
+        buffer.name in plan.private and "of each thread",
     ]
     head = f"{buffer.role.name.lower()} {buffer.name}{list(buffer.shape)}"
     return ", ".join([head, *(remark for remark in remarks if isinstance(remark, str))])

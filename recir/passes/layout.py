@@ -37,6 +37,12 @@ class Layout:
         minor = max((d for d, size in enumerate(shape) if size > 1), default=None)
         return cls(shape, strides, math.prod(shape), minor, 0 if minor is None else shape[minor])
 
+    def holds_all(self, dimension: int) -> bool:
+        """Whether no two coordinates of that dimension share a place."""
+        wraps = dimension in (*self.copied, *self.paired)
+        apart = self.block_stride if dimension == self.blocked else self.strides[dimension]
+        return apart != 0 and not wraps
+
     def behind(self, size: int, stride: int) -> Layout:
         """With a leading dimension."""
         return replace(

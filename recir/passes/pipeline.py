@@ -101,11 +101,6 @@ def _narrowed(plan: Plan) -> Plan:
     return replace(plan, choices=choices, nests=build_nests(plan.program, choices)[0])
 
 
-def _threads(plan: Plan) -> Plan:
-    nests, parts, private = share_loops(plan.program, plan.nests)
-    return replace(plan, nests=nests, parts=parts, private=private)
-
-
 def _arrange(plan: Plan) -> Plan:
     return replace(plan, layouts=arrange(plan.program, plan.nests, plan.given, plan.choices))
 
@@ -146,7 +141,6 @@ LOOP_PASSES = (
     Pass("token_lanes", _program(lambda p: along_tokens(p.program)), lambda p: p.spec.token_lanes),
     Pass("fusion", _fuse),
     Pass("width", _narrowed, lambda p: p.choices.narrows and not p.spec.is_row_major),
-    Pass("threads", _threads, lambda p: p.spec.threaded),
     Pass("unroll", _nests(lambda p: unroll(p.program, p.nests, p.choices.unroll))),
     Pass("jam", _nests(lambda p: jam(p.program, p.nests, p.choices))),
     Pass("peel", _nests(lambda p: peel(p.program, p.nests))),
@@ -162,4 +156,8 @@ LOOP_PASSES = (
     Pass("prefetch", prefetch),
     Pass("scratch", place_scratch),
 )
-PASSES = (*STATEMENT_PASSES, *VECTOR_PASSES, *LOOP_PASSES)
+# These make a second kernel of a finished plan, so that the one for a single thread pays nothing.
+THREAD_PASSES = (
+    Pass("threads", lambda p: place_scratch(share_loops(p)), lambda p: p.spec.threaded),
+)
+PASSES = (*STATEMENT_PASSES, *VECTOR_PASSES, *LOOP_PASSES, *THREAD_PASSES)

@@ -28,7 +28,7 @@ class Loop:
     cuts: tuple[int, ...] = ()  # trips at which a new copy of the loop starts; see `peel`
     strip: int = 0  # it is two loops, and the inner one takes this many trips
     alternates: bool = False  # it runs backwards on every other token
-    shared: bool = False  # each thread takes a part of it
+    sharing: Sharing | None = None  # threads take it together
     prefetches: tuple[Prefetch, ...] = ()
     spreads: tuple[Read, ...] = ()  # scalars that each register loads; see `spread`
 
@@ -52,10 +52,24 @@ class Loop:
         return not isinstance(self.along, Tokens) and all(way is None for way in ways)
 
     @property
+    def shared_loop(self) -> Loop:
+        """The loop whose trips are shared out: this one, or one inside it."""
+        assert self.sharing is not None
+        return next(loop for loop in next(walk([self]))[1] if loop.along == self.sharing.along)
+
+    @property
     def is_dynamic(self) -> bool:
         """Whether a call decides how far it runs."""
         is_stream = isinstance(self.along, Streams) and self.blocks is None
         return is_stream or isinstance(self.along, Tokens)
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Each thread runs a nest for some of the trips of its loop over `along`."""
+
+    along: Index
+    parts: int  # the threads that its work is worth, with a whole block of tokens
 
 
 @dataclass(frozen=True)
@@ -119,7 +133,8 @@ class Plan:
     scratch_size: int = 0
     state_size: int = 0  # from one stream's state to the next
     parts: int = 1  # the most threads that one stream can use
-    private: frozenset[str] = frozenset()  # states that each of those threads updates a copy of
+    private: frozenset[str] = frozenset()  # temporaries that each of those threads has its own of
+    private_size: int = 0  # of one thread's memory for them, in which `scratch` places them
 
     @property
     def name(self) -> str:

@@ -17,7 +17,7 @@ from recir.passes.buffers import Role
 from recir.passes.choices import Choices
 from recir.passes.memory.scratch import within_limit
 from recir.passes.memory.states import StateLayout
-from recir.passes.pipeline import LOOP_PASSES, STATEMENT_PASSES, VECTOR_PASSES, Pass
+from recir.passes.pipeline import LOOP_PASSES, STATEMENT_PASSES, THREAD_PASSES, VECTOR_PASSES, Pass
 from recir.passes.plan import Plan, walk
 from recir.passes.spec import Spec, Work
 from recir.passes.statements.blocks import has_large_weights, longest_block
@@ -77,12 +77,12 @@ class Planner:
 
     @lazy
     def run(self) -> Plan:
-        return self._sequence(Spec("run", Work(), threaded=True))
+        return self._sequence(Spec("run", Work()))
 
     @lazy
     def advance(self) -> Plan:
         """A run that writes no rows."""
-        return self._sequence(Spec("advance", Work(), silent=True, threaded=True))
+        return self._sequence(Spec("advance", Work(), silent=True))
 
     @lazy
     def buffers(self) -> Plan:
@@ -139,12 +139,18 @@ class Planner:
             return None
         return plan if plan.scratch_size <= _LARGE_SCRATCH else None
 
+    def threaded(self, plan: Plan) -> Plan | None:
+        """The same kernel for several threads; None if they would gain too little."""
+        shared = _after(replace(plan, spec=replace(plan.spec, threaded=True)), THREAD_PASSES)
+        return shared if shared.parts > 1 else None
+
     def stages(self, spec: Spec) -> Iterator[tuple[str, Plan]]:
         """The plan as it is lowered from the node, and after each pass."""
         yield "lower", self._lowered(spec.work)
         yield from _stages(self._lowered(spec.work), STATEMENT_PASSES)
         yield from (vectors := list(_stages(self._entered(spec), VECTOR_PASSES)))
-        yield from _stages(self._with_weights(vectors[-1][1], spec), LOOP_PASSES)
+        yield from (loops := list(_stages(self._with_weights(vectors[-1][1], spec), LOOP_PASSES)))
+        yield "threads", self.threaded(loops[-1][1]) or loops[-1][1]
 
     def _sequence(self, spec: Spec, most: int = 2**16, room: int = _CACHED_SCRATCH) -> Plan:
         """A kernel over blocks of up to `most` tokens, fewer if their scratch exceeds `room`."""

@@ -25,7 +25,7 @@ class Spec:
     tokens: int = 0  # in a block, if it takes a sequence
     streams: int = 0  # in a group, if it takes several
     stream_lanes: bool = False  # rows and states are transposed into scratch, streams along lanes
-    threaded: bool = False  # threads may share the work of one stream
+    threaded: bool = False  # threads share its large nests
 
     @property
     def is_row_major(self) -> bool:

@@ -10,7 +10,7 @@ from recir.ir.text import spell
 from recir.passes.analysis import dependence
 from recir.passes.buffers import Role
 from recir.passes.plan import Loop, Path, Plan, walk
-from recir.passes.program import Program, Statement, Tokens
+from recir.passes.program import Program, Statement, Tokens, dimension_of
 
 
 class PassError(AssertionError):
@@ -21,6 +21,7 @@ def verify(plan: Plan, after: str) -> None:
     checks = [_writers(plan.program)]
     checks += [_loops(plan), _order(plan)] if plan.nests else []
     checks += [_overlaps(plan)] if plan.scratch else []
+    checks += [_races(plan)] if plan.parts > 1 else []
     for fault in itertools.chain(*checks):
         raise PassError(f"after the pass '{after}': {fault}")
 
@@ -66,7 +67,7 @@ def _loops(plan: Plan) -> Iterator[str]:
 
 def _runs(loop: Loop, descending: bool) -> bool:
     """Whether its trips come one at a time, in that direction."""
-    is_single = loop.jam == 1 and not loop.alternates and not loop.shared
+    is_single = loop.jam == 1 and not loop.alternates
     return is_single and loop.reverse == descending
 
 
@@ -109,14 +110,48 @@ def _overlaps(plan: Plan) -> Iterator[str]:
     for at, nest in enumerate(plan.nests):
         for access in (access for statement, _ in walk([nest]) for access in statement.accesses):
             nests.setdefault(buffers[access.tensor].storage, []).append(at)
-    live: list[list[tuple[int, int, str]]] = [[] for _ in plan.nests]
+    live: dict[tuple[int, bool], list[tuple[int, int, str]]] = {}
     for name, start in plan.scratch.items():
-        is_temporary = buffers[name].role is Role.TEMP
-        for at in range(nests[name][0], nests[name][-1] + 1) if is_temporary else range(len(live)):
-            live[at].append((start, start + plan.layouts[name].size, name))
-    for spans in map(sorted, live):
+        uses = nests[name] if buffers[name].role is Role.TEMP else [0, len(plan.nests) - 1]
+        for at in range(uses[0], uses[-1] + 1):
+            span = (start, start + plan.layouts[name].size, name)
+            live.setdefault((at, name in plan.private), []).append(span)
+    for (_, is_private), spans in live.items():
+        spans.sort()
         for (_, end, name), (start, _, other) in itertools.pairwise(spans):
             if start < end:
                 yield f"{name} and {other} overlap in the scratch while both are in use"
-        if spans and spans[-1][1] > plan.scratch_size:
+        if spans[-1][1] > (plan.private_size if is_private else plan.scratch_size):
             yield f"{spans[-1][2]} lies beyond the scratch"
+
+
+def _races(plan: Plan) -> Iterator[str]:
+    """Within a shared nest, no trip may touch what another one writes."""
+    program, nests = plan.program, dict[Statement, Loop]()
+    outside: dict[Loop, list[Index]] = {}
+    for statement, path in walk(plan.nests):
+        for depth, nest in enumerate(path):
+            if nest.sharing:
+                if nests.setdefault(statement, nest) is not nest:
+                    yield f"{statement.name} is shared among threads twice"
+                outside[nest] = [loop.along for loop in path[:depth]]
+    users: dict[str, set[Loop | None]] = {name: set() for name in plan.private}
+    for statement in program.statements:
+        for access in statement.accesses:
+            users.get(program.buffers[access.tensor].storage, set()).add(nests.get(statement))
+    for name, found in users.items():
+        if len(found) > 1 or None in found:
+            yield f"each thread has its own {name}, but it is used outside their nest"
+    for nest, bound in outside.items():
+        index, statements = nest.shared_loop.along, nest.statements
+        for statement in statements:
+            buffer, at = program.buffers[statement.name], dimension_of(statement.target, index)
+            if at is None or statement.descends(index) is not None:
+                yield f"threads cannot share the loop over {index.name} of {statement.name}"
+                continue
+            is_apart = buffer.role is Role.OUTPUT or plan.layouts[buffer.storage].holds_all(at)
+            if not is_apart and buffer.storage not in plan.private:
+                yield f"threads would write {statement.name} in the same place"
+        for link in dependence.dependences(program, statements, bound):
+            if not link.is_pointwise(index):
+                yield f"one thread reads {spell(link.read)} while another writes it"

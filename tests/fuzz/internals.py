@@ -20,6 +20,7 @@ THRESHOLDS = {
     "recir.kernel.cleanups.sections.LONGEST_WHOLE": (20,),
     "recir.kernel.cleanups.sections.SECTION": (12, 40),
     "recir.passes.loops.alternate._PIECE": (2,),
+    "recir.passes.loops.threads._PART": (1, 30),
     "recir.passes.statements.inline._LARGE": (4,),
     "recir.passes.statements.rotate._LARGE": (2,),
     "recir.passes.statements.history._SHORTEST": (2,),

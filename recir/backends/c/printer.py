@@ -16,7 +16,7 @@ from recir.backends.c.shuffles import Lane, gathered
 from recir.backends.c.spelling import Register
 from recir.backends.c.text import remark
 from recir.kernel import code
-from recir.kernel.code import Address, Block, Forever, Function, If, Instruction, Loop, Routine
+from recir.kernel.code import Address, Block, Function, If, Instruction, Loop, Routine
 from recir.kernel.integers import Int
 from recir.kernel.names import Names
 from recir.kernel.values import F16, INTEGER, Array, Constant, Type, Value, Variable
@@ -102,6 +102,7 @@ class Printer:
             if isinstance(item, Instruction):
                 yield from self._instruction(item, item.result in local)
                 continue
+            assert isinstance(item, Loop | If), "only the JIT has threads"
             yield from self._opening(item)
             yield from _indented(self._block(item.body))
             if isinstance(item, If) and item.otherwise:
@@ -109,10 +110,8 @@ class Printer:
                 yield from _indented(self._block(item.otherwise))
             yield "}"
 
-    def _opening(self, item: Loop | If | Forever) -> Iterator[str]:
-        if isinstance(item, Forever):
-            yield "for (;;) {"
-        elif isinstance(item, If):
+    def _opening(self, item: Loop | If) -> Iterator[str]:
+        if isinstance(item, If):
             test = f"({self._integer(item.test)}) != 0"
             yield f"if (__builtin_expect({test}, 1)) {{" if item.likely else f"if ({test}) {{"
         else:
@@ -125,8 +124,6 @@ class Printer:
         op, args, result = item.op, item.args, item.result
         if op == "note":
             yield f"/* {remark(item.detail)} */"
-        elif op == "break":
-            yield f"if (({self._integer(args[0])}) != 0) break;"
         elif op == "prefetch":
             for start in range(0, item.detail, 64 // args[0].array.element.bytes):
                 yield f"__builtin_prefetch({self._address(args[0].after(start))});"

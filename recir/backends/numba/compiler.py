@@ -196,8 +196,8 @@ class _Lower(lowering.Lower):
 class _Module:
     """Stands in for numba's code library, which would optimise and link the module."""
 
-    def __init__(self, target: Target, noalias: bool) -> None:
-        self.module, self.emitter, self._noalias = ir.Module(), Emitter(target), noalias
+    def __init__(self, target: Target) -> None:
+        self.module, self.emitter = ir.Module(), Emitter(target)
         self._typing, base = _contexts()
         base.refresh()
         self._typing.refresh()
@@ -237,7 +237,7 @@ class _Module:
             calls,
             mangler=context.mangler,
             inline=False,
-            noalias=self._noalias,
+            noalias=True,
             abi_tags=(),
         )
         with context.push_code_library(self), ConfigStack().enter(compiler.Flags()):
@@ -279,7 +279,7 @@ def to_llvm(source: str, name: str, target: Target, framed: bool) -> str:
     exec(compile(source, f"<recir {name}>", "exec", dont_inherit=True), namespace)
     function = namespace[name]
     with global_compiler_lock, _without_collections():
-        library = _Module(target, noalias="THREADS_SHARE_MEMORY" not in namespace)
+        library = _Module(target)
         kinds = [library.context.get_value_type(kind) for kind in function.signature]
         signature = ir.FunctionType(INT, [INT.as_pointer()] if framed else kinds)
         entry = ir.Function(library.module, signature, ENTRY)

@@ -18,7 +18,6 @@ from recir.backends.numba.target import Target
 from recir.backends.numba.vectors import INT, INT32, Pieces, Place, filled, spans
 from recir.kernel import math, routines
 from recir.kernel.code import (
-    ATOMICS,
     LOADS,
     STORES,
     Address,
@@ -56,12 +55,10 @@ class Emitter:
         if op == "prefetch":
             memory.prefetch(builder, args[0], detail)
             return None
-        if op in ATOMICS:
-            return memory.atomic(builder, op, *args)
         if op == "call":
             return self._routine(builder, detail, args)
-        if op in ("clock", "pause", "yield"):
-            return memory.system(builder, self.target, op)
+        if op == "clock":
+            return memory.clock(builder, self.target)
         assert made is not None
         parts = self._parts(builder, op, args, made, detail)
         return (

@@ -1,4 +1,4 @@
-"""Loads and stores of one piece of a vector in LLVM IR, and what threads need."""
+"""Loads and stores of one piece of a vector in LLVM IR."""
 
 from __future__ import annotations
 
@@ -89,26 +89,7 @@ def prefetch(builder: Builder, at: Place, elements: int) -> None:
         call_intrinsic(builder, "llvm.prefetch.p0", VOID, line, read, keep, data)
 
 
-def atomic(builder: Builder, op: str, at: Place, *args: Value) -> Value | None:
-    if op == "atomic_load":
-        return builder.load_atomic(at.pointer, "seq_cst", 8)
-    if op == "atomic_swap":
-        return builder.extract_value(builder.cmpxchg(at.pointer, *args, "seq_cst", "seq_cst"), 0)
-    if op == "atomic_add":
-        return builder.atomic_rmw("add", at.pointer, args[0], "seq_cst")
-    builder.store_atomic(args[0], at.pointer, "seq_cst", 8)
-    return None
-
-
-def system(builder: Builder, target: Target, op: str) -> Value | None:
-    if op == "clock":
-        # On ARM, LLVM's counter is one that only the operating system may read.
-        name = "llvm.readcyclecounter" if target.is_x86 else "llvm.readsteadycounter"
-        return call_intrinsic(builder, name, INT)
-    if op == "yield":
-        call_intrinsic(builder, "SwitchToThread" if target.is_windows else "sched_yield", INT32)
-    elif target.is_x86:
-        call_intrinsic(builder, "llvm.x86.sse2.pause", VOID)
-    else:
-        call_intrinsic(builder, "llvm.aarch64.hint", VOID, INT32(1))
-    return None
+def clock(builder: Builder, target: Target) -> Value:
+    # On ARM, LLVM's counter is one that only the operating system may read.
+    name = "llvm.readcyclecounter" if target.is_x86 else "llvm.readsteadycounter"
+    return call_intrinsic(builder, name, INT)

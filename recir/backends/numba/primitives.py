@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite.ir import Value
 from numba.core import types
 
-from recir.backends.numba import scalars, spellings, vectors
+from recir.backends.numba import requests, scalars, spellings, vectors
 from recir.backends.numba.dialect import (
     Counter,
     Pointer,
@@ -29,10 +29,10 @@ from recir.backends.numba.spellings import spelling
 from recir.backends.numba.vectors import ELEMENTS
 from recir.kernel import math
 from recir.kernel.builder import lanewise_type
-from recir.kernel.code import ATOMICS, LOADS, PURE, STORES, Routine
+from recir.kernel.code import LOADS, PURE, STORES, Routine
 from recir.kernel.values import BOOL, F32, F64, I32, INTEGER, Constant, Element, Type
 
-_WITHOUT_RESULT = STORES | {"prefetch", "atomic_store", "pause", "yield"}
+_WITHOUT_RESULT = STORES | {"prefetch"}
 _WITH_LITERAL = spellings.LANES | spellings.COUNT | spellings.ELEMENT | spellings.NUMBERS
 
 
@@ -50,6 +50,16 @@ def part_of_kernel(function: Callable[..., Any]) -> Primitive:
         function.__name__,
         lambda *kinds: types.none,
         lambda site, *values: site.module.call(site.builder, function, _unbundled(values)),
+    )
+
+
+def shared_by_threads(function: Callable[..., Any]) -> Primitive:
+    """A function for a range of trips. Its call has the arguments of the op "share"."""
+    kernel(function)
+    return Primitive(
+        function.__name__,
+        lambda *kinds: types.none,
+        lambda site, *values: requests.share(site, function, _unbundled(values)),
     )
 
 
@@ -132,7 +142,7 @@ def _detail(op: str, kinds: Any) -> Any:
 def _result(op: str, name: str | None, *kinds: Any) -> Any:
     if op in _WITHOUT_RESULT:
         return types.none
-    if op in ATOMICS or op == "clock":
+    if op == "clock":
         return numba_type(INTEGER)
     detail: Any = name or _detail(op, kinds)
     operands = [kernel_type(kind) for kind in kinds[: -1 if op in _WITH_LITERAL else None]]
@@ -155,7 +165,7 @@ def _instruction(op: str, name: str | None = None) -> Primitive:
     return Primitive(name or op, partial(_result, op, name), lower)
 
 
-_OPS = (PURE | LOADS | ATOMICS | _WITHOUT_RESULT | {"clock"}) - {"math"}
+_OPS = (PURE | LOADS | _WITHOUT_RESULT | {"clock"}) - {"math"}
 _LITERALS = {"f32": F32, "f64": F64, "i32": I32, "truth": BOOL}
 TABLE: dict[str, Any] = {
     **{spelling(op): _instruction(op) for op in _OPS},
@@ -170,4 +180,4 @@ TABLE: dict[str, Any] = {
 globals().update(TABLE)
 
 __all__ = ["Vector", "bundle", "kernel", "local", "part_of_kernel", "routine", "shifted", "view"]
-__all__ += ["zeros", *TABLE]
+__all__ += ["shared_by_threads", "zeros", *TABLE]

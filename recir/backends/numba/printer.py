@@ -12,7 +12,6 @@ from typing import Any
 from recir.backends.numba import spellings
 from recir.backends.numba.spellings import POINTERS, spelling
 from recir.kernel.code import (
-    ATOMICS,
     PURE,
     Address,
     Block,
@@ -57,22 +56,19 @@ def source_of(kernel: Kernel) -> str:
     given[function] = function.name
     routines: dict[Routine, str] = {}
     functions: dict[Function, str] = {}
-    is_shared = False
 
     def add(function: Function, decorator: str) -> None:
-        nonlocal is_shared
         for item in instructions(function.body):
-            is_shared |= item.op in ATOMICS
             if isinstance(item.detail, Routine):
                 routines[item.detail] = _declaration(item.detail, item.result)
             elif isinstance(item.detail, Function) and item.detail not in functions:
                 given[item.detail] = f"{kernel.function.name}_{item.detail.name}"
-                add(item.detail, "part_of_kernel")
+                add(item.detail, "shared_by_threads" if item.op == "share" else "part_of_kernel")
         functions[function] = f"@{decorator}\n{_Printer(function, given, names).text()}"
 
     add(function, "kernel")
     pieces = ["".join(routines.values())] * bool(routines) + [*functions.values()]
-    return "\n\n".join(["THREADS_SHARE_MEMORY = True\n"] * is_shared + pieces)
+    return "\n\n".join(pieces)
 
 
 def _routine_name(routine: Routine) -> str:
@@ -158,12 +154,11 @@ class _Printer:
                 bounds = ", ".join(map(self._integer, ends))
                 self._text[item.counter] = self._names.new("i_", item.counter.hint), ATOM
                 self._nested(f"for {self._text[item.counter][0]} in range({bounds}):", item.body)
-            elif isinstance(item, If):
+            else:
+                assert isinstance(item, If)
                 self._nested(f"if {self._integer(item.test)}:", item.body)
                 if item.otherwise:
                     self._nested("else:", item.otherwise)
-            else:
-                self._nested("while True:", item.body)
         if all(line.lstrip().startswith("#") for line in self._lines[start:]):
             self._line("pass")
 
@@ -178,8 +173,6 @@ class _Printer:
         op, args, result = item.op, item.args, item.result
         if op == "note":
             self._line(f"# {textwrap.shorten(ascii(item.detail)[1:-1], 80, placeholder=' ...')}")
-        elif op == "break":
-            self._line(f"if {self._integer(args[0])}: break")
         elif op == "declare":
             self._assign(args[0], self._filling(args[1], args[0].type))
         elif op == "assign":

@@ -1,4 +1,4 @@
-"""The walker's primitives, besides those of the launcher."""
+"""The primitives of `walker` and `sharing`, besides those of the launcher."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from llvmlite.ir import Value
 from numba.core import types
 
 from recir.backends.numba.dialect import Site, primitive
-from recir.backends.numba.vectors import INT, INT32
+from recir.backends.numba.vectors import INT, INT32, VOID, call_intrinsic
 
 
 @primitive(types.int64)
@@ -48,6 +48,48 @@ def move_reversed(site: Site, target: Value, source: Value) -> None:
 
 
 @primitive()
-def call_with(site: Site, function: Value, first: Value, second: Value, third: Value) -> None:
-    kind = ir.FunctionType(INT, [INT] * 3).as_pointer()
-    site.builder.call(site.builder.inttoptr(function, kind), [first, second, third])
+def call_with(site: Site, function: Value, *arguments: Value) -> None:
+    kind = ir.FunctionType(INT, [INT] * len(arguments)).as_pointer()
+    site.builder.call(site.builder.inttoptr(function, kind), arguments)
+
+
+def _word(site: Site, address: Value, number: Value) -> Value:
+    return site.builder.gep(site.builder.inttoptr(address, INT.as_pointer()), [number])
+
+
+@primitive(types.int64)
+def atomic_load(site: Site, address: Value, number: Value) -> Value:
+    return site.builder.load_atomic(_word(site, address, number), "acquire", 8)
+
+
+@primitive()
+def atomic_store(site: Site, address: Value, number: Value, value: Value) -> None:
+    site.builder.store_atomic(value, _word(site, address, number), "release", 8)
+
+
+@primitive()
+def atomic_add(site: Site, address: Value, number: Value, value: Value) -> None:
+    site.builder.atomic_rmw("add", _word(site, address, number), value, "acq_rel")
+
+
+@primitive(types.int64)
+def replace_if(site: Site, address: Value, number: Value, expected: Value, value: Value) -> Value:
+    """1 if the word was `expected`, and so has become `value`."""
+    builder = site.builder
+    found = builder.cmpxchg(_word(site, address, number), expected, value, "acq_rel", "acquire")
+    return builder.zext(builder.extract_value(found, 1), INT)
+
+
+@primitive()
+def pause(site: Site) -> None:
+    """For some tens of cycles. ARM's `yield` takes none, which would make a spin far too short."""
+    if site.emitter.target.is_x86:
+        call_intrinsic(site.builder, "llvm.x86.sse2.pause", VOID)
+    else:
+        call_intrinsic(site.builder, "llvm.aarch64.isb", VOID, INT32(15))
+
+
+@primitive()
+def yield_core(site: Site) -> None:
+    name = "SwitchToThread" if site.emitter.target.is_windows else "sched_yield"
+    call_intrinsic(site.builder, name, INT32)

@@ -24,7 +24,6 @@ _RENAMED = {
     "max": "maximum",
     "min": "minimum",
     "pow": "power",
-    "yield": "yield_core",
     "clock": "ticks",
 }
 TERMS = {"min": "least", "max": "greatest", "select": "choose"}

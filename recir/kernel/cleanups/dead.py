@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from recir.kernel.code import (
-    ATOMICS,
     Block,
-    Forever,
     Instruction,
     Item,
     blocks_of,
@@ -28,13 +26,12 @@ def remove_dead(block: Block) -> Block:
         for item in block:
             parents[id(item)] = parent
             if not isinstance(item, Instruction):
-                pending.extend([item] * isinstance(item, Forever))
                 for inner in blocks_of(item):
                     survey(inner, item)
                 continue
             made = [*written_by(item), *filter(None, [item.result])]
             is_seen = any(isinstance(thing, Array) and not thing.temporary for thing in made)
-            if is_seen or item.op in ATOMICS or not made:
+            if is_seen or not made:
                 pending.append(item)
             else:
                 for thing in made:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from recir.kernel.code import (
-    ATOMICS,
     LOADS,
     PURE,
     Block,
@@ -14,7 +13,7 @@ from recir.kernel.code import (
 )
 from recir.kernel.values import Array, Variable
 
-Changed = set[Array | Variable | None]  # None stands for all memory: another thread may have run
+Changed = set[Array | Variable]
 
 
 def is_repeatable(instruction: Instruction) -> bool:
@@ -30,7 +29,7 @@ def changes(block: Block) -> dict[int, Changed]:
 
     def visit(item: Item, changed: Changed) -> None:
         if isinstance(item, Instruction):
-            changed.update([None] if item.op in ATOMICS else written_by(item))
+            changed.update(written_by(item))
             return
         own = found[id(item)] = set()
         for inner in blocks_of(item):

@@ -10,6 +10,7 @@ from recir.kernel.code import (
     Instruction,
     Item,
     Loop,
+    Shared,
     blocks_of,
     read_by,
     values_of,
@@ -46,6 +47,8 @@ def hoist(block: Block) -> Block:
                 inner = _Level([], changed[id(item)], (item.stop - item.start).least > 0)
                 level.items.append(item._replace(body=visit(item.body, inner)))
             else:
+                if isinstance(item, Shared):
+                    depths.update(dict.fromkeys(item.given[:2], len(levels)))
                 blocks = [visit(inner, _Level([])) for inner in blocks_of(item)]
                 level.items.append(with_blocks(item, blocks))
         return tuple(levels.pop().items)
@@ -58,7 +61,7 @@ def _may_leave(instruction: Instruction, level: _Level) -> bool:
         return False
     if not (arrays := read_by(instruction)):
         return True
-    if None in level.changed or not level.changed.isdisjoint(arrays):
+    if not level.changed.isdisjoint(arrays):
         return False
     return level.surely_runs or _cannot_fault(instruction)
 

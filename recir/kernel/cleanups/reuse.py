@@ -12,16 +12,15 @@ from typing import Any
 from recir.kernel.cleanups.effects import Changed, changes, is_repeatable
 from recir.kernel.cleanups.sections import is_section
 from recir.kernel.code import (
-    ATOMICS,
     STORES,
     Address,
     Block,
-    Forever,
     If,
     Instruction,
     Item,
     Loop,
     Operand,
+    Shared,
     read_by,
     written_by,
 )
@@ -91,17 +90,18 @@ class _Reuser:
         self._scopes.pop()
         return tuple(items)
 
-    def _compound(self, item: Loop | If | Forever) -> Item:
+    def _compound(self, item: Loop | If | Shared) -> Item:
         changed, current = self._changed[id(item)], self._current
         outer = self._scopes
-        self._scopes = [] if is_section(item) else outer
+        self._scopes = [] if is_section(item) or isinstance(item, Shared) else outer
         body = self.visit(item.body, changed)
         self._scopes = outer
         if isinstance(item, Loop):
             return Loop(item.counter, current(item.start), current(item.stop), body)
         if isinstance(item, If):
             return If(current(item.test), body, self.visit(item.otherwise, changed), item.likely)
-        return Forever(body)
+        team, trips, parts, backwards, unbroken = map(current, item.operands)
+        return Shared(item.given, team, trips, parts, backwards, unbroken, body)
 
     def _current(self, arg: Any) -> Any:
         if isinstance(arg, Value):
@@ -116,7 +116,7 @@ class _Reuser:
         if op in STORES:
             self._store(item)
         elif result is None or not is_repeatable(item):
-            self._forget([None] if op in ATOMICS else written_by(item))
+            self._forget(written_by(item))
         elif (found := self._earlier(item, result)) is not None:
             if isinstance(found, Constant):
                 is_integer = result.type == INTEGER
@@ -171,15 +171,13 @@ class _Reuser:
         for scope in reversed(self._scopes):
             if array in scope.arrays:
                 yield scope.arrays[array]
-            if array in scope.changed or None in scope.changed:
+            if array in scope.changed:
                 return
 
-    def _forget(self, changed: Iterable[Array | Variable | None]) -> None:
+    def _forget(self, changed: Iterable[Array | Variable]) -> None:
         arrays = self._scopes[-1].arrays
         for array in changed:
-            if array is None:
-                arrays.clear()
-            elif isinstance(array, Array):
+            if isinstance(array, Array):
                 arrays.pop(array, None)
 
 

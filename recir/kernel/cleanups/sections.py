@@ -1,13 +1,14 @@
 """Cuts a long kernel into functions, since a compiler's time grows faster than a function does.
 
 `cut` comes first and marks sections, which no value leaves; `outline` comes last. In between, a
-section is a likely branch that is always taken.
+section is a likely branch that is always taken. What threads share becomes a function too.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from recir.kernel.code import (
     Address,
@@ -17,6 +18,7 @@ from recir.kernel.code import (
     Instruction,
     Item,
     Loop,
+    Shared,
     arrays_of,
     blocks_of,
     instructions,
@@ -50,7 +52,9 @@ def outline(block: Block) -> Block:
             if isinstance(item, Instruction):
                 yield item
             elif is_section(item):
-                yield from _as_call(item.body, f"section__{next(numbers)}")
+                yield from _as_call(tuple(visit(item.body)), f"section__{next(numbers)}")
+            elif isinstance(item, Shared):
+                yield _as_share(item, tuple(visit(item.body)), f"shared__{next(numbers)}")
             else:
                 yield with_blocks(item, [tuple(visit(inner)) for inner in blocks_of(item)])
 
@@ -164,16 +168,37 @@ def _runs(block: Block, ends: list[int]) -> Iterator[tuple[int, int, bool]]:
 
 def _as_call(body: Block, name: str) -> Block:
     """The body as it is, if it needs more than integers and the kernel's arrays."""
-    own = set(map(_made, walk(body)))
-    free = list(dict.fromkeys(used for used in _used(body) if used not in own))
+    free = _free(body)
     integers = [used for used in free if isinstance(used, Value) and used.type == INTEGER]
-    ops = {item.op for item in instructions(body)}
-    if len(integers) < len(free) or "break" in ops or ops <= {"note"}:
+    if len(integers) < len(free) or all(item.op == "note" for item in instructions(body)):
         return body
-    arrays = list(dict.fromkeys(array.within or array for array in arrays_of(body)))
+    parameters = (*_whole_arrays(body), *integers)
+    return (Instruction("call", _arguments(parameters), None, _function(name, parameters, body)),)
+
+
+def _as_share(item: Shared, body: Block, name: str) -> Instruction:
+    # What lies on the stack must lie on each thread's own.
+    arrays = (array for array in _whole_arrays(body) if not array.temporary)
+    needed: list[Any] = [each for each in (*arrays, *_free(body)) if each not in item.given]
+    function = _function(name, (*item.given, *needed), body)
+    return Instruction("share", (*item.operands, *_arguments(needed)), None, function)
+
+
+def _free(body: Block) -> list[Value | Variable]:
+    own = set(map(_made, walk(body)))
+    return list(dict.fromkeys(used for used in _used(body) if used not in own))
+
+
+def _whole_arrays(body: Block) -> list[Array]:
+    return list(dict.fromkeys(array.within or array for array in arrays_of(body)))
+
+
+def _function(name: str, parameters: tuple[Array | Value, ...], body: Block) -> Function:
     changed = (thing for item in instructions(body) for thing in written_by(item))
     stored = {thing.within or thing for thing in changed if isinstance(thing, Array)}
-    written = tuple(at for at, array in enumerate(arrays) if array in stored)
-    function = Function(name, (*arrays, *integers), body, None, written, inline=False)
-    args = (*(Address(array, Int()) for array in arrays), *map(Int.of, integers))
-    return (Instruction("call", args, None, function),)
+    written = tuple(at for at, parameter in enumerate(parameters) if parameter in stored)
+    return Function(name, parameters, body, None, written, inline=False)
+
+
+def _arguments(parameters: Iterable[Array | Value]) -> tuple[Address | Int, ...]:
+    return tuple(Address(p, Int()) if isinstance(p, Array) else Int.of(p) for p in parameters)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import pairwise
 from typing import NamedTuple
 
+from recir.ir import Index
 from recir.kernel.builder import Builder
-from recir.kernel.integers import Int, equal, least, select
+from recir.kernel.integers import Int, greatest, inside, least, select
 from recir.kernel.lowering.coordinates import Point, Position
-from recir.passes.plan import Loop
+from recir.kernel.values import Array
+from recir.passes.plan import Item, Loop, walk
 from recir.passes.program import Tokens, count
 
 Copies = Iterator[list[Point]]  # the points of a list are computed side by side
@@ -22,14 +24,33 @@ class Counts(NamedTuple):
 
     tokens: Int  # in this block
     streams: Int
-    part: Int
-    parts: Int
+    team: Int
     turn: Int  # it differs by one from one call to the next
 
 
 class Iterations:
-    def __init__(self, builder: Builder, counts: Counts, vector_width: int) -> None:
+    def __init__(self, builder: Builder, counts: Counts, private: Array, vector_width: int) -> None:
         self._builder, self._counts, self._vector_width = builder, counts, vector_width
+        self._private = private
+        self._taken: dict[Index, tuple[Int, Int]] = {}  # one thread's trips of a shared loop
+
+    @contextmanager
+    def entered(self, nest: Item, point: Point) -> Iterator[None]:
+        """If threads share the nest, it is written for the trips of one."""
+        if not isinstance(nest, Loop) or nest.sharing is None:
+            yield
+            return
+        loop, parts = nest.shared_loop, Int(nest.sharing.parts)
+        for axis in {each.along for _, path in walk([nest]) for each in path if each.is_dynamic}:
+            parts = parts * self._extent(axis) // axis.size
+        size = self._extent(loop.along) if loop.is_dynamic else Int(loop.along.size)
+        trips = (size + (loop.step - 1)) // loop.step
+        backwards = self._turn(point) if loop is nest and loop.alternates else Int()
+        # Each range of an inner loop goes through the outer loops again.
+        operands = self._counts.team, trips, parts, backwards, loop is not nest
+        with self._builder.shared(self._private, *operands) as self._taken[loop.along]:
+            yield
+        del self._taken[loop.along]
 
     def of(self, loop: Loop, point: Point) -> Copies:
         if loop.is_dynamic:
@@ -41,6 +62,19 @@ class Iterations:
             for copies in (rest, whole) if loop.reverse else (whole, rest):
                 yield from copies
 
+    def _extent(self, axis: Index) -> Int:
+        return self._counts.tokens if isinstance(axis, Tokens) else self._counts.streams
+
+    def _turn(self, point: Point) -> Int:
+        tokens = (p.at for index, p in point.items() if isinstance(index, Tokens))
+        return next(tokens, self._counts.turn) % 2
+
+    def _if_taken(self, loop: Loop, trip: int) -> AbstractContextManager[None]:
+        if loop.along not in self._taken:
+            return nullcontext()
+        first, stop = self._taken[loop.along]
+        return self._builder.when(inside(trip - first, greatest(0, stop - first)))
+
     def _whole(self, loop: Loop, point: Point) -> Copies:
         trips = loop.blocks.full if loop.blocks else loop.trips // loop.jam
         spans = list(pairwise([0, *loop.cuts, trips]))
@@ -50,11 +84,10 @@ class Iterations:
 
     def _rest(self, loop: Loop) -> Copies:
         """What the whole trips leave."""
-        blocks, counts = loop.blocks, self._counts
+        blocks = loop.blocks
         rest = blocks.rest if blocks else loop.trips % loop.jam
         if rest:
-            is_last = equal(counts.part, counts.parts - 1)
-            with self._builder.when(is_last) if loop.shared else nullcontext():
+            with self._if_taken(loop, loop.along.size // loop.step):
                 lanes = blocks.rest_width if blocks else rest
                 yield from self._at(loop, Int(loop.along.size - rest), lanes, rest)
 
@@ -72,17 +105,22 @@ class Iterations:
             yield [{index: Position(start + full * width, min(width, lanes - full * width), rest)}]
 
     def _trips(self, loop: Loop, start: int, stop: int, point: Point) -> Iterator[Int]:
-        builder, counts, hint = self._builder, self._counts, loop.along.name
-        if loop.unrolled or (stop - start <= 1 and not loop.shared):
-            yield from map(Int, range(start, stop)[:: -1 if loop.reverse else 1])
+        builder, hint, taken = self._builder, loop.along.name, self._taken.get(loop.along)
+        if stop - start <= 1 or (loop.unrolled and not taken):
+            for number in range(start, stop)[:: -1 if loop.reverse else 1]:
+                with self._if_taken(loop, number):
+                    yield Int(number)
+        elif taken:
+            low, high = greatest(start, taken[0]), least(stop, taken[1])
+            with builder.loop(low, high, hint=hint) as trip:
+                if loop.alternates:
+                    turned = select(self._turn(point), low + high - 1 - trip, trip)
+                    yield builder.integer(turned, start, stop - 1)
+                else:
+                    yield trip
         elif loop.alternates:
-            token = next((p.at for i, p in point.items() if isinstance(i, Tokens)), counts.turn)
             with builder.loop(start, stop, hint=hint) as trip:
-                yield select(token % 2, start + stop - 1 - trip, trip)
-        elif loop.shared:
-            first, last = ((counts.part + k) * stop // counts.parts for k in (0, 1))
-            with builder.loop(first, builder.integer(last, 0, stop), hint=hint) as trip:
-                yield trip
+                yield select(self._turn(point), start + stop - 1 - trip, trip)
         elif loop.strip:
             with (
                 builder.loop(0, stop, loop.strip, hint=hint) as first,
@@ -93,10 +131,16 @@ class Iterations:
             with builder.loop(start, stop, reverse=loop.reverse, hint=hint) as trip:
                 yield trip
 
+    def _span(self, loop: Loop) -> tuple[Int, Int]:
+        """The first trip of a dynamic loop, and the end of its index."""
+        if loop.along not in self._taken:
+            return Int(), self._extent(loop.along)
+        first, stop = self._taken[loop.along]
+        return first, least(stop * loop.step, self._extent(loop.along))
+
     def _dynamic(self, loop: Loop) -> Copies:
-        builder, index, counts = self._builder, loop.along, self._counts
-        is_time = isinstance(index, Tokens)
-        hint, stop = ("token", counts.tokens) if is_time else ("stream", counts.streams)
+        builder, index, (start, stop) = self._builder, loop.along, self._span(loop)
+        hint = "token" if isinstance(index, Tokens) else "stream"
 
         def copies(places: Iterable[Int]) -> list[Point]:
             return [{index: Position(at, copy=copy)} for copy, at in enumerate(places)]
@@ -104,21 +148,22 @@ class Iterations:
         # Past the end, the last one is computed again. From four copies on, that wastes too much.
         last = loop.jam if loop.jam < 4 else -(-loop.jam // 2)
         whole = (
-            Int()
+            start
             if last == loop.jam
             else builder.integer(stop // loop.jam, 0, index.size // loop.jam)
         )
         if last < loop.jam:
-            with builder.loop(0, whole, hint=hint) as trip:
+            with builder.loop(start, whole, hint=hint) as trip:
                 yield copies(trip * loop.jam + ahead for ahead in range(loop.jam))
         with builder.loop(whole * loop.jam, stop, last, reverse=loop.reverse, hint=hint) as first:
             yield copies([first, *(least(first + ahead, stop - 1) for ahead in range(1, last))])
 
     def _token_vectors(self, loop: Loop) -> Copies:
         """Whole vectors, then single registers, and the last few tokens one at a time."""
-        builder, done = self._builder, Int()
+        builder, (first, end) = self._builder, self._span(loop)
+        done = first * loop.step
         for lanes in dict.fromkeys([loop.step, math.gcd(loop.step, self._vector_width), 1]):
-            stop = builder.integer(self._counts.tokens // lanes, 0, loop.along.size // lanes)
+            stop = builder.integer(end // lanes, 0, loop.along.size // lanes)
             with builder.loop(done // lanes, stop, hint="token") as trip:
                 yield [{loop.along: Position(trip * lanes, lanes * (lanes > 1), lanes)}]
             done = stop * lanes

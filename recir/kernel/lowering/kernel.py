@@ -66,9 +66,10 @@ def _signature(plan: Plan, clocked: bool) -> Signature:
     ]
     extras = [Purpose.SCRATCH, *[Purpose.CLOCK] * clocked, *[Purpose.TOKENS] * bool(plan.time)]
     extras += [Purpose.STREAMS, Purpose.SPAN] * bool(plan.streams)
-    extras += [Purpose.PART, Purpose.PARTS] * (plan.parts > 1)
+    extras += [Purpose.TEAM] * (plan.parts > 1)
     group = plan.streams.size if plan.streams else 1
-    return Signature(plan.name, (*tensors, *map(Parameter.extra, extras)), plan.scratch_size, group)
+    parameters = (*tensors, *map(Parameter.extra, extras))
+    return Signature(plan.name, parameters, plan.scratch_size, group, plan.private_size)
 
 
 class _KernelWriter:
@@ -76,6 +77,7 @@ class _KernelWriter:
         self._plan, self._builder, self._signature = plan, Builder(), _signature(plan, clocked)
         self._parameters = {p: self._declared(p) for p in self._signature.parameters}
         self._scratch = self._extra_array(Purpose.SCRATCH)
+        self._private = Array("private")
         self._clock = self._extra_array(Purpose.CLOCK) if clocked else None
         self._starts = {p.name: self._given(p) for p in self._signature.parameters if p.name}
         self._phases = {item: number for number, item in enumerate(plan.phases)}
@@ -90,7 +92,7 @@ class _KernelWriter:
             view = Array(
                 name,
                 size=layout.size,
-                within=self._scratch,
+                within=self._private if name in plan.private else self._scratch,
                 start=start,
                 temporary=True,
                 written_once=role is not Role.STATE and name not in homes and not layout.paired,
@@ -110,8 +112,8 @@ class _KernelWriter:
     def _declared(self, parameter: Parameter) -> Array | Value:
         purpose = parameter.purpose
         if parameter.element is None:
-            bounds = {Purpose.STREAMS: (1, self._signature.group), Purpose.PARTS: (1, UNBOUNDED)}
-            return Value(INTEGER, purpose, *bounds.get(purpose, (0, UNBOUNDED)))
+            bounds = (1, self._signature.group) if purpose is Purpose.STREAMS else (0, UNBOUNDED)
+            return Value(INTEGER, purpose, *bounds)
         size = self._plan.layouts[parameter.name].size if purpose is Purpose.WEIGHT else None
         is_output = purpose is Purpose.OUTPUT
         return Array(parameter.tensor or purpose, parameter.element, size, written_once=is_output)
@@ -124,9 +126,9 @@ class _KernelWriter:
         assert isinstance(array, Array)
         return Address(array, Int())
 
-    def _number(self, purpose: Purpose, default: int = 1) -> Int:
+    def _number(self, purpose: Purpose) -> Int:
         value = self._parameters.get(Parameter.extra(purpose))
-        return Int.of(value if isinstance(value, Value) else default)
+        return Int.of(value if isinstance(value, Value) else 1)
 
     def _next_turn(self) -> Int:
         """The scratch starts with a bit that each call flips, if a loop asks for it."""
@@ -137,11 +139,9 @@ class _KernelWriter:
 
     def _nests(self, tokens: Int, turn: Int) -> None:
         builder, number, plan = self._builder, self._number, self._plan
-        counts = Counts(
-            tokens, number(Purpose.STREAMS), number(Purpose.PART, 0), number(Purpose.PARTS), turn
-        )
+        counts = Counts(tokens, number(Purpose.STREAMS), number(Purpose.TEAM), turn)
         places = Places(builder, plan, self._starts, self._origins, number(Purpose.SPAN))
-        iterations = Iterations(builder, counts, plan.choices.vector_width)
+        iterations = Iterations(builder, counts, self._private, plan.choices.vector_width)
         writer = NestWriter(builder, Memory(builder, plan, places), iterations, self._announced)
         for nest in plan.nests:
             writer.write(nest, [{}])

@@ -38,7 +38,7 @@ class NestWriter:
         self._around = around
 
     def write(self, item: Item, points: list[Point], spreads: Spreads = ()) -> None:
-        with self._around(item):
+        with self._around(item), self._iterations.entered(item, points[0]):
             if isinstance(item, Statement):
                 for point in points:
                     self._statement(item, point, spreads)

@@ -23,7 +23,7 @@ def alternate(program: Program, nests: Nests) -> Nests:
             return item
         path, inside = (*path, item), per_token or isinstance(item.along, Tokens)
         body = tuple(visit(inner, path, inside) for inner in item.body)
-        plain = not (item.is_dynamic or item.shared or item.merged or item.unrolled or item.strip)
+        plain = not (item.is_dynamic or item.merged or item.unrolled or item.strip)
         walked = resident(program, item.statements, taken_by(path))
         moving = sum(size for access, size in walked.items() if item.along in access.free)
         turns = per_token and item.is_independent and plain and moving >= _PIECE

@@ -74,7 +74,7 @@ class _Jammer:
             yield from (_Tile(inner.along, number, lanes) for number in jams)
 
     def _may_jam(self, loop: Loop) -> bool:
-        if loop.blocks or loop.unrolled or loop.merged or loop.shared:
+        if loop.blocks or loop.unrolled or loop.merged:
             return False
         statements = loop.statements
         if any(s.kind not in (Kind.ASSIGN, Kind.CARRY, *REDUCTIONS) for s in statements):

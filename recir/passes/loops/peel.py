@@ -23,7 +23,7 @@ def peel(program: Program, nests: Nests) -> Nests:
         if isinstance(item, Statement):
             return item
         loop = replace(item, body=tuple(map(visit, item.body)))
-        if loop.is_dynamic or loop.unrolled or loop.merged or loop.shared:
+        if loop.is_dynamic or loop.unrolled or loop.merged:
             return loop
         if strip := _strip(loop):
             return replace(loop, strip=strip)

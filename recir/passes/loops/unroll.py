@@ -20,7 +20,7 @@ def _unrolled(program: Program, item: Item, most: int) -> tuple[Item, float]:
         return item, len(item.exprs)
     parts = [_unrolled(program, inner, most) for inner in item.body]
     length = item.trips * sum(size for _, size in parts)
-    fixed = item.is_dynamic or item.shared or bool(item.merged)
+    fixed = item.is_dynamic or bool(item.merged)
     allowed = 2 * most - 1 if _moves_masks(program, item) else most
     is_short = not item.blocks and item.trips <= allowed and length <= _BUDGET * allowed
     unrolled = (item.trips == 1 or is_short) and not fixed

@@ -17,10 +17,17 @@ _FIRST = LINE
 
 
 def place_scratch(plan: Plan) -> Plan:
+    lifetimes = _lifetimes(plan)
+    own = {name: lifetimes.pop(name) for name in sorted(plan.private)}
+    (common, size), (private, private_size) = _placed(plan, lifetimes), _placed(plan, own)
+    return replace(plan, scratch=common | private, scratch_size=size, private_size=private_size)
+
+
+def _placed(plan: Plan, lifetimes: dict[str, tuple[int, int]]) -> tuple[dict[str, int], int]:
     starts: dict[str, int] = {}
     live: list[tuple[int, int, int]] = []  # start, end, last use
     total = _FIRST
-    for name, (born, dies) in sorted(_lifetimes(plan).items(), key=lambda item: item[1][0]):
+    for name, (born, dies) in sorted(lifetimes.items(), key=lambda item: item[1][0]):
         live = sorted(span for span in live if span[2] >= born)
         start, size = _FIRST, whole_lines(plan.layouts[name].size)
         for taken, end, _ in live:
@@ -30,7 +37,7 @@ def place_scratch(plan: Plan) -> Plan:
         starts[name] = start
         live.append((start, start + size, dies))
         total = max(total, start + size)
-    return replace(plan, scratch=starts, scratch_size=total)
+    return starts, total
 
 
 def within_limit(plan: Plan) -> Plan:

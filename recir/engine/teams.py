@@ -1,0 +1,98 @@
+"""Threads that help one stream's kernel. They live in machine code, and never take the GIL."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from recir.backends import numba
+from recir.backends.numba import board, jit
+from recir.backends.numba.launch import Launch
+from recir.engine.kernels import Kernel
+from recir.formats.arrays import aligned_zeros
+
+_BYTES = 4
+_Work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+
+_idle: list[_Team] = []
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)  # a child has none of the threads
+
+
+def with_team(launch: Launch, kernel: Kernel, threads: int) -> Launch:
+    """`launch` takes the address of a team's board as its last item. Each call borrows a team."""
+    needs = min(threads, kernel.parts), kernel.signature.private_size
+    work = _work_address(kernel.target, kernel.use_disk)
+
+    def launched(items: tuple[object, ...], last: object) -> bool:
+        try:
+            team = _idle.pop()
+        except IndexError:
+            team = _Team(work)
+        try:
+            if team.ready_for != needs:
+                team.prepare(*needs)
+            return launch((*items, team.address), last)
+        finally:
+            _idle.append(team)
+
+    return launched
+
+
+class _Team:
+    """It serves one call at a time, and grows to the most threads that a call has asked for."""
+
+    def __init__(self, work: int) -> None:
+        self.ready_for: tuple[int, int] | None = None
+        self._board = aligned_zeros(board.WORDS, np.dtype(np.int64))
+        self._private, self._threads = aligned_zeros(0), 1
+        self.address = self._board.ctypes.data
+        self._board[board.SHARE] = work
+        self._board[board.ACQUIRE_LOCK] = _address("PyThread_acquire_lock")
+        self._board[board.RELEASE_LOCK] = _address("PyThread_release_lock")
+
+    def prepare(self, threads: int, private_size: int) -> None:
+        self.ready_for = None
+        with suppress(RuntimeError):  # the system starts no more threads
+            while self._threads < threads:
+                self._add_helper()
+        count = min(threads, self._threads)
+        if self._private.size < count * private_size:
+            self._private = aligned_zeros(count * private_size)
+        self._board[board.THREADS] = count
+        self._board[board.PRIVATE] = self._private.ctypes.data
+        self._board[board.PRIVATE_BYTES] = private_size * _BYTES
+        self.ready_for = threads, private_size
+
+    def _add_helper(self) -> None:
+        lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(_address("PyThread_allocate_lock"))()
+        if not lock:
+            raise MemoryError
+        acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+        acquire(_address("PyThread_acquire_lock"))(lock, 0)
+        number = self._threads
+        self._board[board.SEATS + board.SEAT_WORDS * number + board.LOCK] = lock
+        # Counted first: a seat may stay empty, but two threads must never have one.
+        self._threads += 1
+        threading.Thread(target=self._serve, args=(number,), name="recir", daemon=True).start()
+
+    def _serve(self, number: int) -> None:
+        """It never returns, which keeps the board alive."""
+        _Work(int(self._board[board.SHARE]))(self.address, number)
+
+
+def _address(function: str) -> int:
+    return ctypes.cast(getattr(ctypes.pythonapi, function), ctypes.c_void_p).value or 0
+
+
+@cache
+def _work_address(target: jit.Target, use_disk: bool) -> int:
+    source = Path(numba.__file__).with_name("sharing.py").read_text(encoding="utf-8")
+    return jit.address_of(source, "work", target, use_disk, framed=False)
