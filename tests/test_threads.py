@@ -65,7 +65,7 @@ def test_threads_share_the_streams_and_change_no_bit(cell, sizes, batch, kernel_
         ("mamba1", {"channels": 333, "state_size": 4}, None),
         ("mlstm", {"heads": 4, "key_size": 24, "value_size": 40}, None),
         ("lstm", {"input_size": 8, "hidden_size": 200}, None),
-        ("gla", {"heads": 7, "key_size": 8, "value_size": 16}, 5),
+        ("gla", {"heads": 7, "key_size": 32, "value_size": 64}, 5),
     ],
 )
 def test_a_team_shares_one_stream_and_changes_no_bit(cell, sizes, batch, teams):
@@ -150,7 +150,7 @@ def test_the_verifier_finds_races(teams):
     node = node_of({"i": 256}, ["x[i]"], ["s[i] = tanh(s[i] + x[i])"], "y[i] = s[i]")
     plan = bound_of(recir.compile(node).bind()).kernels.run.plan
     nests = tuple(replace(nest, sharing=Sharing(plan.time, 2)) for nest in plan.nests)
-    with pytest.raises(PassError, match="in the same place|while another writes"):
+    with pytest.raises(PassError, match=r"in the same place|while another writes"):
         verify(replace(plan, nests=nests, parts=2), "threads")
 
 
