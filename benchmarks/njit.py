@@ -39,7 +39,7 @@ def into(layer: recir.Layer, state: recir.State, xs: np.ndarray, out: np.ndarray
 
 def allocating(layer: recir.Layer, state: recir.State, xs: np.ndarray, out: np.ndarray) -> None:
     for t in range(len(xs)):
-        out[t, 0] = layer.step(state, xs[t])[0]
+        out[t] = layer.step(state, xs[t])
 
 
 def whole(layer: recir.Layer, state: recir.State, xs: np.ndarray, out: np.ndarray) -> None:
@@ -54,7 +54,7 @@ def main() -> None:
         "one run, for the arithmetic alone": whole,
         "@njit, step(state, x, out=y)": numba.njit(buffered),
         "@njit, step(state, xs[t], out=out[t])": numba.njit(into),
-        "@njit, step(state, xs[t])": numba.njit(allocating),
+        "@njit, out[t] = step(state, xs[t])": numba.njit(allocating),
         "Python, step(state, x, out=y)": buffered,
     }
     best = dict.fromkeys(ways, np.inf)

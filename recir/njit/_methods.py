@@ -2,11 +2,15 @@
 
 They go through the launcher that Python uses, with look-alikes of its tuple and arrays on the
 stack. When it declines, Python converts the arguments or raises, as it does for its own calls.
+
+numba counts references to the layer and to views such as `xs[t]`, which takes longer than a small
+kernel. It drops the counting where few branches lie between, so long parts are functions apart.
 """
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -64,30 +68,52 @@ def _lower(method: str, context: Any, builder: ir.IRBuilder, sig: Any, values: A
     kind, out = sig.return_type, values[-1]
     is_new = sig.args[-1] is types.none
     if is_new:
-        sizes = [*[state.streams] * is_batch, *tokens, layer.width]
-        shape = types.UniTuple(types.int64, len(sizes))
-        given = [context.make_tuple(builder, shape, sizes)]
-        out = context.compile_internal(builder, _empty, signature(kind, shape), given)
+        out = _new_rows(context, builder, kind, [*[state.streams] * is_batch, *tokens, layer.width])
 
     done = cgutils.alloca_once_value(builder, INT(0))
     arrays = [*inputs, (kind, out)]
     if all(has_view(own) for own, _ in arrays):
         key = builder.add(builder.ptrtoint(layer.object, INT), INT(METHODS.index(method)))
-        row = _look_up(builder, state.directory, key)
+        row = _apart(builder, INT, _look_up, state.directory, key)
         tests = (cgutils.is_not_null(builder, number) for number in (row, *tokens))
         with builder.if_then(reduce(builder.and_, tests), likely=True):
             rank = 1 + is_batch + len(tokens)
             views = [view_of(context, builder, *array, rank) for array in arrays]
             _try_natively(builder, row, views, tokens, done)
     with cgutils.if_unlikely(builder, cgutils.is_null(builder, builder.load(done))):
-        given = [*zip(sig.args[:2], values, strict=False), (kind, out), *inputs]
-        with cgutils.if_unlikely(builder, _fails_in_python(context, builder, method, given)):
-            if is_new:
-                context.nrt.decref(builder, kind, out)
+        kinds, given = (*sig.args[:2], kind, *sig.args[2:-1]), (*values[:2], out, *values[2:-1])
+        in_python = partial(_in_python, context, method, is_new, kinds)
+        result = _apart(builder, cgutils.voidptr_t, in_python, *given)
+        with cgutils.if_unlikely(builder, cgutils.is_null(builder, result)):
+            # This only tells numba that the branch raises: Python's error is set already.
+            context.call_conv.set_static_user_exc(builder, RuntimeError)
             context.call_conv.return_exc(builder)
     if not is_new:
         context.nrt.incref(builder, kind, out)
     return out
+
+
+def _apart(
+    builder: ir.IRBuilder, returned: ir.Type, emit: Callable[..., ir.Value], *args: ir.Value
+) -> ir.Value:
+    """Calls a new function, never inlined, whose body and result come from `emit`."""
+    kind = ir.FunctionType(returned, [arg.type for arg in args])
+    function = ir.Function(builder.module, kind, builder.module.get_unique_name("recir"))
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    inner = ir.IRBuilder(function.append_basic_block())
+    inner.ret(emit(inner, *function.args))
+    return builder.call(function, args)
+
+
+def _new_rows(context: Any, builder: ir.IRBuilder, kind: Any, sizes: list[ir.Value]) -> ir.Value:
+    shape = types.UniTuple(types.int64, len(sizes))
+    given, sig = [context.make_tuple(builder, shape, sizes)], signature(kind, shape)
+    empty = context.compile_subroutine(builder, _empty, sig).fndesc
+    status, rows = context.call_internal_no_propagate(builder, empty, sig, given)
+    with cgutils.if_unlikely(builder, status.is_error):
+        context.call_conv.return_user_exc(builder, MemoryError, ("no memory for the rows",))
+    return rows
 
 
 def _empty(shape: tuple[int, ...]) -> np.ndarray:
@@ -129,18 +155,24 @@ def _try_natively(
         builder.store(builder.call(launcher, [word(builder, row, TABLE), arguments, INT(2)]), done)
 
 
-def _fails_in_python(context: Any, builder: ir.IRBuilder, method: str, given: Any) -> ir.Value:
+def _in_python(
+    context: Any, method: str, is_new: bool, kinds: Any, builder: ir.IRBuilder, *values: ir.Value
+) -> ir.Value:
+    """Null after an exception. Then it frees the rows, which come third, if they are new."""
     pyapi = context.get_python_api(builder)
-    environment, gil = context.get_env_manager(builder), pyapi.gil_ensure()
+    gil, environment = pyapi.gil_ensure(), context.get_env_manager(builder, return_pyobject=True)
     objects = [pyapi.long_from_longlong(INT(METHODS.index(method)))]
-    for kind, value in given:
+    for kind, value in zip(kinds, values, strict=True):
         context.nrt.incref(builder, kind, value)  # boxing takes a reference
         objects.append(pyapi.from_native_value(kind, value, environment))
     result = call_binding(pyapi, "call", objects)
     for held in (result, *objects):
         pyapi.decref(held)
+    if is_new:
+        with builder.if_then(cgutils.is_null(builder, result)):
+            context.nrt.decref(builder, kinds[2], values[2])
     pyapi.gil_release(gil)
-    return cgutils.is_null(builder, result)
+    return result
 
 
 for _method in METHODS:
