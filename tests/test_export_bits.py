@@ -8,6 +8,7 @@ import pytest
 from export_sweep import check
 from exported import IS_X86, TOOLCHAINS, needed
 from fuzz.data import SPECIALS, draw
+from kernel_kinds import KINDS
 from nodes import node_of
 
 import recir
@@ -41,12 +42,17 @@ def inputs():
     return x, u
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["gcc-O3", "clang-O3", "clang-O0", "aarch64-gcc", "wasm"],
-)
+@pytest.mark.parametrize("name", ["gcc-O3", "clang-O3", "aarch64-gcc", "wasm"])
 def test_a_layer(layer, inputs, name):
     check(layer, inputs, {name: needed(TOOLCHAINS[name])})
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("comb", "gcc-O3"), ("membrane", "clang-O0"), ("Q8_0", "clang"), ("dialect", "wasm-scalar")],
+)
+def test_rings_narrow_weights_and_the_dialect(kind, name):
+    check(*KINDS[kind](), {name: needed(TOOLCHAINS[name])})
 
 
 @pytest.mark.parametrize("name", ["gcc-16-lanes", "g++", "clang++"])

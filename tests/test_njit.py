@@ -6,10 +6,12 @@ from pathlib import Path
 import numba
 import numpy as np
 import pytest
+from kernel_kinds import KINDS
 from processes import in_another_process
 
 import recir
 import recir.njit
+from recir.njit import _types
 
 recir.njit.register()  # for a checkout that is not installed
 
@@ -81,6 +83,24 @@ def test_steps_and_runs_give_the_bits_and_enter_python_once(batch, python_calls)
     assert python_calls == [0, 1]
 
 
+@numba.njit
+def in_pieces(layer, state, xs):
+    first = layer.step(state, xs[..., 0, :].copy())
+    return first, layer.run(state, xs[..., 1:3, :].copy()), layer.run(state, xs[..., 3:, :].copy())
+
+
+@pytest.mark.parametrize(("kinds", "batch"), [(["comb", "fir"], None), (["Q8_0"], 2)])
+def test_a_chain_with_histories_and_a_batch_with_narrow_weights(kinds, batch, python_calls):
+    layers, inputs = zip(*(KINDS[kind]() for kind in kinds), strict=True)
+    layer, (xs,) = recir.chain(layers), inputs[0]
+    wanted = xs = np.stack([xs, -xs]) if batch else xs
+    for link in (KINDS[kind](backend="reference")[0] for kind in kinds):
+        wanted = link.run(link.init(batch=batch), wanted)
+    first, *rest = in_pieces(layer, layer.init(batch=batch), xs)
+    assert np.array_equal(np.concatenate([first[..., None, :], *rest], axis=-2), wanted)
+    assert python_calls == [0, 1]
+
+
 def test_what_python_converts_is_converted():
     xs, gs = RNG.random((2, 4, 3), "f4")
     for backend in ("numba", "reference"):
@@ -102,7 +122,7 @@ def step_one(layer, state, x):
 
 def test_numbers_and_bare_signals_stay_in_machine_code(python_calls):
     layer, reference = recir.compile(SUM).bind(), recir.compile(SUM, "reference").bind()
-    state, numbers = layer.init(), [0.1, 0.7, -3, True, np.float32(0.3), np.array(2, "f4"), 1e300]
+    state, numbers = layer.init(), [0.1, 0.7, -3, True, np.float32(0.3), np.array(2, "f4")]
     rows = [step_one(layer, state, x) for x in numbers]
     assert np.array_equal(rows, reference.run(reference.init(), numbers))
 
@@ -113,8 +133,9 @@ def test_numbers_and_bare_signals_stay_in_machine_code(python_calls):
     assert np.array_equal(out, reference.run(reference.init(), signal)[:, 0])
     assert python_calls == [0, 1]
 
-    with pytest.warns(recir.RecirWarning, match="rounded"):
-        for x in (0, 2**24 + 1):
+    step_one(layer, state, 0)
+    for x, warning in ((2**24 + 1, "rounded"), (-1e300, "too large")):
+        with pytest.warns(recir.RecirWarning, match=warning):
             step_one(layer, state, x)
     wide = bound()
     state = wide.init()
@@ -210,7 +231,23 @@ for length in (2, 2, 200):
     counts.append(rtsys.get_allocation_stats().alloc - (before or 0))
 print(out[:3, 0].tolist(), counts[2] - counts[1], len(user.loop.stats.cache_hits))
 """
-    upgraded = "import recir.backends.numba.jit as jit; jit.__version__ = '99'"
-    for before, hits in (("", 0), ("", 1), (upgraded, 0)):
-        printed = in_another_process(before + code, NUMBA_NRT_STATS="1")
-        assert printed == f"[1.0, 1.5, 1.75] 0 {hits}\n"
+    for hits in (0, 1):
+        assert in_another_process(code, NUMBA_NRT_STATS="1") == f"[1.0, 1.5, 1.75] 0 {hits}\n"
+
+
+def test_a_function_cached_for_another_recir_has_other_types(monkeypatch):
+    ours = _types.LayerType(), _types.StateType(False)
+    monkeypatch.setattr(_types, "toolchain", lambda: "another")
+    assert _types.LayerType() != ours[0] and _types.StateType(False) != ours[1]
+
+
+def test_a_loop_of_steps_counts_no_references():
+    @numba.njit
+    def loop(layer, state, xs, out):
+        for t in range(len(xs)):
+            layer.step(state, xs[t], out=out[t])
+
+    layer, xs = recir.compile(SUM).bind(), np.ones((2, 1), "f4")
+    loop(layer, layer.init(), xs, out := np.empty_like(xs))
+    own = loop.inspect_llvm(loop.signatures[0]).split("\ndefine ")[1].split("\n}")[0]
+    assert out.tolist() == [[1], [1.5]] and "loop" in own and "NRT_" not in own

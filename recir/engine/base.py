@@ -114,7 +114,10 @@ class Bound(ABC):
         """For `threads` above 1. Without one, a batch is shared out by `run`."""
         return self.stepper(block, batch, workspace) if batch is None else _refuse
 
-    def runner(self, block: np.ndarray, batch: int | None, workspace: Workspace) -> Runner:
+    def runner(
+        self, block: np.ndarray, batch: int | None, workspace: Workspace, always: bool = False
+    ) -> Runner:
+        """With `always`, even where the best kernel depends on the number of tokens."""
         return Runner(_refuse, 0)
 
     @abstractmethod

@@ -137,9 +137,11 @@ class CompiledBound(Bound):
         launch = self.table_of(kernel, batch, timed=False).launch(scratch, block)
         return with_team(launch, kernel, threads)
 
-    def runner(self, block: np.ndarray, batch: int | None, workspace: Workspace) -> Runner:
+    def runner(
+        self, block: np.ndarray, batch: int | None, workspace: Workspace, always: bool = False
+    ) -> Runner:
         few, many = (self._group_kernel(len(block), tokens) for tokens in (2, _MANY))
-        if few is not many:
+        if few is not many and not always:
             return super().runner(block, batch, workspace)  # `run` picks by the number of tokens
         kernel = many or self.kernels.run
         scratch = workspace.piece(0, kernel.plan.scratch_size)

@@ -31,7 +31,10 @@ class _Directory:
             return
         bound, (block, workspace) = bound_of(layer), memory_of(state)
         memory = (block, state.batch, workspace)
-        launch = bound.stepper(*memory) if method == "step" else bound.runner(*memory).launch
+        if method == "step":
+            launch = bound.stepper(*memory)
+        else:
+            launch = bound.runner(*memory, always=True).launch
         if native := without_python(launch):
             row, (launcher, table) = self._added % ROWS, native
             record = record_of(table)

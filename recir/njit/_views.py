@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -13,7 +14,7 @@ from recir.backends.numba.system import read_float_mode
 from recir.backends.numba.target import host
 from recir.backends.numba.vectors import INT
 
-_EXACT_BELOW = 2.0**24  # Python warns of an integer that gets rounded
+_EXACT_BELOW = 2.0**24  # Python warns of an integer that gets rounded, and of an overflow
 
 
 class View(NamedTuple):
@@ -40,15 +41,19 @@ def view_of(context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Value, ran
 
 def _of_number(context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Value) -> View:
     single, is_clean = context.cast(builder, value, kind, types.float32), cgutils.true_bit
-    if isinstance(kind, types.Integer):
-        is_clean = builder.and_(
-            builder.fcmp_ordered("<", single, single.type(_EXACT_BELOW)),
-            builder.fcmp_ordered(">", single, single.type(-_EXACT_BELOW)),
+
+    def is_within(bound: float) -> ir.Value:
+        return builder.and_(
+            builder.fcmp_unordered("<", single, single.type(bound)),
+            builder.fcmp_unordered(">", single, single.type(-bound)),
         )
+
+    if isinstance(kind, types.Integer):
+        is_clean = is_within(_EXACT_BELOW)
     elif kind == types.float64:  # the caller's mode has rounded it
         mask, ieee, _ = float_modes(host())
         mode = builder.and_(read_float_mode(builder, host()), INT(mask))
-        is_clean = builder.icmp_signed("==", mode, INT(ieee))
+        is_clean = builder.and_(builder.icmp_signed("==", mode, INT(ieee)), is_within(math.inf))
     data = builder.ptrtoint(cgutils.alloca_once_value(builder, single), INT)
     return View(data, [], is_clean, False)
 
