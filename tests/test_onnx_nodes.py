@@ -13,7 +13,8 @@ import onnx_nodes
 from recir.onnx.call import LOWERINGS
 
 MODULES = """argmax averagepool batch_normalization clip conv convtranspose cumsum einsum gather
-    gemm gru instancenorm layernormalization lstm matmul maxpool pad prelu reducemean reshape rnn
+    gemm gru instance_normalization
+    layernormalization lstm matmul maxpool pad prelu reducemean reshape rnn
     scan scatternd slice softmax split transpose where"""
 
 
