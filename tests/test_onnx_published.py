@@ -32,6 +32,7 @@ def test_it_agrees_with_onnx_runtime(name):
     assert engines.error_of(*(engines.rows_of(make(graph), tokens) for make in makers)) < 1e-4
 
 
+@pytest.mark.skipif("STREAMING_MODELS" not in os.environ, reason="takes minutes")
 @pytest.mark.parametrize("toolchain", ["clang", "aarch64-gcc"])
 @pytest.mark.parametrize("name", ["silero", "gtcrn"])
 def test_its_c_gives_the_bits_of_the_jit(name, toolchain):

@@ -14,7 +14,7 @@ from processes import in_another_process
 
 import recir
 import recir.onnx
-from recir.onnx import entry
+from recir.onnx import importer
 
 CELL = """(float[1, 3] x, float[1, 4] h) => (float[1, 2] y, float[1, 4] next, float[1, 3] echo) {
     both = Concat<axis = 1>(x, h)  sums = Gemm<transB = 1>(both, w, b)  next = Tanh(sums)
@@ -155,10 +155,31 @@ def test_weights_that_are_listed_as_inputs_stay_weights():
 
 def test_a_second_load_reads_the_cache(monkeypatch):
     first = rows_of(cell())
-    monkeypatch.setattr(entry, "imported", lambda *_: pytest.fail("imported again"))
+    monkeypatch.setattr(importer, "imported", lambda *_: pytest.fail("imported again"))
     assert_array_equal(rows_of(cell()), first)
     with pytest.raises(pytest.fail.Exception):
         rows_of(cell(), cache=False)
+
+
+def test_a_cached_file_loads_without_importing_onnx(tmp_path):
+    onnx.save(cell(), path := tmp_path / "model.onnx")
+    rows_of(path)
+    load = f"recir.onnx.load({str(path)!r}, state={STATE}, backend='reference')"
+    assert "False" in in_another_process(
+        f"import sys, recir.onnx; {load}; print('onnx' in sys.modules)"
+    )
+
+
+def test_the_cache_sees_other_external_data_and_other_constants(tmp_path):
+    path, weights = tmp_path / "model.onnx", tmp_path / "weights"
+    onnx.save(cell(), path, save_as_external_data=True, location="weights", size_threshold=0)
+    assert rows_of(path)[:, :2].any()
+    weights.write_bytes(bytes(weights.stat().st_size))
+    assert not rows_of(path)[:, :2].any()
+    onnx.save(graph("(float[1] x, float[2000] c) => (y) { y = Add(x, c) }"), path)
+    for c in np.eye(2000, dtype=np.float32)[900:902]:
+        layer = recir.onnx.load(path, state={}, constants={"c": c}, backend="reference")
+        assert_array_equal(layer.step(layer.init(), np.float32([0])), c)
 
 
 def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys):

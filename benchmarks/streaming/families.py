@@ -85,7 +85,9 @@ class Step(nn.Module):
         return self.layer(kind, x.shape[-1], width, batch_first=True, bidirectional=True)(x)[0]
 
     def attention(self, x, heads, past=0):
-        q, k, v = self.dense(x, 3 * x.shape[-1]).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = (
+            self.dense(x, 3 * x.shape[-1]).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        )
         k, v = (self.past(k, past), self.past(v, past)) if past else (k, v)
         scores = torch.softmax(q @ k.transpose(2, 3) * q.shape[-1] ** -0.5, -1)
         return self.dense((scores @ v).transpose(1, 2).flatten(2), x.shape[-1])

@@ -3,13 +3,6 @@
 `load` is public. `lower` serves the command line, and every module in here is internal.
 """
 
-from recir.errors import missing_extra
-
-try:
-    import onnx  # noqa: F401
-except ModuleNotFoundError as error:
-    raise missing_extra("onnx", "onnx") from error
-
 from recir.onnx.entry import load, lower
 
 __all__ = ["load", "lower"]

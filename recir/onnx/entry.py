@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,9 @@ import numpy as np
 from recir.api.entry import compile
 from recir.api.layer import Layer
 from recir.bench.progress import progress_bar
+from recir.errors import UsageError
+from recir.formats.paths import expanded
 from recir.onnx import stored
-from recir.onnx.importer import imported
-from recir.onnx.interface import interface_of
-from recir.onnx.model import read_model
 
 _IMPORTED, _BOUND = 0.2, 0.5  # of the bar
 _NODES_A_REFRESH = 64
@@ -55,20 +56,33 @@ def lower(path: Any, *, cache: bool = True, **graph: Any) -> stored.Lowered:
 
 
 def _lowered(
-    path: Any, graph: dict[str, Any], cache: bool, show: Callable[[float], None]
+    source: Any, graph: dict[str, Any], cache: bool, show: Callable[[float], None]
 ) -> stored.Lowered:
-    model = read_model(path)
-    interface = interface_of(model.graph, **graph)
-    key = stored.key_of(model, interface) if cache else ""
-    if key and (found := stored.read(key)):
+    is_file = isinstance(source, str | os.PathLike)
+    content = _content_of(path := expanded(source)) if is_file else b""
+    key = stored.key_of(content, graph) if cache and is_file else ""
+    if found := stored.read(key):
         return found
-    total, visited = len(model.graph.node), itertools.count()
+    from recir.onnx import importer, interface, model
+
+    proto, is_whole = model.from_file(content, path) if is_file else (model.given(source), False)
+    if cache and not is_whole:
+        key = stored.key_of(proto.SerializeToString(), graph)
+        if found := stored.read(key):
+            return found
+    total, visited = len(proto.graph.node), itertools.count()
 
     def on_node() -> None:
         if (count := next(visited)) % _NODES_A_REFRESH == 0:
             show(min(count / total, 1))
 
-    found = imported(model, interface, on_node)
-    if key:
-        stored.write(key, found)
+    found = importer.imported(proto, interface.interface_of(proto.graph, **graph), on_node)
+    stored.write(key, found)
     return found
+
+
+def _content_of(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None

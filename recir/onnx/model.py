@@ -12,24 +12,41 @@ import onnx
 import onnx.inliner
 import onnx.version_converter
 from google.protobuf.message import DecodeError, Message
+from onnx.external_data_helper import uses_external_data
 
 from recir.errors import LimitError, UsageError
-from recir.formats.paths import expanded
 
 _OLDEST_OPSET = 9
 _MOST_WEIGHTS = 2**27
 
 
-def read_model(source: Any) -> onnx.ModelProto:
-    """From a path or a `ModelProto`, with its external data loaded and its functions inlined."""
-    if isinstance(source, onnx.ModelProto):
-        model, name = source, "the model"
-        if any(map(onnx.external_data_helper.uses_external_data, _checked_tensors(model, name))):
-            raise UsageError("the model's external data is not loaded: give the path of its file")
-    elif isinstance(source, str | os.PathLike):
-        model, name = _from_file(name := expanded(source)), name
-    else:
-        raise UsageError(f"a model is a path or a ModelProto, not a {type(source).__name__}")
+def given(model: Any) -> onnx.ModelProto:
+    if not isinstance(model, onnx.ModelProto):
+        raise UsageError(f"a model is a path or a ModelProto, not a {type(model).__name__}")
+    if any(map(uses_external_data, _checked_tensors(model, "the model"))):
+        raise UsageError("the model's external data is not loaded: give the path of its file")
+    return _plain(model, "the model")
+
+
+def from_file(content: bytes, path: str) -> tuple[onnx.ModelProto, bool]:
+    """The model with its external data, and whether the file had all of it."""
+    try:
+        model = onnx.load_model_from_string(content)
+    except (DecodeError, ValueError):
+        raise UsageError(f"{path} is damaged or is not an ONNX model") from None
+    is_whole = not any(map(uses_external_data, _checked_tensors(model, path)))
+    try:
+        onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
+    except Exception as error:  # onnx raises many kinds
+        raise UsageError(
+            f"cannot read the external data of {path}, which has to be whole, and in a plain file "
+            f"inside the model's folder: {error}"
+        ) from None
+    return _plain(model, path), is_whole
+
+
+def _plain(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
+    """With its functions inlined, and in an opset that has lowerings."""
     if not model.graph.output or not model.opset_import:
         raise UsageError(f"{name} is damaged or is not an ONNX model: it has no graph or no opset")
     if opset_of(model) > onnx.defs.onnx_opset_version():
@@ -83,21 +100,3 @@ def _tensors_in(message: Message, name: str) -> Iterator[onnx.TensorProto]:
             texts = [value] if isinstance(value, str | bytes) else value
             if any(isinstance(text, bytes) for text in texts):
                 raise UsageError(f"{name} is damaged: it has a name that is not UTF-8")
-
-
-def _from_file(path: str) -> onnx.ModelProto:
-    try:
-        model = onnx.load_model(path, "protobuf", load_external_data=False)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except (DecodeError, ValueError):
-        raise UsageError(f"{path} is damaged or is not an ONNX model") from None
-    _checked_tensors(model, path)
-    try:
-        onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
-    except Exception as error:  # onnx raises many kinds
-        raise UsageError(
-            f"cannot read the external data of {path}, which has to be whole, and in a plain file "
-            f"inside the model's folder: {error}"
-        ) from None
-    return model

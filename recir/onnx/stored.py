@@ -1,36 +1,50 @@
-"""Imported graphs in the disk cache, beside the kernels."""
+"""Imported graphs in the disk cache, beside the kernels. Finding one needs no `import onnx`, which
+takes longer than the rest of a cached load."""
 
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import json
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import safetensors.numpy
 
 from recir._version import __version__
 from recir.backends.numba import cache
-from recir.onnx.interface import Interface
+from recir.errors import missing_extra
 
 Lowered = tuple[dict[str, Any], dict[str, np.ndarray]]
 
+_ONNX = importlib.util.find_spec("onnx")
+if _ONNX is None or _ONNX.origin is None:
+    raise missing_extra("onnx", "onnx")
+_INSTALLED = os.stat(_ONNX.origin).st_mtime_ns
 
-def key_of(model: onnx.ModelProto, interface: Interface) -> str:
-    """It covers the model with its external data, the options, and the importer's own source."""
-    fixed = {name: (value.shape, value.tobytes()) for name, value in interface.constants.items()}
-    options = interface.inputs, interface.state, interface.lengths, fixed
-    digest = hashlib.sha256(repr((__version__, onnx.__version__, options)).encode())
+
+def key_of(model: bytes, options: dict[str, Any]) -> str:
+    """It also covers the importer's own source. It is empty for options that are not plain data."""
+    try:
+        text = json.dumps([__version__, _INSTALLED, options], default=_plain, sort_keys=True)
+    except (TypeError, ValueError, RuntimeError):
+        return ""
+    digest = hashlib.sha256(text.encode())
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
-    digest.update(model.SerializeToString())
+    digest.update(model)
     return digest.hexdigest()
 
 
+def _plain(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else np.asarray(value).tolist()
+
+
 def read(key: str) -> Lowered | None:
-    content = cache.read(key)
+    content = cache.read(key) if key else None
     if content is None:
         return None
     node, _, weights = content.partition(b"\n")
@@ -39,4 +53,5 @@ def read(key: str) -> Lowered | None:
 
 def write(key: str, lowered: Lowered) -> None:
     node, weights = lowered
-    cache.write(key, json.dumps(node).encode() + b"\n" + safetensors.numpy.save(weights))
+    if key:
+        cache.write(key, json.dumps(node).encode() + b"\n" + safetensors.numpy.save(weights))
