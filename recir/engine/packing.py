@@ -41,8 +41,8 @@ def read_state(states: StateLayout, block: np.ndarray, tensor: str) -> np.ndarra
         return unpack(block, parts[0].start, parts[0].layout)
     value = np.empty((len(block), *parts[0].box.whole), block.dtype)
     for part in parts:
-        for streams, start, layout in _placed(part, block):
-            value[streams, *_box(part)] = unpack(block[streams], start, layout)
+        for streams, origin in _by_origin(part, block):
+            value[streams, *_box(part)] = _read_part(part, block[streams], origin)
     return value
 
 
@@ -51,9 +51,10 @@ def write_state(states: StateLayout, block: np.ndarray, tensor: str, value: np.n
     for part in states.parts_of(tensor):
         piece = value.reshape(len(value), *part.box.whole)[:, *_box(part)]
         if part.ring and part.ring.axis is not None:
-            _origins(part, block)[...] = 0  # there, no row needs its second place
-        for streams, start, layout in _placed(part, block):
-            pack(block[streams], start, layout, piece if len(piece) == 1 else piece[streams])
+            _origins(part, block)[...] = 0  # there, no row wraps or needs its second place
+        for streams, origin in _by_origin(part, block):
+            own = piece if len(piece) == 1 else piece[streams]
+            pack(block[streams], *_placed(part, origin), own)
 
 
 def _box(part: Part) -> tuple[slice, ...]:
@@ -65,21 +66,36 @@ def _origins(part: Part, block: np.ndarray) -> np.ndarray:
     return block[:, part.start + part.layout.origin].view(np.int32)
 
 
-def _placed(part: Part, block: np.ndarray) -> Iterator[tuple[slice, int, Layout]]:
-    """Neighbouring streams whose part lies at one place, with that place."""
-    ring, layout = part.ring, part.layout
-    if ring is None or not len(block):
-        yield slice(None), part.start, replace(layout, shape=part.shape)
+def _by_origin(part: Part, block: np.ndarray) -> Iterator[tuple[slice, int]]:
+    """Neighbouring streams whose part lies at one place."""
+    if part.ring is None or not len(block):
+        yield slice(None), 0
         return
     origins = _origins(part, block)
     firsts = [0, *(np.flatnonzero(np.diff(origins)) + 1).tolist()]
     for first, stop in zip(firsts, [*firsts[1:], len(block)], strict=True):
-        view = part.view + int(origins[first]) % ring.capacity
-        if ring.axis is None:
-            seen, offset = layout, view % ring.capacity * layout.slot_stride
-        else:
-            seen, offset = window(layout, ring, part.shape, view)
-        yield slice(first, stop), part.start + offset, seen
+        yield slice(first, stop), int(origins[first]) % part.ring.capacity
+
+
+def _placed(part: Part, origin: int) -> tuple[int, Layout]:
+    ring, layout, view = part.ring, part.layout, part.view + origin
+    if ring is None:
+        return part.start, replace(layout, shape=part.shape)
+    if ring.axis is None:
+        return part.start + view % ring.capacity * layout.slot_stride, layout
+    seen, offset = window(layout, ring, part.shape, view)
+    return part.start + offset, seen
+
+
+def _read_part(part: Part, block: np.ndarray, origin: int) -> np.ndarray:
+    ring = part.ring
+    if ring is None or ring.axis is None or origin + ring.length <= ring.capacity:
+        return unpack(block, *_placed(part, origin))
+    stretches, shape = [], list(part.shape)
+    for first, stop in (origin, ring.capacity), (0, origin + ring.length - ring.capacity):
+        shape[ring.axis] = stop - first
+        stretches.append(unpack(block, *_placed(replace(part, shape=tuple(shape)), first)))
+    return np.concatenate(stretches[:: -1 if ring.newest_first else 1], ring.axis)
 
 
 def _views(

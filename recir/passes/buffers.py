@@ -36,8 +36,7 @@ class Ring:
     """A state that stays where it is while its origin moves on, by `places` rows a token.
 
     Rows lie oldest first, and there is room for `capacity` of them. With an `axis`, a row is one
-    coordinate of that dimension, and every row is kept twice, `capacity` apart, so that any
-    `capacity` rows in turn lie side by side. Without one, a row is a whole tensor.
+    coordinate of that dimension. Without one, a row is a whole tensor.
     """
 
     axis: int | None  # counted from the end, so that leading axes do not move it
@@ -46,6 +45,8 @@ class Ring:
     capacity: int
     ahead: int = 0  # tokens that a history can take before it overwrites a row that is kept
     newest_first: bool = False  # as the node declares it
+    # Rows have a second place, `capacity` on, so that any `capacity` in turn lie side by side.
+    doubled: bool = False
 
 
 @dataclass(frozen=True)

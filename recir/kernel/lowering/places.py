@@ -151,26 +151,23 @@ class Places:
         if ring.axis is None:
             slot = (origin + token + view.view) % ring.capacity
             return replace(place, start=place.start.after(slot * layout.slot_stride))
-        stride, (layout, first) = (
-            layout.strides[ring.axis],
-            window(layout, ring, view.shape, view.view),
-        )
+        stride = layout.strides[ring.axis]
+        layout, first = window(layout, ring, view.shape, view.view)
         moves = [
             ring.places * stride * (s.along == program.tokens is not None)
             for s in access.subscripts
         ]
         layout = replace(layout, strides=tuple(map(sum, zip(layout.strides, moves, strict=True))))
-        # What is written beyond the capacity is needed that much earlier once the origin wraps.
-        along, widest = (
-            place.at[ring.axis],
-            place.valid if program.tokens and point[program.tokens].lanes else 1,
-        )
+        along = place.at[ring.axis]
+        widest = place.valid if program.tokens and point[program.tokens].lanes else 1
         if ring.newest_first:
             newest = view.shape[ring.axis] - 1 - along.at - min(along.offsets, default=0)
         else:
             newest = along.at + max(along.offsets, default=0)
         newest += origin + (token + widest - 1) * ring.places + view.view
-        twin = select(less(newest, ring.capacity), 0, -ring.capacity * stride)
-        return replace(
-            place, layout=layout, start=place.start.after(origin * stride + first), twin=twin
-        )
+        # What lies beyond the capacity is needed that much earlier once the origin wraps.
+        back = select(less(newest, ring.capacity), 0, -ring.capacity * stride)
+        start = place.start.after(origin * stride + first)
+        if ring.doubled:
+            return replace(place, layout=layout, start=start, twin=back)
+        return replace(place, layout=layout, start=start.after(back))

@@ -116,7 +116,7 @@ def _layout(buffer: Buffer, uses: list[_Use], choices: Choices) -> Layout:
         # A token writes one row, so rows lie apart unless vectors run across them.
         axis = len(shape) + ring.axis
         lead = whole_lines(min(_WIDEST, ring.places * ring.ahead)) if axis == minor else 0
-        shape[axis] = lead + 2 * ring.capacity
+        shape[axis] = lead + (1 + ring.doubled) * ring.capacity
         order.sort(key=lambda dimension: dimension != axis)
     size = extent = 1
     pieces = 0

@@ -14,12 +14,13 @@ from recir.ir import Expr, Read, Subscript
 from recir.passes.analysis.joins import Joins
 from recir.passes.analysis.ranges import index_test, narrowing
 from recir.passes.buffers import Buffer, Ring, Role
-from recir.passes.program import Kind, Program, Statement, expanded, substitute
+from recir.passes.program import Kind, Program, Statement, count, expanded, indices_in, substitute
 
 NARROW_ROW = 4  # elements; such a history runs along its axis, and tokens can be its lanes
 
 _LONG_BLOCK = 256  # tokens, where a token is so little work
 _SHORTEST = 16  # tokens that a history must keep to be worth the room for a block
+_FEW = 8  # rows
 _SMALL_ROW = 32  # elements; the room for a block of such rows does not matter
 
 
@@ -37,7 +38,7 @@ def ring_for(shape: tuple[int, ...], shift: Shift, tokens: int) -> Ring | None:
         return None
     ahead = max(tokens, _LONG_BLOCK) if incoming <= NARROW_ROW else tokens
     capacity = (-(-length // places) + ahead) * places
-    return Ring(shift.axis - len(shape), length, places, capacity, ahead, shift.newest_first)
+    return Ring(shift.axis - len(shape), length, places, capacity, ahead, shift.newest_first, True)
 
 
 def ring_views(state: Buffer, ring: Ring) -> list[Buffer]:
@@ -56,6 +57,19 @@ def view_lets(program: Program, state: str) -> Program:
         if let.kind is Kind.ASSIGN and program.is_intermediate(name) and index_test(let.body):
             program = _viewed(program, let, program.buffers[state]) or program
     return program
+
+
+def undoubled(program: Program, state: str) -> Program:
+    """Keeps wide rows once if only a few are used, each of which can then find its own place."""
+    buffer = program.buffers[state]
+    ring, views = buffer.ring, [n for n, behind in program.state_of.items() if behind == state]
+    assert ring is not None and ring.axis is not None
+    users = {s for view in views for s in (*program.readers[view], program.writers[view])}
+    accesses = (access for s in users for access in s.accesses if access.tensor in views)
+    are_few = (not a.args and count(indices_in(a.subscripts[ring.axis])) <= _FEW for a in accesses)
+    if buffer.numel // ring.length <= NARROW_ROW or not all(are_few):
+        return program
+    return program.changed(program.statements, [replace(buffer, ring=replace(ring, doubled=False))])
 
 
 def _view(state: Buffer, ring: Ring, name: str, rows: int, oldest: int) -> Buffer:

@@ -14,7 +14,15 @@ from recir.ir import Index, Read
 from recir.passes.analysis.costs import Minors, access_cost, arithmetic_cost, laid_out
 from recir.passes.buffers import Buffer, Role
 from recir.passes.machine import Machine
-from recir.passes.program import Kind, Program, Statement, count, dimension_of, stride_of
+from recir.passes.program import (
+    Kind,
+    Program,
+    Statement,
+    count,
+    dimension_of,
+    indices_in,
+    stride_of,
+)
 from recir.passes.statements.history import NARROW_ROW
 
 _STARTS = 6
@@ -74,6 +82,12 @@ def _forced_minor(buffer: Buffer) -> int | None:
     return len(buffer.shape) + ring.axis
 
 
+def _wrapping_axis(buffer: Buffer) -> int | None:
+    """That of a history whose rows do not lie side by side, so that no vector can cross them."""
+    ring = buffer.ring
+    return None if not ring or ring.axis is None or ring.doubled else len(buffer.shape) + ring.axis
+
+
 class _Search:
     def __init__(self, program: Program, fixed: Minors, preferred: str | None, machine: Machine):
         self._program, self._preferred, self._machine = program, preferred, machine
@@ -86,6 +100,7 @@ class _Search:
             if statement.kind is Kind.FOLD:
                 self._fixed[statement.name] = len(statement.target.subscripts) - 1
             steps = {dimension_of(statement.target, scan.over) for scan in statement.scans}
+            steps.add(_wrapping_axis(program.buffers[program.owner(statement.name)]))
             self._serial.setdefault(program.owner(statement.name), set()).update(steps)
             self._owned.append([(a, program.owner(a.tensor)) for a in laid_out(statement)])
             for access, owner in self._owned[-1]:
@@ -133,6 +148,9 @@ class _Search:
         if statement.kind is Kind.FOLD:
             return [statement.over]
         serial = [scan.over for scan in statement.scans]
+        for access in statement.accesses:
+            axis = _wrapping_axis(self._program.buffers[self._program.owner(access.tensor)])
+            serial += [] if axis is None else indices_in(access.subscripts[axis])
         free = [i for i in statement.free if i not in serial and statement.descends(i) is None]
         free = [i for i in free if dimension_of(statement.target, i) is not None]
         preferred: Lanes = [i for i in free if self._preferred in i.name.split("*")]

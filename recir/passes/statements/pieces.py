@@ -17,7 +17,7 @@ from recir.passes.buffers import Box, Buffer, Ring, Role
 from recir.passes.program import ZERO, Kind, Program, Statement, substitute
 from recir.passes.statements.blocks import has_quick_feedback
 from recir.passes.statements.dead import drop_dead
-from recir.passes.statements.history import Shift, ring_for, ring_views, view_lets
+from recir.passes.statements.history import Shift, ring_for, ring_views, undoubled, view_lets
 
 Spans = tuple[tuple[int, int], ...]  # a range of each dimension
 
@@ -55,6 +55,8 @@ def _cut_all(program: Program, tokens: int) -> Program:
                 program = _cut(program, state, update, tokens)
             except (TooManyParts, _Straddles):
                 continue
+    for state in program.updates:
+        program = undoubled(program, state) if program.buffers[state].ring else program
     return program
 
 
