@@ -74,7 +74,7 @@ class Options:
                 "the schedule was tuned for another node, or for other sizes; tune again, or drop "
                 'its "node" field to use it anyway'
             )
-        per_token = (*node.lets, *node.updates, node.readout)
+        per_token = (*node.lets, *node.updates, *(node.parts or [node.readout]))
         free = sorted({index.name for a in per_token for index in a.target.indices})
         if schedule.lane is not None and schedule.lane not in free:
             raise UsageError(
