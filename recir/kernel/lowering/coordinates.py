@@ -48,7 +48,7 @@ class Coordinate(NamedTuple):
 
 
 class Evaluator:
-    """Of one access's subscripts. `tests` and `masks` say whether its lookups are numbers at all."""
+    """Of one access's subscripts. `tests` and `masks` say whether its lookups are numbers."""
 
     def __init__(self, builder: Builder, point: Point, values: Values, lanes: int) -> None:
         self._builder, self._point, self._values, self._lanes = builder, point, values, lanes
