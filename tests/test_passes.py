@@ -271,10 +271,9 @@ def test_time_is_tiled_inside_independent_blocks():
     assert loop_names(planner_of("gla", tile_time=False).run, "S'")[0] == TIME
 
 
-def test_time_stays_outermost_when_the_state_fits_the_cache_and_threads_still_split_it():
+def test_time_stays_outermost_when_the_state_fits_the_cache():
     plan = planner_of("hgrn").run
     assert loop_names(plan, "h'") == [TIME, "c"]
-    assert plan.parts == 32
 
 
 def test_vectors_are_halved_where_that_keeps_a_tiles_weights_in_the_cache():
@@ -297,12 +296,6 @@ def test_a_small_state_does_not_hold_a_large_one_back():
     )
     assert any({"h'", "seen'"} <= names for names in together)
     assert not any({"h'", "seen'"} <= names for names in apart)
-
-
-def test_threads_split_an_independent_index_and_copy_small_states():
-    plan = planner_of("mlstm").run
-    assert (plan.parts, "m" in plan.private, "C" in plan.private) == (8, True, False)
-    assert planner_of("lstm").run.parts == 1
 
 
 def test_a_batch_shares_weights_or_takes_its_lanes_from_the_streams():

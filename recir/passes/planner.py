@@ -27,6 +27,7 @@ from recir.passes.verify import verify
 _STEP = Spec("step", Work())
 _LANE_GROUP, _GROUP = 16, 64  # streams, where they fill the lanes and where they share weights
 _BATCH_BLOCK = _BACKWARD_BLOCK = 16
+_LONG_BACKWARD_BLOCK = 64
 _CACHED_SCRATCH = 2**16  # elements that a block of tokens may keep, so that they stay in the cache
 _LARGE_SCRATCH = 2**24
 _FEW_TOKENS = 24  # with more, a stream shares its weights among its own tokens
@@ -102,7 +103,10 @@ class Planner:
     def backward(self, wanted: frozenset[str]) -> Plan:
         """One block of tokens forwards from a saved state, and then backwards."""
         spec = Spec("backward", Work(wanted=wanted))
-        return self._sequence(spec, _BACKWARD_BLOCK, _LARGE_SCRATCH)
+        # Each block walks the weights and their gradients, and keeps a state for each token.
+        is_light = weight_floats(self.step.program) > _LONG_BACKWARD_BLOCK * self.states.size
+        most = _LONG_BACKWARD_BLOCK if is_light else _BACKWARD_BLOCK
+        return self._sequence(spec, most, _LARGE_SCRATCH)
 
     def init_backward(self, wanted: frozenset[str]) -> Plan:
         work = Work(init=True, wanted=wanted, row_major=True)
