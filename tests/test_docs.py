@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from recir.cli import main
+from recir.engine.kernels import KERNEL_NAMES, STAGE_NAMES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -71,3 +72,8 @@ def test_links(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_architecture_names_every_pass_and_kernel():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    assert {*STAGE_NAMES, *KERNEL_NAMES} - {*re.findall(r"`(\w+)`", page)} == {"kernel"}
