@@ -1,6 +1,6 @@
 """Tokens a second of a Mamba-130m-sized model on recir and on llama.cpp, from the same GGUF file.
 
-    python -m benchmarks.lm [f32 f16 q8_0] [--threads 1 2] [--json OUT]
+    python -m benchmarks.lm [f32 f16 q8_0 q4_0] [--family mamba2] [--threads 1 2] [--json OUT]
 
 llama.cpp comes from `pip install llama-cpp-python`, which builds it for this CPU; without it, recir
 is timed alone. The prefill is of 128 tokens and gives the last token's logits. The engines take
@@ -135,13 +135,14 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("types", nargs="*", default=list(TYPES))
+    parser.add_argument("--family", choices=["mamba", "mamba2"], default="mamba")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--json", type=Path)
     args, rows = parser.parse_args(), []
     for stored in args.types:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, f"{stored}.gguf")
-            write(path, stored)
+            write(path, stored, args.family)
             rows.append(reported(loading(path)))
             rows += [reported(speeds(path, threads)) for threads in args.threads]
     if args.json:
