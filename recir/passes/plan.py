@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from recir.ir import Index, Read
+from recir.ir import Index, Read, Subscript
 from recir.lazy import lazy
 from recir.passes.choices import Blocks, Choices
 from recir.passes.layout import Layout
@@ -77,7 +77,7 @@ class Prefetch:
     """Asks for `length` elements, which lie `ahead` elements after `start`."""
 
     start: Read
-    ahead: int
+    ahead: Subscript
     length: int
 
 

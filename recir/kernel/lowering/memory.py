@@ -105,8 +105,9 @@ class Memory:
         return routines.total(self._builder, place.address, PARTIALS, *rows)
 
     def prefetch(self, wanted: Prefetch, point: Point) -> None:
-        address = self._places.of(wanted.start, point, {}).address
-        self._builder.emit("prefetch", address.after(wanted.ahead), detail=wanted.length)
+        place = self._places.of(wanted.start, point, {})
+        ahead = place.evaluator.coordinate(wanted.ahead).at
+        self._builder.emit("prefetch", place.address.after(ahead), detail=wanted.length)
 
     def _stretch(self, place: Place, offset: int, lanes: int, needed: int, hint: str) -> Operand:
         """Neighbours along the one varying dimension. Those that are out of range are +0."""

@@ -3,6 +3,7 @@
 Where time runs inside other loops, a tile reads a short stretch of each token's row, a pattern that
 hardware misses. While it works on a token, it asks for the stretch that follows in the same row.
 A sum over weights that no cache holds asks for them some way ahead, across the ends of pages.
+If tiles of tokens or streams share a panel of them, each asks for its share of the next panel.
 """
 
 from __future__ import annotations
@@ -38,8 +39,9 @@ def prefetch(plan: Plan) -> Plan:
 
 
 def _of_weights(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch]:
-    if loop.unrolled or any(outer.jam > 1 and outer.is_dynamic for outer in path):
+    if loop.unrolled:
         return
+    tiles = next((outer for outer in path if outer.jam > 1 and outer.is_dynamic), None)
     sums = (s for s in loop.body if isinstance(s, Statement) and s.over == loop.along)
     for statement, read in ((s, read) for s in sums for read in s.reads):
         buffer, dimension = plan.program.buffers[read.tensor], dimension_of(read, loop.along)
@@ -47,8 +49,17 @@ def _of_weights(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch]:
             continue
         layout, is_vector = plan.layouts[buffer.name], statement.lane in read.free
         is_large = layout.size > plan.choices.machine.first_level
-        if is_vector and is_large and layout.strides[dimension] <= _LONGEST and not read.args:
-            yield Prefetch(read, _AHEAD // buffer.element.bytes, layout.strides[dimension])
+        row = layout.strides[dimension]
+        if not (is_vector and is_large and row <= _LONGEST and not read.args):
+            continue
+        if tiles is None:
+            yield Prefetch(read, Subscript(None, _AHEAD // buffer.element.bytes), row)
+        elif layout.block_stride == row * loop.trips:
+            line = min(row, 4 * LINE // buffer.element.bytes)
+            # A line for each trip, so that memory keeps up. The tiles take turns at the parts.
+            part = Subscript(tiles.along).divided(tiles.jam).modulo(-(-row // line))
+            ahead = part.times(line * loop.trips).plus(Subscript(loop.along).times(line - row))
+            yield Prefetch(read, ahead.plus(layout.block_stride), line)
 
 
 def _of_rows(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch]:
@@ -74,4 +85,4 @@ def _stretch(access: Read, layout: Layout, outer: Mapping[Index, int]) -> Iterat
             return
         start.append(subscript)
     if tiled and touched >= LINE // 2 and length <= min(2 * touched, _LONGEST):
-        yield Prefetch(Read(access.tensor, tuple(start)), length, length)
+        yield Prefetch(Read(access.tensor, tuple(start)), Subscript(None, length), length)
