@@ -34,14 +34,25 @@ def in_gguf(folder, name):
     return open_tensors(path).stored("w"), gguf.dequantize(raw, Type[name])
 
 
-@pytest.mark.parametrize("name", ["F32", "F16", "BF16", "Q8_0", "Q4_0"])
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_1"])
 def test_a_gguf_tensor_keeps_its_type_in_any_shape_that_keeps_its_blocks(tmp_path, name):
     tensor, expected = in_gguf(tmp_path, name)
-    kind = name if name in RAW_DTYPES else "F32"
+    kind = {"Q4_0": "Q8_0", "Q5_0": "Q8_0", "Q4_1": "F32"}.get(name, name)
     assert_holds(tensor, kind, expected)
     odd = tensor.reshape((32, 12))
-    assert_holds(odd, "F32" if name == "Q8_0" else kind, expected.reshape(32, 12))
+    assert_holds(odd, "F32" if kind == "Q8_0" else kind, expected.reshape(32, 12))
     assert_holds(odd.reshape((3, 4, 32)), kind, expected.reshape(3, 4, 32))
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "IQ4_NL"])
+def test_any_block_of_a_type_within_q8_0_keeps_its_bits(tmp_path, name):
+    size = gguf.GGML_QUANT_SIZES[Type[name]][1]
+    raw = np.random.default_rng(0).integers(256, size=(64, size), dtype=np.uint8)
+    raw[:4, :2] = np.array([[0.0], [-0.0], [6e-8], [-65504]], "<f2").view(np.uint8)
+    tensor = open_tensors(write_gguf(tmp_path / "w.gguf", {"w": (raw, Type[name])})).stored("w")
+    with np.errstate(invalid="ignore"):
+        assert tensor.values().tobytes() == gguf.dequantize(raw, Type[name]).tobytes()
+    assert tensor.type == "Q8_0"
 
 
 @pytest.mark.parametrize("kind", [*NUMPY_TYPES, "F64"])

@@ -25,6 +25,8 @@ DOCUMENT_KEY = "paperkiln.ir"
 _UINT32, _STRING, _ARRAY = 4, 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LONGEST_KEPT_ARRAY = 4096  # enough for a value for each layer, and too few for a vocabulary
+# Each block is a float16 scale and then 32 small integers, so Q8_0 holds it exactly.
+_WITHIN_Q8_0 = ("Q4_0", "Q5_0", "IQ4_NL")
 _PLAIN = {"F32": "f4", "F16": "f2", "F64": "f8", "I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8"}
 _DEFAULT_ALIGNMENT = 32
 
@@ -153,12 +155,20 @@ class GgufSource(FileSource):
         def blocks(start: int, stop: int) -> np.ndarray:
             return self._items(offset, RAW_DTYPES["Q8_0"], start // Q8_0_BLOCK, stop // Q8_0_BLOCK)
 
-        def dequantised(start: int, stop: int) -> np.ndarray:
+        def raw(start: int, stop: int) -> np.ndarray:
             first, last = start // block, -(-stop // block)
-            raw = self._items(offset, np.dtype(np.uint8), first * block_bytes, last * block_bytes)
-            values = dequantize(raw.data, kind.name, (last - first) * block, what)
-            return values[start - first * block : stop - first * block]
+            return self._items(offset, np.dtype(np.uint8), first * block_bytes, last * block_bytes)
 
+        def dequantised(start: int, stop: int) -> np.ndarray:
+            data = raw(start, stop)
+            values = dequantize(data.data, kind.name, len(data) // block_bytes * block, what)
+            return values[start % block :][: stop - start]
+
+        def recoded(start: int, stop: int) -> np.ndarray:
+            return _as_q8_0(raw(start, stop).reshape(-1, block_bytes), kind.name)
+
+        if kind.name in _WITHIN_Q8_0:
+            return StoredTensor(entry.shape, "Q8_0", recoded)
         return StoredTensor(entry.shape, narrow or "F32", blocks if narrow else dequantised)
 
 
@@ -198,6 +208,16 @@ def dequantize(raw: bytes | memoryview, type_name: str, count: int, what: str = 
         raise UsageError(
             f"{what} is {type_name}, which the gguf package cannot dequantise"
         ) from None
+
+
+def _as_q8_0(blocks: np.ndarray, type_name: str) -> np.ndarray:
+    """The same values. Under a scale of 1, a block dequantises to its integers."""
+    recoded = np.empty(len(blocks), RAW_DTYPES["Q8_0"])
+    scales = blocks[:, :2].view("<f2")[:, 0]
+    recoded["scale"], scales[:] = scales, 1
+    integers = dequantize(blocks.reshape(-1).data, type_name, len(blocks) * Q8_0_BLOCK)
+    recoded["codes"] = integers.reshape(-1, Q8_0_BLOCK)
+    return recoded
 
 
 def open_gguf(path: str) -> GgufSource:
