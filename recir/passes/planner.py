@@ -197,9 +197,7 @@ class Planner:
         if not spec.tokens:
             return plan
         step = self._plan(_STEP)
-        packed = {
-            n: s for n, s in step.layouts.items() if step.program.buffers[n].role is Role.WEIGHT
-        }
+        packed = {n: s for n, s in step.layouts.items() if step.program.buffers[n].source}
         return replace(plan, given=packed | self.states.layouts)
 
     def _with_weights(self, plan: Plan, spec: Spec) -> Plan:
