@@ -77,6 +77,7 @@ def test_the_kernels_give_one_result_however_the_tokens_come():
     assert np.array_equal([model.step(stepped, each, threads=2) for each in IDS], rows)
     assert np.array_equal(model.prefill(filled, IDS, threads=2), rows[-1])
     assert contents(ran) == contents(stepped) == contents(filled)
+    assert model.position(stepped) == len(IDS)
 
 
 def test_the_node_does_not_grow_with_the_layers_and_holds_a_tied_head_once():

@@ -10,7 +10,7 @@ import numpy as np
 
 from recir.api.arguments import whole_number, whole_numbers
 from recir.api.entry import compile
-from recir.api.internal import check_state
+from recir.api.internal import check_state, core_of, memory_of
 from recir.api.layer import Layer
 from recir.api.state import State
 from recir.documents import token_ids
@@ -30,10 +30,11 @@ class Model:
     A call with a bad id, or one that would pass `ctx`, raises and leaves the state as it was.
     """
 
-    __slots__ = ("__weakref__", "_document", "_layer", "_slots")
+    __slots__ = ("__weakref__", "_digits", "_document", "_layer", "_slots")
 
     def __init__(self, document: dict[str, Any], layer: Layer, slots: list[SlotTensor]) -> None:
         self._document, self._layer, self._slots = document, layer, slots
+        self._digits = [core_of(layer).engine.column_of(name) for name in POSITION_STATES]
 
     @property
     def vocab(self) -> int:
@@ -168,11 +169,13 @@ class Model:
 
     def _positions(self, state: State) -> list[int]:
         check_state(self._layer, state)
-        digits = state.to_dict(names=POSITION_STATES)
-        low, high = (digits[name].ravel().tolist() for name in POSITION_STATES)
-        if not all(digit >= 0 and digit.is_integer() for digit in (*low, *high)):
-            raise UsageError("the state's position is not a count of tokens")
-        return [int(a) + POSITION_BASE * int(b) for a, b in zip(low, high, strict=True)]
+        block, (first, second), positions = memory_of(state).block, self._digits, []
+        for stream in range(len(block)):
+            low, high = block.item(stream, first), block.item(stream, second)
+            if not (low >= 0 and high >= 0 and low.is_integer() and high.is_integer()):
+                raise UsageError("the state's position is not a count of tokens")
+            positions.append(int(low) + POSITION_BASE * int(high))
+        return positions
 
     def _check_room(self, positions: list[int], counts: list[int]) -> None:
         for position, count in zip(positions, counts, strict=True):

@@ -169,6 +169,10 @@ class Engine(ABC):
         """A copy, `[streams, *shape]`."""
 
     @abstractmethod
+    def column_of(self, scalar: str) -> int:
+        """Where a block's rows hold a state of one element that is updated where it lies."""
+
+    @abstractmethod
     def write_state(self, block: np.ndarray, tensor: Tensor, value: np.ndarray) -> None:
         """`value` is `[streams, *shape]` or `[1, *shape]`."""
 

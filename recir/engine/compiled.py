@@ -47,6 +47,11 @@ class CompiledEngine(Engine):
         value = packing.read_state(self.states, block, tensor.name)
         return value.reshape(len(block), *tensor.shape)
 
+    def column_of(self, scalar: str) -> int:
+        (part,) = self.states.parts_of(scalar)
+        assert part.ring is None
+        return part.start
+
     def write_state(self, block: np.ndarray, tensor: Tensor, value: np.ndarray) -> None:
         packing.write_state(self.states, block, tensor.name, value)
 

@@ -38,6 +38,9 @@ class InterpretedEngine(Engine):
     def read_state(self, block: np.ndarray, tensor: Tensor) -> np.ndarray:
         return block[:, self._spans[tensor.name]].reshape((len(block), *tensor.shape)).copy()
 
+    def column_of(self, scalar: str) -> int:
+        return self._spans[scalar].start
+
     def write_state(self, block: np.ndarray, tensor: Tensor, value: np.ndarray) -> None:
         block[:, self._spans[tensor.name]] = value.reshape(len(value), tensor.numel)
 
