@@ -15,6 +15,7 @@ from sample_documents import (
     DELETE,
     GRID,
     VOCAB,
+    drawn,
     edited,
     every_op,
     node,
@@ -25,8 +26,10 @@ from sample_documents import (
 )
 
 import recir
+from recir.api.internal import bound_of
 from recir.documents.digest import digest
 from recir.documents.sampling import Sampler
+from recir.engine.sequences import piece_tokens
 
 IDS = [3, 10, 0, 7, 7, 1]
 
@@ -78,6 +81,27 @@ def test_the_kernels_give_one_result_however_the_tokens_come():
     assert np.array_equal(model.prefill(filled, IDS, threads=2), rows[-1])
     assert contents(ran) == contents(stepped) == contents(filled)
     assert model.position(stepped) == len(IDS)
+
+
+def test_a_large_tied_head_is_packed_once_and_streamed_in_blocks():
+    document, _ = whole([node("linear", "x", "x", weight="{i}.w")], layers=2)
+    document["model"] |= {"vocab": 1000, "d": 192}
+    shapes = {"tokens": (1000, 192), "positions": (CTX, 192), "{i}.w": (192, 192)}
+    tensors = {name: array.astype(np.float16) for name, array in drawn(shapes, 2).items()}
+    model, ids = recir.load_model(document, tensors), [999, 0, 64, 960]
+    state = model.init()
+    expected = run_document(document, {n: a.astype("f4") for n, a in tensors.items()}, ids)[0]
+    np.testing.assert_allclose([model.step(state, each) for each in ids], expected, atol=1e-3)
+    bound = bound_of(model.layer)
+    step, *others = (getattr(bound.kernels, n) for n in ("step", "advance", "run", "batch"))
+    held = bound.weights.packed_for(step)
+    assert sum(array.nbytes for array in held.values()) < 1.1 * sum(
+        array.nbytes for array in tensors.values()
+    )
+    assert step.plan.layouts["w_tokens@0"].blocked == 0
+    for kernel in others:
+        assert all(held.get(n) is array for n, array in bound.weights.packed_for(kernel).items())
+        assert piece_tokens(kernel, streams=10**6) == kernel.plan.time.size
 
 
 def test_the_node_does_not_grow_with_the_layers_and_holds_a_tied_head_once():

@@ -288,6 +288,15 @@ def test_a_tile_prefetches_the_rows_of_the_next():
     assert {(p.start.tensor, p.length) for p in time.prefetches} >= {("k", 64), ("y", 64)}
 
 
+def test_tiles_of_tokens_share_out_the_prefetch_of_the_next_panel():
+    node = vector_node(["s[i] = sum(j, W[i,j] * x[j])"], weights={"W[i,j]": "W"})
+    plan = planner_of(node | {"index": {"i": 512, "j": 512}}).run
+    (wanted,) = (p for s, path in walk(plan.nests) if s.over for p in path[-1].prefetches)
+    panel = plan.layouts[wanted.start.tensor].block_stride
+    assert (wanted.ahead.offset, wanted.length) == (panel, 16)
+    assert plan.time in wanted.ahead.leaves()
+
+
 def test_a_small_state_does_not_hold_a_large_one_back():
     program = split(program_of(recir.cells.rg_lru()))
     together, apart = (
