@@ -289,7 +289,7 @@ def test_a_tile_prefetches_the_rows_of_the_next():
 
 
 def test_tiles_of_tokens_share_out_the_prefetch_of_the_next_panel():
-    node = vector_node(["s[i] = sum(j, W[i,j] * x[j])"], weights={"W[i,j]": "W"})
+    node = vector_node(["s[i] = s[i] + sum(j, W[i,j] * x[j])"], weights={"W[i,j]": "W"})
     plan = planner_of(node | {"index": {"i": 512, "j": 512}}).run
     (wanted,) = (p for s, path in walk(plan.nests) if s.over for p in path[-1].prefetches)
     panel = plan.layouts[wanted.start.tensor].block_stride
