@@ -12,15 +12,11 @@ import recir
 PACKAGE = Path(recir.__file__).parent
 # A part may import the parts before it.
 LAYERS = (
-    "_version errors resources lazy fpmode machine target ir reference frontend formats schedule "
-    "passes kernel backends engine export api checkpoint chaining cells njit "
+    "_version errors resources lazy garbage fpmode machine target ir reference frontend formats "
+    "schedule passes kernel backends engine export api checkpoint chaining cells njit "
     "documents conformance bench onnx tuning adapter torch dask cli __init__ __main__"
 )
 ORDER = LAYERS.split()
-# Imports that close a circle and are about to go.
-PENDING = {
-    ("recir.ir.subscript", "recir.ir.expr"),
-}
 
 
 @cache
@@ -72,7 +68,7 @@ def test_no_modules_import_in_a_circle():
     graph = {}
     for module, path in modules.items():
         named = (".".join(n if ".".join(n) in modules else n[:-1]) for n in imports_of(path))
-        graph[module] = {n for n in named if n in modules and (module, n) not in PENDING}
+        graph[module] = {n for n in named if n in modules}
     graphlib.TopologicalSorter(graph).prepare()  # raises with the circle
 
 

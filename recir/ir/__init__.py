@@ -1,11 +1,11 @@
 """What a checked node means: frozen expressions, tensors and assignments."""
 
+from recir.ir.base import Expr, Index
 from recir.ir.expr import (
     ARITY,
     EXTREMES,
     ROUNDING_OPS,
     Const,
-    Expr,
     Extreme,
     IndexValue,
     Op,
@@ -17,7 +17,7 @@ from recir.ir.expr import (
     rewrite,
 )
 from recir.ir.node import HIDDEN, Assignment, Input, Node, Output, Scan, Tensor, Weight
-from recir.ir.subscript import LOOKUP_LIMIT, Index, Lookup, Quotient, Remainder, Subscript
+from recir.ir.subscript import LOOKUP_LIMIT, Lookup, Quotient, Remainder, Subscript
 
 __all__ = [
     "ARITY",

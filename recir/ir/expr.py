@@ -6,11 +6,11 @@ A chain of `+` may be thousands of nodes deep: walk with `postorder`, never by r
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, Self
-from weakref import WeakValueDictionary
+from collections.abc import Callable, Iterator
+from typing import Self
 
-from recir.ir.subscript import Index, Lookup, Subscript
+from recir.ir.base import Expr, Index
+from recir.ir.subscript import Lookup, Subscript
 
 ARITY = {
     **dict.fromkeys(["neg", "exp", "log", "sqrt", "tanh", "erf", "abs", "sigmoid", "relu"], 1),
@@ -24,34 +24,6 @@ ARITY = {
 }
 ROUNDING_OPS = frozenset(["exp", "log", "tanh", "erf", "sigmoid", "pow", "sin", "cos", "log1p"])
 EXTREMES = ("maxof", "minof", "argmax")
-
-_INTERNED: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
-
-
-class Expr:
-    """`args` are the operands, and `free` the indices that the value depends on."""
-
-    __slots__ = ("__weakref__", "args", "free")
-    args: tuple[Expr, ...]
-    free: frozenset[Index]
-
-    @classmethod
-    def _intern(cls, args: tuple[Expr, ...], free: Iterable[Index], **fields: Hashable) -> Self:
-        # Operands enter the key by id: a key that held them would free a long chain recursively.
-        key = (cls, *fields.values(), *map(id, args))
-        found = _INTERNED.get(key)
-        if found is None:
-            found = object.__new__(cls)
-            for name, value in {**fields, "args": args, "free": frozenset(free)}.items():
-                object.__setattr__(found, name, value)
-            found = _INTERNED.setdefault(key, found)
-        return found
-
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError("expressions are immutable")
-
-    def with_args(self, args: tuple[Expr, ...]) -> Expr:
-        return self
 
 
 class Const(Expr):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from recir.ir.expr import ROUNDING_OPS, Expr, Op, postorder
-from recir.ir.subscript import Index
+from recir.ir.base import Expr, Index
+from recir.ir.expr import ROUNDING_OPS, Op, postorder
 from recir.lazy import lazy
 
 HIDDEN = "'"  # in the name of each tensor and index that the front end adds

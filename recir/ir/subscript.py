@@ -1,21 +1,15 @@
-"""Indices, and the integer arithmetic on them that picks an element of a tensor."""
+"""The integer arithmetic on indices that picks an element of a tensor."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from recir.ir.expr import Expr
+from recir.ir.base import Expr, Index
 
 LOOKUP_LIMIT = 2**30
-
-
-class Index(NamedTuple):
-    name: str
-    size: int
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from recir.ir.expr import Const, Expr, IndexValue, Op, Read, Reduction
+from recir.ir.base import Expr
+from recir.ir.expr import Const, IndexValue, Op, Read, Reduction
 from recir.ir.subscript import Atom, Lookup, Quotient, Remainder, Subscript
 
 _INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2), "pow": ("^", 4)}
