@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from recir import ir
@@ -21,21 +19,10 @@ from recir.frontend.source import fill_sizes, plain_copy
 from recir.frontend.statements import Loop, Outline, Statement
 from recir.frontend.vocabulary import DIALECT
 from recir.frontend.warnings import node_warnings
+from recir.garbage import without_collection
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """A whole model makes 10^5 small objects and no cycle; looking for one took half the time."""
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collects:
-            gc.enable()
-
-
-@_without_collection()
+@without_collection()
 def build(
     raw: Any,
     sizes: Mapping[str, int] | None = None,
@@ -54,7 +41,7 @@ def build(
     return checker.node()
 
 
-@_without_collection()
+@without_collection()
 def diagnose(
     raw: Any,
     sizes: Mapping[str, int] | None = None,

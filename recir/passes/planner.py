@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from recir.errors import LimitError
+from recir.garbage import without_collection
 from recir.ir import Node
 from recir.lazy import lazy
 from recir.passes.analysis.costs import cost_along_streams, program_cost, waiting_cost
@@ -220,6 +221,7 @@ def _stages(plan: Plan, passes: Sequence[Pass]) -> Iterator[tuple[str, Plan]]:
         yield each.name, plan
 
 
+@without_collection()
 def _after(plan: Plan, passes: Sequence[Pass]) -> Plan:
     return [*_stages(plan, passes)][-1][1]
 

@@ -7,11 +7,9 @@ makes compiling several times quicker, and leaves code that needs nothing of num
 from __future__ import annotations
 
 import copy
-import gc
 import importlib
 import operator
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from types import BuiltinFunctionType
 from typing import Any
@@ -40,6 +38,7 @@ from recir.backends.numba.emitter import Emitter
 from recir.backends.numba.primitives import TABLE, counting
 from recir.backends.numba.target import Target
 from recir.backends.numba.vectors import INT, Literal, advance, on_stack
+from recir.garbage import without_collection
 
 ENTRY = "entry"
 _TOLD_BY_TYPE = (Primitive, types.IntegerLiteral, types.StringLiteral)  # so they are never stored
@@ -245,18 +244,6 @@ class _Module:
         return described
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Searching the growing module for cycles again and again would take a third of the time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def _read(function: Any) -> Any:
     """numba's IR, without the analysis of lifetimes, which is quadratic and serves only arrays."""
     identity = bytecode.FunctionIdentity.from_function(function)
@@ -278,7 +265,7 @@ def to_llvm(source: str, name: str, target: Target, framed: bool) -> str:
     namespace: dict[str, Any] = {"__name__": "recir_kernel"}
     exec(compile(source, f"<recir {name}>", "exec", dont_inherit=True), namespace)
     function = namespace[name]
-    with global_compiler_lock, _without_collections():
+    with global_compiler_lock, without_collection():
         library = _Module(target)
         kinds = [library.context.get_value_type(kind) for kind in function.signature]
         signature = ir.FunctionType(INT, [INT.as_pointer()] if framed else kinds)

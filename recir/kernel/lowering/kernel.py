@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from recir.garbage import without_collection
 from recir.kernel import routines
 from recir.kernel.builder import Builder
 from recir.kernel.cleanups import CLEANUPS
@@ -36,6 +37,7 @@ _PURPOSES = {
 _ROWS = (Purpose.INPUT, Purpose.OUTPUT)
 
 
+@without_collection()
 def lower(plan: Plan, clocked: bool = False) -> Kernel:
     """A kernel that is `clocked` adds up the time of each of its phases."""
     return [*stages(plan, clocked)][-1][1]

@@ -26,8 +26,9 @@ from recir.passes.program import (
 )
 
 ORIGIN = "gradient"
-# The most cases that a gather may try for each term that it finds. It decides bits; see `order`.
-_MOST_TRIES = 4
+# Beyond these, a gradient is scattered. They decide bits, like the numbers in `order`.
+_MOST_TRIES = 4  # cases that a gather tries for each term that it finds
+_MANY = 16  # statements that read a small part of one tensor
 
 
 def gradient_name(name: str) -> str:
@@ -49,7 +50,7 @@ class Sums:
         self.statements: list[Statement] = []
         self.temporaries = Temporaries(forward.buffers)
         self.terms: dict[str, list[Expr]] = {name: [] for name in forward.buffers}
-        self._scattered: dict[str, list[tuple[Read, Read]]] = {}  # a read, and its gradient
+        self._scattered: dict[str, list[tuple[Read, Expr]]] = {}  # a read, and its gradient
         self.at = {statement.name: statement.target.subscripts for statement in forward.statements}
         self.at |= {state: self.at[after] for state, after in forward.updates.items()}
         for name in forward.buffers:
@@ -86,25 +87,33 @@ class Sums:
         name, is_computed = read.tensor, any(subscript.terms for subscript in read.subscripts)
         # A computed subscript has its indices in the order of their names.
         kept = [i for i in (statement.loops if is_computed else indices_of(read)) if i in read.free]
+        is_scattered = bool(read.args) or self._is_one_of_many(read)
         if len(kept) < len(statement.loops):
             order = self._orders.of(statement, read, gradient)
             gradient = self._reduced(name, kept, gradient, order)
-        elif not self._forward.is_plain(read):
+        elif is_scattered or not self._forward.is_plain(read):
             gradient = self.store(name, kept, gradient)
-        if is_computed:
-            assert isinstance(gradient, Read)
+        if is_scattered:
+            self._add_scattered(read, gradient)
+        elif is_computed:
             self._add_computed(read, gradient)
         else:
             self.terms[name].append(_gathered(read, gradient, self.at[name]))
 
-    def _add_computed(self, read: Read, gradient: Read) -> None:
+    def _is_one_of_many(self, read: Read) -> bool:
+        """Such as a layer of stacked weights. A term for each would pass over all of them."""
+        is_small = _MANY * count(read.free) < self._forward.buffers[read.tensor].numel
+        return is_small and len(self._forward.readers[read.tensor]) > _MANY
+
+    def _add_scattered(self, read: Read, gradient: Expr) -> None:
+        self._scattered.setdefault(read.tensor, []).append((read, gradient))
+
+    def _add_computed(self, read: Read, gradient: Expr) -> None:
+        assert isinstance(gradient, Read)
         name, elements = read.tensor, self._forward.buffers[read.tensor].numel
-        found = None if read.args else inverse(read, indices_of(gradient), self.at[name])
-        if not found or elements * count(found.cases) > _MOST_TRIES * max(
-            elements, count(read.free)
-        ):
-            self._scattered.setdefault(name, []).append((read, gradient))
-            return
+        found = inverse(read, indices_of(gradient), self.at[name])
+        if elements * count(found.cases) > _MOST_TRIES * max(elements, count(read.free)):
+            return self._add_scattered(read, gradient)
         term: Expr = Read(gradient.tensor, found.point)
         for check in found.checks:
             term = Op("where", Read(self._one, (check,)), term, ZERO)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from recir.ir import Index
 from recir.ir.text import spell
@@ -112,15 +113,11 @@ class _Level:
     def grown(self, seed: int, offer: Offer) -> int:
         """The units that can share this loop with `seed`."""
         group, before, after = 1 << seed, self._before[seed], self._after[seed]
-        nearest_first = [*range(seed - 1, -1, -1), *range(seed + 1, len(self._units))]
-        candidates = [
-            at
-            for at in nearest_first
-            if self.is_open(at) and offer in self.offers[at] and self._suits(at, seed, offer)
-        ]
-        if len(candidates) > _NEAREST:
-            kept = set(sorted(candidates, key=lambda at: abs(at - seed))[:_NEAREST])
-            candidates = [at for at in candidates if at in kept]
+        size = len(self._units)
+        around = (at for far in range(1, size) for at in (seed - far, seed + far) if 0 <= at < size)
+        able = (at for at in around if self.is_open(at) and offer in self.offers[at])
+        nearest = islice((at for at in able if self._suits(at, seed, offer)), _NEAREST)
+        candidates = sorted(nearest, key=lambda at: at > seed)
         for at in candidates * 2:
             wider = group | 1 << at
             # Nothing outside the loop may have to run in the middle of it.
