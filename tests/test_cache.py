@@ -3,12 +3,18 @@ import json
 import os
 import sys
 
+import numpy as np
 import pytest
+from agreement import by_step, same_results
+from nodes import node_of
 from processes import in_another_process, output_of, start
 
+import recir
 from recir import RecirError, fpmode
+from recir.api.internal import bound_of
 from recir.backends.numba import abi, cache, jit, launch
 from recir.backends.numba.target import host
+from recir.engine.records import Records
 
 PROGRAM = """
 import json, os, sys
@@ -21,12 +27,38 @@ layer = recir.compile(node, cache="NO_CACHE" not in os.environ).bind()
 row = layer.step(layer.init(), [1, 2]).tolist()
 print(json.dumps([row, jit.counts["compiled"], "numba" in sys.modules]))
 """
+# Kernels of every kind, with a history, a derived weight and a narrow one.
+EVERYTHING = """
+import hashlib, json, sys
+import numpy as np, recir
+from nodes import node_of
+node = node_of(
+    {"i": 512, "j": 256, "k": 40},
+    ["x[j]"],
+    ["past[k] = where(k, past[k - 1], x[0])", "h[i] = exp(a[i]) * h[i] + sum(j, W[i,j] * x[j])"],
+    "y[i] = h[i] + past[39]",
+    weights={"W[i,j]": "W", "a[i]": "a"},
+)
+rng = np.random.default_rng(0)
+layer = recir.compile(node).bind({"W": rng.random((512, 256)).astype("f2"), "a": -rng.random(512)})
+xs = rng.random((45, 256), "f4")
+results = [
+    layer.step(layer.init(), xs[0], threads=2),
+    layer.run(layer.init(), xs),
+    layer.step(layer.init(batch=45), xs),
+    layer.vjp(None, xs, wrt=["a"])[2](np.ones((45, 512), "f4")).weights["a"],
+]
+late = ("recir.passes.planner", "recir.kernel.lowering", "recir.backends.numba.printer", "numba")
+digest = hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()
+print(json.dumps([digest, [name for name in late if name in sys.modules]]))
+"""
 KEY = "ab" * 32
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("RECIR_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("RECIR_VERIFY")  # which would keep plans out of the cache
     return tmp_path / "cache"
 
 
@@ -41,6 +73,57 @@ def test_a_second_process_compiles_nothing_unless_the_node_or_cpu_changed(folder
     assert outcome(NUMBA_CPU_NAME="generic") == [[3, 6], 1, True]
 
 
+def test_a_second_process_plans_nothing_and_lost_code_is_made_again(folder):
+    def everything(seed):
+        return json.loads(in_another_process(EVERYTHING, PYTHONHASHSEED=seed))
+
+    digest, imported = everything("1")
+    assert len(imported) == 4
+    assert everything("2") == [digest, []]
+    codes = [path for path in folder.iterdir() if b"recir.engine.outline" not in path.read_bytes()]
+    max(codes, key=lambda path: path.stat().st_size).unlink()
+    assert everything("3") == [digest, imported]
+
+
+def decay(size=7000):
+    return node_of(
+        {"i": size, "j": 3},
+        ["x[j]"],
+        ["s[i,j] = a[i,j] * s[i,j] + b[i,j] * x[j]"],
+        "y[i] = sum(j, s[i,j])",
+        weights={f"{name}[i,j]": name for name in "ab"},
+    )
+
+
+def test_a_plan_serves_only_its_own_node_schedule_and_stored_types(folder):
+    def outlines(**options):
+        for node, schedule, kind in [
+            (decay(), None, "f4"),
+            (decay(), None, "f2"),
+            (decay(size=7001), None, "f4"),
+            (decay(), recir.Schedule(lane="j"), "f4"),
+        ]:
+            rec = recir.compile(node, schedule=schedule, **options)
+            layer = rec.bind({w.tensor: np.ones(w.shape, kind) for w in rec.weights})
+            yield bound_of(layer).kernels.step.outline, bound_of(layer).engine.states
+
+    fresh = list(outlines(cache=False))
+    assert all(fresh.count(each) == 1 for each in fresh)
+    assert list(outlines()) == list(outlines()) == fresh
+
+
+def test_a_stored_plan_that_a_new_one_contradicts_is_dropped(folder):
+    rec, weights = recir.compile(decay()), dict.fromkeys("ab", np.ones((7000, 3), "f4"))
+    kernels = bound_of(rec.bind(weights)).kernels
+    records = Records(kernels.node, recir.Schedule(), host(), True)
+    records._write({((), "states"): dataclasses.replace(kernels.states, size=16)})
+    with pytest.raises(RecirError, match="differs from the one just made"):
+        recir.compile(decay()).bind(weights)
+    inputs = [np.ones((2, 3), "f4")]
+    expected = by_step(recir.compile(decay(), "reference").bind(weights), inputs)
+    same_results(by_step(recir.compile(decay()).bind(weights), inputs), expected)
+
+
 def test_cache_false_touches_no_disk(folder):
     assert outcome(NO_CACHE="1")[0] == [3, 6]
     assert not folder.exists()
@@ -49,10 +132,11 @@ def test_cache_false_touches_no_disk(folder):
 def test_processes_that_write_at_once_and_damaged_files_cost_a_compile(folder):
     for process in [start(PROGRAM) for _ in range(3)]:
         assert json.loads(output_of(process))[0] == [3, 6]
-    first, second = folder.iterdir()
+    first, second, third = folder.iterdir()
     content = first.read_bytes()
     first.write_bytes(second.read_bytes())
     second.write_bytes(content[: len(content) // 2])
+    third.write_bytes(b"")
     assert outcome() == [[3, 6], 1, True]
     assert outcome()[1] == 0
 

@@ -7,7 +7,7 @@ from nodes import node_of
 
 import recir
 from recir import frontend
-from recir.engine.kernels import STAGE_NAMES
+from recir.engine.listings import STAGE_NAMES
 from recir.passes import pipeline
 from recir.passes.choices import Choices
 from recir.passes.planner import Planner

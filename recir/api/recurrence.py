@@ -36,11 +36,15 @@ class Recurrence(Description):
 
         With `after`, it is that kernel or the step as the named pass leaves it, for people to read.
         """
+        from recir.engine import listings
+
         for name, given in ("kernel", kernel), ("after", after):
             if not isinstance(given, str | None):
                 raise UsageError(f"{name} must be the name of one, not {type(given).__name__}")
         kernels = self._core.options.kernels_for(self._core.node)
-        return kernels.module(kernel) if after is None else kernels.after(after, kernel or "step")
+        if after is None:
+            return listings.module(kernels, kernel)
+        return listings.after(kernels, after, kernel or "step")
 
     def explain(self) -> str:
         """Shapes, class, costs and the schedule, in words."""

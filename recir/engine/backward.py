@@ -23,7 +23,6 @@ from recir.engine.weights import Weights
 from recir.formats.arrays import aligned_empty, aligned_zeros
 from recir.ir import reads_of
 from recir.passes.gradient import gradient_name
-from recir.passes.memory.states import StateLayout
 
 _SHORT = 32  # blocks
 
@@ -60,12 +59,7 @@ class Tape:
         }
         self._wanted = wanted | self._initialised
         self._kernel = bound.kernels.backward(self._wanted)
-        plan = self._kernel.plan
-        carried = (name for name in plan.program.updates if plan.program.buffers[name].reverse)
-        self._carried = StateLayout.of(plan, carried)
-
-        assert plan.time is not None
-        self._size = plan.time.size
+        self._carried, self._size = self._kernel.outline.carried, self._kernel.outline.tokens
         blocks = -(-max(tokens.lengths, default=0) // self._size)
         self._stretch = self._size * (1 if blocks <= _SHORT else math.isqrt(blocks))
         self._start = _states(1, block.shape)[0]
@@ -116,10 +110,11 @@ class Tape:
 
     def _input_gradients(self) -> Arrays:
         tokens, gradients = self._tokens, {}
+        written = {parameter.name for parameter in self._kernel.signature.parameters}
         padded = any(length < tokens.count for length in tokens.lengths)
         for tensor, rows in zip(self._node.inputs, tokens.rows, strict=True):
             if tensor.name in self._wanted:
-                unread = gradient_name(tensor.name) not in self._kernel.plan.layouts
+                unread = gradient_name(tensor.name) not in written
                 allocate = aligned_zeros if padded or unread else aligned_empty
                 gradients[tensor.name] = allocate(rows.size).reshape(rows.shape)
         return gradients
@@ -142,7 +137,7 @@ class Tape:
     ) -> None:
         call = self._bound.call_of(self._kernel, self._carried.starts)
         rows = [arrays[buffer.name] for buffer in call.rows]
-        scratch = workspace.piece(thread, self._kernel.plan.scratch_size)
+        scratch = workspace.piece(thread, self._kernel.signature.scratch_size)
         stream, carried = slice(first + thread, first + thread + 1), wave[thread : thread + 1]
         length = self._tokens.lengths[stream.start]
         for start in reversed(range(0, length, self._stretch)):

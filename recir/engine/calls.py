@@ -64,7 +64,7 @@ def checked_table(
     """
     streams, readout = 1 if batch is None else batch, node.readout.target
     leading = (*([] if batch is None else [batch]), *[abi.ANY] * timed)
-    checked, items = {}, len(given) + timed + (kernel.parts > 1)
+    checked, items = {}, len(given) + timed + (kernel.outline.parts > 1)
     for item, tensor in [*enumerate(given), (items, readout)]:
         is_row = tensor is readout or isinstance(tensor, Input)
         checked[tensor.name] = Slot(
@@ -104,7 +104,7 @@ class SequenceCall:
         order = [*(p.name for p in self.rows), *self.states]
         slots = {n: Slot(abi.ROWS, starts.get(n, 0) * _BYTES, item) for item, n in enumerate(order)}
         extras = {Purpose.SCRATCH: Slot(abi.SHARED, item=len(order))}
-        integers = (Purpose.TOKENS, Purpose.SPAN, *[Purpose.TEAM] * (kernel.parts > 1))
+        integers = (Purpose.TOKENS, Purpose.SPAN, *[Purpose.TEAM] * (kernel.outline.parts > 1))
         for item, purpose in enumerate(integers, len(order) + 1):
             extras[purpose] = Slot(abi.INTEGER, item=item)
         items = len(order) + 1 + len(integers)
@@ -130,6 +130,6 @@ class SequenceCall:
             rows[0].shape[1] if rows else 0,
         )
         launch: Launch = self._launch
-        if self.kernel.parts > 1:
+        if self.kernel.outline.parts > 1:
             launch = with_team(launch, self.kernel, threads)
         launch(items, streams.stop - streams.start)

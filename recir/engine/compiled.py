@@ -39,7 +39,7 @@ _MANY = 64  # tokens, for a call whose number is not known
 class CompiledEngine(Engine):
     def __init__(self, kernels: Kernels) -> None:
         self.kernels, self.node, self.dtype = kernels, kernels.node, FLOAT32
-        self.states = kernels.planner.states
+        self.states = kernels.states
         self.state_size, self.state_format = self.states.size, self.states.parts
         self._per_thread = threading.local()
 
@@ -76,7 +76,7 @@ class CompiledEngine(Engine):
                 kernel, node, (*node.inputs, *node.weights, *node.states), {}, self.states
             )
             stepper = self._per_thread.stepper = table.launch(
-                aligned_zeros(kernel.plan.scratch_size)
+                aligned_zeros(kernel.signature.scratch_size)
             )
         return stepper(arrays, out)
 
@@ -103,7 +103,7 @@ class CompiledBound(Bound):
 
     @property
     def most_threads(self) -> int:
-        return (self.kernels.run.threaded or self.kernels.run).parts
+        return (self.kernels.run.threaded or self.kernels.run).outline.parts
 
     def groups(self, streams: int, tokens: int = _MANY) -> bool:
         return self._group_kernel(streams, tokens) is not None
@@ -129,7 +129,7 @@ class CompiledBound(Bound):
 
     def stepper(self, block: np.ndarray, batch: int | None, workspace: Workspace) -> Stepper:
         kernel = self._group_kernel(len(block), 1) or self.kernels.step
-        scratch = workspace.piece(0, kernel.plan.scratch_size)
+        scratch = workspace.piece(0, kernel.signature.scratch_size)
         return self.table_of(kernel, batch, timed=False).launch(scratch, block)
 
     def threaded_stepper(
@@ -138,7 +138,7 @@ class CompiledBound(Bound):
         kernel = self.kernels.step.threaded if len(block) == 1 else None
         if kernel is None:
             return super().threaded_stepper(block, batch, workspace, threads)
-        scratch = workspace.piece(0, kernel.plan.scratch_size)
+        scratch = workspace.piece(0, kernel.signature.scratch_size)
         launch = self.table_of(kernel, batch, timed=False).launch(scratch, block)
         return with_team(launch, kernel, threads)
 
@@ -149,7 +149,7 @@ class CompiledBound(Bound):
         if few is not many and not always:
             return super().runner(block, batch, workspace)  # `run` picks by the number of tokens
         kernel = many or self.kernels.run
-        scratch = workspace.piece(0, kernel.plan.scratch_size)
+        scratch = workspace.piece(0, kernel.signature.scratch_size)
         launch = self.table_of(kernel, batch, timed=True).launch(scratch, block)
         return Runner(launch, piece_tokens(kernel, len(block)))
 
@@ -207,7 +207,7 @@ class CompiledBound(Bound):
             return Tape(bound, held, tokens, out, wanted, through_init).pullback
 
     def _group_kernel(self, streams: int, tokens: int) -> Kernel | None:
-        grouping = self.kernels.planner.grouping if streams > 1 else None
+        grouping = self.kernels.grouping if streams > 1 else None
         return self.kernels.batch if grouping and grouping.pays(streams, tokens) else None
 
     def _arrays(self, tokens: Tokens, outs: Arrays) -> Arrays:

@@ -1,35 +1,36 @@
-"""A node's kernels. Each is planned, generated and compiled when it is first needed."""
+"""A node's kernels. Each is planned, generated and compiled when it is first needed.
+
+The disk cache can stand in for each of those steps, so their modules are imported late.
+"""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from recir.backends.numba import jit
 from recir.backends.numba.launch import LaunchTable, Slot
-from recir.backends.numba.printer import source_of
 from recir.backends.numba.spellings import HEADER
 from recir.backends.numba.target import Target, host
-from recir.errors import UsageError
+from recir.engine.outline import Outline
+from recir.engine.records import Records
 from recir.ir import Node, postorder
-from recir.kernel.cleanups import CLEANUPS
-from recir.kernel.code import Kernel as Code
-from recir.kernel.dump import dump as dump_code
-from recir.kernel.lowering import lower, stages
-from recir.kernel.signature import Signature
 from recir.lazy import lazy
 from recir.passes.choices import Choices
-from recir.passes.dump import dump
+from recir.passes.grouping import Grouping
 from recir.passes.machine import Machine
-from recir.passes.pipeline import PASSES
+from recir.passes.memory.states import StateLayout
 from recir.passes.plan import Plan
-from recir.passes.planner import Planner
 from recir.schedule import Schedule
 
-KERNEL_NAMES = ("init", "prepare", "step", "run", "advance", "batch", "buffers", "backward")
-STAGE_NAMES = ("lower", *(each.name for each in PASSES), "kernel", *CLEANUPS)
+if TYPE_CHECKING:
+    from recir.kernel.code import Kernel as Code
+    from recir.passes.planner import Planner
+
+_Planning = Callable[["Planner"], Plan | None]  # None if there is no such kernel
 
 # Below this much work, giving up the GIL and taking it back can cost more than the call.
 _WORTH_THE_GIL = 100_000
@@ -72,47 +73,68 @@ def schedule_choices(node: Node) -> dict[str, list[Any]]:
 
 
 class Kernel:
-    def __init__(self, plan: Plan, owner: Kernels, clocked: bool = False) -> None:
-        self.plan, self._owner, self._clocked = plan, owner, clocked
-        self.target, self.use_disk, self.parts = owner.target, owner.use_disk, plan.parts
+    """`name` tells it from its owner's others."""
+
+    def __init__(self, owner: Kernels, name: Hashable, outline: Outline, plan: _Planning) -> None:
+        self.owner, self._name, self._planning = owner, name, plan
+        self.outline, self.signature = outline, outline.signature
 
     @lazy
-    def threaded(self) -> Kernel | None:
-        """The same for a team of threads, if one would gain."""
-        plan = self._owner.planner.threaded(self.plan)
-        return None if plan is None else Kernel(plan, self._owner)
+    def plan(self) -> Plan:
+        plan = self._planning(self.owner.planner)
+        self.owner.confirm(self._name, _outline_of(plan))
+        assert plan is not None
+        return plan
 
     @lazy
     def code(self) -> Code:
-        return lower(self.plan, self._clocked)
+        from recir.kernel.lowering import lower
 
-    @property
-    def signature(self) -> Signature:
-        return self.code.signature
+        return lower(self.plan)
 
     @lazy
     def source(self) -> str:
+        from recir.backends.numba.printer import source_of
+
         return source_of(self.code)
 
     @lazy
-    def work(self) -> int:
-        """Roughly the scalar instructions for one token of one stream."""
-        plan = self.plan
-        axes = (plan.time.size if plan.time else 1) * (plan.streams.size if plan.streams else 1)
-        return max(1, sum(statement.work for statement in plan.program.statements) // axes)
+    def key(self) -> str:
+        """It is the same for kernels with the same machine code."""
+        return self.owner.recall((self._name, "key"), self._key_of_source)
 
     @lazy
+    def address(self) -> int:
+        def source() -> str:
+            self.owner.confirm((self._name, "key"), self._key_of_source())
+            return HEADER + self.source
+
+        owner = self.owner
+        return jit.address_for(self.key, source, self.signature.name, owner.target, owner.use_disk)
+
+    @property
     def prepare(self) -> Kernel | None:
         """The kernel that computes this one's derived weights, if it has any."""
-        program = self.plan.prepare
-        if program is None or not program.statements:
-            return None
-        return Kernel(self._owner.planner.prepare(self.plan.spec.work), self._owner)
 
-    @lazy
-    def _address(self) -> int:
-        owner = self._owner
-        return jit.address_of(HEADER + self.source, self.plan.name, owner.target, owner.use_disk)
+        def plan(planner: Planner) -> Plan | None:
+            program = self.plan.prepare
+            return planner.prepare(self.plan.spec.work) if program and program.statements else None
+
+        return self.owner.optional((self._name, "prepare"), plan)
+
+    @property
+    def threaded(self) -> Kernel | None:
+        """The same for a team of threads, if one would gain."""
+        return self.owner.optional((self._name, "threaded"), lambda p: p.threaded(self.plan))
+
+    def clocked(self) -> Kernel:
+        """The same, adding up the time of each of its phases."""
+
+        def plan(planner: Planner) -> Plan:
+            spec = dataclasses.replace(self.plan.spec, clocked=True)
+            return dataclasses.replace(self.plan, spec=spec)
+
+        return self.owner.required((self._name, "clocked"), plan)
 
     def table(
         self,
@@ -123,18 +145,28 @@ class Kernel:
         owners: object = None,
     ) -> LaunchTable:
         """If `streams` is given, a call with little work keeps the GIL."""
+        work = self.outline.work
         return LaunchTable(
-            self._address,
+            self.address,
             counts,
             arguments,
             items,
-            target=self._owner.target,
+            target=self.owner.target,
             group=self.signature.group,
-            tokens_without_gil=-(-_WORTH_THE_GIL // (streams * self.work)) if streams else 0,
-            flush_subnormals=self._owner.flush_subnormals,
-            use_disk=self._owner.use_disk,
+            tokens_without_gil=-(-_WORTH_THE_GIL // (streams * work)) if streams else 0,
+            flush_subnormals=self.owner.flush_subnormals,
+            use_disk=self.owner.use_disk,
             owners=owners,
         )
+
+    def _key_of_source(self) -> str:
+        return jit.cache_key(HEADER + self.source, self.owner.target)
+
+
+def _outline_of(plan: Plan | None) -> Outline | None:
+    from recir.kernel.lowering import signature_of
+
+    return None if plan is None else Outline.of(plan, signature_of(plan))
 
 
 class Kernels:
@@ -142,95 +174,102 @@ class Kernels:
         self, node: Node, schedule: Schedule, use_disk: bool, flush_subnormals: bool
     ) -> None:
         self.node, self.use_disk, self.flush_subnormals = node, use_disk, flush_subnormals
-        self.target = host()
-        self.planner = Planner(node, choices_for(node, schedule, self.target))
-        self._made: dict[Hashable, Kernel] = {}
+        self.target, self._schedule = host(), schedule
+        self._records = Records(node, schedule, self.target, use_disk)
+        self._variant: tuple[Hashable, ...] = ()  # the way to these from the node's first kernels
+        self._planner: Callable[[], Planner] = self._first_planner
+        self._made: dict[Hashable, Kernel | None] = {}
         self._kin: dict[Hashable, Kernels] = {}
+
+    @lazy
+    def planner(self) -> Planner:
+        planner = self._planner()
+        self.confirm("states", planner.states)
+        return planner
+
+    @lazy
+    def states(self) -> StateLayout:
+        return self.recall("states", lambda: self.planner.states)
+
+    @lazy
+    def grouping(self) -> Grouping | None:
+        return self.recall("grouping", lambda: self.planner.grouping)
 
     def storing(self, types: Mapping[str, str]) -> Kernels:
         """For weights that are held in these types. They keep to the same state layout."""
         key = tuple(sorted(types.items()))
-        return self._related(key, lambda: self.planner.storing(types)) if types else self
+        return self._related(key, lambda: self.planner.storing(dict(key))) if types else self
 
     @property
     def unmoving(self) -> Kernels:
         """With each state tensor in one piece and at one place, as `trace` and gradients need."""
-        if not self.planner.states.moves:
+        if not self.states.moves:
             return self
-        return self._related("unmoving", self.planner.unmoving)
+        return self._related("unmoving", lambda: self.planner.unmoving())
+
+    @property
+    def init(self) -> Kernel:
+        return self.required("init", lambda planner: planner.init)
+
+    @property
+    def step(self) -> Kernel:
+        return self.required("step", lambda planner: planner.step)
+
+    @property
+    def run(self) -> Kernel:
+        return self.required("run", lambda planner: planner.run)
+
+    @property
+    def advance(self) -> Kernel:
+        return self.required("advance", lambda planner: planner.advance)
+
+    @property
+    def batch(self) -> Kernel | None:
+        return self.optional("batch", lambda planner: planner.batch)
+
+    @property
+    def buffers(self) -> Kernel:
+        return self.required("buffers", lambda planner: planner.buffers)
+
+    def trace(self, names: Iterable[str]) -> Kernel:
+        chosen = tuple(sorted(names))
+        return self.required(("trace", chosen), lambda planner: planner.trace(chosen))
+
+    def backward(self, wanted: frozenset[str]) -> Kernel:
+        return self.required(("backward", wanted), lambda planner: planner.backward(wanted))
+
+    def init_backward(self, wanted: frozenset[str]) -> Kernel:
+        return self.required(("init_backward", wanted), lambda p: p.init_backward(wanted))
+
+    def required(self, name: Hashable, plan: _Planning) -> Kernel:
+        kernel = self.optional(name, plan)
+        assert kernel is not None
+        return kernel
+
+    def optional(self, name: Hashable, plan: _Planning) -> Kernel | None:
+        if name not in self._made:
+            once = cache(plan)
+            found = self.recall(name, lambda: _outline_of(once(self.planner)))
+            self._made.setdefault(name, None if found is None else Kernel(self, name, found, once))
+        return self._made[name]
+
+    def recall(self, name: Hashable, find: Callable[[], Any]) -> Any:
+        return self._records.get((self._variant, name), find)
+
+    def confirm(self, name: Hashable, value: object) -> None:
+        self._records.put((self._variant, name), value)
+
+    def _first_planner(self) -> Planner:
+        from recir.passes.planner import Planner
+
+        return Planner(self.node, choices_for(self.node, self._schedule, self.target))
 
     def _related(self, key: Hashable, planner: Callable[[], Planner]) -> Kernels:
         if key not in self._kin:
             other = copy.copy(self)
-            other.planner, other._made, other._kin = planner(), {}, {}
+            for name in ("planner", "states", "grouping"):
+                vars(other).pop(name, None)
+            other._variant, other._planner = (*self._variant, key), planner
+            other._made, other._kin = {}, {}
             self._kin.setdefault(key, other)
         return self._kin[key]
-
-    @property
-    def init(self) -> Kernel:
-        return self._kernel("init", lambda: self.planner.init)
-
-    @property
-    def step(self) -> Kernel:
-        return self._kernel("step", lambda: self.planner.step)
-
-    @property
-    def run(self) -> Kernel:
-        return self._kernel("run", lambda: self.planner.run)
-
-    @property
-    def advance(self) -> Kernel:
-        return self._kernel("advance", lambda: self.planner.advance)
-
-    @property
-    def batch(self) -> Kernel | None:
-        plan = self.planner.batch
-        return None if plan is None else self._kernel("batch", lambda: plan)
-
-    @property
-    def buffers(self) -> Kernel:
-        return self._kernel("buffers", lambda: self.planner.buffers)
-
-    def clocked_step(self) -> Kernel:
-        return Kernel(self.planner.step, self, clocked=True)
-
-    def trace(self, names: Iterable[str]) -> Kernel:
-        chosen = tuple(sorted(names))
-        return self._kernel(("trace", chosen), lambda: self.planner.trace(chosen))
-
-    def backward(self, wanted: frozenset[str]) -> Kernel:
-        return self._kernel(("backward", wanted), lambda: self.planner.backward(wanted))
-
-    def init_backward(self, wanted: frozenset[str]) -> Kernel:
-        return self._kernel(("init_backward", wanted), lambda: self.planner.init_backward(wanted))
-
-    def module(self, name: str | None) -> str:
-        """The source of one kernel, or of those that `bind`, `init`, `step` and `run` use."""
-        names = ("prepare", "init", "step", "run") if name is None else (name,)
-        kernels = [self._named(name) for name in names]
-        texts = [kernel.source for kernel in kernels if kernel is not None]
-        return "\n\n".join([HEADER, *(texts or [f"# This node needs no {name} kernel.\n"])])
-
-    def after(self, stage: str, name: str) -> str:
-        """A kernel as the pass or clean-up `stage` leaves it."""
-        if stage not in STAGE_NAMES:
-            raise UsageError(f"{stage!r} is not a pass; there are: {', '.join(STAGE_NAMES)}")
-        kernel = self._named(name)
-        if kernel is None:
-            return f"# This node needs no {name} kernel.\n"
-        if stage in ("kernel", *CLEANUPS):
-            return dump_code(dict(stages(kernel.plan))[stage].function)
-        return dump(dict(kernel._owner.planner.stages(kernel.plan.spec))[stage])
-
-    def _named(self, name: str) -> Kernel | None:
-        if name not in KERNEL_NAMES:
-            raise UsageError(f"{name!r} is not a kernel; there are: {', '.join(KERNEL_NAMES)}")
-        if name == "backward":
-            node = self.node
-            return self.unmoving.backward(
-                frozenset(t.name for t in (*node.inputs, *node.weights, *node.states))
-            )
-        return self.step.prepare if name == "prepare" else getattr(self, name)
-
-    def _kernel(self, key: Hashable, plan: Callable[[], Plan]) -> Kernel:
-        return self._made.get(key) or self._made.setdefault(key, Kernel(plan(), self))

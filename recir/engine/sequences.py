@@ -24,8 +24,8 @@ _WORTH_A_THREAD = 2_000_000
 
 def piece_tokens(kernel: Kernel, streams: int, threads: int = 1) -> int:
     """Whole blocks, however long one takes: each call is a pass over the weights."""
-    tokens = _PIECE * threads // (kernel.work * max(1, streams))
-    block = kernel.plan.time.size if kernel.plan.time else 1
+    tokens = _PIECE * threads // (kernel.outline.work * max(1, streams))
+    block = kernel.outline.tokens
     return max(block, tokens - tokens % block)
 
 
@@ -33,10 +33,10 @@ def best_for(kernel: Kernel, tokens: Tokens) -> Kernel:
     """Its threaded form, if the streams are too few to keep the threads busy."""
     streams, threads = len(tokens.lengths), tokens.threads
     is_uneven = streams % threads and streams < 4 * threads
-    if not is_uneven or kernel.work * sum(tokens.lengths) < 2 * _WORTH_A_THREAD:
+    if not is_uneven or kernel.outline.work * sum(tokens.lengths) < 2 * _WORTH_A_THREAD:
         return kernel
     threaded = kernel.threaded
-    return threaded if threaded and threaded.parts >= min(threads, 2 * streams) else kernel
+    return threaded if threaded and threaded.outline.parts >= min(threads, 2 * streams) else kernel
 
 
 class Advance:
@@ -68,9 +68,9 @@ class Advance:
 
     def over(self, start: int, stop: int) -> None:
         kernel, streams, stop = self._single.kernel, len(self._block), min(stop, self._longest)
-        worthwhile = kernel.work * streams * (stop - start) // _WORTH_A_THREAD
+        worthwhile = kernel.outline.work * streams * (stop - start) // _WORTH_A_THREAD
         threads = max(1, min(self._threads, worthwhile, streams))
-        if kernel.parts > 1:
+        if kernel.outline.parts > 1:
             threads = 1  # its team does the sharing
         piece = piece_tokens(kernel, streams, threads)
         for first in range(start, stop, piece):
@@ -87,10 +87,9 @@ class Advance:
         if self._grouped is None or self._shortest >= tokens.stop:
             self._ragged(self._grouped or self._single, slice(start, stop), tokens, thread)
             return
-        streams = self._grouped.kernel.plan.streams
-        assert streams is not None
-        for first in range(start, stop, streams.size):
-            group = slice(first, min(first + streams.size, stop))
+        size = self._grouped.kernel.signature.group
+        for first in range(start, stop, size):
+            group = slice(first, min(first + size, stop))
             common = max(tokens.start, min(tokens.stop, *self._lengths[group]))
             self._ragged(self._grouped, group, slice(tokens.start, common), thread)
             self._ragged(self._single, group, slice(common, tokens.stop), thread)
@@ -100,7 +99,7 @@ class Advance:
             self._call(call, some, span, thread)
 
     def _call(self, call: SequenceCall, streams: slice, tokens: slice, thread: int) -> None:
-        scratch = self._workspace.piece(thread, call.kernel.plan.scratch_size)
+        scratch = self._workspace.piece(thread, call.kernel.signature.scratch_size)
         blocks = [self._block[streams]] * len(call.states)
         call(self._rows[call], blocks, scratch, streams, tokens, self._threads)
 

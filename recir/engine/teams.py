@@ -28,8 +28,8 @@ if hasattr(os, "register_at_fork"):
 
 def with_team(launch: Launch, kernel: Kernel, threads: int) -> Launch:
     """`launch` takes the address of a team's board as its last item. Each call borrows a team."""
-    needs = min(threads, kernel.parts), kernel.signature.private_size
-    work = _work_address(kernel.target, kernel.use_disk)
+    needs = min(threads, kernel.outline.parts), kernel.signature.private_size
+    work = _work_address(kernel.owner.target, kernel.owner.use_disk)
 
     def launched(items: tuple[object, ...], last: object) -> bool:
         try:

@@ -5,7 +5,7 @@ how it reads them. Whatever else needs a weight takes it from there, a piece at 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from recir.engine.calls import call_once
 from recir.engine.kernels import Kernel
 from recir.formats.arrays import FLOAT32, aligned_zeros
 from recir.formats.stored import Q8_0_BLOCK, RAW_DTYPES, StoredTensor, as_stored, of_rows, widen
-from recir.passes.buffers import Buffer, Element, Role
+from recir.passes.buffers import Element
 from recir.passes.layout import Layout
 
 _DTYPES: dict[Element, np.dtype] = {
@@ -46,7 +46,7 @@ class Weights:
         self._packs: dict[tuple[str, Hashable, Element, Layout], np.ndarray] = {}
         packed = self.packed_for(step)
         held: dict[str, dict[Element, _Pack]] = {}
-        for buffer, layout in _weights_of(step):
+        for buffer, layout in step.outline.weights:
             pack = _Pack(packed[buffer.name], layout)
             held.setdefault(buffer.source or buffer.name, {}).setdefault(buffer.element, pack)
         self.stored = {
@@ -56,14 +56,14 @@ class Weights:
 
     def values_for(self, kernel: Kernel) -> Arrays:
         """The weights that a row-major kernel reads."""
-        return {b.name: self.stored[b.name].values() for b, _ in _weights_of(kernel)}
+        return {b.name: self.stored[b.name].values() for b, _ in kernel.outline.weights}
 
     def packed_for(self, kernel: Kernel) -> Arrays:
         """The kernel's weights, derived and packed once for all kernels that want them alike."""
         found, prepare = {}, kernel.prepare
-        recipe = prepare.source + str(prepare.signature) if prepare else ""
+        recipe = (prepare.key, prepare.signature) if prepare else None
         derived: Arrays = {}
-        for buffer, layout in _weights_of(kernel):
+        for buffer, layout in kernel.outline.weights:
             name = buffer.source or buffer.name
             key = (name, None if name in self.stored else recipe, buffer.element, layout)
             if key not in self._packs:
@@ -74,13 +74,6 @@ class Weights:
                 self._packs.setdefault(key, _packed(tensor, buffer.element, layout))
             found[buffer.name] = self._packs[key]
         return found
-
-
-def _weights_of(kernel: Kernel) -> Iterator[tuple[Buffer, Layout]]:
-    buffers = kernel.plan.program.buffers
-    return (
-        (buffers[n], s) for n, s in kernel.plan.layouts.items() if buffers[n].role is Role.WEIGHT
-    )
 
 
 def _packed(tensor: StoredTensor, element: Element, layout: Layout) -> np.ndarray:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from recir.errors import LimitError
 from recir.garbage import without_collection
@@ -16,6 +15,7 @@ from recir.passes.analysis.footprint import weight_floats
 from recir.passes.analysis.products import shares_weights
 from recir.passes.buffers import Role
 from recir.passes.choices import Choices
+from recir.passes.grouping import LANE_GROUP, Grouping
 from recir.passes.memory.scratch import within_limit
 from recir.passes.memory.states import StateLayout
 from recir.passes.pipeline import LOOP_PASSES, STATEMENT_PASSES, THREAD_PASSES, VECTOR_PASSES, Pass
@@ -26,26 +26,11 @@ from recir.passes.statements.lower import init_program, token_program
 from recir.passes.verify import verify
 
 _STEP = Spec("step", Work())
-_LANE_GROUP, _GROUP = 16, 64  # streams, where they fill the lanes and where they share weights
+_GROUP = 64  # streams, where they share weights
 _BATCH_BLOCK = _BACKWARD_BLOCK = 16
 _LONG_BACKWARD_BLOCK = 64
 _CACHED_SCRATCH = 2**16  # elements that a block of tokens may keep, so that they stay in the cache
 _LARGE_SCRATCH = 2**24
-_FEW_TOKENS = 24  # with more, a stream shares its weights among its own tokens
-
-
-class Grouping(NamedTuple):
-    """When a kernel for a group of streams beats taking them one by one."""
-
-    # What a group costs where streams fill the lanes, in tokens of one stream.
-    per_token: float = 0
-    per_call: float = 0
-    recurrent: bool = True  # or else its products could take one stream's tokens together
-
-    def pays(self, streams: int, tokens: int) -> bool:
-        groups = -(-streams // _LANE_GROUP)
-        is_cheaper = groups * (self.per_token + self.per_call / max(1, tokens)) < streams
-        return streams > 1 and is_cheaper and (self.recurrent or tokens < _FEW_TOKENS)
 
 
 class Planner:
@@ -121,11 +106,11 @@ class Planner:
         can_fill_lanes = not self.states.moves
         if forced and can_fill_lanes:
             return Grouping(per_token=1e-9)
-        if forced is None and can_fill_lanes and held * _LANE_GROUP <= machine.second_level:
-            costs = cost_along_streams(self._statements(Work()).program, _LANE_GROUP, machine)
+        if forced is None and can_fill_lanes and held * LANE_GROUP <= machine.second_level:
+            costs = cost_along_streams(self._statements(Work()).program, LANE_GROUP, machine)
             alone = max(program_cost(single, machine), waiting_cost(single, machine), 1)
             per_token, per_call = (cost / alone for cost in costs)
-            if per_token < 0.75 * _LANE_GROUP:
+            if per_token < 0.75 * LANE_GROUP:
                 return Grouping(per_token, per_call)
         is_large = weight_floats(single) > machine.first_level
         if not (is_large and any(shares_weights(single, s) for s in single.statements)):
@@ -137,7 +122,7 @@ class Planner:
         if self.grouping is None:
             return None
         lanes = self.grouping.per_token > 0
-        spec = Spec("batch", Work(), streams=_LANE_GROUP if lanes else _GROUP, stream_lanes=lanes)
+        spec = Spec("batch", Work(), streams=LANE_GROUP if lanes else _GROUP, stream_lanes=lanes)
         try:
             plan = self._sequence(spec, _BATCH_BLOCK)
         except LimitError:

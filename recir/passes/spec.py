@@ -26,6 +26,7 @@ class Spec:
     streams: int = 0  # in a group, if it takes several
     stream_lanes: bool = False  # rows and states are transposed into scratch, streams along lanes
     threaded: bool = False  # threads share its large nests
+    clocked: bool = False  # it adds up the time of each of its phases
 
     @property
     def is_row_major(self) -> bool:

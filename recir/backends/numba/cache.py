@@ -1,4 +1,4 @@
-"""Object code on disk, one file a kernel. Any trouble with a file or the folder is a miss."""
+"""Object code and plans on disk, a file each. Any trouble with a file or the folder is a miss."""
 
 from __future__ import annotations
 
@@ -55,13 +55,15 @@ def write(key: str, code: bytes) -> None:
     path = folder() / f"{key}.kernel"
     temporary = path.with_name(f"{path.name}.{secrets.token_hex(6)}")
     with suppress(OSError):
+        is_new = not path.exists()
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             temporary.write_bytes(_checksum(key, code) + code)
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
-        _shrink_to(limit())
+        if is_new or not limit():  # looking at every file takes longer than writing one
+            _shrink_to(limit())
 
 
 def usage() -> tuple[int, int]:

@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 from collections import Counter
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -37,14 +38,25 @@ if hasattr(os, "register_at_fork"):
 
 def address_of(source: str, name: str, target: Target, use_disk: bool, framed: bool = True) -> int:
     """The C entry point of the kernel `name`; see `compiler.to_llvm`."""
-    key = cache_key(source, target)
+    return address_for(cache_key(source, target), lambda: source, name, target, use_disk, framed)
+
+
+def address_for(
+    key: str,
+    source: Callable[[], str],
+    name: str,
+    target: Target,
+    use_disk: bool,
+    framed: bool = True,
+) -> int:
+    """The same for a source whose `cache_key` is known. It is asked for only if it is needed."""
     with _lock:
         if key not in _loaded:
             _check_executable_memory()
             code = disk.read(key) if use_disk else None
             counts["compiled" if code is None else "loaded"] += framed  # not the launcher
             if code is None:
-                code = target.machine().emit_object(optimised(source, name, target, framed))
+                code = target.machine().emit_object(optimised(source(), name, target, framed))
                 if use_disk:
                     disk.write(key, code)
             _loaded[key] = _load(code, target)

@@ -88,7 +88,7 @@ class _Walker:
         width = max(1, sum(self._widths))
         self._long = costs.worth_a_call(width)
         # An odd number of blocks keeps the lanes' rows in different sets of the cache.
-        tokens = -(-(kernel.plan.time.size if kernel.plan.time else 1) // _LINE) * _LINE
+        tokens = -(-kernel.outline.tokens // _LINE) * _LINE
         self._room = tokens * (_STAGED // (width * self._lanes * tokens) | 1)
         self._held = self._lanes * bound.engine.state_size if self._lanes > 1 else 0
         self._staging = self._held + self._lanes * self._room * width
@@ -172,7 +172,7 @@ class _Walker:
         }
         records += *_arguments(kernel, tensors, extras), unset  # the last takes what it lacks
         constants = {
-            job.KERNEL: kernel._address,
+            job.KERNEL: kernel.address,
             job.ARGUMENTS_AT: first,
             job.TOKENS_AT: by_purpose.get(Purpose.TOKENS, first + len(parameters)),
             job.STREAMS_AT: by_purpose.get(Purpose.STREAMS, first + len(parameters)),

@@ -172,7 +172,7 @@ def _as_call(body: Block, name: str) -> Block:
     integers = [used for used in free if isinstance(used, Value) and used.type == INTEGER]
     if len(integers) < len(free) or all(item.op == "note" for item in instructions(body)):
         return body
-    parameters = (*_whole_arrays(body), *integers)
+    parameters: tuple[Array | Value, ...] = (*_whole_arrays(body), *integers)
     return (Instruction("call", _arguments(parameters), None, _function(name, parameters, body)),)
 
 

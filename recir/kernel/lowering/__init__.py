@@ -1,5 +1,5 @@
 """From a plan to the kernel IR. It decides nothing, and nothing else in `kernel` knows of plans."""
 
-from recir.kernel.lowering.kernel import lower, stages
+from recir.kernel.lowering.kernel import lower, signature_of, stages
 
-__all__ = ["lower", "stages"]
+__all__ = ["lower", "signature_of", "stages"]

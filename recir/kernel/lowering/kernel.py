@@ -38,21 +38,20 @@ _ROWS = (Purpose.INPUT, Purpose.OUTPUT)
 
 
 @without_collection()
-def lower(plan: Plan, clocked: bool = False) -> Kernel:
-    """A kernel that is `clocked` adds up the time of each of its phases."""
-    return [*stages(plan, clocked)][-1][1]
+def lower(plan: Plan) -> Kernel:
+    return [*stages(plan)][-1][1]
 
 
-def stages(plan: Plan, clocked: bool = False) -> Iterator[tuple[str, Kernel]]:
+def stages(plan: Plan) -> Iterator[tuple[str, Kernel]]:
     """The kernel as it is first written, and after each clean-up."""
-    signature, function = _KernelWriter(plan, clocked).kernel()
+    signature, function = _KernelWriter(plan).kernel()
     yield "kernel", Kernel(signature, function)
     for name, cleanup in CLEANUPS.items():
         function = replace(function, body=cleanup(function.body))
         yield name, Kernel(signature, function)
 
 
-def _signature(plan: Plan, clocked: bool) -> Signature:
+def signature_of(plan: Plan) -> Signature:
     buffers = [plan.program.buffers[name] for name in plan.layouts]
     tensors = [
         Parameter(
@@ -66,7 +65,8 @@ def _signature(plan: Plan, clocked: bool) -> Signature:
         for buffer in buffers
         if buffer.role is role
     ]
-    extras = [Purpose.SCRATCH, *[Purpose.CLOCK] * clocked, *[Purpose.TOKENS] * bool(plan.time)]
+    extras = [Purpose.SCRATCH, *[Purpose.CLOCK] * plan.spec.clocked]
+    extras += [Purpose.TOKENS] * bool(plan.time)
     extras += [Purpose.STREAMS, Purpose.SPAN] * bool(plan.streams)
     extras += [Purpose.TEAM] * (plan.parts > 1)
     group = plan.streams.size if plan.streams else 1
@@ -75,12 +75,12 @@ def _signature(plan: Plan, clocked: bool) -> Signature:
 
 
 class _KernelWriter:
-    def __init__(self, plan: Plan, clocked: bool) -> None:
-        self._plan, self._builder, self._signature = plan, Builder(), _signature(plan, clocked)
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._builder, self._signature = plan, Builder(), signature_of(plan)
         self._parameters = {p: self._declared(p) for p in self._signature.parameters}
         self._scratch = self._extra_array(Purpose.SCRATCH)
         self._private = Array("private")
-        self._clock = self._extra_array(Purpose.CLOCK) if clocked else None
+        self._clock = self._extra_array(Purpose.CLOCK) if plan.spec.clocked else None
         self._starts = {p.name: self._given(p) for p in self._signature.parameters if p.name}
         self._phases = {item: number for number, item in enumerate(plan.phases)}
         self._origins = {
