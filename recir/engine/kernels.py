@@ -228,6 +228,10 @@ class Kernels:
         return self.optional("batch", lambda planner: planner.batch)
 
     @property
+    def picked(self) -> Kernel | None:
+        return self.optional("picked", lambda planner: planner.picked)
+
+    @property
     def buffers(self) -> Kernel:
         return self.required("buffers", lambda planner: planner.buffers)
 

@@ -18,6 +18,7 @@ class Purpose(StrEnum):
     # Other arrays.
     SCRATCH = "scratch"
     CLOCK = "clock"  # an int64 for each phase of the plan
+    PICKED = "picked"  # an int64 for each token: the number of its row
     # Integers.
     TOKENS = "tokens"
     STREAMS = "streams"  # in this group
@@ -35,7 +36,7 @@ class Parameter(NamedTuple):
     @classmethod
     def extra(cls, purpose: Purpose) -> Parameter:
         """One that stands for no tensor."""
-        element = {Purpose.SCRATCH: F32, Purpose.CLOCK: I64}.get(purpose)
+        element = {Purpose.SCRATCH: F32, Purpose.CLOCK: I64, Purpose.PICKED: I64}.get(purpose)
         return cls(purpose, element=element)
 
     @property
@@ -44,7 +45,8 @@ class Parameter(NamedTuple):
 
     @property
     def is_written(self) -> bool:
-        return self.element is not None and self.purpose not in (Purpose.INPUT, Purpose.WEIGHT)
+        read = (Purpose.INPUT, Purpose.WEIGHT, Purpose.PICKED)
+        return self.element is not None and self.purpose not in read
 
 
 class Signature(NamedTuple):

@@ -72,6 +72,17 @@ class Planner:
         return self._sequence(Spec("advance", Work(), silent=True))
 
     @lazy
+    def picked(self) -> Plan | None:
+        """The run on rows that a list names. None if it takes several tokens' rows in a vector."""
+        run = self.run
+        program, rows = run.program, (Role.INPUT, Role.OUTPUT)
+        for statement in program.statements:
+            roles = (program.buffers[access.tensor].role for access in statement.accesses)
+            if program.tokens in (statement.lane, statement.across) and {*roles} & {*rows}:
+                return None
+        return replace(run, spec=replace(run.spec, name="picked", picked=True))
+
+    @lazy
     def buffers(self) -> Plan:
         return within_limit(self._plan(Spec("buffers", Work(row_major=True))))
 

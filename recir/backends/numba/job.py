@@ -24,6 +24,7 @@ ends in _AT is the number of a word.
     CURSORS,
     CURSOR_COUNT,
     PICKED,  # ROOM row numbers for each lane
+    PICKS,  # whether the kernel reads those, so that nothing is staged; only for one lane
     INPUT_COUNT,
     ARRAY_COUNT,  # the inputs, then the outputs
     STATE_COUNT,
@@ -31,7 +32,7 @@ ends in _AT is the number of a word.
     MEMSET,
     FOUND,  # where a helper leaves its answer
     WORDS,
-) = range(26)
+) = range(27)
 
 # A cursor: where a stream is, and how many rows it has left.
 STREAM, ROW, LEFT, CURSOR_WORDS = range(4)

@@ -1,8 +1,8 @@
 """Takes streams through their masks and resets, in either direction, by calls of a plain kernel.
 
 It is compiled like a kernel and never imported; `job` describes its argument. A long stretch of one
-stream runs where it lies. Other tokens are copied, a cache's worth at a time, to where they follow
-one another, and their rows are copied back.
+stream runs where it lies, and so do all tokens if the kernel takes a list of rows. Other tokens are
+copied, a cache's worth at a time, to where they follow one another, and their rows are copied back.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -88,7 +88,7 @@ def pick(job: int, cursor: int, picked: int, most: int):
         if reset and is_set(reset, row):
             break
         set_word(picked, count, row)
-        count += is_set(mask, row)
+        count += is_set(mask, row) if mask else 1
         row += step
     set_word(job, j.FOUND, count)
 
@@ -172,6 +172,21 @@ def run_in_place(job: int, cursor: int, state: int):
 
 
 @part_of_kernel
+def run_picked(job: int, cursor: int, state: int):
+    """As many tokens as the list holds, before the next reset. Finds how many that is."""
+    row, left, step = word(cursor, j.ROW), word(cursor, j.LEFT), word(job, j.STEP)
+    picked = word(job, j.PICKED)
+    pick(job, cursor, picked, word(job, j.ROOM))
+    count = word(job, j.FOUND)
+    passed = (word(picked, count - 1) - row) * step + 1
+    if passed > count:
+        clear_between(job, picked, count)
+    launch(job, state, 0, 1, count)
+    set_word(cursor, j.ROW, row + passed * step)
+    set_word(cursor, j.LEFT, left - passed)
+
+
+@part_of_kernel
 def run_staged(job: int, cursors: int, live: int, state: int, lists: int):
     """As many tokens as every lane has before its next reset. Finds how many that is."""
     room, step = word(job, j.ROOM), word(job, j.STEP)
@@ -233,7 +248,9 @@ def walk(job: int):
         if live < word(job, j.LEAST) or word(job, j.BUDGET) <= 0:
             break
         set_word(job, j.FOUND, 0)
-        if lanes == 1:
+        if word(job, j.PICKS):
+            run_picked(job, word(cursors, 0), state)
+        elif lanes == 1:
             run_in_place(job, word(cursors, 0), state)
         if not word(job, j.FOUND):
             run_staged(job, cursors, live, held if lanes > 1 else state, lists)

@@ -16,6 +16,8 @@ _COPIED_ROW, _COPIED = 1, 0.1  # a token's rows, and each of their elements
 _GATED_TOKEN, _GATED = 0.7, 0.08  # a token, and each element of the state
 _VARIANT = 20_000  # to pass a state and the flags to the gated kernel
 _WORTH_A_THREAD = 100_000
+_NEGLIGIBLE = 0.02  # of a token's time
+_FEW_GAPS = 2  # in a stream, as padding leaves
 _MOST_TO_GATE = 2**24  # elements, since a gated kernel has its own copy of the weights
 
 
@@ -30,6 +32,12 @@ class Costs:
     def worth_a_call(self, width: int) -> int:
         """How many tokens in a row are cheaper to run where they lie than to copy."""
         return math.ceil((_CALL + self._reloading) / self._copy(width))
+
+    def pick_rows(self, course: Course) -> bool:
+        """Whether a kernel that takes a list of rows gains enough to be worth compiling."""
+        if self._copy(self._width) < _NEGLIGIBLE * self._token:
+            return False
+        return course.reverse or course.gap_count > _FEW_GAPS * len(course.lengths)
 
     def gate_resets(self, course: Course, grouped: bool) -> bool:
         """Whether a kernel that reads the resets beats stopping at each."""

@@ -59,6 +59,11 @@ class Course:
         return 0 if self.reset is None else int(np.count_nonzero(self.reset))
 
     @property
+    def gap_count(self) -> int:
+        """How often the mask falls."""
+        return 0 if self.mask is None else int(np.count_nonzero(self.mask[:-1] > self.mask[1:]))
+
+    @property
     def is_rectangle(self) -> bool:
         """Whether, but for its resets, it is a plain run."""
         return self.mask is None and not self.packed and not self.reverse

@@ -26,6 +26,7 @@ from recir.kernel.signature import Purpose
 
 _BYTES = 4
 _STAGED = 2**13  # elements, so that what is staged stays in the first cache if it can
+_LISTED = 1024  # rows
 _LINE = 16  # elements
 # What comes with each call. The arrays of rows follow.
 _BLOCK, _CURSORS, _COUNT, _STEP, _STAGING, _PICKED, _MASK, _RESET, _INITIAL, _ROWS = range(10)
@@ -75,7 +76,8 @@ class Walkers:
         if grouped and kernels.batch is not None:
             finish(kernels.batch)
         if any(map(len, shares)):
-            finish(kernels.trace(outs) if traced else kernels.run)
+            picking = not traced and self._costs.pick_rows(course) and kernels.picked
+            finish(kernels.trace(outs) if traced else picking or kernels.run)
 
 
 class _Walker:
@@ -92,6 +94,9 @@ class _Walker:
         self._room = tokens * (_STAGED // (width * self._lanes * tokens) | 1)
         self._held = self._lanes * bound.engine.state_size if self._lanes > 1 else 0
         self._staging = self._held + self._lanes * self._room * width
+        self._picks = bool(signature.having(Purpose.PICKED))
+        if self._picks:
+            self._room, self._staging = min(piece_tokens(kernel, 1), _LISTED), 0
         self._scratch = signature.scratch_size
         self._launches: dict[tuple[bool, ...], Launch] = {}
 
@@ -166,6 +171,7 @@ class _Walker:
         tensors = {parameter.name: unset for parameter in (*self._rows, *states)} | _fixed(weights)
         extras = {
             Purpose.SCRATCH: Slot(abi.SHARED, item=_ROWS + len(self._rows)),
+            Purpose.PICKED: Slot(abi.SHARED, item=_PICKED),
             Purpose.TOKENS: unset,
             Purpose.STREAMS: unset,
             Purpose.SPAN: _constant(self._room),
@@ -180,6 +186,7 @@ class _Walker:
             job.LEAST: self.least,
             job.ROOM: self._room,
             job.LONG: self._long,
+            job.PICKS: int(self._picks),
             job.BUDGET: piece_tokens(kernel, 1),
             job.STATE_BYTES: _BYTES * engine.state_size,
             job.INPUT_COUNT: len(kernel.signature.having(Purpose.INPUT)),

@@ -15,7 +15,7 @@ from recir.kernel.integers import Int, least, less, select
 from recir.kernel.lowering.iterations import Counts, Iterations
 from recir.kernel.lowering.loops import NestWriter
 from recir.kernel.lowering.memory import Memory
-from recir.kernel.lowering.places import Places
+from recir.kernel.lowering.places import PICKED, Places
 from recir.kernel.signature import Parameter, Purpose, Signature
 from recir.kernel.values import BF16, F16, F32, I8, INTEGER, UNBOUNDED, Array, Value
 from recir.passes.buffers import Element, Role
@@ -67,6 +67,7 @@ def signature_of(plan: Plan) -> Signature:
     ]
     extras = [Purpose.SCRATCH, *[Purpose.CLOCK] * plan.spec.clocked]
     extras += [Purpose.TOKENS] * bool(plan.time)
+    extras += [Purpose.PICKED] * plan.spec.picked
     extras += [Purpose.STREAMS, Purpose.SPAN] * bool(plan.streams)
     extras += [Purpose.TEAM] * (plan.parts > 1)
     group = plan.streams.size if plan.streams else 1
@@ -180,7 +181,9 @@ class _KernelWriter:
         self._mirror(Purpose.STATE, True)
         with builder.loop(0, tokens, size, hint="block") as start:
             count = builder.integer(least(size, tokens - start), 1, size)
-            if not self._plan.spec.stream_lanes:
+            if self._plan.spec.picked:
+                self._starts[PICKED] = self._given(Parameter.extra(Purpose.PICKED)).after(start)
+            elif not self._plan.spec.stream_lanes:
                 for rows in self._signature.having(*_ROWS):
                     self._starts[rows.name] = self._given(rows).after(start * self._width(rows))
             self._mirror(Purpose.INPUT, True, start, count)

@@ -18,6 +18,8 @@ from recir.passes.memory.states import window
 from recir.passes.plan import Plan
 from recir.passes.program import Axis
 
+PICKED = "#picked"  # among the starts: the numbers of the rows of a block's tokens
+
 
 @dataclass(frozen=True)
 class Place:
@@ -116,6 +118,9 @@ class Places:
             index = access.subscripts[dimension].along
             assert index is not None
             at[dimension] = Coordinate(Int(point[index].copy))
+        if self._plan.spec.picked and buffer.role in (Role.INPUT, Role.OUTPUT):
+            row = self._builder.load(self._starts[PICKED].after(at[0].at))
+            at[0] = Coordinate(self._builder.integer(row, 0, 2**62 // layout.size))
         place = Place(layout, start, at, checked, evaluator, self._span, lanes, valid)
         if buffer.view is not None:
             return self._in_ring(place, access, point)
