@@ -20,20 +20,19 @@ import recir
 
 # A cell, its sizes, streams and tokens.
 WORKLOADS: list[tuple[str, dict[str, int], int, int]] = [
-    ("lstm", {}, 1, 512),
-    ("lstm", {}, 16, 128),
-    ("lstm", {"input_size": 8, "hidden_size": 8}, 1, 20_000),
-    ("lstm", {"input_size": 8, "hidden_size": 8}, 32, 2000),
-    ("mamba1", {}, 2, 128),
-    ("linear_attention", {}, 2, 256),
-    ("conv1d_causal", {}, 2, 512),
-    ("conv1d_causal", {"channels": 1, "kernel": 256}, 1, 100_000),
-    ("conv1d_causal", {"channels": 32, "kernel": 32}, 8, 2000),
-    ("sliding_window_attention", {}, 2, 256),
-    ("ema", {}, 2, 2000),
-    ("ema", {"channels": 64}, 2, 20_000),
-    ("ema", {"channels": 1}, 1, 400_000),
-    ("biquad", {"channels": 1}, 16, 40_000),
+    ("lstm", {}, 1, 2048),
+    ("lstm", {}, 16, 256),
+    ("lstm", {"input_size": 8, "hidden_size": 8}, 1, 80_000),
+    ("lstm", {"input_size": 8, "hidden_size": 8}, 32, 8000),
+    ("mamba1", {}, 2, 512),
+    ("linear_attention", {}, 2, 2048),
+    ("sliding_window_attention", {}, 2, 512),
+    ("conv1d_causal", {}, 2, 2048),
+    ("conv1d_causal", {"channels": 32, "kernel": 32}, 8, 16_000),
+    ("conv1d_causal", {"channels": 1, "kernel": 256}, 1, 400_000),
+    ("ema", {}, 2, 6000),
+    ("ema", {"channels": 1}, 1, 2_000_000),
+    ("biquad", {"channels": 1}, 16, 200_000),
 ]
 _ROUNDS = 7
 

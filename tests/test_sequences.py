@@ -108,11 +108,13 @@ def ways(monkeypatch, layer):
     if layer.recurrence.backend == "reference":
         return
     monkeypatch.setattr(native, "_STAGED", 0)
+    monkeypatch.setattr(native, "_LISTED", 5)
     monkeypatch.setattr(native, "piece_tokens", lambda *_: 50)
     monkeypatch.setattr(costs, "_WORTH_A_THREAD", 1)
     for gate, long in [(False, 1), (True, 3), (False, 10**6)]:
         monkeypatch.setattr(costs.Costs, "gate_resets", lambda *_, gate=gate: gate)
         monkeypatch.setattr(costs.Costs, "worth_a_call", lambda *_, long=long: long)
+        monkeypatch.setattr(costs.Costs, "pick_rows", lambda *_, long=long: long == 1)
         yield copy.copy(layer)
 
 

@@ -18,7 +18,7 @@ class Purpose(StrEnum):
     # Other arrays.
     SCRATCH = "scratch"
     CLOCK = "clock"  # an int64 for each phase of the plan
-    PICKED = "picked"  # an int64 for each token: the number of its row
+    PICKED = "picked"  # the int64 number of each token's row, and one more
     # Integers.
     TOKENS = "tokens"
     STREAMS = "streams"  # in this group

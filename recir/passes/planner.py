@@ -16,6 +16,7 @@ from recir.passes.analysis.products import shares_weights
 from recir.passes.buffers import Role
 from recir.passes.choices import Choices
 from recir.passes.grouping import LANE_GROUP, Grouping
+from recir.passes.loops.prefetch import prefetch_next_rows
 from recir.passes.memory.scratch import within_limit
 from recir.passes.memory.states import StateLayout
 from recir.passes.pipeline import LOOP_PASSES, STATEMENT_PASSES, THREAD_PASSES, VECTOR_PASSES, Pass
@@ -80,7 +81,7 @@ class Planner:
             roles = (program.buffers[access.tensor].role for access in statement.accesses)
             if program.tokens in (statement.lane, statement.across) and {*roles} & {*rows}:
                 return None
-        return replace(run, spec=replace(run.spec, name="picked", picked=True))
+        return prefetch_next_rows(replace(run, spec=replace(run.spec, name="picked", picked=True)))
 
     @lazy
     def buffers(self) -> Plan:

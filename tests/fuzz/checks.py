@@ -12,6 +12,7 @@ from .data import same_bits, same_tensors
 def run(trial):
     """One stream: at once, token by token and in chunks."""
     rng, tokens = trial.rng, trial.tokens
+    same_tensors(dict(trial.layer.weights), dict(trial.reference.weights), "weights")
     rows, states = trial.expected(0)
     chunks = sorted([0, tokens, *(rng.randint(0, tokens) for _ in range(4))])
     for cuts in [0, tokens], range(tokens + 1), chunks:

@@ -179,6 +179,7 @@ def run_picked(job: int, cursor: int, state: int):
     pick(job, cursor, picked, word(job, j.ROOM))
     count = word(job, j.FOUND)
     passed = (word(picked, count - 1) - row) * step + 1
+    set_word(picked, count, row)  # the last token asks for the next one's row too
     if passed > count:
         clear_between(job, picked, count)
     launch(job, state, 0, 1, count)

@@ -120,7 +120,7 @@ class _Walker:
             -1 if course.reverse else 1,
             workspace.piece(-1 - thread, self._staging),
             # Not in the workspace: two threads that misuse one state must not garble an address.
-            np.empty(self._lanes * self._room, np.int64),
+            np.empty(self._lanes * self._room + 1, np.int64),
             course.mask,
             course.reset,
             initial,

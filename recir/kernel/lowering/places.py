@@ -119,6 +119,7 @@ class Places:
             assert index is not None
             at[dimension] = Coordinate(Int(point[index].copy))
         if self._plan.spec.picked and buffer.role in (Role.INPUT, Role.OUTPUT):
+            assert not at[0].varies
             row = self._builder.load(self._starts[PICKED].after(at[0].at))
             at[0] = Coordinate(self._builder.integer(row, 0, 2**62 // layout.size))
         place = Place(layout, start, at, checked, evaluator, self._span, lanes, valid)

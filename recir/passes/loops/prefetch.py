@@ -38,6 +38,29 @@ def prefetch(plan: Plan) -> Plan:
     return replace(plan, nests=tuple(visit(item, ()) for item in plan.nests))
 
 
+def prefetch_next_rows(plan: Plan) -> Plan:
+    """Where a list names the rows, hardware cannot guess the next token's."""
+
+    def visit(item: Item, path: Path) -> Item:
+        if isinstance(item, Statement):
+            return item
+        path = (*path, item)
+        body = tuple(visit(inner, path) for inner in item.body)
+        found = item.prefetches or tuple(dict.fromkeys(_of_next_rows(plan, path)))
+        return replace(item, body=body, prefetches=found)
+
+    return replace(plan, nests=tuple(visit(item, ()) for item in plan.nests))
+
+
+def _of_next_rows(plan: Plan, path: Path) -> Iterator[Prefetch]:
+    loop, outer = path[-1], {loop.along for loop in path}
+    for access in (a for s in loop.statements if s.lane == loop.along for a in s.accesses):
+        is_row = plan.program.buffers[access.tensor].role in (Role.INPUT, Role.OUTPUT)
+        if is_row and plan.program.is_plain(access) and loop.along in access.free <= outer:
+            token, *rest = access.subscripts
+            yield Prefetch(Read(access.tensor, (token.plus(1), *rest)), Subscript(None), loop.step)
+
+
 def _of_weights(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch]:
     if loop.unrolled:
         return
