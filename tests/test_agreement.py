@@ -11,7 +11,7 @@ import pytest
 from fuzz import runner
 from fuzz.case import random_case
 from fuzz.data import same_bits
-from fuzz.families import FAMILIES, STRICT
+from fuzz.families import FAMILIES
 from fuzz.guards import Guards
 from fuzz.shrink import shrink
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 
 @pytest.mark.parametrize("turn", range(3))
-@pytest.mark.parametrize("family", STRICT)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(family, turn):
     """The families take the checks in turn."""
     seed = 3 * list(FAMILIES).index(family) + turn

@@ -4,10 +4,12 @@ import gc
 import json
 import sys
 import time
+from collections import Counter
 
 from . import internals
 from .case import Case, random_case
 from .families import FAMILIES
+from .features import FEATURES
 from .runner import CHECKS, check, fault_of
 from .shrink import shrink
 
@@ -31,18 +33,20 @@ def main():
         return check(Case(**json.load(options.replay)))
     for name in internals.missing():
         print(f"{name} has moved: correct it in {internals.__file__}")
-    internals.compile_functions()  # once, for all the children
+    internals.warm_up()  # once, for all the children
     gc.freeze()
     deadline, tried, failed = time.monotonic() + options.seconds, 0, 0
+    reached = Counter()
     while tried < options.count and time.monotonic() < deadline:
         case = random_case(options.first + tried, options.family, options.check)
         tried += 1
-        if fault := fault_of(case):
+        if fault := fault_of(case, reached):
             failed += 1
             if options.shrink:
                 case, fault = shrink(case, fault, fault_of)
             print(f"seed {case.seed}, {case.family}: {fault}")
             print(f"  {json.dumps(dataclasses.asdict(case))}", flush=True)
+    print("seeds with", ", ".join(f"{name}: {reached[name]}" for name in FEATURES))
     print(f"{failed} of {tried} seeds failed")
     return bool(failed)
 

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 
 from .data import STORED_TYPES
-from .families import FAMILIES, STRICT
+from .families import FAMILIES
 
 _SWITCHES = ("fuse", "inline", "in_place", "alternate", "tile_time", "batch_lanes")
 _OPTIONS = {
@@ -23,6 +23,7 @@ _PLANS = (
     ("sequences",),
     ("c",),
     ("buffers",),
+    ("chain",),
     *[("vjp",)] * 2,
 )
 
@@ -43,7 +44,7 @@ class Case:
 
 def random_case(seed, families=(), checks=()):
     rng = random.Random(seed)
-    family, plan = rng.choice(sorted(STRICT)), rng.choice(_PLANS)
+    family, plan = rng.choice(sorted(FAMILIES)), rng.choice(_PLANS)
     if families and family not in families:
         family = families[seed % len(families)]
     special = rng.choice((0, 0, 0, 0.001, 0.03))

@@ -6,6 +6,8 @@ from itertools import pairwise
 import exported
 import numpy as np
 
+import recir
+
 from .data import same_bits, same_tensors
 
 
@@ -118,6 +120,7 @@ def buffers(trial):
     rec, (rows, states) = trial.rec, trial.expected(0)
     weights = [trial.guarded(trial.weights[w.tensor].reshape(w.shape)) for w in rec.weights]
     own = {name: trial.guarded(np.full_like(first, 9)) for name, first in states[0].items()}
+    assert rec.explain()
     rec.init(weights, own)
     same_tensors(own, trial.reference.init().to_dict(), "buffers: init")
     for name, given in trial.given.items():
@@ -126,6 +129,29 @@ def buffers(trial):
         rec.step(trial.rows(0, token), weights, own, out := trial.out())
         same_bits(out, rows[token], f"buffers: token {token}")
         same_tensors(own, states[token + 1], f"buffers: token {token}")
+
+
+def chain(trial):
+    """The node between two others, as one layer."""
+    width = sum(trial.rec.input_widths)
+    ends = [recir.compile(_leaky(n), "reference").bind() for n in (width, trial.width)]
+    x = trial.draw("chain", (trial.tokens, width))
+    joined = ends[0].run(ends[0].init(), x)
+    parts = np.split(joined, np.cumsum(trial.rec.input_widths)[:-1], axis=1)
+    wanted = ends[1].run(ends[1].init(), trial.reference.run(trial.reference.init(), *parts))
+    first, last = (recir.compile(_leaky(n), cache=False).bind() for n in (width, trial.width))
+    both = recir.chain([first, trial.layer, last])
+    same_bits(both.run(both.init(), trial.guarded(x), threads=trial.threads()), wanted, "chain")
+
+
+def _leaky(width):
+    return {
+        "in": ["x"],
+        "index": {"i": width},
+        "inputs": ["x[i]"],
+        "update": ["h[i] = 0.25 * h[i] + x[i]"],
+        "readout": "y[i] = h[i]",
+    }
 
 
 def c(trial):

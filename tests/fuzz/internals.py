@@ -21,6 +21,8 @@ THRESHOLDS = {
     "recir.kernel.cleanups.sections.SECTION": (12, 40),
     "recir.passes.loops.alternate._PIECE": (2,),
     "recir.passes.loops.threads._PART": (1, 30),
+    "recir.passes.gradient.sums._MANY": (1, 16),
+    "recir.passes.gradient.sums._MOST_TRIES": (0, 4, 64),
     "recir.passes.statements.inline._LARGE": (4,),
     "recir.passes.statements.rotate._LARGE": (2,),
     "recir.passes.statements.history._SHORTEST": (2,),
@@ -72,9 +74,15 @@ def with_recirs_functions():
     )
 
 
-def compile_functions():
-    for name in _FORMULAS.keys() - _OF_DIALECT:
+def warm_up():
+    """Compiles the functions, and has numba load and type what most kernels need."""
+    for name in _FORMULAS:
         _apply(name, None, np.float32(1))
+    rec = recir.compile(recir.cells.gru(input_size=19, hidden_size=19), cache=False)
+    layer = rec.bind({weight.tensor: np.zeros(weight.shape) for weight in rec.weights})
+    layer.step(layer.init(), np.zeros(19))
+    rows, _, pullback = layer.vjp(layer.init(batch=2), np.zeros((2, 3, 19)))
+    pullback(rows)
 
 
 def work(node):

@@ -16,4 +16,3 @@ FAMILIES = {
         *(Dialect, Scan, Delay, Network),
     )
 }
-STRICT = list(FAMILIES)[:-4]
