@@ -32,6 +32,7 @@ from recir.passes.statements.inline import inline
 from recir.passes.statements.lanes import choose_lanes
 from recir.passes.statements.merge import merge_indices
 from recir.passes.statements.narrow import keep_narrow
+from recir.passes.statements.pad import pad
 from recir.passes.statements.pieces import cut_states
 from recir.passes.statements.record import record_states
 from recir.passes.statements.rotate import rotate_states
@@ -120,6 +121,7 @@ STATEMENT_PASSES = (
     Pass("chop", _program(lambda p: chop(p.program))),
     Pass("pieces", _program(lambda p: cut_states(p.program, usual_block(p))), _moves),
     Pass("rotate", _program(lambda p: rotate_states(p.program)), _moves),
+    Pass("pad", _program(lambda p: pad(p.program))),
     Pass("scans", _program(lambda p: find_scans(p.program))),
     Pass("hoist", _hoist, lambda p: not p.spec.work.row_major),
 )

@@ -120,6 +120,12 @@ class Statement:
         """Roughly the instructions that one point takes."""
         return 1 + (self.over is not None) + sum(map(op_cost, self.exprs))
 
+    @lazy
+    def joins(self) -> int:
+        """The operations on results of other operations, but for the last."""
+        inner = (expr for expr in self.exprs[:-1] if isinstance(expr, Op))
+        return sum(any(isinstance(arg, Op) for arg in expr.args) for expr in inner)
+
     @property
     def work(self) -> int:
         return self.points * self.cost

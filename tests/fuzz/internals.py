@@ -29,6 +29,7 @@ THRESHOLDS = {
     "recir.passes.statements.history._LONG_BLOCK": (8, 32),
     "recir.passes.statements.pieces._WORTH_A_PIECE": (1,),
     "recir.passes.statements.chop.LONGEST": (4,),
+    "recir.passes.statements.pad._REUSE": (1,),
     "recir.passes.loops.jam._LEAST_WORK": (1,),
     "recir.passes.loops.peel._WORTH_A_COPY": (0.01,),
     "recir.passes.loops.fusion._STRETCH": (5,),

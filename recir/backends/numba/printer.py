@@ -96,6 +96,7 @@ class _Printer:
         }
         self._uses: Counter[Hashable] = Counter()
         self._integers: ChainMap[Hashable, str] = ChainMap()  # the parts of `Int`s that have names
+        self._waiting: dict[Value, None] = {}  # sums that are still to be written in place
         self._lines: list[str] = []
         self._indent = "    "
 
@@ -164,10 +165,12 @@ class _Printer:
 
     def _nested(self, header: str, block: Block) -> None:
         self._line(header)
+        self._waiting.clear()
         outer = self._indent, self._integers
         self._indent, self._integers = self._indent + "    ", self._integers.new_child()
         self._block(block)
         self._indent, self._integers = outer
+        self._waiting.clear()
 
     def _instruction(self, item: Instruction) -> None:
         op, args, result = item.op, item.args, item.result
@@ -185,8 +188,14 @@ class _Printer:
             text, binding = self._expression(item)
             if op in PURE and self._uses[result] == 1 and len(text) <= _LONGEST_INLINE:
                 self._text[result] = text, binding
-            else:
-                self._assign(result, text)
+                if binding == SUM:
+                    self._waiting[result] = None
+                return
+            # What a sum needs should not have to stay in registers while more is loaded.
+            while op == "load" and self._waiting:
+                waiting, _ = self._waiting.popitem()
+                self._assign(waiting, self._text[waiting][0])
+            self._assign(result, text)
 
     def _filling(self, value: Any, kind: Type) -> str:
         text = self._operand(value)[0]
@@ -236,6 +245,7 @@ class _Printer:
             return f"{self._text[arg.array][0]}, {self._integer(arg.at)}", SUM
         if isinstance(arg, Int):
             return self._integer(arg), SUM
+        self._waiting.pop(arg, None)
         return (_constant(arg), ATOM) if isinstance(arg, Constant) else self._text[arg]
 
     def _integer(self, number: Int) -> str:

@@ -5,9 +5,10 @@ A body is written for a list of points at once: one point, or several where a lo
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import lru_cache
+from itertools import islice
 
 from recir.ir import Const, Expr, Index, IndexValue, Op, Read, postorder
 from recir.kernel.builder import Builder
@@ -78,6 +79,12 @@ class NestWriter:
     def _value(
         self, statement: Statement, point: Point, spreads: Spreads, values: dict[Expr, Operand]
     ) -> Operand:
+        return [*self._stages(statement, point, spreads, values)][-1]
+
+    def _stages(
+        self, statement: Statement, point: Point, spreads: Spreads, values: dict[Expr, Operand]
+    ) -> Iterator[Operand]:
+        """Writes the body. It pauses at each result that joins others, and at the last."""
         builder = self._builder
         counted = (e.index for e in statement.exprs if isinstance(e, IndexValue))
         ranges = tuple((i, (point[i].at.least, point[i].at.most + point[i].valid)) for i in counted)
@@ -101,7 +108,9 @@ class NestWriter:
                 hint = statement.name if expr is exprs[-1] else "v"
                 make = builder.apply if expr.name in ARITHMETIC else builder.math
                 values[expr] = make(expr.name, *(values[arg] for arg in expr.args), hint=hint)
-        return values[exprs[-1]]
+                if expr is not exprs[-1] and any(isinstance(arg, Op) for arg in expr.args):
+                    yield values[expr]
+        yield values[exprs[-1]]
 
     def _zero(self, statement: Statement, point: Point, unrolled: bool) -> Total:
         if unrolled:
@@ -116,8 +125,14 @@ class NestWriter:
         self, statement: Statement, totals: list[Total], points: list[Point], spreads: Spreads
     ) -> None:
         builder = self._builder
+        # Long terms go in step, or all that the points share would have to stay in registers.
+        stages = [self._stages(statement, point, spreads, {}) for point in points]
+        terms: dict[int, Operand] = {}
+        for _ in range(statement.joins):
+            terms |= {at: v for at, each in enumerate(stages) for v in islice(each, 1)}
         for at, (total, point) in enumerate(zip(totals, points, strict=True)):
-            term = self._value(statement, point, spreads, {})
+            term = [terms.get(at), *stages[at]][-1]
+            assert term is not None
             if statement.kind is Kind.SUM and isinstance(total, Variable):
                 builder.accumulate(total, term)
             elif isinstance(total, Variable):

@@ -117,7 +117,7 @@ class _Jammer:
         statements = [item for item in loop.body if isinstance(item, Statement)]
         inner = [item for item in loop.body if isinstance(item, Loop)]
         held = [s for s in statements if s.over == loop.along or self._stays(s, loop)]
-        sums = sum(times(s.target) for s in held)
+        sums = sum(times(s.target) * (2 if s.over and s.joins else 1) for s in held)
         if held and copies > 1 and sums + min(registers, copies) + 2 > machine.register_file:
             return _NEVER
         written = {self._program.buffers[s.name].storage for s in loop.statements}
