@@ -23,6 +23,7 @@ class Machine:
     costly_broadcast: bool = False  # loading a scalar into every lane takes an arithmetic unit
     first_level: int = 2**13  # floats that each cache holds
     second_level: int = 2**17
+    third_level: int = 2**23
     operations: float = 3.5  # that a cycle can start
     loads: float = 2
     latency: float = 4  # cycles from one addition to the next that needs it

@@ -75,10 +75,13 @@ def _of_weights(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch]:
         row = layout.strides[dimension]
         if not (is_vector and is_large and row <= _LONGEST and not read.args):
             continue
+        line = min(row, 4 * LINE // buffer.element.bytes)
         if tiles is None:
-            yield Prefetch(read, Subscript(None, _AHEAD // buffer.element.bytes), row)
+            # Asking for every line slows down what comes from the last cache.
+            is_cached = weight_floats(plan.program) <= plan.choices.machine.third_level
+            ahead = Subscript(None, _AHEAD // buffer.element.bytes)
+            yield Prefetch(read, ahead, line if is_cached else row)
         elif layout.block_stride == row * loop.trips:
-            line = min(row, 4 * LINE // buffer.element.bytes)
             # A line for each trip, so that memory keeps up. The tiles take turns at the parts.
             part = Subscript(tiles.along).divided(tiles.jam).modulo(-(-row // line))
             ahead = part.times(line * loop.trips).plus(Subscript(loop.along).times(line - row))
