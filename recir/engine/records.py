@@ -5,7 +5,6 @@ The file is a pickle. It lies beside machine code, under the same checksum, and 
 
 from __future__ import annotations
 
-import os
 import pickle
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -15,6 +14,7 @@ from recir.backends.numba import cache, jit
 from recir.backends.numba.target import Target
 from recir.errors import RecirError
 from recir.ir import Node
+from recir.passes.verify import is_verifying
 from recir.schedule import Schedule
 
 _T = TypeVar("_T")
@@ -25,7 +25,7 @@ class Records:
 
     def __init__(self, node: Node, schedule: Schedule, target: Target, use_disk: bool) -> None:
         # There is nothing to verify unless the passes run.
-        is_kept = use_disk and not os.environ.get("RECIR_VERIFY")
+        is_kept = use_disk and not is_verifying()
         self._key = jit.cache_key(f"{_identity(node)} {schedule}", target) if is_kept else None
         content = cache.read(self._key) if self._key else None
         self._known: dict[Hashable, Any] = pickle.loads(content) if content else {}

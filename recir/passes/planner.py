@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -24,7 +23,7 @@ from recir.passes.plan import Plan, walk
 from recir.passes.spec import Spec, Work
 from recir.passes.statements.blocks import has_large_weights, longest_block
 from recir.passes.statements.lower import init_program, token_program
-from recir.passes.verify import verify
+from recir.passes.verify import is_verifying, verify
 
 _STEP = Spec("step", Work())
 _GROUP = 64  # streams, where they share weights
@@ -213,7 +212,7 @@ def _stages(plan: Plan, passes: Sequence[Pass]) -> Iterator[tuple[str, Plan]]:
     for each in passes:
         if each.applies(plan):
             plan = each.run(plan)
-            if os.environ.get("RECIR_VERIFY"):
+            if is_verifying():
                 verify(plan, each.name)
         yield each.name, plan
 

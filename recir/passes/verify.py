@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Iterator
 
 from recir.ir import Index
@@ -15,6 +16,10 @@ from recir.passes.program import Program, Statement, Tokens, dimension_of
 
 class PassError(AssertionError):
     """A fault of the compiler, never of a node."""
+
+
+def is_verifying() -> bool:
+    return bool(os.environ.get("RECIR_VERIFY"))
 
 
 def verify(plan: Plan, after: str) -> None:

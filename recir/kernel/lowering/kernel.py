@@ -9,6 +9,7 @@ from dataclasses import replace
 from recir.garbage import without_collection
 from recir.kernel import routines
 from recir.kernel.builder import Builder
+from recir.kernel.check import check_kernel
 from recir.kernel.cleanups import CLEANUPS
 from recir.kernel.code import Address, Function, Kernel
 from recir.kernel.integers import Int, least, less, select
@@ -20,6 +21,7 @@ from recir.kernel.signature import Parameter, Purpose, Signature
 from recir.kernel.values import BF16, F16, F32, I8, INTEGER, UNBOUNDED, Array, Value
 from recir.passes.buffers import Element, Role
 from recir.passes.plan import Item, Plan, walk
+from recir.passes.verify import is_verifying
 
 _ELEMENTS = {
     Element.F32: F32,
@@ -39,7 +41,10 @@ _ROWS = (Purpose.INPUT, Purpose.OUTPUT)
 
 @without_collection()
 def lower(plan: Plan) -> Kernel:
-    return [*stages(plan)][-1][1]
+    kernel = [*stages(plan)][-1][1]
+    if is_verifying():
+        check_kernel(kernel)
+    return kernel
 
 
 def stages(plan: Plan) -> Iterator[tuple[str, Kernel]]:
