@@ -74,9 +74,8 @@ def _operator(function: Any, kinds: Sequence[Any]) -> Primitive | None:
 
 class _Interpreter(interpreter.Interpreter):
     def post_process(self, peepholes: Any, code: Any) -> Any:
-        """The slowest of them is for `with`."""
-        needed = [rule for rule in peepholes if rule is not interpreter.peep_hole_delete_with_exit]
-        return super().post_process(needed, code)
+        """They are for `with`, `try`, dicts and very long calls, which no kernel has."""
+        return code
 
 
 class _TypingContext(typing.BaseContext):
@@ -211,14 +210,13 @@ class _Module:
         assert module is self.module
 
     def call(self, builder: ir.IRBuilder, function: Any, args: Sequence[Any]) -> ir.Value:
-        """Compiles the function if it is new. Only the entry has it inlined."""
+        """Compiles the function if it is new. LLVM would optimise an inlined one a second time."""
         if function not in self._described:
             self._described[function] = self._compile(function)
         described = self._described[function]
         body = self.module.get_global(described.llvm_func_name)
         body.linkage = "internal"
-        if builder.function.name != ENTRY:
-            body.attributes.add("noinline")
+        body.attributes.add("noinline")
         _, result = self.context.call_conv.call_function(
             builder, body, described.restype, described.argtypes, args
         )
