@@ -105,7 +105,9 @@ class _Reverse:
         if isinstance(start, Read) and start.tensor in self._active:
             first = Subscript(None, scan.over.size - 1 if scan.reverse else 0)
             self._sums.add(
-                Statement(start, start, ORIGIN), start, substitute(seed, {scan.over: first})
+                Statement(start, start, ORIGIN, scans=carry.scans[:-1]),
+                start,
+                substitute(seed, {scan.over: first}),
             )
 
     def _seed(self, statement: Statement) -> Expr:

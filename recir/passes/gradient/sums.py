@@ -30,6 +30,8 @@ ORIGIN = "gradient"
 _MOST_TRIES = 4  # cases that a gather tries for each term that it finds
 _MANY = 16  # statements that read a small part of one tensor
 
+Scattered = list[tuple[Read, Expr]]  # reads, each with its gradient
+
 
 def gradient_name(name: str) -> str:
     return f"d.{name}"
@@ -50,7 +52,7 @@ class Sums:
         self.statements: list[Statement] = []
         self.temporaries = Temporaries(forward.buffers)
         self.terms: dict[str, list[Expr]] = {name: [] for name in forward.buffers}
-        self._scattered: dict[str, list[tuple[Read, Expr]]] = {}  # a read, and its gradient
+        self._scattered: dict[str, Scattered] = {}
         self.at = {statement.name: statement.target.subscripts for statement in forward.statements}
         self.at |= {state: self.at[after] for state, after in forward.updates.items()}
         for name in forward.buffers:
@@ -67,12 +69,10 @@ class Sums:
             self.statements.append(Statement(target, total, ORIGIN))
         elif buffer.role is Role.WEIGHT and isinstance(total, Read):
             # It is the gradient so far, so a token touches only the rows that it looked up.
-            self._scatter(name, total.tensor, target.tensor)
+            self._scatter(name, total.tensor, self._scattered[name], target.tensor)
         else:
-            base = self.temporaries.named(gradient_name(name), buffer.shape)
-            self.statements.append(Statement(Read(base, self.at[name]), total, ORIGIN))
-            last = self._scatter(name, base)
-            self.statements.append(Statement(target, Read(last, self.at[name]), ORIGIN))
+            total = self._scatter_over(name, total, self._scattered[name])
+            self.statements.append(Statement(target, total, ORIGIN))
 
     def new(self, name: str, indices: Iterable[Index]) -> Read:
         return self.temporaries.new(gradient_name(name), indices)
@@ -94,9 +94,9 @@ class Sums:
         elif is_scattered or not self._forward.is_plain(read):
             gradient = self.store(name, kept, gradient)
         if is_scattered:
-            self._add_scattered(read, gradient)
+            self._add_scattered(statement, read, gradient)
         elif is_computed:
-            self._add_computed(read, gradient)
+            self._add_computed(statement, read, gradient)
         else:
             self.terms[name].append(_gathered(read, gradient, self.at[name]))
 
@@ -105,15 +105,20 @@ class Sums:
         is_small = _MANY * count(read.free) < self._forward.buffers[read.tensor].numel
         return is_small and len(self._forward.readers[read.tensor]) > _MANY
 
-    def _add_scattered(self, read: Read, gradient: Expr) -> None:
-        self._scattered.setdefault(read.tensor, []).append((read, gradient))
+    def _add_scattered(self, reader: Statement, read: Read, gradient: Expr) -> None:
+        name, writer = read.tensor, self._forward.writers.get(read.tensor)
+        if writer is None or {*writer.scans} <= {*reader.scans}:
+            self._scattered.setdefault(name, []).append((read, gradient))
+        else:
+            # It may reach any step of an inner recurrence, so it has to be done before the first.
+            self.terms[name].append(self._scatter_over(name, ZERO, [(read, gradient)]))
 
-    def _add_computed(self, read: Read, gradient: Expr) -> None:
+    def _add_computed(self, reader: Statement, read: Read, gradient: Expr) -> None:
         assert isinstance(gradient, Read)
         name, elements = read.tensor, self._forward.buffers[read.tensor].numel
         found = inverse(read, indices_of(gradient), self.at[name])
         if elements * count(found.cases) > _MOST_TRIES * max(elements, count(read.free)):
-            return self._add_scattered(read, gradient)
+            return self._add_scattered(reader, read, gradient)
         term: Expr = Read(gradient.tensor, found.point)
         for check in found.checks:
             term = Op("where", Read(self._one, (check,)), term, ZERO)
@@ -126,9 +131,14 @@ class Sums:
         self.statements.append(Statement(Read(name, (Subscript(None),)), Const.of(1), ORIGIN))
         return name
 
-    def _scatter(self, name: str, base: str, last: str | None = None) -> str:
+    def _scatter_over(self, name: str, total: Expr, scattered: Scattered) -> Read:
+        base = self.temporaries.named(gradient_name(name), self._forward.buffers[name].shape)
+        self.statements.append(Statement(Read(base, self.at[name]), total, ORIGIN))
+        return Read(self._scatter(name, base, scattered), self.at[name])
+
+    def _scatter(self, name: str, base: str, scattered: Scattered, last: str | None = None) -> str:
         """Adds to `base` where it lies, and returns the buffer that it has become."""
-        scattered, made, home = self._scattered[name], self.temporaries.made, base
+        made, home = self.temporaries.made, base
         for number, (read, gradient) in enumerate(scattered, 1):
             result = last if number == len(scattered) else None
             if result is None:
