@@ -1,6 +1,6 @@
 """Checks that another Python gets this one's bits from a sample of every kind of kernel.
 
-    python tests/platforms/compare.py tests/platforms/python-arm64 [--only NAME...]
+    python tests/platforms/compare.py tests/platforms/python-arm64 [--only NAME... | --cells]
 
 With no Python given, it prints its own digests.
 """
@@ -43,9 +43,12 @@ def math():
     return [layer.run(layer.init(), rows)]
 
 
-def kind(name):
-    layer, inputs = KINDS[name]()
+def both_ways(layer, inputs):
     return digests.run(layer, inputs) + digests.step(layer, inputs)
+
+
+def kind(name):
+    return both_ways(*KINDS[name]())
 
 
 def masked(layer, inputs):
@@ -81,6 +84,8 @@ SAMPLE = {
     "math": math,
     **{name: partial(kind, name) for name in KINDS},
 }
+CELLS = {name: partial(cell, name, both_ways) for name in recir.cells.names()}
+CHECKS = SAMPLE | CELLS
 
 
 def main():
@@ -88,9 +93,12 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("python", nargs="?")
-    parser.add_argument("--only", nargs="+", choices=SAMPLE, default=list(SAMPLE), metavar="NAME")
+    parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(SAMPLE), metavar="NAME")
+    parser.add_argument(
+        "--cells", dest="only", action="store_const", const=list(CELLS), help="every cell instead"
+    )
     options = parser.parse_args()
-    lines = (f"{name} {digests.digest(SAMPLE[name]())}" for name in options.only)
+    lines = (f"{name} {digests.digest(CHECKS[name]())}" for name in options.only)
     if options.python is None:
         for line in lines:
             print(line, flush=True)  # so that a crash loses only what comes after it
@@ -101,7 +109,7 @@ def main():
     theirs = done.stdout.splitlines()
     for name, line in zip(options.only, ours, strict=True):
         verdict = "the same bits" if line in theirs else "FAILED"
-        print(f"{Path(options.python).name}  {name:10}{verdict}")
+        print(f"{Path(options.python).name}  {name:26}{verdict}")
     return theirs != ours or done.returncode != 0
 
 
