@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeGuard
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from recir.onnx.program import (
 
 _LANES = 16
 _LONG_SUM = 64
+_LARGE = 1024  # elements
 _EMPTY = {"sum": 0.0, "maxof": -math.inf, "minof": math.inf, "argmax": 0.0}
 
 
@@ -103,6 +105,15 @@ class Builder:
             return np.full(shape[:free], _EMPTY[reducer], np.float32)
         own = np.broadcast_shapes(*(operand.shape[:free] for operand in aligned))
         whole = [free] if reducer == "argmax" else []
+        for operand in (o for o in aligned if not is_constant(o)):
+            # Joining the results costs less than joining a large operand, such as cached keys.
+            if operand.size < max(_LARGE, 2 * math.prod(own)):
+                continue
+            join = reads.fit(self.program, operand)
+            if _is_cut(join) and join.position.axis < free and reads.is_plain(join):
+                halves = _halves(aligned, join, shape)
+                parts = [self.reduce(reducer, formula, half, axes) for half in halves]
+                return np.broadcast_to(self.joined(parts, join.position.axis), shape[:free])
         aligned = [
             o if self._is_simple(o, free if reducer == "sum" else o.ndim) else self.copy(o, whole)
             for o in aligned
@@ -121,6 +132,15 @@ class Builder:
         found = view(value)
         if self._is_simple(found, found.ndim - axes):
             return found
+        # A dilated window takes a few rows of a long cache, and the others need no copy.
+        seen = np.isin(value, compact(found))
+        others = ({*range(value.ndim)} - {axis} for axis in range(value.ndim))
+        part = np.ix_(*(seen.any(tuple(rest)) for rest in others))
+        if 2 * value[part].size <= value.size:
+            sparse = np.zeros_like(value)
+            sparse[part] = self.copy(value[part], whole)
+            if self._is_simple(found := view(sparse), found.ndim - axes):
+                return found
         return view(self.copy(value, whole))
 
     def paddable(self, value: Value, axes: Collection[int]) -> Value:
@@ -197,14 +217,9 @@ class Builder:
     ) -> Value:
         free = len(dims)
         for piece in (reads.fit(self.program, o) for o in operands if not is_constant(o)):
-            if reducer == "sum" and isinstance(piece, reads.Join) and _is_cut(piece, free):
-                spread = (np.broadcast_to(o, (*o.shape[:free], *reduced)) for o in operands)
-                halves = (np.split(o, [piece.cut], piece.position.axis) for o in spread)
-                sums = (
-                    self.reduce(reducer, formula, h, len(reduced))
-                    for h in zip(*halves, strict=True)
-                )
-                return self.add(*sums)
+            if reducer == "sum" and _is_cut(piece) and piece.position.axis >= free:
+                halves = _halves(operands, piece, (*dims, *reduced))
+                return self.add(*(self.reduce("sum", formula, h, len(reduced)) for h in halves))
         # Few long sums would wait for each addition, so lanes take partial sums first.
         if reducer != "argmax" and math.prod(dims) < _LANES / 2 and math.prod(reduced) >= _LONG_SUM:
             lanes = max(n for n in range(1, _LANES + 1) if reduced[-1] % n == 0)
@@ -229,8 +244,7 @@ class Builder:
             return True
         piece = reads.fit(self.program, value)
         if isinstance(piece, reads.Join):
-            plain = not any(isinstance(side, reads.Join) for side in (piece.low, piece.high))
-            return plain and piece.position.axis >= free
+            return reads.is_plain(piece) and piece.position.axis >= free
         return not isinstance(piece, reads.Overlay)
 
     def _factored(
@@ -305,5 +319,11 @@ def _aligned(operands: Sequence[Value]) -> tuple[Shape, list[Value]]:
     return shape, [compact(operand) for operand in ranked]
 
 
-def _is_cut(join: reads.Join, free: int) -> bool:
-    return join.position.axis >= free and not join.position.steps
+def _is_cut(piece: reads.Piece) -> TypeGuard[reads.Join]:
+    return isinstance(piece, reads.Join) and not piece.position.steps
+
+
+def _halves(operands: list[Value], join: reads.Join, shape: Shape) -> Iterator[tuple[Value, ...]]:
+    """The operands on each side of the join, at the full shape."""
+    spread = (np.broadcast_to(operand, shape) for operand in operands)
+    return zip(*(np.split(o, [join.cut], join.position.axis) for o in spread), strict=True)

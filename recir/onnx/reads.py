@@ -109,6 +109,10 @@ def positions_in(piece: Piece) -> Iterator[Position]:
             yield from (position for _, position in part.terms)
 
 
+def is_plain(join: Join) -> bool:
+    return not any(isinstance(side, Join) for side in (join.low, join.high))
+
+
 def interleaves(piece: Piece) -> bool:
     """Whether it goes back and forth between reads along some axis."""
     return any(isinstance(part, Join) and part.position.steps for part in parts_of(piece))
