@@ -1,5 +1,8 @@
 """Step graphs, held to ONNX Runtime."""
 
+import math
+import re
+
 import numpy as np
 import pytest
 
@@ -9,7 +12,7 @@ pytest.importorskip("onnxruntime")
 import mutate_graphs
 import onnx
 from numpy.testing import assert_array_equal
-from onnx_graphs import check_steps, graph, is_close, stepped
+from onnx_graphs import check_steps, graph, is_close, onnxruntime, stepped
 from processes import in_another_process
 
 import recir
@@ -80,6 +83,62 @@ def test_a_cache_that_is_shifted_by_slice_and_scatter_is_never_copied():
     model = graph(text, w=(2, 10, 3), one=[1], two=[2], ten=[10], place=[[1]])
     node = check_steps(model, {"cache": "kept"}, "numba", tokens=12).recurrence.node
     assert all("sum(" in let for let in node["let"])
+
+
+def largest_let(layer):
+    node = layer.recurrence.node
+    targets = (re.search(r"\[(.*?)\]", let)[1].split(",") for let in node["let"])
+    return max(math.prod(node["index"].get(index, 1) for index in each) for each in targets)
+
+
+def test_a_dilated_window_copies_only_the_rows_that_it_takes():
+    text = """(float[1, 2, 1] x, float[1, 4, 6] past) => (y, next) {
+        t = Tanh(x)  new = Concat<axis = 1>(x, t)  all = Concat<axis = 2>(past, new)
+        y = Conv<dilations = [6]>(all, w)  next = Slice(all, one, end, two)
+    }"""
+    model = graph(text, w=(3, 4, 2), one=[1], two=[2], end=[7])
+    assert largest_let(check_steps(model, {"past": "next"}, tokens=9)) == 4 * 2
+
+
+@pytest.mark.parametrize("use", ["MatMul(all, q)", "ArgMax<axis = 1>(all)"])
+def test_cached_keys_are_read_where_they_lie(use):
+    text = f"""(float[1, 400] k, float[400] q, float[3, 400] past) => (y, next) {{
+        all = Concat<axis = 0>(past, k)  y = {use}  next = Slice(all, one, end)
+    }}"""
+    assert largest_let(check_steps(graph(text, one=[1], end=[4]), {"past": "next"})) < 400
+
+
+@pytest.mark.parametrize("opset", [10, 17])
+def test_a_graph_that_onnx_runtime_has_optimised(opset, tmp_path):
+    clip = "Clip(c, low, high)" if opset > 10 else "Clip<min = -0.1, max = 0.2>(c)"
+    text = f"""(float[1, 2, 5] x) => (y) {{
+        c = Conv(x, w, b)  a = {clip}  d = Conv<pads = [1, 1]>(a, w)
+        e = HardSigmoid<alpha = 0.4, beta = 0.3>(d)  f = Flatten(e)  g = Gemm(f, v, b)
+        h = LeakyRelu<alpha = 0.3>(g)  s = Sigmoid(h)  u = Mul(h, s)  t = Transpose(u)
+        p = MatMul(t, g2)  y = Mul(p, high)
+    }}"""
+    bounds = {"low": np.float32(-0.1), "high": np.float32(0.2)}
+    model = graph(text, opset, w=(2, 2, 3), b=(2,), v=(6, 2), g2=(1, 3), **bounds)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = path = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    fused = onnx.load(path)
+    assert {node.op_type for node in fused.graph.node} >= {"FusedConv", "FusedGemm", "FusedMatMul"}
+    check_steps(fused, {})
+
+
+@pytest.mark.parametrize("flag", ["transA", "transB", "transBatchA", "transBatchB"])
+def test_a_fused_product(flag):
+    body = f"y = com.microsoft.FusedMatMul<{flag} = 1, alpha = 0.5>(x, w)"
+    model = graph(f"(float[3, 3, 3] x) => (y) {{ {body} }}", w=(3, 3, 3))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    check_steps(model, {})
+
+
+def test_nonzero_may_count():
+    text = "(float[2, 3] x) => (y) { r = Relu(x)  places = NonZero(r)  y = Shape(places) }"
+    check_steps(graph(text), {})
 
 
 def test_an_output_may_be_a_state_or_an_input_as_it_came():

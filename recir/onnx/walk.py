@@ -13,7 +13,7 @@ import onnx
 from onnx import helper
 
 from recir.errors import LimitError, RecirError, UsageError
-from recir.onnx import control, library, lists
+from recir.onnx import control, fused, library, lists
 from recir.onnx.builder import Builder
 from recir.onnx.call import LOWERINGS, Live, Refused, Unknown, Unsupported, is_fixed
 from recir.onnx.lowering import applied, call_of, results_of
@@ -28,7 +28,8 @@ TYPES = ("float32", "float16", "bfloat16", "bool", "int32", "int64")
 _MOST_NODES = 100_000  # with each pass of a Loop counted
 _RANDOM = ("Random", "Multinomial", "Bernoulli")
 _SHAPE_OPS = ("Shape", "Size")
-_OWN_OPS = {*_SHAPE_OPS, "Constant", "Identity", "CastLike", *control.FORMS, *lists.FORMS}
+_OWN_OPS = {*_SHAPE_OPS, "Constant", "Identity", "CastLike"}
+_OWN_OPS |= {*control.FORMS, *fused.FORMS, *lists.FORMS}
 
 
 def label_of(node: onnx.NodeProto) -> str:
@@ -67,7 +68,7 @@ class Walk:
             raise self._refusal
 
     def _nodes(self, nodes: Iterable[onnx.NodeProto], names: ChainMap, wanted: list[str]) -> list:
-        waiting = _needed(list(nodes), wanted)
+        waiting = _needed(list(fused.with_counts(list(nodes))), wanted)
         while waiting:
             later = []
             # Small recurrent cells wait until nothing else can run, and then run side by side.
@@ -160,6 +161,8 @@ class Walk:
 
     def _lowered(self, node: onnx.NodeProto, operands: list[Any], names: Names) -> list[Any]:
         op = _op_of(node)
+        if op in fused.FORMS:
+            return [fused.FORMS[op](self, library.attributes_of(node, self.opset), operands)]
         if library.schema_of(op, self.opset) is None or op.startswith(_RANDOM):
             raise Unsupported("")
         if op == "Constant" and [a.name for a in node.attribute] == ["value"]:
