@@ -63,6 +63,8 @@ class Schedule:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Schedule:
+        if not isinstance(text, str | bytes | bytearray):
+            raise UsageError(f"expected JSON text, not {type(text).__name__}")
         return cls._from_members(parse_json(text))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -71,6 +73,8 @@ class Schedule:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Schedule:
+        if not isinstance(path, str | os.PathLike):
+            raise UsageError(f"expected the path of a file, not {type(path).__name__}")
         return cls._from_members(read_json(Path(path)))
 
     @classmethod

@@ -137,14 +137,15 @@ def test_a_signal_of_width_one_needs_no_last_axis():
 def test_series_and_frames():
     pd = pytest.importorskip("pandas")
     one, three = echo(1), echo(3)
-    for dtype in ("float64", "Float32", "Int64", "category"):
+    for dtype in ("float64", "Float32", "Int64", "category", object):
         series = pd.Series([1, None, 3], index=[7, 5, 6], dtype=dtype)
         np.testing.assert_array_equal(one.run(one.init(), series), [[1], [NAN], [3]])
     frame = pd.DataFrame({"a": pd.array([1, None], "Int8"), "b": [True, False], "c": [0.5, 2]})
     for given in (frame, frame.to_numpy(), frame.convert_dtypes()):
         np.testing.assert_array_equal(three.run(three.init(), given), [[1, 1, 0.5], [NAN, 0, 2]])
-    with pytest.warns(recir.RecirWarning, match="column 'a'"):
-        three.run(three.init(), frame.assign(a=[1_700_000_020, 0], b=0.5))
+    for stamps in ([1_700_000_020, 0], pd.Categorical([1_700_000_020, None])):
+        with pytest.warns(recir.RecirWarning, match="column 'a'"):
+            three.run(three.init(), frame.assign(a=stamps, b=0.5))
     for column in (["x", "y"], ["1", "2"], pd.to_datetime([0, 1])):
         with pytest.raises(recir.UsageError, match=r"column 'b' .* real numbers"):
             three.run(three.init(), frame.assign(b=column))

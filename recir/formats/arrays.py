@@ -103,7 +103,7 @@ def _converted(value: Any, what: str, dtype: np.dtype) -> np.ndarray:
         return np.stack(columns, axis=1)
     if _is_of(value, "pandas", "Series", "Index"):
         value = value.array
-    if hasattr(getattr(value, "dtype", None), "na_value") and value.dtype.kind in "fiub":
+    if _has_gaps(value):
         present = _narrowed(np.asarray(value.dropna()), what, dtype)
         array = np.full(len(value), np.nan, dtype)
         array[~np.asarray(value.isna())] = present
@@ -122,9 +122,14 @@ def _converted(value: Any, what: str, dtype: np.dtype) -> np.ndarray:
     return _narrowed(np.asarray(array), what, dtype)
 
 
+def _has_gaps(value: Any) -> bool:
+    """Whether it is a pandas column, which knows which of its numbers are missing."""
+    return hasattr(getattr(value, "dtype", None), "na_value") and value.dtype.kind in "fiubO"
+
+
 def _one_plain_type(dtypes: Any) -> bool:
     distinct = set(dtypes)
-    return len(distinct) < 2 and all(isinstance(one, np.dtype) for one in distinct)
+    return len(distinct) < 2 and all(isinstance(t, np.dtype) and t.kind != "O" for t in distinct)
 
 
 def _has_unlike_rows(rows: Any, joined: np.ndarray, depth: int = 1) -> bool:
