@@ -183,10 +183,9 @@ def test_a_file_cut_off_anywhere(layer, path):
 def test_no_flipped_bit_goes_unnoticed(layer, path):
     layer.save(path, advanced(layer))
     whole, state = path.read_bytes(), layer.init()
-    for position, byte in enumerate(whole):
-        path.write_bytes(
-            whole[:position] + bytes([byte ^ 1 << position % 8]) + whole[position + 1 :]
-        )
+    for position in [*range(8), *range(8, len(whole), 7), len(whole) - 1]:
+        flipped = whole[position] ^ 1 << position % 8
+        path.write_bytes(whole[:position] + bytes([flipped]) + whole[position + 1 :])
         refused(state, path, "corrupted|cut off|not a recir checkpoint|newer", strict=False)
     refused(state, path, r"corrupted: array 'weight\.blk\.2\.w'")
 

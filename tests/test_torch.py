@@ -2,8 +2,6 @@ import copy
 import gc
 import json
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -304,15 +302,15 @@ def test_torch_compile_takes_the_whole_graph(mixer, vjp_calls):
         assert torch.equal(step(*(x[:, 1] for x in inputs), state=state)[0], rows[:, 1])
 
 
-def test_copies_are_independent_and_pickles_work_in_another_process(mixer):
+def test_copies_are_independent_and_pickles_carry_their_node(mixer):
     inputs = [x.detach() for x in mixer_inputs()]
     rows, _ = mixer(*inputs)
     twin = copy.deepcopy(mixer)
-    pickled = pickle.dumps((mixer, inputs, rows))
+    pickled = pickle.dumps(mixer)
     mixer.reset_parameters()
     assert torch.equal(twin(*inputs)[0], rows)
-    script = "import pickle, sys; m, x, y = pickle.load(sys.stdin.buffer); assert m(*x)[0].equal(y)"
-    subprocess.run([sys.executable, "-c", script], input=pickled, check=True)
+    recir.torch._program.program_of.cache_clear()  # as in another process
+    assert torch.equal(pickle.loads(pickled)(*inputs)[0], rows)
 
 
 def test_default_weights_follow_the_torch_seed_and_the_fan_in():

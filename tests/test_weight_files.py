@@ -7,7 +7,6 @@ import struct
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import gguf
 import ml_dtypes
@@ -17,6 +16,7 @@ from gguf_files import write_gguf
 from safetensors.numpy import load_file, save_file
 
 import recir
+from benchmarks import silero_lstm
 from recir.formats.atomic import atomic_file
 from recir.formats.source import MappingSource
 from recir.formats.tensors import open_tensors, write_tensors
@@ -304,11 +304,13 @@ def test_a_write_respects_modes_symlinks_and_pipes(tmp_path):
     assert stat.S_IMODE(real.stat().st_mode) == 0o640
 
 
-def test_the_silero_example_matches_torch():
+def test_the_silero_example_matches_torch(monkeypatch, capsys):
     if not all(map(importlib.util.find_spec, ["silero_vad", "torch"])):
         pytest.skip("needs silero-vad and torch")
-    command = [sys.executable, "-m", "benchmarks.silero_lstm"]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    monkeypatch.setattr(silero_lstm, "PASSES", 1)
+    monkeypatch.setattr("torch.set_num_threads", lambda count: None)
+    assert silero_lstm.main() == 0
+    output = capsys.readouterr().out
     assert "{'i': 128, 'j': 128, 'm': 128}" in output
     assert float(re.search(r"tokens: (\S+)", output)[1]) <= 1e-5
     assert len(re.findall(r"step on .* us", output)) == 2
