@@ -19,7 +19,7 @@ from recir.passes.memory.states import StateLayout
 _BYTES = 4
 
 
-def _arguments(
+def kernel_arguments(
     kernel: Kernel, tensors: Mapping[str, Slot], extras: Mapping[Purpose, Slot]
 ) -> list[Slot]:
     """A slot for each parameter: by the name of its buffer, or else by its purpose."""
@@ -27,7 +27,7 @@ def _arguments(
     return [tensors[p.name] if p.name else others[p.purpose] for p in kernel.signature.parameters]
 
 
-def _fixed(arrays: Arrays) -> dict[str, Slot]:
+def fixed_slots(arrays: Arrays) -> dict[str, Slot]:
     return {name: Slot(abi.CONSTANT, array.ctypes.data) for name, array in arrays.items()}
 
 
@@ -41,7 +41,7 @@ def call_once(kernel: Kernel, arrays: Mapping[str, np.ndarray]) -> Arrays:
         for p in signature.having(Purpose.OUTPUT, Purpose.STATE)
     }
     given = {p.name: arrays[p.tensor] for p in signature.having(Purpose.INPUT, Purpose.WEIGHT)}
-    slots = _arguments(kernel, _fixed(given | made), {Purpose.SCRATCH: Slot(abi.SHARED)})
+    slots = kernel_arguments(kernel, fixed_slots(given | made), {Purpose.SCRATCH: Slot(abi.SHARED)})
     launch = kernel.table([Slot(abi.CONSTANT, 1)], slots, 0).launch()
     launch((), aligned_zeros(signature.scratch_size))
     return made
@@ -75,7 +75,7 @@ def checked_table(
             written=not isinstance(tensor, Input | Weight),
             shapes=((*leading, tensor.numel), (*leading, *tensor.shape)) if is_row else None,
         )
-    ours = _fixed(weights)
+    ours = fixed_slots(weights)
     for name, start in states.starts.items():
         ours[name] = Slot(abi.BASED, start * _BYTES, item=1, stride=states.size * _BYTES)
     tokens = Slot(abi.TOKENS, item=len(given)) if timed else Slot(abi.CONSTANT, 1)
@@ -86,7 +86,7 @@ def checked_table(
         Purpose.SPAN: tokens,
         Purpose.TEAM: Slot(abi.INTEGER, item=items - 1),
     }
-    slots = _arguments(kernel, ours | checked, extras)
+    slots = kernel_arguments(kernel, ours | checked, extras)
     taken = {parameter.name for parameter in kernel.signature.parameters}
     # What the kernel does not read is checked all the same.
     slots += (slot for name, slot in checked.items() if name not in taken)
@@ -108,7 +108,7 @@ class SequenceCall:
         for item, purpose in enumerate(integers, len(order) + 1):
             extras[purpose] = Slot(abi.INTEGER, item=item)
         items = len(order) + 1 + len(integers)
-        arguments = _arguments(kernel, slots | _fixed(weights), extras)
+        arguments = kernel_arguments(kernel, slots | fixed_slots(weights), extras)
         streams = Slot(abi.INTEGER, item=items)
         self._launch = kernel.table([streams], arguments, items, owners=weights).launch()
 

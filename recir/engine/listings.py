@@ -11,7 +11,17 @@ from recir.kernel.lowering import stages
 from recir.passes.dump import dump
 from recir.passes.pipeline import PASSES
 
-KERNEL_NAMES = ("init", "prepare", "step", "run", "advance", "batch", "buffers", "backward")
+KERNEL_NAMES = (
+    "init",
+    "prepare",
+    "step",
+    "run",
+    "advance",
+    "picked",
+    "batch",
+    "buffers",
+    "backward",
+)
 STAGE_NAMES = ("lower", *(each.name for each in PASSES), "kernel", *CLEANUPS)
 
 

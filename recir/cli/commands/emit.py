@@ -14,7 +14,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--kernel",
         metavar="NAME",
-        help="init, prepare, step, run, advance, batch, buffers or backward "
+        help="init, prepare, step, run, advance, picked, batch, buffers or backward "
         "(default: the first four)",
     )
     parser.add_argument(

@@ -14,7 +14,7 @@ from recir.backends.numba import abi, jit, job
 from recir.backends.numba.launch import Launch, LaunchTable, Slot
 from recir.backends.numba.target import Target
 from recir.engine.base import Arrays, Workspace
-from recir.engine.calls import _arguments, _fixed
+from recir.engine.calls import fixed_slots, kernel_arguments
 from recir.engine.compiled import CompiledBound
 from recir.engine.courses.costs import Costs
 from recir.engine.courses.course import Course
@@ -168,7 +168,9 @@ class _Walker:
                 _constant(_BYTES * engine.states.starts[state.name]),
                 _constant(places[state]),
             )
-        tensors = {parameter.name: unset for parameter in (*self._rows, *states)} | _fixed(weights)
+        tensors = {parameter.name: unset for parameter in (*self._rows, *states)} | fixed_slots(
+            weights
+        )
         extras = {
             Purpose.SCRATCH: Slot(abi.SHARED, item=_ROWS + len(self._rows)),
             Purpose.PICKED: Slot(abi.SHARED, item=_PICKED),
@@ -176,7 +178,7 @@ class _Walker:
             Purpose.STREAMS: unset,
             Purpose.SPAN: _constant(self._room),
         }
-        records += *_arguments(kernel, tensors, extras), unset  # the last takes what it lacks
+        records += *kernel_arguments(kernel, tensors, extras), unset  # the last takes what it lacks
         constants = {
             job.KERNEL: kernel.address,
             job.ARGUMENTS_AT: first,
