@@ -65,6 +65,7 @@ def test_threads_share_the_streams_and_change_no_bit(cell, sizes, batch, kernel_
         ("mamba1", {"channels": 333, "state_size": 4}, None),
         ("mlstm", {"heads": 4, "key_size": 24, "value_size": 40}, None),
         ("lstm", {"input_size": 8, "hidden_size": 200}, None),
+        ("lstm", {"input_size": 8, "hidden_size": 200}, 6),
         ("gla", {"heads": 7, "key_size": 32, "value_size": 64}, 5),
     ],
 )

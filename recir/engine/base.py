@@ -65,6 +65,11 @@ class Tokens:
     def count(self) -> int:
         return self.rows[0].shape[1]
 
+    @property
+    def are_even(self) -> bool:
+        """Whether all streams are as long."""
+        return min(self.lengths) == max(self.lengths)
+
 
 @dataclass
 class Adjoints:

@@ -24,7 +24,7 @@ from recir.engine.base import (
 )
 from recir.engine.calls import SequenceCall, call_once, checked_table
 from recir.engine.kernels import Kernel, Kernels
-from recir.engine.sequences import Advance, best_for, piece_tokens
+from recir.engine.sequences import Advance, best_for, is_worth_threads, piece_tokens
 from recir.engine.teams import with_team
 from recir.engine.weights import Weights
 from recir.formats.arrays import FLOAT32, aligned_zeros
@@ -33,6 +33,7 @@ from recir.ir import Tensor
 from recir.lazy import lazy
 
 _TABLES = 64  # batch sizes that a layer remembers
+_FEW = 16  # streams for a thread
 _MANY = 64  # tokens, for a call whose number is not known
 
 
@@ -180,15 +181,16 @@ class CompiledBound(Bound):
     def advance(
         self, block: np.ndarray, tokens: Tokens, out: np.ndarray, workspace: Workspace
     ) -> Advance:
-        group = self._group_kernel(len(block) // min(tokens.threads, len(block)), tokens.count)
-        # Streams that are all as long never need the kernel for one.
-        alike = group is not None and min(tokens.lengths) == max(tokens.lengths)
-        run = self.kernels.run if group is None or not alike else group
-        single = self.call_of(best_for(run, tokens) if group is None else run)
         arrays = self._arrays(tokens, {self.engine.node.readout.target.name: out})
-        return Advance(
-            single, self.call_of(group) if group else None, arrays, block, tokens, workspace
-        )
+        if team := self._team_for_group(tokens):
+            return Advance(self.call_of(team), None, arrays, block, tokens, workspace)
+        group = self._group_kernel(len(block) // min(tokens.threads, len(block)), tokens.count)
+        if group is None:
+            single = self.call_of(best_for(self.kernels.run, tokens))
+            return Advance(single, None, arrays, block, tokens, workspace)
+        # Streams that are all as long never need the kernel for one.
+        single = self.call_of(group if tokens.are_even else self.kernels.run)
+        return Advance(single, self.call_of(group), arrays, block, tokens, workspace)
 
     def trace(self, block: np.ndarray, tokens: Tokens, outs: Arrays, workspace: Workspace) -> None:
         with self.unmoving(block) as (bound, held):
@@ -209,6 +211,14 @@ class CompiledBound(Bound):
     def _group_kernel(self, streams: int, tokens: int) -> Kernel | None:
         grouping = self.kernels.grouping if streams > 1 else None
         return self.kernels.batch if grouping and grouping.pays(streams, tokens) else None
+
+    def _team_for_group(self, tokens: Tokens) -> Kernel | None:
+        """Threads that each took a few streams would each read all of the weights."""
+        streams = len(tokens.lengths)
+        if tokens.threads == 1 or streams >= _FEW * tokens.threads or not tokens.are_even:
+            return None
+        group = self._group_kernel(streams, tokens.count)
+        return group.threaded if group and is_worth_threads(group, tokens) else None
 
     def _arrays(self, tokens: Tokens, outs: Arrays) -> Arrays:
         names = (tensor.name for tensor in self.engine.node.inputs)

@@ -29,11 +29,15 @@ def piece_tokens(kernel: Kernel, streams: int, threads: int = 1) -> int:
     return max(block, tokens - tokens % block)
 
 
+def is_worth_threads(kernel: Kernel, tokens: Tokens) -> bool:
+    return kernel.outline.work * sum(tokens.lengths) >= 2 * _WORTH_A_THREAD
+
+
 def best_for(kernel: Kernel, tokens: Tokens) -> Kernel:
     """Its threaded form, if the streams are too few to keep the threads busy."""
     streams, threads = len(tokens.lengths), tokens.threads
     is_uneven = streams % threads and streams < 4 * threads
-    if not is_uneven or kernel.outline.work * sum(tokens.lengths) < 2 * _WORTH_A_THREAD:
+    if not is_uneven or not is_worth_threads(kernel, tokens):
         return kernel
     threaded = kernel.threaded
     return threaded if threaded and threaded.outline.parts >= min(threads, 2 * streams) else kernel

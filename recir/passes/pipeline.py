@@ -159,7 +159,5 @@ LOOP_PASSES = (
     Pass("scratch", place_scratch),
 )
 # These make a second kernel of a finished plan, so that the one for a single thread pays nothing.
-THREAD_PASSES = (
-    Pass("threads", lambda p: place_scratch(share_loops(p)), lambda p: p.spec.threaded),
-)
+THREAD_PASSES = (Pass("threads", lambda p: place_scratch(share_loops(p)), _owns_lanes),)
 PASSES = (*STATEMENT_PASSES, *VECTOR_PASSES, *LOOP_PASSES, *THREAD_PASSES)

@@ -142,7 +142,7 @@ class Planner:
 
     def threaded(self, plan: Plan) -> Plan | None:
         """The same kernel for several threads; None if they would gain too little."""
-        shared = _after(replace(plan, spec=replace(plan.spec, threaded=True)), THREAD_PASSES)
+        shared = _after(plan, THREAD_PASSES)
         return shared if shared.parts > 1 else None
 
     def stages(self, spec: Spec) -> Iterator[tuple[str, Plan]]:

@@ -25,7 +25,6 @@ class Spec:
     tokens: int = 0  # in a block, if it takes a sequence
     streams: int = 0  # in a group, if it takes several
     stream_lanes: bool = False  # rows and states are transposed into scratch, streams along lanes
-    threaded: bool = False  # threads share its large nests
     clocked: bool = False  # it adds up the time of each of its phases
     picked: bool = False  # a list gives each token's row, so that rows may be skipped or reversed
 

@@ -51,12 +51,16 @@ def _best(plan: Plan, item: Item, path: Path) -> _Choice:
     choices = [_Choice(item, alone)]
     if isinstance(item, Statement) or parts < 2:
         return choices[0]
+    meetings = entries
     for loop in _around_all(item):
         if _may_share(plan.program, item, loop, path):
             trips = _trips(loop)
             longest = -(-trips // min(_THREADS, parts)) / trips
             marked = replace(item, sharing=Sharing(loop.along, parts))
-            choices.append(_Choice(marked, alone * longest + _MEETING * _PART * entries))
+            choices.append(_Choice(marked, alone * longest + _MEETING * _PART * meetings))
+        if isinstance(loop.along, Tokens) and all(s.over is None for s in item.statements):
+            # Threads that stream through parts of the same rows prefetch each other's lines.
+            meetings += entries * loop.trips // 2
     if item.step == 1 and not item.blocks:
         inner = [_best(plan, each, (*path, item)) for each in item.body]
         body = tuple(choice.item for choice in inner)
