@@ -142,6 +142,8 @@ def threads() -> Rows:
         ("mamba1", 512, None),
         ("mamba2", 512, None),
         ("gated_delta_rule", 512, None),
+        ("lstm", 128, None),
+        ("lstm", None, None),
         ("lstm", 128, 32),
         ("mamba1", None, 64),
     ):

@@ -88,7 +88,7 @@ def share(request: int):
     patience, spins = 2 * (ticks() - start), 0
     while atomic_load(board, b.DONE) != trips:
         spins += 1
-        if spins > SPINS and ticks() - start > patience:
+        if spins > SPINS and ticks() - start >= patience:
             yield_core()
         else:
             pause()
