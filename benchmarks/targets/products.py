@@ -1,8 +1,8 @@
 """Large products, against what the core can multiply and what it can read."""
 
-import gc
 import tempfile
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -109,14 +109,8 @@ def _write(path: Path, raw: np.ndarray, kind: gguf.GGMLQuantizationType) -> None
     writer.close()
 
 
-def _resident_bytes() -> int:
-    gc.collect()
-    status = Path("/proc/self/status").read_text()
-    return 1024 * int(status.partition("VmRSS:")[2].split()[0])
-
-
 def narrow() -> Rows:
-    """A large matrix-vector step by the type in the GGUF file. It reads Linux's /proc."""
+    """A large matrix-vector step by the type in the GGUF file."""
     rec, matrix, steps, memory = _product(), _matrix(), {}, {}
     with tempfile.TemporaryDirectory() as folder:
         for name in ("F32", "F16", "BF16", "Q8_0"):
@@ -125,10 +119,11 @@ def narrow() -> Rows:
             expected = _step_of(rec.bind({"W": gguf.dequantize(raw, kind)}))()
             if not np.array_equal(_step_of(rec.bind(path))(), expected):  # and compiles it
                 raise WrongResult(f"{name} weights give other rows than their float32 values")
-            before = _resident_bytes()
+            tracemalloc.start()  # the resident size would miss memory that is used again
             steps[name] = _step_of(rec.bind(path))
             steps[name]()
-            memory[name] = (_resident_bytes() - before) / raw.nbytes
+            memory[name] = tracemalloc.get_traced_memory()[0] / raw.nbytes
+            tracemalloc.stop()
     times = dict(zip(steps, timed(*steps.values(), rounds=10), strict=True))
     return [["type", "step, us", "speed over F32", "memory over the stored bytes"]] + [
         [name, figure(spent), f"{times['F32'] / spent:.2f}x", f"{memory[name]:.2f}x"]
