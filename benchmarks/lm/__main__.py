@@ -100,7 +100,7 @@ def speeds(path, threads):
             for work, found in rates.items():
                 row[f"{engine}_{work}"] = max(found, row.get(f"{engine}_{work}", 0))
     if len(engines) == 2:
-        # llama.cpp rounds activations to the weights' type, so only f32 is close.
+        # llama.cpp rounds activations to the weights' type, so quantised ones differ.
         row["difference"] = float(np.abs(logits[0] - logits[1]).max() / np.abs(logits[1]).max())
         for work in ("prefill", "decode"):
             row[f"{work}_ratio"] = row[f"recir_{work}"] / row[f"llama_cpp_{work}"]
