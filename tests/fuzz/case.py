@@ -15,17 +15,11 @@ _OPTIONS = {
     "time_block": (1, 2, 3, 5, 8, 17, 64),
     **dict.fromkeys(_SWITCHES, (False, True, True)),
 }
-# A seed takes one of these, since each check compiles kernels of its own.
-_PLANS = (
-    *[("run", "batch")] * 3,
-    ("run", "states"),
-    ("run", "trace"),
-    ("sequences",),
-    ("c",),
-    ("buffers",),
-    ("chain",),
-    *[("vjp",)] * 2,
-)
+# A seed takes one check, since each compiles kernels of its own. The numbers are their shares.
+_CHECKS = {"run": 6, "batch": 3, "vjp": 3, "buffers": 2, "c": 2}
+_CHECKS |= dict.fromkeys(["states", "trace", "sequences", "chain"], 1)
+# The families that are not named have a share of 1.
+_FAMILIES = {"history": 3, "delay": 2, "scan": 3, "dialect": 2, "product": 2, "stencil": 2}
 
 
 @dataclass(frozen=True)
@@ -40,11 +34,13 @@ class Case:
     special: float  # the share of zeros, subnormals, infinities and NaNs in the data
     stored: str  # the weights' type
     lowered: bool  # whether recir's size thresholds are
+    optimised: bool = True  # by LLVM, which takes a third of the time
 
 
 def random_case(seed, families=(), checks=()):
     rng = random.Random(seed)
-    family, plan = rng.choice(sorted(FAMILIES)), rng.choice(_PLANS)
+    family = rng.choice([name for name in sorted(FAMILIES) for _ in range(_FAMILIES.get(name, 1))])
+    plan = rng.choices(list(_CHECKS), list(_CHECKS.values()))
     if families and family not in families:
         family = families[seed % len(families)]
     special = rng.choice((0, 0, 0, 0.001, 0.03))
@@ -64,5 +60,6 @@ def random_case(seed, families=(), checks=()):
         streams=rng.choice((1, 2, 3, 4, 5, 15, 16, 17, 31, 32, 33, rng.randint(1, 40))),
         special=special,
         stored=rng.choice(STORED_TYPES) if family == "product" or rng.random() < 0.3 else "F32",
-        lowered=rng.random() < 0.5,
+        lowered=rng.random() < 0.6,
+        optimised=rng.random() < 0.25,
     )

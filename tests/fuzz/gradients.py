@@ -30,7 +30,7 @@ def vjp(trial):
     same_bits(rows, wanted_rows, "vjp rows")
     same_tensors(final, wanted_final, "vjp state")
     same_tensors(gradients(trial.layer, threads=3)[2], found, "vjp threads")
-    if trial.case.schedule and rng.random() < 0.5:
+    if trial.case.schedule and rng.random() < 0.3:
         default = recir.compile(node, cache=False).bind(trial.weights)
         same_tensors(found, gradients(default)[2], "vjp schedule")
 

@@ -6,6 +6,7 @@ import math
 import pkgutil
 from unittest import mock
 
+import llvmlite.binding as llvm
 import numpy as np
 
 import recir
@@ -61,6 +62,19 @@ def patched(values):
     with contextlib.ExitStack() as stack:
         for name in values.keys() - missing():
             stack.enter_context(mock.patch(name, values[name]))
+        yield
+
+
+@contextlib.contextmanager
+def without_optimiser():
+    """Kernels run as recir wrote them."""
+    tuning, machine = llvm.create_pipeline_tuning_options, llvm.Target.create_target_machine
+    with (
+        mock.patch.object(llvm, "create_pipeline_tuning_options", lambda **_: tuning(0)),
+        mock.patch.object(
+            llvm.Target, "create_target_machine", lambda t, **o: machine(t, **o | {"opt": 0})
+        ),
+    ):
         yield
 
 

@@ -17,7 +17,7 @@ from .guards import Guards
 
 # The reference is slow, so the streams of a batch repeat this many sequences.
 SEQUENCES = 3
-_MOST_WORK = 4_000_000  # in one sequence
+_MOST_WORK = 2_000_000  # in one sequence
 
 
 @contextlib.contextmanager
@@ -30,6 +30,7 @@ def trial_of(case):
         np.errstate(all="ignore"),
         internals.with_recirs_functions(),
         internals.patched(lowered if case.lowered else {}),
+        contextlib.nullcontext() if case.optimised else internals.without_optimiser(),
     ):
         trial = Trial(case, rng, guards, Path(folder))
         with internals.patched({internals.ALLOCATOR: guards.on_cache_line}):
