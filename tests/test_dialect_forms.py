@@ -5,6 +5,8 @@ import functools
 import numpy as np
 import pytest
 from dialect_forms import FORMS, data_for, dialect_node, torch
+from export_sweep import check
+from exported import TOOLCHAINS, needed
 from test_reference import assert_matches
 
 import recir
@@ -61,6 +63,31 @@ def test_rows_and_gradients_are_torchs(name, backend):
 def test_the_reference_in_float64_and_tiny_blocks(name, monkeypatch):
     monkeypatch.setattr(blocks, "_room", lambda body: 7)
     check_against_torch(name, 1e-12, backend="reference", dtype="float64")
+
+
+def bound(name, backend="numba"):
+    rec = recir.compile(FORMS[name].node, backend)
+    weights, xs = data_for(rec, batch=(3,))
+    return rec.bind(weights), xs
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_steps_runs_batches_and_checkpoints_agree(name, tmp_path):
+    (layer, xs), (reference, _) = bound(name), bound(name, "reference")
+    rows, state = layer.run(layer.init(batch=3), xs), layer.init()
+    wanted = reference.run(reference.init(batch=3), xs)
+    assert_matches(rows, wanted, None if layer.recurrence.exact else 1e-5)
+    assert_matches(np.stack([layer.step(state, x) for x in xs[1, :2]]), rows[1, :2])
+    layer.save(tmp_path / "form.safetensors", state)
+    layer, state = recir.load_checkpoint(tmp_path / "form.safetensors")
+    assert_matches(layer.run(state, xs[1, 2:]), rows[1, 2:])
+    assert ("EXACT" if layer.recurrence.exact else "ROUNDING") in layer.recurrence.explain()
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_exported_c_gives_the_same_bits(name):
+    layer, xs = bound(name)
+    check(layer, [xs[0]], {"clang-O0": needed(TOOLCHAINS["clang-O0"])})
 
 
 @pytest.mark.parametrize("name", FORMS)
