@@ -4,19 +4,20 @@ import operator
 import random
 from functools import partial, reduce
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from kernel_code import Sketch
 
 from recir.backends.numba import jit
-from recir.backends.numba.target import host
+from recir.backends.numba.target import Target, host
 from recir.kernel import integers, math, routines
 from recir.kernel.check import KernelError, check
 from recir.kernel.cleanups import sections
 from recir.kernel.code import Address, Instruction, instructions
 from recir.kernel.dump import dump
 from recir.kernel.integers import Int, equal, inside, less
-from recir.kernel.values import BF16, F16, F32, I8, I32, I64, Array, Constant, Type, Value
+from recir.kernel.values import BF16, F16, F32, I8, I32, I64, INTEGER, Array, Constant, Type, Value
 
 BASELINE = dataclasses.replace(host(), cpu="generic", feature_flags="")
 TARGETS = pytest.mark.parametrize("target", [host(), BASELINE], ids=["host", "baseline"])
@@ -129,6 +130,18 @@ def test_loops_with_dynamic_bounds_carry_variables_and_store_integers(reverse):
     for bounds in [(1, 8), (1, 7), (5, 5), (7, 2)]:
         run(got := np.int32([9]), *bounds)
         assert str(got[0]) == "9" + "".join(map(str, range(*bounds, 3)[:: 1 - 2 * reverse]))
+
+
+@pytest.mark.parametrize(
+    ("triple", "counter"),
+    [("x86_64-unknown-linux-gnu", "rdtsc"), ("aarch64-unknown-linux-gnu", "CNTVCT_EL0")],
+)
+def test_the_clock_is_a_counter_that_any_process_may_read(triple, counter):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    sketch = Sketch()
+    sketch.store(sketch.array(I64), sketch.value("clock", INTEGER))
+    assert counter in jit.assembly(sketch.source(), "sketch", Target(triple, "generic", ""))
 
 
 def random_memory_traffic(rng, sketch, arrays, counters, depth):

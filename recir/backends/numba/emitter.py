@@ -58,7 +58,7 @@ class Emitter:
         if op == "call":
             return self._routine(builder, detail, args)
         if op == "clock":
-            return memory.clock(builder, self.target)
+            return vectors.call_intrinsic(builder, "llvm.readcyclecounter", INT)
         assert made is not None
         parts = self._parts(builder, op, args, made, detail)
         return (

@@ -10,7 +10,6 @@ from recir.backends.numba import lanewise, vectors
 from recir.backends.numba.target import Target
 from recir.backends.numba.vectors import (
     ELEMENTS,
-    INT,
     INT32,
     VOID,
     Literal,
@@ -87,9 +86,3 @@ def prefetch(builder: Builder, at: Place, elements: int) -> None:
     for first in range(0, elements * at.element.bytes, _LINE):
         line = vectors.advance(builder, start, first)
         call_intrinsic(builder, "llvm.prefetch.p0", VOID, line, read, keep, data)
-
-
-def clock(builder: Builder, target: Target) -> Value:
-    # On ARM, LLVM's counter is one that only the operating system may read.
-    name = "llvm.readcyclecounter" if target.is_x86 else "llvm.readsteadycounter"
-    return call_intrinsic(builder, name, INT)
