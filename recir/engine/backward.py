@@ -25,6 +25,7 @@ from recir.ir import reads_of
 from recir.passes.gradient import gradient_name
 
 _SHORT = 32  # blocks
+_WAVE = 2**16  # elements of the gradients of streams that are packed and unpacked together
 
 
 class _Forward(Protocol):
@@ -79,22 +80,24 @@ class Tape:
         arrays = {t.name: rows for t, rows in zip(node.inputs, self._tokens.rows, strict=True)}
         outer = {**found.inputs, node.readout.target.name: dy}
         arrays |= {gradient_name(name): rows for name, rows in outer.items()}
-        for weight in (weight for weight in node.weights if weight.name in self._wanted):
-            found.weights[weight.name] = np.zeros(weight.shape, np.float32)
 
-        count = max(1, min(self._tokens.threads, streams))
-        carried, workspace = _states(count, (self._carried.size,)), Workspace()
+        threads, size = self._tokens.threads, self._carried.size
+        count = max(1, min(threads * max(1, _WAVE // max(1, size)), streams))
+        carried, workspace, total = _states(count, (size,)), Workspace(), aligned_zeros(size)
         for first in range(0, streams, count):
             wave, chosen = carried[: streams - first], slice(first, first + count)
             wave[...] = 0
             for name, value in dstate.items():
                 if gradient_name(name) in self._carried.starts:
                     packing.write_state(self._carried, wave, gradient_name(name), value[chosen])
-            in_parallel(partial(self._stream, arrays, saved, wave, workspace, first), len(wave))
+            share = partial(self._share, arrays, saved, wave, workspace, first)
+            in_parallel(share, min(threads, len(wave)))
             for name, gradient in found.state.items():
                 values = packing.read_state(self._carried, wave, gradient_name(name))
                 gradient[chosen] = values.reshape(gradient[chosen].shape)
-            self._add_weight_gradients(found.weights, wave)
+            for row in wave:  # in the order of the streams, so that threads change no bit
+                total += row
+        found.weights = self._weight_gradients(total)
         self._through_init(found)
         return found
 
@@ -119,14 +122,18 @@ class Tape:
                 gradients[tensor.name] = allocate(rows.size).reshape(rows.shape)
         return gradients
 
-    def _add_weight_gradients(self, totals: Arrays, wave: np.ndarray) -> None:
-        """In the order of the streams, so that the number of threads changes no bit."""
-        for name, total in totals.items():
-            if gradient_name(name) in self._carried.starts:
-                for gradient in packing.read_state(self._carried, wave, gradient_name(name)):
-                    total += gradient.reshape(total.shape)
+    def _weight_gradients(self, total: np.ndarray) -> Arrays:
+        gradients = {}
+        for weight in (weight for weight in self._node.weights if weight.name in self._wanted):
+            name = gradient_name(weight.name)
+            gradients[weight.name] = (
+                packing.read_state(self._carried, total[None], name).reshape(weight.shape)
+                if name in self._carried.starts
+                else np.zeros(weight.shape, np.float32)
+            )
+        return gradients
 
-    def _stream(
+    def _share(
         self,
         arrays: Arrays,
         saved: np.ndarray,
@@ -138,14 +145,15 @@ class Tape:
         call = self._bound.call_of(self._kernel, self._carried.starts)
         rows = [arrays[buffer.name] for buffer in call.rows]
         scratch = workspace.piece(thread, self._kernel.signature.scratch_size)
-        stream, carried = slice(first + thread, first + thread + 1), wave[thread : thread + 1]
-        length = self._tokens.lengths[stream.start]
-        for start in reversed(range(0, length, self._stretch)):
-            blocks = range(start, min(start + self._stretch, length), self._size)
-            states = self._within(saved[start // self._stretch, stream], stream, blocks)
-            for at, state in zip(reversed(blocks), reversed(states), strict=True):
-                held = [carried if name in self._carried.starts else state for name in call.states]
-                call(rows, held, scratch, stream, slice(at, min(at + self._size, length)))
+        for number in range(thread, len(wave), self._tokens.threads):
+            stream, carried = slice(first + number, first + number + 1), wave[number : number + 1]
+            length = self._tokens.lengths[stream.start]
+            for start in reversed(range(0, length, self._stretch)):
+                blocks = range(start, min(start + self._stretch, length), self._size)
+                states = self._within(saved[start // self._stretch, stream], stream, blocks)
+                for at, state in zip(reversed(blocks), reversed(states), strict=True):
+                    held = [carried if n in self._carried.starts else state for n in call.states]
+                    call(rows, held, scratch, stream, slice(at, min(at + self._size, length)))
 
     def _within(self, state: np.ndarray, stream: slice, blocks: range) -> list[np.ndarray]:
         """The state before each block of a stretch, given the one before the first."""
