@@ -151,3 +151,13 @@ def test_exact_functions_at_their_edges(backend):
     expected = [[-0.0, -1, 0, -3, 2**23 + 1, NAN, -INF], [1, 0, 1, 0, 1, 0, 0], x]
     assert layer.recurrence.exact
     assert_matches(layer.step(layer.init(), x), np.float32(expected).ravel())
+
+
+def test_an_inner_state_is_transposed_a_step_at_a_time():
+    """The step's index stands in a second subscript too, and the lanes run across the state."""
+    update = "h[b,c] = 0.5 * h[b,c] + x[c,b] + sum(g, h[(8*f - g) % 3, c])"
+    index, let = {"f": 5, "g": 3, "b": 8, "c": 8}, [{"over": "f", "update": [update]}]
+    node = dialect_node(index, "x[c,b]", "y[f,c,b] = h[f,b,c]", let=let)
+    layer, reference = (recir.compile(node, backend).bind() for backend in ("numba", "reference"))
+    x = data_for(layer.recurrence)[1][0]
+    assert_matches(layer.step(layer.init(), x), reference.step(reference.init(), x))

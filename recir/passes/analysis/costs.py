@@ -36,7 +36,7 @@ def turn_for(
     buffer = program.buffers[access.tensor]
     if buffer.view is not None or access.subscripts[minor].is_constant:
         return None
-    at = []
+    at: list[Subscript] = []
     for dimension, (subscript, size) in enumerate(
         zip(access.subscripts, buffer.shape, strict=True)
     ):
@@ -44,7 +44,10 @@ def turn_for(
         if subscript.is_constant and not 0 <= subscript.offset < size:
             return None
         whole = index and index.size == size and not subscript.offset
-        keeps = subscript.is_constant or (whole and dimension_of(access, index) is not None)
+        # Inside an inner recurrence, only this step's part exists.
+        is_step = subscript not in at and any(scan.over == index for scan in statement.scans)
+        is_alone = dimension_of(access, index) is not None
+        keeps = subscript.is_constant or (whole and (is_step or is_alone))
         if not keeps and size == 1:
             return None
         at.append(subscript if keeps else Subscript(Index(f"#{dimension}", size)))
