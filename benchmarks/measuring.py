@@ -111,6 +111,10 @@ def c_library(source: Path, flags: str) -> ctypes.PyDLL:
         return ctypes.PyDLL(str(shared))
 
 
+def bounds() -> ctypes.PyDLL:
+    return c_library(Path(__file__).with_name("bounds.c"), STRICT)
+
+
 class Exported:
     """A layer's exported C, built for this CPU with ordinary flags."""
 

@@ -12,7 +12,7 @@ import numpy as np
 
 import recir
 
-from ..measuring import STRICT, Call, WrongResult, aligned, c_library, in_turn, pointer, timed
+from ..measuring import Call, WrongResult, aligned, bounds, in_turn, pointer, timed
 from ..scaling import call_of, side_by_side
 from ..yardstick.peers import COLD_LAYERS
 from ..yardstick.report import Rows, figure
@@ -23,7 +23,7 @@ _MATRIX = (8192, 4096)  # 128 MiB in float32, so that even Q8_0 is past most cac
 
 def _shares_of_peak(work: dict[str, tuple[Call, int]]) -> Rows:
     """Each value is a call and the multiply-adds of its products."""
-    tile = c_library(_HERE / "bounds.c", STRICT).multiply_and_add
+    tile = bounds().multiply_and_add
     bound = partial(tile, pointer(aligned(np.ones(512))), 100_000)
     best, *times = timed(bound, *(call for call, _ in work.values()), rounds=8)
     peak, rows = bound() / best, [["call", "GMAC/s", "peak without FMA", "share"]]
@@ -69,7 +69,7 @@ def mamba_step() -> Rows:
     layers = [rec.bind(weights) for _ in range(COLD_LAYERS)]
     steps = [partial(layer.step, layer.init(), x, out=aligned(x)) for layer in layers]
     floats = sum(tensor.numel for tensor in (*rec.weights, *rec.state))
-    read, ones = c_library(_HERE / "bounds.c", STRICT).plain_pass, np.ones(floats, np.float32)
+    read, ones = bounds().plain_pass, np.ones(floats, np.float32)
     passes = [partial(read, pointer(aligned(ones)), ones.nbytes) for _ in layers]
     step, plain = (t / COLD_LAYERS for t in timed(in_turn(steps), in_turn(passes), rounds=10))
     return [

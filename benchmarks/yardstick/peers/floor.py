@@ -4,11 +4,10 @@ It leaves out weights and inputs. A prefill has no such floor, as it can keep st
 """
 
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
-from ...measuring import aligned, c_library, pointer
+from ...measuring import aligned, bounds, pointer
 from ..runner import Runner
 from ..workloads import Workload
 from .c import version
@@ -20,7 +19,7 @@ def build(workload: Workload, tokens: int) -> Runner | None:
     if tokens > 1:
         return None
     state = aligned(workload.flat_state)
-    negate = c_library(Path(__file__).with_name("floor.c"), "-O3").negate
+    negate = bounds().negate
     negate.restype = None
     run = partial(negate, pointer(state), state.nbytes)
     return Runner(run, lambda _: None, lambda _: np.array(state), lambda: [state])

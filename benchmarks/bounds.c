@@ -1,4 +1,4 @@
-/* What one core can do at best: multiply and add without FMA, and read memory. */
+/* What one core can do at best: multiply and add without FMA, read memory, and rewrite it. */
 #if defined(__AVX512F__)
 #define BYTES 64
 #elif defined(__AVX__)
@@ -31,4 +31,10 @@ void plain_pass(vector *memory, int bytes) {
     vector total[4] = {0};
     for (int i = 0; i + 4 <= bytes / BYTES; i += 4) UNROLLED(v, 4) total[v] += memory[i + v];
     memory[0] = total[0] + total[1] + total[2] + total[3];
+}
+
+/* One read and one write of each element, which no step can avoid. It takes whole cache lines. */
+void negate(vector *state, int bytes) {
+#pragma GCC unroll 4
+    for (int i = 0; i < bytes / BYTES; i++) state[i] = -state[i];
 }
