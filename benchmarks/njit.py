@@ -42,6 +42,11 @@ def allocating(layer: recir.Layer, state: recir.State, xs: np.ndarray, out: np.n
         out[t] = layer.step(state, xs[t])
 
 
+def without(layer: recir.Layer, state: recir.State, xs: np.ndarray, out: np.ndarray) -> None:
+    for t in range(len(xs)):
+        out[t] = np.empty(out.shape[1], np.float32)
+
+
 def whole(layer: recir.Layer, state: recir.State, xs: np.ndarray, out: np.ndarray) -> None:
     layer.run(state, xs, out=out)
 
@@ -52,9 +57,9 @@ def main() -> None:
     arguments = layer, layer.init(), xs, np.empty_like(xs)
     ways: dict[str, Callable[..., None]] = {
         "one run, for the arithmetic alone": whole,
-        "@njit, step(state, x, out=y)": numba.njit(buffered),
         "@njit, step(state, xs[t], out=out[t])": numba.njit(into),
         "@njit, out[t] = step(state, xs[t])": numba.njit(allocating),
+        "@njit, out[t] = np.empty(1)": numba.njit(without),
         "Python, step(state, x, out=y)": buffered,
     }
     best = dict.fromkeys(ways, np.inf)
