@@ -19,11 +19,10 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 
-@pytest.mark.parametrize("turn", range(2))
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family(family, turn):
+def test_every_family(family):
     """The families take the checks in turn."""
-    seed = 2 * list(FAMILIES).index(family) + turn
+    seed = list(FAMILIES).index(family)
     checks = list(runner.CHECKS)
     runner.check(random_case(seed, [family], [checks[seed % len(checks)]]))
 

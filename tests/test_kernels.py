@@ -264,10 +264,11 @@ def test_a_run_needs_no_scratch_that_grows_with_the_tokens():
     assert max(peaks) < 1.1 * min(peaks)
 
 
-def test_a_node_with_too_many_invariants_is_refused():
-    terms = "".join(f" + x[i] * {number}" for number in range(2100))
+def test_a_node_with_too_many_invariants_is_refused(monkeypatch):
+    monkeypatch.setattr("recir.passes.pipeline.MAX_STATEMENTS", 50)
+    terms = "".join(f" + x[i] * {number}" for number in range(60))
     node = node_of({"i": 4, "j": 4}, ["x[i]"], [f"s[i,j] = s[i,j]{terms}"], "y[i] = s[i,0]")
-    with pytest.raises(recir.LimitError, match="2,048"):
+    with pytest.raises(recir.LimitError, match="limit is 50"):
         recir.compile(node)
 
 

@@ -15,6 +15,7 @@ from recir.passes.program import Kind, Program, Statement
 
 _LONGEST = 1200  # operations and reads in a loop and its copies
 _MOST_CUTS = 4
+_SLIGHT = 16  # a statement with less than this part of a loop's work may keep its tests
 _WORTH_A_COPY = 32  # times that the work must exceed the code
 
 
@@ -51,7 +52,8 @@ def _strip(loop: Loop) -> int:
 def _cuts(program: Program, loop: Loop) -> tuple[int, ...]:
     index, step = loop.along, loop.step
     first, stop, cuts = 0, index.size, set[int]()
-    for statement in loop.statements:
+    least = sum(statement.work for statement in loop.statements) // _SLIGHT
+    for statement in (s for s in loop.statements if s.work >= least):
         for read in statement.reads:
             shape = program.buffers[read.tensor].shape
             for low, high in _in_range(index, read.subscripts, shape):
