@@ -266,6 +266,11 @@ def test_an_input_projection_takes_many_tokens_at_once():
     assert recurrent[0].along.name == TIME
 
 
+def test_a_product_that_is_a_states_update_takes_many_tokens_too():
+    node = vector_node(["s[i] = sum(j, W[i,j] * x[j])"], weights={"W[i,j]": "W"})
+    assert loops_around(planner_of(node).run, "s#1")[-2].jam >= 4
+
+
 def test_time_is_tiled_inside_independent_blocks():
     assert loop_names(planner_of("gla").run, "S'") == ["h", "e", TIME, "d"]
     assert loop_names(planner_of("gla", tile_time=False).run, "S'")[0] == TIME

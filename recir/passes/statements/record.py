@@ -6,8 +6,10 @@ lets a backward pass see the forward states.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from recir.ir import Read
-from recir.passes.program import Program, Statement, Temporaries, count
+from recir.passes.program import REDUCTIONS, Program, Statement, Temporaries, count
 from recir.passes.statements.history import NARROW_ROW
 
 _MUCH_LARGER = 4
@@ -44,7 +46,13 @@ def record_states(program: Program) -> Program:
                 at = update.target.subscripts
                 statements.append(Statement(Read(copies[name], at), Read(name, at), update.origin))
         moved = {name: copies[name] for name in leaving}
-        statements.append(
-            statement.map_reads(lambda r, to=moved: Read(to.get(r.tensor, r.tensor), r.subscripts))  # type: ignore[misc]
-        )
+        freed = statement.map_reads(
+            lambda r, to=moved: Read(to.get(r.tensor, r.tensor), r.subscripts)
+        )  # type: ignore[misc]
+        if freed.kind in REDUCTIONS and freed.name in program.state_of:
+            # As the state's update, it would have to take one token at a time.
+            result = temporaries.new(freed.name, freed.free)
+            statements.append(replace(freed, target=result))
+            freed = Statement(freed.target, result, freed.origin)
+        statements.append(freed)
     return program.changed(statements, temporaries.made)
