@@ -7,6 +7,7 @@ lets a backward pass see the forward states.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from recir.ir import Read
 from recir.passes.program import REDUCTIONS, Program, Statement, Temporaries, count
@@ -45,10 +46,7 @@ def record_states(program: Program) -> Program:
                 copies[name] = temporaries.named(name, buffers[name].shape)
                 at = update.target.subscripts
                 statements.append(Statement(Read(copies[name], at), Read(name, at), update.origin))
-        moved = {name: copies[name] for name in leaving}
-        freed = statement.map_reads(
-            lambda r, to=moved: Read(to.get(r.tensor, r.tensor), r.subscripts)
-        )  # type: ignore[misc]
+        freed = statement.map_reads(partial(_moved, {name: copies[name] for name in leaving}))
         if freed.kind in REDUCTIONS and freed.name in program.state_of:
             # As the state's update, it would have to take one token at a time.
             result = temporaries.new(freed.name, freed.free)
@@ -56,3 +54,7 @@ def record_states(program: Program) -> Program:
             freed = Statement(freed.target, result, freed.origin)
         statements.append(freed)
     return program.changed(statements, temporaries.made)
+
+
+def _moved(copies: dict[str, str], read: Read) -> Read:
+    return Read(copies.get(read.tensor, read.tensor), read.subscripts)
