@@ -9,6 +9,7 @@ turns, and each figure is the best of three. Loading is timed in a new process, 
 
 import argparse
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -48,6 +49,7 @@ print(json.dumps([seconds, peak() if sys.platform == "linux" else 0]))
 def on_llama_cpp(path, threads):
     import llama_cpp as lib
 
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     lib.llama_backend_init()
     options = lib.llama_context_default_params()
     options.n_ctx, options.n_threads, options.n_threads_batch = 512, threads, threads
