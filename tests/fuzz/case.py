@@ -3,6 +3,8 @@
 import random
 from dataclasses import dataclass
 
+from recir import frontend
+
 from .data import STORED_TYPES
 from .families import FAMILIES
 
@@ -37,6 +39,12 @@ class Case:
     optimised: bool = True  # by LLVM, which takes a third of the time
 
 
+def _is_free(name, raw):
+    node = frontend.build(raw)
+    targets = (a.target for a in (*node.lets, *node.updates, *(node.parts or [node.readout])))
+    return any(index.name == name for target in targets for index in target.indices)
+
+
 def random_case(seed, families=(), checks=()):
     rng = random.Random(seed)
     family = rng.choice([name for name in sorted(FAMILIES) for _ in range(_FAMILIES.get(name, 1))])
@@ -50,11 +58,14 @@ def random_case(seed, families=(), checks=()):
     lanes = [i for indices in computed for i in indices if builder.sizes[i] > 1]
     options, share = {"lane": lanes or [None], **_OPTIONS}, rng.choice((0, 0, 0.3, 0.6))
     long = (130, 300, 300) if family in ("history", "delay") else ()
+    schedule = {name: rng.choice(v) for name, v in options.items() if rng.random() < share}
+    if schedule.get("lane") and not _is_free(schedule["lane"], node):
+        del schedule["lane"]  # the builder did not keep its tensor
     return Case(
         seed=seed,
         family=family,
         node=node,
-        schedule={name: rng.choice(v) for name, v in options.items() if rng.random() < share},
+        schedule=schedule,
         checks=tuple(checks or plan),
         tokens=rng.choice((1, 2, 7, 9, 15, 16, 17, 31, 32, 33, 35, 65, *long)),
         streams=rng.choice((1, 2, 3, 4, 5, 15, 16, 17, 31, 32, 33, rng.randint(1, 40))),

@@ -133,11 +133,13 @@ def buffers(trial):
 
 def chain(trial):
     """The node between two others, as one layer."""
-    width = sum(trial.rec.input_widths)
+    widths = {each.value: each.numel for each in trial.rec.inputs}  # inputs may share a value
+    width = sum(widths.values())
     ends = [recir.compile(_leaky(n), "reference").bind() for n in (width, trial.width)]
     x = trial.draw("chain", (trial.tokens, width))
     joined = ends[0].run(ends[0].init(), x)
-    parts = np.split(joined, np.cumsum(trial.rec.input_widths)[:-1], axis=1)
+    values = dict(zip(widths, np.split(joined, np.cumsum([*widths.values()])[:-1], 1), strict=True))
+    parts = [values[each.value] for each in trial.rec.inputs]
     wanted = ends[1].run(ends[1].init(), trial.reference.run(trial.reference.init(), *parts))
     first, last = (recir.compile(_leaky(n), cache=False).bind() for n in (width, trial.width))
     both = recir.chain([first, trial.layer, last])
