@@ -226,7 +226,10 @@ def test_a_kernel_releases_the_gil():
 
 
 @pytest.mark.parametrize(("threads", "lengths"), [(1, None), (2, None), (1, [900, 1000, 950])])
-def test_ctrl_c_leaves_every_stream_at_the_same_token(threads, lengths, monkeypatch):
+def test_ctrl_c_leaves_every_stream_at_the_same_token(threads, lengths, monkeypatch, request):
+    # A job in the background starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     node = node_of({"i": 256}, ["x[i]"], ["s[i] = s[i] + x[i]"], "y[i] = s[i]")
     layer, original = recir.compile(node).bind(), calls.SequenceCall.__call__
 
