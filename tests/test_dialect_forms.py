@@ -161,3 +161,10 @@ def test_an_inner_state_is_transposed_a_step_at_a_time():
     layer, reference = (recir.compile(node, backend).bind() for backend in ("numba", "reference"))
     x = data_for(layer.recurrence)[1][0]
     assert_matches(layer.step(layer.init(), x), reference.step(reference.init(), x))
+
+
+def test_a_lookup_sees_each_value_of_a_let_whose_memory_is_reused():
+    lets = ["t[k,c] = x[k] * (c + 1)", "u[c] = t[at(x[0]),c]"]
+    node = dialect_node({"k": 35, "c": 2, "o": 1}, "x[k]", "y[o] = sum(c, u[c])", let=lets)
+    layer = recir.compile(node, schedule=recir.Schedule(lane="k")).bind()
+    assert layer.step(layer.init(), np.arange(3, 38, dtype="f4")) == 6 * 1 + 6 * 2

@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from fuzz.gradients import flat
+from nodes import node_of
 from random_nodes import random_case
 
 import recir
@@ -286,3 +287,10 @@ def test_misuse_is_named(mixer):
         pullback(rows[:2])
     with pytest.raises(recir.UsageError, match="'z' is not a state tensor"):
         pullback(rows, {"z": normal(5)})
+
+
+def test_the_gradient_passes_through_the_init_of_a_state_without_indices():
+    sections = {"weights": {"w[i]": "w"}, "init": ["s[] = w[0] * w[1]"]}
+    node = node_of({"i": 2}, ["x[i]"], ["s[] = s[] + x[0]"], "y[i] = s[]", **sections)
+    rows, _, pullback = recir.compile(node).bind({"w": [2, 3]}).vjp(None, np.ones((1, 2), "f4"))
+    assert pullback(np.ones_like(rows)).weights["w"].tolist() == [6, 4]

@@ -172,7 +172,7 @@ class Tape:
         kernel = self._bound.kernels.init_backward(frozenset(found.weights))
         arrays = self._bound.weights.values_for(kernel)
         for name in self._initialised:
-            arrays[gradient_name(name)] = found.state[name].sum(axis=0)
+            arrays[gradient_name(name)] = found.state[name].sum(axis=0, keepdims=True)
         gradients = call_once(kernel, arrays)
         for name, gradient in found.weights.items():
             gradient += gradients.get(gradient_name(name), 0)

@@ -43,6 +43,13 @@ class Layout:
         apart = self.block_stride if dimension == self.blocked else self.strides[dimension]
         return apart != 0 and not wraps
 
+    @property
+    def is_reused(self) -> bool:
+        """Whether several elements have one place, in turn."""
+        shared = (size > 1 and not s for size, s in zip(self.shape, self.strides, strict=True))
+        is_one_block = self.blocked is not None and not self.block_stride
+        return is_one_block or bool(self.copied or self.paired) or any(shared)
+
     def behind(self, size: int, stride: int) -> Layout:
         """With a leading dimension."""
         return replace(

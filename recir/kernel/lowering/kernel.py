@@ -103,7 +103,7 @@ class _KernelWriter:
                 within=self._private if name in plan.private else self._scratch,
                 start=start,
                 temporary=True,
-                written_once=role is not Role.STATE and name not in homes and not layout.paired,
+                written_once=role is not Role.STATE and name not in homes and not layout.is_reused,
             )
             self._starts[name] = Address(view, Int())
 
