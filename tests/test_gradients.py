@@ -292,5 +292,6 @@ def test_misuse_is_named(mixer):
 def test_the_gradient_passes_through_the_init_of_a_state_without_indices():
     sections = {"weights": {"w[i]": "w"}, "init": ["s[] = w[0] * w[1]"]}
     node = node_of({"i": 2}, ["x[i]"], ["s[] = s[] + x[0]"], "y[i] = s[]", **sections)
+    node["dialect"] = "recir-1"
     rows, _, pullback = recir.compile(node).bind({"w": [2, 3]}).vjp(None, np.ones((1, 2), "f4"))
     assert pullback(np.ones_like(rows)).weights["w"].tolist() == [6, 4]
