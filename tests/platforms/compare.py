@@ -105,7 +105,9 @@ def main():
         return 0
     ours = list(lines)
     command = [options.python, __file__, "--only", *options.only]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    # Under Wine, Python starts only if its three standard streams are pipes or a terminal.
+    done = subprocess.run(command, input="", capture_output=True, text=True)
+    sys.stderr.write(done.stderr)
     theirs = done.stdout.splitlines()
     for name, line in zip(options.only, ours, strict=True):
         verdict = "the same bits" if line in theirs else "FAILED"
