@@ -145,11 +145,14 @@ class NestWriter:
         if statement.kind is Kind.SUM:
             return builder.apply("add", total, term, hint="sum")
         assert statement.over is not None
-        wins = builder.apply(
-            "lt", *((total, term) if statement.kind is Kind.MAX else (term, total))
-        )
-        is_first = builder.convert(equal(point[statement.over].at, 0), BOOL)
-        return builder.apply("select", builder.apply("or", is_first, wins), term, total)
+        is_first = equal(point[statement.over].at, 0)
+        if is_first.known == 1:
+            return term
+        pair = (total, term) if statement.kind is Kind.MAX else (term, total)
+        wins = builder.apply("lt", *pair)
+        if is_first.known is None:
+            wins = builder.apply("or", builder.convert(is_first, BOOL), wins)
+        return builder.apply("select", wins, term, total)
 
 
 @lru_cache(maxsize=1024)
