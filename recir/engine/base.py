@@ -122,7 +122,7 @@ class Bound(ABC):
     def runner(
         self, block: np.ndarray, batch: int | None, workspace: Workspace, always: bool = False
     ) -> Runner:
-        """With `always`, even where the best kernel depends on the number of tokens."""
+        """With `always`, one kernel, even where the best depends on the number of tokens."""
         return Runner(_refuse, 0)
 
     @abstractmethod

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import threading
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -146,13 +149,23 @@ class CompiledBound(Bound):
     def runner(
         self, block: np.ndarray, batch: int | None, workspace: Workspace, always: bool = False
     ) -> Runner:
-        few, many = (self._group_kernel(len(block), tokens) for tokens in (2, _MANY))
-        if few is not many and not always:
-            return super().runner(block, batch, workspace)  # `run` picks by the number of tokens
-        kernel = many or self.kernels.run
-        scratch = workspace.piece(0, kernel.signature.scratch_size)
-        launch = self.table_of(kernel, batch, timed=True).launch(scratch, block)
-        return Runner(launch, piece_tokens(kernel, len(block)))
+        def kernel_for(tokens: int) -> Kernel:
+            return self._group_kernel(len(block), tokens) or self.kernels.run
+
+        @cache
+        def launch_of(kernel: Kernel) -> Stepper:
+            scratch = workspace.piece(0, kernel.signature.scratch_size)
+            return self.table_of(kernel, batch, timed=True).launch(scratch, block)
+
+        few, many = kernel_for(2), kernel_for(_MANY)
+        if few is many or always:
+            return Runner(launch_of(many), piece_tokens(many, len(block)))
+        turn = bisect_left(range(_MANY), True, 2, key=lambda tokens: kernel_for(tokens) is many)
+
+        def by_length(items: tuple[Any, ...], out: object) -> bool:
+            return launch_of(few if items[-1] < turn else many)(items, out)
+
+        return Runner(by_length, min(piece_tokens(kernel, len(block)) for kernel in (few, many)))
 
     def table_of(self, kernel: Kernel, batch: int | None, timed: bool) -> LaunchTable:
         table = self._tables.get((kernel, batch, timed))
