@@ -81,7 +81,8 @@ def test_a_second_process_plans_nothing_and_lost_code_is_made_again(folder):
     assert len(imported) == 4
     assert everything("2") == [digest, []]
     codes = [path for path in folder.iterdir() if b"recir.engine.outline" not in path.read_bytes()]
-    max(codes, key=lambda path: path.stat().st_size).unlink()
+    for path in sorted(codes, key=lambda path: path.stat().st_size)[-2:]:  # one may be the launcher
+        path.unlink()
     assert everything("3") == [digest, imported]
 
 
