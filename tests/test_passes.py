@@ -28,6 +28,7 @@ from recir.passes.statements.record import record_states
 from recir.passes.statements.split import split
 
 TIME = "#t"
+FEW_REGISTERS = Machine(vector_width=8, register_file=16)
 COSTLY = Machine(costly_broadcast=True)
 
 
@@ -293,13 +294,35 @@ def test_a_tile_prefetches_the_rows_of_the_next():
     assert {(p.start.tensor, p.length) for p in time.prefetches} >= {("k", 64), ("y", 64)}
 
 
-def test_tiles_of_tokens_share_out_the_prefetch_of_the_next_panel():
+def large_product(**choices):
     node = vector_node(["s[i] = s[i] + sum(j, W[i,j] * x[j])"], weights={"W[i,j]": "W"})
-    plan = planner_of(node | {"index": {"i": 512, "j": 512}}).run
-    (wanted,) = (p for s, path in walk(plan.nests) if s.over for p in path[-1].prefetches)
-    panel = plan.layouts[wanted.start.tensor].block_stride
-    assert (wanted.ahead.offset, wanted.length) == (panel, 16)
-    assert plan.time in wanted.ahead.leaves()
+    return planner_of(node | {"index": {"i": 512, "j": 512}}, **choices)
+
+
+def prefetches_of(plan):
+    return [p for s, path in walk(plan.nests) if s.over for p in path[-1].prefetches]
+
+
+def test_tiles_of_tokens_share_out_the_prefetch_of_the_next_panel():
+    plan = large_product().run
+    (wanted,) = prefetches_of(plan)
+    assert (wanted.start.tensor, wanted.tiles, wanted.back) == ("W@0", plan.time, 0)
+
+
+@pytest.mark.parametrize(("machine", "panel", "asks"), [(Machine(), 64, 1), (FEW_REGISTERS, 16, 0)])
+def test_a_panel_is_as_wide_as_a_tile_and_a_step_that_reads_two_asks_for_none(machine, panel, asks):
+    planner = large_product(machine=machine)
+    path = next(path for s, path in walk(planner.run.nests) if s.over)
+    assert planner.step.layouts["W@0"].block == (path[0].narrowed or path[0].step) == panel
+    assert len(prefetches_of(planner.step)) == asks
+
+
+def test_a_run_widens_each_panel_of_codes_once_for_all_its_tiles():
+    plan = large_product(machine=FEW_REGISTERS).storing({"W": "Q8_0"}).run
+    (widening,) = plan.program.readers["W@0"]
+    (total,) = plan.program.readers[widening.name]
+    assert plan.time not in widening.loops and plan.layouts[widening.name].size == 16 * 512
+    assert [loop.jam for loop in loops_around(plan, total.name)] == [1, 6, 1]
 
 
 def test_a_small_state_does_not_hold_a_large_one_back():
@@ -388,3 +411,5 @@ def test_streams_are_grouped_only_where_that_pays():
     tiny = planner_of(recir.cells.lstm(input_size=1, hidden_size=16)).grouping
     assert (tiny.pays(2, 64), tiny.pays(16, 64)) == (False, True)
     assert planner_of("lstm").grouping.pays(2, 64)
+    near = planner_of(recir.cells.elman(input_size=64, hidden_size=256), machine=FEW_REGISTERS)
+    assert (near.grouping.pays(2, 64), near.grouping.pays(3, 64)) == (False, True)

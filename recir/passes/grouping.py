@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 LANE_GROUP = 16  # streams, where they fill the lanes
+GAIN = 0.75  # of the time, since the costs are rough and a batch must never be the slower
 _FEW_TOKENS = 24  # with more, a stream shares its weights among its own tokens
 
 
@@ -13,8 +14,9 @@ class Grouping(NamedTuple):
     per_token: float = 0
     per_call: float = 0
     recurrent: bool = True  # or else its products could take one stream's tokens together
+    fewest: int = 2  # streams
 
     def pays(self, streams: int, tokens: int) -> bool:
         groups = -(-streams // LANE_GROUP)
-        is_cheaper = groups * (self.per_token + self.per_call / max(1, tokens)) < streams
-        return streams > 1 and is_cheaper and (self.recurrent or tokens < _FEW_TOKENS)
+        is_cheaper = groups * (self.per_token + self.per_call / max(1, tokens)) < GAIN * streams
+        return streams >= self.fewest and is_cheaper and (self.recurrent or tokens < _FEW_TOKENS)

@@ -13,6 +13,7 @@ from recir.ir import ROUNDING_OPS, Expr, Op
 LINE = 16  # floats in a cache line
 NARROW = 4  # a side or a stride up to this long is dealt with by shuffles alone
 
+_TILE = 8  # vectors: the sums of six tokens, and their operands
 _OP_COSTS = {**dict.fromkeys(ROUNDING_OPS, 20), "pow": 80, "div": 8, "sqrt": 8, "detach": 0}
 
 
@@ -30,6 +31,10 @@ class Machine:
 
     def registers(self, lanes: int) -> int:
         return -(-lanes // self.vector_width)
+
+    def halves_tiles(self, registers: int) -> bool:
+        """Whether a product's tile has room only for half vectors of that many registers."""
+        return _TILE * registers > self.register_file and registers % 2 == 0
 
     def load_cost(self, footprint: int) -> float:
         """Of a vector from a tensor of that many elements, where one from the first cache is 1."""

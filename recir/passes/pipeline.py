@@ -16,6 +16,7 @@ from recir.passes.loops.prefetch import prefetch
 from recir.passes.loops.spread import spread
 from recir.passes.loops.threads import share_loops
 from recir.passes.loops.unroll import unroll
+from recir.passes.loops.widen import widen_panels
 from recir.passes.loops.width import best_registers
 from recir.passes.memory.arrange import arrange
 from recir.passes.memory.given import add_axes, row_layouts
@@ -143,6 +144,7 @@ LOOP_PASSES = (
     Pass("token_lanes", _program(lambda p: along_tokens(p.program)), lambda p: p.spec.token_lanes),
     Pass("fusion", _fuse),
     Pass("width", _narrowed, lambda p: p.choices.narrows and not p.spec.is_row_major),
+    Pass("widen", widen_panels, lambda p: p.spec.stored and not p.spec.streams),
     Pass("unroll", _nests(lambda p: unroll(p.program, p.nests, p.choices.unroll))),
     Pass("jam", _nests(lambda p: jam(p.program, p.nests, p.choices))),
     Pass("peel", _nests(lambda p: peel(p.program, p.nests))),

@@ -29,7 +29,7 @@ class Loop:
     strip: int = 0  # it is two loops, and the inner one takes this many trips
     alternates: bool = False  # it runs backwards on every other token
     sharing: Sharing | None = None  # threads take it together
-    prefetches: tuple[Prefetch, ...] = ()
+    prefetches: tuple[Prefetch | NextPanel, ...] = ()
     spreads: tuple[Read, ...] = ()  # scalars that each register loads; see `spread`
 
     @lazy
@@ -79,6 +79,17 @@ class Prefetch:
     start: Read
     ahead: Subscript
     length: int
+
+
+@dataclass(frozen=True)
+class NextPanel:
+    """Asks for a tile's share of the weights that the next vector of a product reads."""
+
+    start: Read
+    tiles: Index  # the tokens or streams, `jam` of which make a tile
+    jam: int
+    lanes: Index
+    back: int  # panels to the next one once the loop over `lanes` has turned; 0 if it never does
 
 
 Item = Loop | Statement

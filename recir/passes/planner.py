@@ -14,7 +14,7 @@ from recir.passes.analysis.footprint import weight_floats
 from recir.passes.analysis.products import shares_weights
 from recir.passes.buffers import Role
 from recir.passes.choices import Choices
-from recir.passes.grouping import LANE_GROUP, Grouping
+from recir.passes.grouping import GAIN, LANE_GROUP, Grouping
 from recir.passes.loops.prefetch import prefetch_next_rows
 from recir.passes.memory.scratch import within_limit
 from recir.passes.memory.states import StateLayout
@@ -121,12 +121,15 @@ class Planner:
             costs = cost_along_streams(self._statements(Work()).program, LANE_GROUP, machine)
             alone = max(program_cost(single, machine), waiting_cost(single, machine), 1)
             per_token, per_call = (cost / alone for cost in costs)
-            if per_token < 0.75 * LANE_GROUP:
+            if per_token < GAIN * LANE_GROUP:
                 return Grouping(per_token, per_call)
         is_large = weight_floats(single) > machine.first_level
         if not (is_large and any(shares_weights(single, s) for s in single.statements)):
             return None
-        return Grouping(recurrent=_recurrent_share(self.run) > 0.2)
+        # A tile of half vectors saves two streams only loads, which a near cache makes cheap.
+        is_near = weight_floats(single) <= machine.second_level
+        fewest = 2 + (is_near and machine.halves_tiles(self.choices.registers))
+        return Grouping(recurrent=_recurrent_share(self.run) > 0.2, fewest=fewest)
 
     @lazy
     def batch(self) -> Plan | None:

@@ -28,6 +28,19 @@ _OF_BUFFERS = {
     "Q8_0": lambda buffer: buffer.element is Element.QUANT,
 }
 _OF_PLANS = {
+    "half panels": lambda plan: any(
+        0 < layout.block < plan.choices.blocks(layout.shape[layout.blocked]).width
+        for name, layout in plan.layouts.items()
+        if plan.program.buffers[name].source and layout.block
+    ),
+    "widened panels": lambda plan: any(
+        s.over is None
+        and s.body.args
+        and plan.program.tokens
+        and plan.program.tokens not in s.loops
+        for s in plan.program.statements
+        if any(plan.program.buffers[read.tensor].element is Element.QUANT for read in s.reads)
+    ),
     "stream lanes": lambda plan: plan.spec.stream_lanes,
     "stream groups": lambda plan: plan.spec.streams and not plan.spec.stream_lanes,
     "scan gradient": lambda plan: any(

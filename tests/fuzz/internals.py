@@ -33,8 +33,9 @@ THRESHOLDS = {
     "recir.passes.statements.pad._REUSE": (1,),
     "recir.passes.loops.jam._LEAST_WORK": (1,),
     "recir.passes.loops.peel._WORTH_A_COPY": (0.01,),
+    "recir.passes.loops.widen._LEAST_TOKENS": (1,),
     "recir.passes.loops.fusion._STRETCH": (5,),
-    "recir.engine.kernels._CACHES": ((64, 2**17), (16, 64)),
+    "recir.engine.kernels._CACHES": ((64, 2**17), (16, 64), (16, 2**11)),
     "recir.passes.planner._CACHED_SCRATCH": (256, 2**16),
 }
 _OF_DIALECT = ("sin", "cos", "log1p")

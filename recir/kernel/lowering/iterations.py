@@ -13,7 +13,7 @@ from recir.kernel.builder import Builder
 from recir.kernel.integers import Int, greatest, inside, least, select
 from recir.kernel.lowering.coordinates import Point, Position
 from recir.kernel.values import Array
-from recir.passes.plan import Item, Loop, walk
+from recir.passes.plan import Item, Loop, NextPanel, walk
 from recir.passes.program import Tokens, count
 
 Copies = Iterator[list[Point]]  # the points of a list are computed side by side
@@ -26,6 +26,14 @@ class Counts(NamedTuple):
     streams: Int
     team: Int
     turn: Int  # it differs by one from one call to the next
+
+
+class Share(NamedTuple):
+    """Of the next panel, which lies `onwards` panels from this one."""
+
+    tile: Int
+    tiles: Int
+    onwards: Int
 
 
 class Iterations:
@@ -61,6 +69,11 @@ class Iterations:
             whole, rest = self._whole(loop, point), self._rest(loop)
             for copies in (rest, whole) if loop.reverse else (whole, rest):
                 yield from copies
+
+    def share(self, panel: NextPanel, point: Point) -> Share:
+        tiles = (greatest(1, self._extent(panel.tiles)) + (panel.jam - 1)) // panel.jam
+        onwards = select(self._turn(point), -panel.back, 1) if panel.back else Int(1)
+        return Share(point[panel.tiles].at // panel.jam, tiles, onwards)
 
     def _extent(self, axis: Index) -> Int:
         return self._counts.tokens if isinstance(axis, Tokens) else self._counts.streams

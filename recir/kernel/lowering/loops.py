@@ -19,7 +19,7 @@ from recir.kernel.lowering.iterations import Iterations
 from recir.kernel.lowering.memory import Memory
 from recir.kernel.values import BOOL, F32, Constant, Type, Variable
 from recir.passes.analysis.ranges import within
-from recir.passes.plan import Item
+from recir.passes.plan import Item, NextPanel
 from recir.passes.program import REDUCTIONS, Kind, Statement
 
 Total = Variable | Operand  # at one point; an unrolled loop needs no variable
@@ -54,7 +54,11 @@ class NestWriter:
                 for wanted in item.prefetches:
                     moves = {tuple(p[i] for i in wanted.start.free): p for p in inside}
                     for point in moves.values():
-                        self._memory.prefetch(wanted, point)
+                        if isinstance(wanted, NextPanel):
+                            share = self._iterations.share(wanted, point)
+                            self._memory.prefetch_panel(wanted, point, item.along, share)
+                        else:
+                            self._memory.prefetch(wanted, point)
                 for part in item.body:
                     if isinstance(part, Statement) and part in totals:
                         self._accumulate(part, totals[part], inside, item.spreads)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import reduce
 
 from recir.errors import LimitError
-from recir.ir import Read
+from recir.ir import Index, Read
 from recir.kernel import routines
 from recir.kernel.builder import Builder
 from recir.kernel.code import Address, Operand
 from recir.kernel.integers import Int, least, select
 from recir.kernel.lowering.coordinates import Point, Position, Values
+from recir.kernel.lowering.iterations import Share
 from recir.kernel.lowering.places import Place, Places
 from recir.kernel.values import F32, I32, Array, Constant, Type
-from recir.passes.plan import Plan, Prefetch
+from recir.passes.machine import LINE
+from recir.passes.plan import NextPanel, Plan, Prefetch
 from recir.passes.program import PARTIALS, Statement
 
 
@@ -31,6 +34,8 @@ class Memory:
             return builder.load(place.address, 1, 0, place.test, hint=hint)
         offsets, checked = place.offsets, set(place.checked) & set(place.varying)
         if offsets is None:
+            if place.spans_blocks and not read.args:
+                return self._by_blocks(read, point, place.layout.block)
             return self._gather(place, hint)
         first, stride = place.address.after(offsets[0]), offsets[1] - offsets[0]
         is_even = offsets == [offsets[0] + lane * stride for lane in range(place.valid)]
@@ -78,6 +83,14 @@ class Memory:
     def transpose(self, statement: Statement, point: Point) -> None:
         assert statement.lane is not None and statement.across is not None
         sides, tile = [], (statement.lane, statement.across)
+        source = self._places.of(statement.reads[0], point, {}).layout
+        cut = (
+            None if source.blocked is None else statement.reads[0].subscripts[source.blocked].along
+        )
+        if cut is not None and point[cut].valid > source.block:
+            for part in _in_blocks(point, cut, source.block):
+                self.transpose(statement, part)
+            return
         for access in (statement.target, statement.reads[0]):
             place = self._places.of(access, point, {})
             layout, along = place.layout, [subscript.along for subscript in access.subscripts]
@@ -108,6 +121,25 @@ class Memory:
         place = self._places.of(wanted.start, point, {})
         ahead = place.evaluator.coordinate(wanted.ahead).at
         self._builder.emit("prefetch", place.address.after(ahead), detail=wanted.length)
+
+    def prefetch_panel(self, panel: NextPanel, point: Point, terms: Index, share: Share) -> None:
+        """Each term asks for a little, a line at most, so that the tiles cover it between them."""
+        place, lanes = self._places.of(panel.start, point, {}), point[panel.lanes]
+        layout, term = place.layout, point[terms].at
+        row, column = layout.block_stride // terms.size, lanes.at % layout.block
+        line = 4 * LINE // place.address.array.element.bytes
+        each = least(line, (share.tiles + (lanes.lanes * row // layout.block - 1)) // share.tiles)
+        # A narrowed loop passes over a panel several times, and each pass takes a part of the next.
+        part = column * (layout.block_stride // layout.block)
+        ahead = share.onwards * layout.block_stride + part + (share.tile * terms.size + term) * each
+        self._builder.emit("prefetch", place.address.after(ahead - term * row - column), detail=1)
+
+    def _by_blocks(self, read: Read, point: Point, block: int) -> Operand:
+        builder, index = self._builder, next(i for i in read.free if point[i].lanes)
+        parts = _in_blocks(point, index, block)
+        return builder.joined(
+            [builder.broadcast(self.load(read, part, {}), part[index].lanes) for part in parts]
+        )
 
     def _stretch(self, place: Place, offset: int, lanes: int, needed: int, hint: str) -> Operand:
         """Neighbours along the one varying dimension. Those that are out of range are +0."""
@@ -171,3 +203,11 @@ class Memory:
 
     def _hint(self, read: Read) -> str:
         return self._plan.program.buffers[read.tensor].source or read.tensor
+
+
+def _in_blocks(point: Point, index: Index, block: int) -> Iterator[Point]:
+    """The point for each block that the vector along `index` covers."""
+    at, lanes, valid, _ = point[index]
+    for first in range(0, valid, block):
+        part = Position(at + first, min(block, lanes - first), min(block, valid - first))
+        yield {**point, index: part}

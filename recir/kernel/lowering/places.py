@@ -63,6 +63,16 @@ class Place:
             rows.append([offset * layout.strides[dimension] for offset in offsets])
         return list(map(sum, zip(*rows, strict=True)))
 
+    @property
+    def spans_blocks(self) -> bool:
+        """Whether the lanes are neighbours that start a block, and reach into each later one."""
+        block, minor = self.layout.block, self.layout.blocked
+        if minor is None or self.varying != [minor]:
+            return False
+        at, offsets, each = self.at[minor]
+        is_line = each is None and list(offsets) == list(range(self.valid))
+        return is_line and at.is_multiple_of(block) and self.lanes - self.valid < block < self.valid
+
     @lazy
     def address(self) -> Address:
         return self.address_at([coordinate.at for coordinate in self.at])

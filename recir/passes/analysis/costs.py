@@ -13,6 +13,7 @@ from recir.passes.program import Kind, Program, Statement, count, dimension_of, 
 Minors = Mapping[str, int | None]
 
 _SIDE_BY_SIDE = 4  # registers that share a loop's control and broadcasts, and hide a sum's latency
+_SETTLED = 4  # tokens, after which each takes as long as the last
 _OVERLAP = 0.85  # a function's instructions to this power wait for each other
 
 
@@ -133,8 +134,19 @@ def cost_along_streams(program: Program, streams: int, machine: Machine) -> tupl
 
 
 def waiting_cost(program: Program, machine: Machine) -> float:
-    """Of the longest chain from a state to its next value, which nothing else overlaps."""
+    """Of the slowest feedback. A chain that only leads onwards overlaps with later tokens."""
     ready: dict[str, float] = dict.fromkeys(program.updates, 0)
+    latest = []
+    for _ in range(2 * _SETTLED):
+        ready = _after_a_token(program, ready)
+        latest.append(max(ready.values(), default=0))
+    each = (latest[-1] - latest[_SETTLED - 1]) / _SETTLED
+    return each * machine.latency * machine.operations
+
+
+def _after_a_token(program: Program, states: dict[str, float]) -> dict[str, float]:
+    """When each state is ready, given when it was before the token."""
+    ready = dict(states)
     for statement in program.statements:
         done: dict[Expr, float] = {}
         for expr in statement.exprs:
@@ -145,8 +157,7 @@ def waiting_cost(program: Program, machine: Machine) -> float:
         if statement.body in done:
             terms = statement.over.size if statement.over else 0
             ready[statement.name] = done[statement.body] + terms
-    longest = max((ready.get(after, 0) for after in program.updates.values()), default=0)
-    return longest * machine.latency * machine.operations
+    return {state: ready.get(after, 0) for state, after in program.updates.items()}
 
 
 def _overhead(statement: Statement) -> float:

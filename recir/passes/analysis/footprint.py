@@ -25,6 +25,7 @@ def resident(
 
 
 def weight_floats(program: Program) -> int:
-    """The room that the weights take, in floats."""
-    weights = (buffer for buffer in program.buffers.values() if buffer.role is Role.WEIGHT)
+    """The room that the weights take, in floats. One that is packed is read only in that form."""
+    read = (program.buffers[name] for name, readers in program.readers.items() if readers)
+    weights = (buffer for buffer in read if buffer.role is Role.WEIGHT)
     return sum(buffer.numel * buffer.element.bytes for buffer in weights) // 4

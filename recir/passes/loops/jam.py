@@ -14,7 +14,7 @@ from recir.ir import Expr, Index, Read
 from recir.passes.buffers import Element
 from recir.passes.choices import Choices
 from recir.passes.machine import op_cost
-from recir.passes.plan import Item, Loop, Nests, code_length
+from recir.passes.plan import Item, Loop, Nests, code_length, walk
 from recir.passes.program import REDUCTIONS, Kind, Program, Statement, Tokens, count, own
 
 _MOST = 8  # iterations
@@ -58,7 +58,7 @@ class _Jammer:
 
     def _tiles(self, loop: Loop, vectors: Loop | None) -> Iterator[_Tile]:
         # A loop over vectors tries the tiles of the one inside it, since it may have to narrow.
-        inner = loop.body[0] if loop.blocks and len(loop.body) == 1 else loop
+        inner = loop.body[-1] if loop.blocks and _has_one_job(loop) else loop
         while loop.blocks and isinstance(inner, Loop) and inner.is_dynamic and len(inner.body) == 1:
             deeper = inner.body[0]
             if not (isinstance(deeper, Loop) and deeper.is_dynamic):
@@ -138,6 +138,14 @@ class _Jammer:
     def _stays(self, statement: Statement, loop: Loop) -> bool:
         """Whether it updates a state that can stay in registers from token to token."""
         return isinstance(loop.along, Tokens) and statement.name in self._program.state_of
+
+
+def _has_one_job(loop: Loop) -> bool:
+    """Whether it holds one item, apart from what it makes ready for all tokens or streams."""
+    *before, last = loop.body
+    if isinstance(last, Loop) and last.is_dynamic:
+        return all(last.along not in statement.loops for statement, _ in walk(before))
+    return not before
 
 
 def _waits(item: Item) -> bool:

@@ -16,7 +16,7 @@ from recir.passes.analysis.footprint import weight_floats
 from recir.passes.buffers import Element, Role
 from recir.passes.layout import Layout
 from recir.passes.machine import LINE
-from recir.passes.plan import Item, Loop, Path, Plan, Prefetch, taken_by
+from recir.passes.plan import Item, Loop, NextPanel, Path, Plan, Prefetch, taken_by
 from recir.passes.program import Axis, Statement, Streams, Tokens, dimension_of
 
 _LONGEST = 512  # elements; the hardware follows a longer stretch by itself
@@ -61,7 +61,7 @@ def _of_next_rows(plan: Plan, path: Path) -> Iterator[Prefetch]:
             yield Prefetch(Read(access.tensor, (token.plus(1), *rest)), Subscript(None), loop.step)
 
 
-def _of_weights(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch]:
+def _of_weights(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch | NextPanel]:
     if loop.unrolled:
         return
     tiles = next((outer for outer in path if outer.jam > 1 and outer.is_dynamic), None)
@@ -75,17 +75,18 @@ def _of_weights(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch]:
         row = layout.strides[dimension]
         if not (is_vector and is_large and row <= _LONGEST and not read.args):
             continue
-        line = min(row, 4 * LINE // buffer.element.bytes)
-        if tiles is None:
+        vectors = next(outer for outer in path if outer.along == statement.lane)
+        panels = vectors.step // layout.block if layout.block else 1
+        if tiles is not None:
+            if layout.block_stride == row * loop.trips:
+                back = max(1, panels) * vectors.alternates
+                yield NextPanel(read, tiles.along, tiles.jam, vectors.along, back)
+        elif panels <= 1:  # hardware follows several at once better by itself
             # Asking for every line slows down what comes from the last cache.
             is_cached = weight_floats(plan.program) <= plan.choices.machine.third_level
+            line = min(row, 4 * LINE // buffer.element.bytes)
             ahead = Subscript(None, _AHEAD // buffer.element.bytes)
             yield Prefetch(read, ahead, line if is_cached else row)
-        elif layout.block_stride == row * loop.trips:
-            # A line for each trip, so that memory keeps up. The tiles take turns at the parts.
-            part = Subscript(tiles.along).divided(tiles.jam).modulo(-(-row // line))
-            ahead = part.times(line * loop.trips).plus(Subscript(loop.along).times(line - row))
-            yield Prefetch(read, ahead.plus(layout.block_stride), line)
 
 
 def _of_rows(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch]:

@@ -14,7 +14,7 @@ from recir.ir import Lookup, Read, Subscript
 from recir.passes.buffers import Buffer, Role
 from recir.passes.choices import Choices
 from recir.passes.layout import Layout
-from recir.passes.machine import LINE, whole_lines
+from recir.passes.machine import LINE, Machine, whole_lines
 from recir.passes.plan import Loop, Nests, Path, walk
 from recir.passes.program import (
     PARTIALS,
@@ -126,11 +126,12 @@ def _layout(buffer: Buffer, uses: list[_Use], choices: Choices) -> Layout:
         if uses[0].statement.kind is Kind.FOLD and buffer.role is Role.TEMP:
             size = extent = PARTIALS
         elif lane_loop:
-            size = lane_loop.step
+            size = lane_loop.narrowed or lane_loop.step
         elif minor != axis and blocks.count > 1 and _keeps_to_blocks(uses, minor, shape[minor]):
             inner = order[order.index(minor) + 1 :]
             if any(places.get(d, shape[d]) > 1 for d in inner):
-                size, pieces = blocks.width, blocks.count
+                size = _panel_width(buffer, uses, blocks.width, choices.machine)
+                pieces = -(-blocks.extent // size)
     blocked, block = (minor, size) if pieces or lane_loop else (None, 0)
 
     strides, block_stride = [0] * len(shape), 0
@@ -148,6 +149,17 @@ def _layout(buffer: Buffer, uses: list[_Use], choices: Choices) -> Layout:
     slot_stride = whole_lines(size) if axis is None else 0
     origin = slot_stride * ring.capacity or whole_lines(size)
     return replace(layout, size=origin + LINE, origin=origin, lead=lead, slot_stride=slot_stride)
+
+
+def _panel_width(buffer: Buffer, uses: list[_Use], width: int, machine: Machine) -> int:
+    """Where a product's tiles take half vectors, each half has a panel of its own.
+
+    A step then reads two stretches of memory at once, which the hardware fetches faster than one.
+    """
+    is_matrix = buffer.role is Role.WEIGHT and buffer.numel > machine.first_level
+    is_product = all(use.statement.over in use.access.free for use in uses)
+    is_halved = is_matrix and is_product and machine.halves_tiles(machine.registers(width))
+    return width // 2 if is_halved else width
 
 
 def _keeps_to_blocks(uses: list[_Use], minor: int, size: int) -> bool:
