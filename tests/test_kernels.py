@@ -322,3 +322,16 @@ def test_spread_scalars_become_operands_of_the_multiplies():
     printed = in_another_process(code, NUMBA_CPU_NAME="znver4", NUMBA_CPU_FEATURES="+avx512f")
     spreads, operands = map(int, printed.split())
     assert operands >= 4 * spreads > 0
+
+
+@on_x86
+def test_without_avx512_the_rest_of_a_vector_is_stored_with_no_mask():
+    code = (
+        "import re, recir; from recir.backends.numba import jit, target\n"
+        "source = recir.compile(recir.cells.rls(taps=13)).source('buffers')\n"
+        "text = jit.assembly(source, 'buffers', target.host())\n"
+        r"print(source.count('store_part('), len(re.findall(r'maskmov\w+\s+%', text)))"
+    )
+    printed = in_another_process(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2")
+    parts, masked = map(int, printed.split())
+    assert parts > 0 == masked

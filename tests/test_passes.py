@@ -289,6 +289,15 @@ def test_vectors_are_halved_where_that_keeps_a_tiles_weights_in_the_cache():
     assert (width("s4d", "re"), width("mamba1", "s")) == (32, 64)
 
 
+def test_vectors_narrow_where_a_loop_would_outgrow_the_registers():
+    lets = ["u[p,n] = a[n] * s[p,n] + x[p]", "v[p,n] = a[n] * z[p,n] - x[p]"]
+    update = ["s[p,n] = b[n] * u[p,n] - v[p,n]", "z[p,n] = u[p,n] + b[n] * v[p,n]"]
+    readout = "y[p] = sum(n, a[n] * s[p,n] + b[n] * z[p,n])"
+    node = node_of({"p": 128, "n": 8}, ["x[p]", "a[n]", "b[n]"], update, readout, let=lets)
+    plans = [planner_of(node, machine=machine).step for machine in (Machine(), FEW_REGISTERS)]
+    assert [plan.choices.registers for plan in plans] == [4, 2]
+
+
 def test_a_tile_prefetches_the_rows_of_the_next():
     time = loops_around(planner_of("rwkv7").run, "S'")[1]
     assert {(p.start.tensor, p.length) for p in time.prefetches} >= {("k", 64), ("y", 64)}

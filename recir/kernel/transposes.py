@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import product
 from typing import NamedTuple
 
 from recir.kernel.builder import Builder
@@ -76,12 +77,26 @@ def _interleave(builder: Builder, side: int, target: _Lines, source: _Lines) -> 
 
 
 def _tiles(builder: Builder, side: int, target: _Lines, source: _Lines) -> None:
+    for rows, columns in product(*(_stretches(side, x.number) for x in (source, target))):
+        _tiles_in(builder, side, target, source, rows, columns)
+
+
+def _stretches(side: int, number: Int) -> list[tuple[Int, Int]]:
+    """A known rest gets code of its own, whose masks are constants."""
+    whole = number - number % side if number.known else number
+    return [(start, stop) for start, stop in ((Int(), whole), (whole, number)) if start != stop]
+
+
+def _tiles_in(
+    builder: Builder, side: int, target: _Lines, source: _Lines, *stretches: tuple[Int, Int]
+) -> None:
+    rows, columns = stretches
     with (
-        builder.loop(0, source.number, side, hint="row") as row,
-        builder.loop(0, target.number, side, hint="column") as column,
+        builder.loop(*rows, side, hint="row") as row,
+        builder.loop(*columns, side, hint="column") as column,
     ):
-        to = _Lines(target.at(column, row), target.stride, target.number - column)
-        origin = _Lines(source.at(row, column), source.stride, source.number - row)
+        to = _Lines(target.at(column, row), target.stride, columns[1] - column)
+        origin = _Lines(source.at(row, column), source.stride, rows[1] - row)
         whole = every(less(side - 1, lines.number) for lines in (to, origin))
         if whole.known is None:
             with builder.when(whole):

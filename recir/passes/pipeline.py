@@ -154,7 +154,9 @@ LOOP_PASSES = (
         lambda p: p.choices.machine.costly_broadcast,
     ),
     Pass(
-        "alternate", _nests(lambda p: alternate(p.program, p.nests)), lambda p: p.choices.alternate
+        "alternate",
+        _nests(lambda p: alternate(p.program, p.nests, p.choices.machine)),
+        lambda p: p.choices.alternate,
     ),
     Pass("arrange", _arrange),
     Pass("prefetch", prefetch),

@@ -49,6 +49,10 @@ class Emitter:
             for (first, size), part in zip(
                 spans(detail), parts_of(builder, value, detail), strict=True
             ):
+                known = [n.constant for n in bounds if isinstance(n, ir.Constant)]
+                if len(known) == 2 and not self.target.stores_masked:
+                    memory.store_between(builder, at, first, part, *known)
+                    continue
                 mask = memory.lanes_between(builder, first, size, *bounds) if bounds else None
                 memory.store(builder, at, first, part, mask)
             return None

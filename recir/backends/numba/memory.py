@@ -80,6 +80,18 @@ def store(builder: Builder, at: Place, first: int, value: Value, mask: Value | N
         call_intrinsic(builder, name, VOID, value, pointer, INT32(1), mask)
 
 
+def store_between(
+    builder: Builder, at: Place, first: int, value: Value, start: int, stop: int
+) -> None:
+    """Stores the lanes in `start <= lane < stop`, numbered from `first`, with no mask."""
+    start, stop = max(0, start - first), min(value.type.count, stop - first)
+    while start < stop:
+        size = 1 << (stop - start).bit_length() - 1
+        piece = vectors.shuffle(builder, value, value, range(start, start + size))
+        store(builder, at, first + start, piece, None)
+        start += size
+
+
 def prefetch(builder: Builder, at: Place, elements: int) -> None:
     start = builder.bitcast(at.pointer, ir.IntType(8).as_pointer())
     read, keep, data = INT32(0), INT32(3), INT32(1)

@@ -33,6 +33,11 @@ class Target:
         return not self.is_x86 or {"f16c", "avx"} <= self.features
 
     @property
+    def stores_masked(self) -> bool:
+        """Whether a store under a mask is cheap. AVX's takes a dozen cycles on AMD's cores."""
+        return "avx512f" in self.features
+
+    @property
     def vector_width(self) -> int:
         """float32 lanes in a register."""
         return 16 if "avx512f" in self.features else 8 if "avx" in self.features else 4

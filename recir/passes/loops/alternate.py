@@ -9,14 +9,17 @@ from __future__ import annotations
 from dataclasses import replace
 
 from recir.passes.analysis.footprint import resident
+from recir.passes.machine import Machine
 from recir.passes.plan import Loop, Nests, taken_by
 from recir.passes.program import Program, Statement, Tokens
 
 _PIECE = 2048  # elements that an iteration must walk forwards, for the prefetcher's sake
 
 
-def alternate(program: Program, nests: Nests) -> Nests:
+def alternate(program: Program, nests: Nests, machine: Machine) -> Nests:
     """In a kernel for a sequence, only loops inside the one over tokens can turn."""
+    if sum(resident(program, program.statements, {}).values()) <= machine.first_level:
+        return nests
 
     def visit(item: Loop | Statement, path: tuple[Loop, ...], per_token: bool) -> Loop | Statement:
         if isinstance(item, Statement):

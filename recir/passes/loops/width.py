@@ -1,4 +1,4 @@
-"""Takes narrower vectors where that keeps a tile of states and weights in the first cache.
+"""Takes narrower vectors where that keeps a tile in the first cache, and a loop in the registers.
 
 A run stays on one tile for a block of tokens. All kernels share the step's layouts, so the step
 decides for them.
@@ -12,6 +12,8 @@ from recir.passes.machine import op_cost
 from recir.passes.plan import Loop, Plan, taken_by, walk
 
 _GAIN = 0.85  # of the time
+_WORKING = 2  # vectors, for the operands of one operation
+_SPILL = 6  # stores and loads in a trip, for each register too many
 _MAIN = 0.75  # of the work; the other loops would lose
 
 
@@ -31,23 +33,37 @@ def best_registers(plan: Plan) -> int:
     reads = [e for e in exprs if isinstance(e, Read) and e.tensor not in {s.name for s in inner}]
     scalars = sum(tile.along not in read.free for read in reads)
     vectors = sum(tile.along in read.free for read in held)
+    live = _live_vectors(path[-1])
 
     def cycles(registers: int) -> float:
         taken = taken_by(path[:depth]) | {tile.along: registers * machine.vector_width}
         footprint = sum(resident(program, inner, taken).values())
         loads = registers * vectors * machine.load_cost(footprint) + scalars
-        return machine.cycles(registers * operations, loads, heaviest.over is not None) / registers
+        spills = _SPILL * max(0, registers * (live + _WORKING) - machine.register_file)
+        chained = heaviest.over is not None
+        return machine.cycles(registers * operations + spills, loads + spills, chained) / registers
 
     best = min((usual, max(1, usual // 2), 1), key=cycles)
     return best if cycles(best) < _GAIN * cycles(usual) else usual
 
 
+def _live_vectors(inner: Loop) -> int:
+    """An inner loop's sums, and the most that its statements pass on to later ones."""
+    sums = sum(statement.over == inner.along for statement in inner.statements)
+    made, wanted, most = {statement.name for statement in inner.statements}, set[str](), 0
+    for statement in reversed(inner.statements):
+        wanted = (wanted | {read.tensor for read in statement.reads}) & made - {statement.name}
+        most = max(most, len(wanted))
+    return sums + most
+
+
 def _is_main_tile(plan: Plan, loop: Loop) -> bool:
     """Whether it updates a state, holds most of the work, and could have time inside it."""
     program, inside = plan.program, loop.statements
-    reads = (r for s in inside for r in s.reads if r.tensor in program.state_of)
+    written = {program.state_of[s.name] for s in inside if s.name in program.state_of}
+    reads = (r for s in inside for r in s.reads if program.state_of.get(r.tensor) in written)
     return (
-        any(statement.name in program.state_of for statement in inside)
+        bool(written)
         and all(loop.along in read.free for read in reads)
         and sum(s.work for s in inside) >= _MAIN * sum(s.work for s in program.statements)
     )
