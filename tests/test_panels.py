@@ -9,7 +9,7 @@ from nodes import node_of
 import recir
 from recir.api.internal import core_of
 
-HALVED = recir.Schedule(registers=8)  # too wide for a tile on any CPU
+HALVED = recir.Schedule(registers=8, vector_width=8)  # too wide for a tile on any CPU
 
 
 def product(rows, columns):

@@ -298,6 +298,10 @@ def test_vectors_narrow_where_a_loop_would_outgrow_the_registers():
     assert [plan.choices.registers for plan in plans] == [4, 2]
 
 
+def test_a_stereo_filter_writes_its_rows_in_its_one_loop():
+    assert len(planner_of("biquad_cascade").run.nests) == 1
+
+
 def test_a_tile_prefetches_the_rows_of_the_next():
     time = loops_around(planner_of("rwkv7").run, "S'")[1]
     assert {(p.start.tensor, p.length) for p in time.prefetches} >= {("k", 64), ("y", 64)}

@@ -44,12 +44,19 @@ def along_tokens(program: Program) -> Program:
         is_callers = row.role in (Role.INPUT, Role.OUTPUT) and row.numel > row.shape[0]
         return is_callers or _across(program, access) is not None
 
+    def only_hands_on(statement: Statement) -> bool:
+        """Whether it copies what another loop left, to where vectors of tokens cannot store it."""
+        is_copy = isinstance(statement.body, Read) and statement.kind is Kind.ASSIGN
+        writer = program.writers.get(statement.reads[0].tensor) if is_copy else None
+        return writer is not None and writer not in chosen and is_spread_out(statement.target)
+
     def gathered(access: Read, origin: str) -> Statement:
         across = _across(program, access)
         if across is None:
             return Statement(staged[access], access, origin)
         return Statement(staged[access], access, origin, Kind.TRANSPOSE, None, tokens, across)
 
+    chosen -= {statement for statement in chosen if only_hands_on(statement)}
     for statement in program.statements:
         if statement not in chosen:
             statements.append(statement)
