@@ -75,7 +75,7 @@ def _of_weights(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch | NextP
         row = layout.strides[dimension]
         if not (is_vector and is_large and row <= _LONGEST and not read.args):
             continue
-        vectors = next(outer for outer in path if outer.along == statement.lane)
+        vectors = next(outer for outer in (*path, loop) if outer.along == statement.lane)
         panels = vectors.step // layout.block if layout.block else 1
         if tiles is not None:
             if layout.block_stride == row * loop.trips:
