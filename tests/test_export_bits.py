@@ -55,6 +55,25 @@ def test_rings_narrow_weights_and_the_dialect(kind, name):
     check(*KINDS[kind](), {name: needed(TOOLCHAINS[name])})
 
 
+def test_gcc_keeps_a_section_whose_addresses_it_has_rebased_on_zero(monkeypatch):
+    for name, value in {
+        "kernel.cleanups.sections.LONGEST_WHOLE": 20,
+        "kernel.cleanups.sections.SECTION": 40,
+        "passes.statements.pad._REUSE": 1,
+        "passes.loops.fusion._STRETCH": 5,
+    }.items():
+        monkeypatch.setattr(f"recir.{name}", value)
+    least = "minof(c, sum(b, x[a,b,c,2]) * 0.5 * x[a,0,c,2])"
+    lets = [
+        "u[b,c,d] = minof(a, x[a,1,c,d]) - 1",
+        f"v[a] = where(1, {least}, minof(c, argmax(b, u[b,c,a])))",
+    ]
+    index = {"a": 4, "b": 2, "c": 4, "d": 3}
+    node = node_of(index, ["x[a,b,c,d]"], ["s[a,b,c] = v[a]"], "y[] = 1", let=lets)
+    layer = recir.compile(node | {"dialect": "recir-1"}).bind({})
+    check(layer, [draw(np.random.default_rng(0), (2, 96))], {"gcc": needed(TOOLCHAINS["gcc"])})
+
+
 @pytest.mark.parametrize("name", ["gcc-16-lanes", "g++", "clang++"])
 def test_a_recurrence_without_its_weights(layer, inputs, name):
     check(layer, inputs, {name: needed(TOOLCHAINS[name])}, owned=True)

@@ -27,6 +27,8 @@
 #define RC_ROLLED _Pragma("clang loop unroll(disable) vectorize(disable) interleave(disable)")
 #else
 #pragma GCC optimize("fp-contract=off", "no-tree-loop-distribute-patterns", "no-tree-vectorize")
+/* GCC 12 may rebase a loop's addresses on 0, take the loop for dead, and drop calls to it. */
+#pragma GCC optimize("no-delete-null-pointer-checks")
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized" /* lanes that are never stored */
 #pragma GCC diagnostic ignored "-Wunused-variable"
 #pragma GCC diagnostic ignored "-Wunused-but-set-variable"
