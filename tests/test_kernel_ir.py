@@ -83,6 +83,25 @@ def test_divisions_and_range_tests_fold():
 
 
 @TARGETS
+@pytest.mark.parametrize("lanes", [16, 32])
+def test_a_part_leaves_out_whole_registers_whichever_bound_is_known(target, lanes):
+    sketch, edges = Sketch(), (0, 3, 8, 16, 23)
+    loaded, stored, source, number = *(sketch.array() for _ in range(3)), sketch.number(0, 40)
+    forms = [(edge, number) for edge in edges] + [(number, edge) for edge in edges]
+    forms += [(a, integers.select(less(number, 9), b, 0)) for a in edges for b in edges if a < b]
+    for row, (start, stop) in enumerate(forms * 2):
+        sketch.store(loaded.after(row * lanes), sketch.load(source, lanes, start, stop), lanes)
+        sketch.store(stored.after(row * lanes), sketch.load(source, lanes), lanes, start, stop)
+    run, values = sketch.compiled(target=target), np.arange(1, lanes + 1, dtype="f4")
+    for given in (0, 5, 8, 16, 40):
+        got = np.zeros((2, 2 * len(forms), lanes), "f4")
+        run(*got, values, given)
+        bounds = [[Int.of(n).replaced({number.values[0]: given}).known for n in f] for f in forms]
+        want = [[x * (a <= k < b) for k, x in enumerate(values)] for a, b in bounds * 2]
+        assert got.tolist() == [want, want]
+
+
+@TARGETS
 def test_stored_types_widen_exactly_and_call_no_library(target):
     sketch = Sketch()
     out, sources = sketch.array(), [sketch.array(element) for element in (F16, BF16, I8)]

@@ -46,15 +46,13 @@ class Emitter:
         """An argument is `Pieces`, a `Place`, a `Constant`, or one int64 as it is."""
         if op in STORES:
             at, value, *bounds = args
-            for (first, size), part in zip(
+            for (first, _), part in zip(
                 spans(detail), parts_of(builder, value, detail), strict=True
             ):
-                known = [n.constant for n in bounds if isinstance(n, ir.Constant)]
-                if len(known) == 2 and not self.target.stores_masked:
-                    memory.store_between(builder, at, first, part, *known)
-                    continue
-                mask = memory.lanes_between(builder, first, size, *bounds) if bounds else None
-                memory.store(builder, at, first, part, mask)
+                if bounds:
+                    memory.store_part(builder, self.target, at, first, part, *bounds)
+                else:
+                    memory.store(builder, at, first, part)
             return None
         if op == "prefetch":
             memory.prefetch(builder, args[0], detail)
@@ -101,12 +99,9 @@ class Emitter:
         if op == "gather":
             pairs = zip(*(parts_of(builder, x, lanes) for x in rest), strict=True)
             return [memory.gather(builder, at, offsets, mask) for offsets, mask in pairs]
-        return [
-            memory.load(
-                builder, at, *span, memory.lanes_between(builder, *span, *rest) if rest else None
-            )
-            for span in spans(lanes)
-        ]
+        if rest:
+            return [memory.load_part(builder, self.target, at, *s, *rest) for s in spans(lanes)]
+        return [memory.load(builder, at, *span) for span in spans(lanes)]
 
     def _widened(self, builder: ir.IRBuilder, element: Element, stored: ir.Value) -> ir.Value:
         if element.loaded is element:

@@ -23,7 +23,7 @@ from recir.kernel.values import BOOL, I32
 _LINE = 64  # bytes in a cache line
 
 
-def lanes_between(builder: Builder, first: int, lanes: int, start: Value, stop: Value) -> Value:
+def _lanes_between(builder: Builder, first: int, lanes: int, start: Value, stop: Value) -> Value:
     """Which of the lanes numbered from `first` are in `start <= lane < stop`."""
     numbers = vectors.integers(range(first, first + lanes))
     low, high = (
@@ -35,14 +35,28 @@ def lanes_between(builder: Builder, first: int, lanes: int, start: Value, stop: 
     )
 
 
-def load(builder: Builder, at: Place, first: int, lanes: int, mask: Value | None) -> Value:
-    """The elements as they are stored. Lanes outside `mask` are 0, and touch no memory."""
+def load(builder: Builder, at: Place, first: int, lanes: int) -> Value:
+    """The elements as they are stored."""
     kind, pointer = vector_type(at.element, lanes), vectors.advance(builder, at.pointer, first)
-    if mask is None:
-        return vectors.written(builder, kind, f"load {kind}, {{}}, align 1", pointer)
+    return vectors.written(builder, kind, f"load {kind}, {{}}, align 1", pointer)
+
+
+def load_part(
+    builder: Builder, target: Target, at: Place, first: int, lanes: int, start: Value, stop: Value
+) -> Value:
+    """The lanes outside `start <= lane < stop` are 0, and touch no memory.
+
+    Each register has its own load. Where LLVM splits a wider one and finds a mask of zeros, its x86
+    back end may load that register whole, or abort.
+    """
+    size, parts = min(lanes, target.vector_width), []
+    kind, zeros = vector_type(at.element, size), filled(at.element, size)
     name = f"llvm.masked.load.{vectors.suffix(kind)}.p0"
-    pointer = builder.bitcast(pointer, kind.as_pointer())
-    return call_intrinsic(builder, name, kind, pointer, INT32(1), mask, filled(at.element, lanes))
+    for lane in range(first, first + lanes, size):
+        pointer = builder.bitcast(vectors.advance(builder, at.pointer, lane), kind.as_pointer())
+        mask = _lanes_between(builder, lane, size, start, stop)
+        parts.append(call_intrinsic(builder, name, kind, pointer, INT32(1), mask, zeros))
+    return vectors.joined(builder, parts)
 
 
 def spread(builder: Builder, target: Target, at: Place, lanes: int) -> Value:
@@ -70,26 +84,39 @@ def gather(builder: Builder, at: Place, offsets: Value, mask: Value) -> Value:
     )
 
 
-def store(builder: Builder, at: Place, first: int, value: Value, mask: Value | None) -> None:
+def store(builder: Builder, at: Place, first: int, value: Value) -> None:
     pointer = vectors.advance(builder, at.pointer, first)
-    if mask is None:
-        vectors.written(builder, VOID, "store {}, {}, align 1", value, pointer)
-    else:
-        name = f"llvm.masked.store.{vectors.suffix(value.type)}.p0"
-        pointer = builder.bitcast(pointer, value.type.as_pointer())
-        call_intrinsic(builder, name, VOID, value, pointer, INT32(1), mask)
+    vectors.written(builder, VOID, "store {}, {}, align 1", value, pointer)
 
 
-def store_between(
-    builder: Builder, at: Place, first: int, value: Value, start: int, stop: int
+def store_part(
+    builder: Builder, target: Target, at: Place, first: int, value: Value, start: Value, stop: Value
 ) -> None:
-    """Stores the lanes in `start <= lane < stop`, numbered from `first`, with no mask."""
-    start, stop = max(0, start - first), min(value.type.count, stop - first)
-    while start < stop:
-        size = 1 << (stop - start).bit_length() - 1
-        piece = vectors.shuffle(builder, value, value, range(start, start + size))
-        store(builder, at, first + start, piece, None)
-        start += size
+    """Stores the lanes in `start <= lane < stop`, which are numbered from `first`."""
+    lanes = value.type.count
+
+    def piece(lane: int, size: int) -> Value:
+        return vectors.picked(builder, [value], range(lane - first, lane - first + size))
+
+    if (
+        isinstance(start, ir.Constant)
+        and isinstance(stop, ir.Constant)
+        and not target.stores_masked
+    ):
+        lane, end = max(first, start.constant), min(first + lanes, stop.constant)
+        while lane < end:
+            size = 1 << (end - lane).bit_length() - 1
+            store(builder, at, lane, piece(lane, size))
+            lane += size
+        return
+    size = min(lanes, target.vector_width)
+    for lane in range(first, first + lanes, size):
+        part, mask = piece(lane, size), _lanes_between(builder, lane, size, start, stop)
+        name = f"llvm.masked.store.{vectors.suffix(part.type)}.p0"
+        pointer = builder.bitcast(
+            vectors.advance(builder, at.pointer, lane), part.type.as_pointer()
+        )
+        call_intrinsic(builder, name, VOID, part, pointer, INT32(1), mask)
 
 
 def prefetch(builder: Builder, at: Place, elements: int) -> None:
