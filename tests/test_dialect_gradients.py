@@ -95,6 +95,13 @@ def test_lookups_inside_and_into_an_inner_recurrence():
     check_against_reference(dialect_node({"f": 5, "i": 4}, "x[f,i]", readout, ["E[i]"], let=[scan]))
 
 
+def test_a_gradient_waits_for_every_scatter_into_it():
+    """The scatters share a loop over i by one dimension, and their reader follows another."""
+    readout = "y[i,c] = t[i,i,at(x[i,1] + 2),c] + t[0,i,at(x[i,0] + 2),c]"
+    index, let = {"i": 3, "j": 3, "k": 4, "c": 16}, ["t[i,j,k,c] = w[i,j,k] * x[i,c]"]
+    check_against_reference(dialect_node(index, "x[i,c]", readout, ["w[i,j,k]"], let=let))
+
+
 def test_no_name_moves_a_bit():
     readout = "y[p,q] = sum(r, x[p + q + r] * E[at(x[q + p] + x[r] + 2)])"
     node = dialect_node({"p": 3, "q": 3, "r": 3, "n": 7}, "x[n]", readout, ["E[n]"])
