@@ -89,6 +89,7 @@ def test_a_part_leaves_out_whole_registers_whichever_bound_is_known(target, lane
     loaded, stored, source, number = *(sketch.array() for _ in range(3)), sketch.number(0, 40)
     forms = [(edge, number) for edge in edges] + [(number, edge) for edge in edges]
     forms += [(a, integers.select(less(number, 9), b, 0)) for a in edges for b in edges if a < b]
+    forms += itertools.combinations((*edges, 31), 2)
     for row, (start, stop) in enumerate(forms * 2):
         sketch.store(loaded.after(row * lanes), sketch.load(source, lanes, start, stop), lanes)
         sketch.store(stored.after(row * lanes), sketch.load(source, lanes), lanes, start, stop)

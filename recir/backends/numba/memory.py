@@ -46,10 +46,13 @@ def load_part(
 ) -> Value:
     """The lanes outside `start <= lane < stop` are 0, and touch no memory.
 
-    Each register has its own load. Where LLVM splits a wider one and finds a mask of zeros, its x86
-    back end may load that register whole, or abort.
+    Where LLVM splits a wide load and finds a register's mask empty, its x86 back end may load that
+    register whole, or abort. So each has its own load, unless none can be empty.
     """
     size, parts = min(lanes, target.vector_width), []
+    is_known = isinstance(start, ir.Constant) and isinstance(stop, ir.Constant)
+    if is_known and start.constant < first + size and stop.constant > first + lanes - size:
+        size = lanes  # LLVM would take joined registers apart lane by lane
     kind, zeros = vector_type(at.element, size), filled(at.element, size)
     name = f"llvm.masked.load.{vectors.suffix(kind)}.p0"
     for lane in range(first, first + lanes, size):
