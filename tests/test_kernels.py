@@ -335,3 +335,11 @@ def test_without_avx512_the_rest_of_a_vector_is_stored_with_no_mask():
     printed = in_another_process(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2")
     parts, masked = map(int, printed.split())
     assert parts > 0 == masked
+
+
+def test_one_last_lane_of_a_choice_is_stored():
+    update = ["s[a,b] = sum(d, 1)", "z[d] = 1"]
+    index = {"a": 2, "b": 49, "c": 33, "d": 2}
+    node = node_of(index, ["x[a,b,d]"], update, "y[a,c] = z[a] + max(s[a,c], 1)")
+    layer = recir.compile(node | {"_quiet": ["s"]}).bind({})
+    assert layer.step(layer.init(), np.zeros(196)).tolist() == [3] * 66

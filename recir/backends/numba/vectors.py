@@ -99,6 +99,11 @@ def _float_text(number: float) -> str:
 
 
 def shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, picks: Sequence[int]) -> ir.Value:
+    if len(picks) == 1:
+        # LLVM 22 aborts on a shuffle of a select into one lane, and makes one of an insertion too.
+        source, lane = divmod(picks[0], a.type.count)
+        scalar = builder.extract_element((a, b)[source], INT32(lane))
+        return builder.bitcast(scalar, ir.VectorType(a.type.element, 1))
     kind = ir.VectorType(a.type.element, len(picks))
     return written(builder, kind, "shufflevector {}, {}, {}", a, b, integers(picks))
 
