@@ -3,16 +3,11 @@
 python tests/mutate_documents.py FIRST LAST [--backend numba]
 """
 
-import argparse
 import copy
 import json
 import random
-import signal
 import tempfile
-import time
-import traceback
 import warnings
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +20,6 @@ from recir import documents
 from recir.documents.judgement import judge
 from recir.documents.sources import open_model
 
-SECONDS, BYTES = 20, 4 << 30
 VALUES = [
     *(
         None,
@@ -161,34 +155,7 @@ def outcome(seed, backend="reference"):
     return "ran"
 
 
-def out_of_time(*_):
-    raise KeyboardInterrupt(f"over {SECONDS} s")  # which no `except Exception` swallows
-
-
-def main():
-    import resource
-
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("first", type=int)
-    parser.add_argument("last", type=int)
-    parser.add_argument("--backend", default="reference")
-    args, counts, longest = parser.parse_args(), Counter(), 0.0
-    resource.setrlimit(resource.RLIMIT_AS, (BYTES, BYTES))
-    signal.signal(signal.SIGPROF, out_of_time)
-    for seed in range(args.first, args.last):
-        began = time.process_time()
-        signal.setitimer(signal.ITIMER_PROF, SECONDS)
-        try:
-            counts[outcome(seed, args.backend)] += 1
-        except (Exception, KeyboardInterrupt) as error:
-            if isinstance(error, KeyboardInterrupt) and not error.args:
-                raise
-            counts["FAILED"] += 1
-            print(f"seed {seed}:", traceback.format_exc(limit=-2), flush=True)
-        longest = max(longest, time.process_time() - began)
-    print(dict(counts), f"longest {longest:.2f} s")
-    return int("FAILED" in counts)
-
-
 if __name__ == "__main__":
-    raise SystemExit(main())
+    from capped import run_seeds
+
+    raise SystemExit(run_seeds(outcome, __doc__))
