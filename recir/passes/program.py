@@ -194,6 +194,21 @@ class Program:
         return found
 
     @lazy
+    def scattered(self) -> dict[str, Read]:
+        """What each scatter stands for. It holds its base too, so it has the subscripts of both."""
+        found: dict[str, Read] = {}
+        for statement in (s for s in self.statements if s.kind is Kind.SCATTER):
+            write, base = statement.target, statement.body.args[0]
+            if isinstance(base, Read) and base.tensor in self.writers:
+                earlier = found.get(base.tensor, self.writers[base.tensor].target)
+                pairs = zip(write.subscripts, earlier.subscripts, strict=True)
+                write = Read(
+                    write.tensor, tuple(a if a == b else Subscript(None) for a, b in pairs)
+                )
+            found[statement.name] = write
+        return found
+
+    @lazy
     def state_of(self) -> dict[str, str]:
         """The state behind each buffer that holds one, before or after the token."""
         views = {name: b.storage for name, b in self.buffers.items() if b.view is not None}

@@ -33,7 +33,6 @@ def dependences(
 ) -> list[Dependence]:
     """Those among `statements`, within one trip of each loop over `bound`."""
     position = {statement.name: at for at, statement in enumerate(statements)}
-    writes = _writes(statements)
     found: list[Dependence] = []
     for at, statement in enumerate(statements):
         state = program.state_of.get(statement.name)
@@ -44,26 +43,13 @@ def dependences(
             writer = position.get(program.updates[state] if state else read.tensor)
             if writer is None:
                 continue
-            write = writes[statements[writer].name]
+            write = program.scattered.get(statements[writer].name, statements[writer].target)
             if state:
                 found += _through_state(program, state, Dependence(writer, at, write, read))
             else:
                 carrier = statement.scans[-1].over if read is statement.carried else None
                 found.append(Dependence(writer, at, write, read, carrier))
     return [dependence for dependence in found if dependence.carrier not in bound]
-
-
-def _writes(statements: Sequence[Statement]) -> dict[str, Read]:
-    """A scatter's result holds what its base wrote too, so it has only the subscripts of both."""
-    writes: dict[str, Read] = {}
-    for statement in statements:
-        write = statement.target
-        base = statement.body.args[0] if statement.kind is Kind.SCATTER else None
-        if isinstance(base, Read) and base.tensor in writes:
-            pairs = zip(write.subscripts, writes[base.tensor].subscripts, strict=True)
-            write = Read(write.tensor, tuple(a if a == b else Subscript(None) for a, b in pairs))
-        writes[statement.name] = write
-    return writes
 
 
 def delay(program: Program, read: Read) -> int:
