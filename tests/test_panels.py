@@ -1,5 +1,7 @@
 """Large products give the reference's bits, however their weights are cut into panels."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from agreement import by_run, by_step, same_bits, same_results
@@ -8,6 +10,7 @@ from nodes import node_of
 
 import recir
 from recir.api.internal import core_of
+from recir.passes import pipeline
 
 HALVED = recir.Schedule(registers=8, vector_width=8)  # too wide for a tile on any CPU
 
@@ -48,3 +51,18 @@ def test_a_gradient_transposes_across_half_panels():
     *_, pullback = layer.vjp(None, xs)
     (actual,) = pullback(ys).inputs
     np.testing.assert_allclose(actual, ys @ weights["W"][5], atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [31, 32])
+def test_narrowed_vectors_keep_the_direction_of_a_shift_in_place(size, monkeypatch):
+    def narrowed(program, nests, choices):
+        return tuple(replace(n, narrowed=8, unrolled=False) if n.reverse else n for n in nests)
+
+    monkeypatch.setattr(pipeline, "jam", narrowed)
+    node = node_of({"k": size}, ["x[k]"], ["s[k] = s[k - 8] / 2 + x[k]"], "y[k] = s[k]")
+    xs = draw(np.random.default_rng(0), (3, size))
+    rec = recir.compile(node, schedule=recir.Schedule(registers=8), cache=False)
+    assert any(nest.narrowed for nest in core_of(rec).engine.kernels.planner.step.nests)
+    same_results(
+        by_step(rec.bind({}), [xs]), by_run(recir.compile(node, "reference").bind({}), [xs])
+    )

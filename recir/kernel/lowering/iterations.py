@@ -111,11 +111,14 @@ class Iterations:
             return
         width = min(lanes, loop.narrowed or lanes)
         full, rest = divmod(valid, width)
+        last = Position(start + full * width, min(width, lanes - full * width), rest)
+        if rest and loop.reverse:
+            yield [{index: last}]
         if full:
-            with self._builder.loop(0, full, hint=index.name) as piece:
+            with self._builder.loop(0, full, reverse=loop.reverse, hint=index.name) as piece:
                 yield [{index: Position(start + piece * width, width, width)}]
-        if rest:
-            yield [{index: Position(start + full * width, min(width, lanes - full * width), rest)}]
+        if rest and not loop.reverse:
+            yield [{index: last}]
 
     def _trips(self, loop: Loop, start: int, stop: int, point: Point) -> Iterator[Int]:
         builder, hint, taken = self._builder, loop.along.name, self._taken.get(loop.along)
