@@ -17,6 +17,13 @@ def node_of(index, inputs, update, readout, **sections):
     }
 
 
+def product_node(rows, columns):
+    """A decaying state that takes the product of the weight W with the input."""
+    update = ["s[i] = s[i] / 2 + sum(j, W[i,j] * x[j])"]
+    index = {"i": rows, "j": columns}
+    return node_of(index, ["x[j]"], update, "y[i] = s[i]", weights={"W[i,j]": "W"})
+
+
 def example(cell, tokens=6, batch=None, sizes=None, **options):
     """A bundled cell's layer and inputs."""
     sizes = sizes or {}

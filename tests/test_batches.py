@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from agreement import by_run, by_step, same_bits, same_results
-from nodes import DECAY, DECAY_WEIGHTS, example, node_of
+from nodes import DECAY, DECAY_WEIGHTS, example, product_node
 
 import recir
 
@@ -93,14 +93,7 @@ def test_a_batch_that_is_too_large_is_refused(layer):
 
 
 def test_a_batch_whose_best_kernel_depends_on_the_length_needs_no_conversion(monkeypatch):
-    node = node_of(
-        {"i": 128, "j": 128},
-        ["x[j]"],
-        ["s[i] = s[i] / 2 + sum(j, W[i,j] * x[j])"],
-        "y[i] = s[i]",
-        weights={"W[i,j]": "W"},
-    )
-    rng = np.random.default_rng(0)
+    node, rng = product_node(128, 128), np.random.default_rng(0)
     weights, xs = {"W": rng.standard_normal((128, 128))}, rng.standard_normal((4, 70, 128), "f4")
     expected = by_run(recir.compile(node, "reference").bind(weights), [xs], 4)
     layer = recir.compile(node).bind(weights)

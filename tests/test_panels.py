@@ -6,19 +6,13 @@ import numpy as np
 import pytest
 from agreement import by_run, by_step, same_bits, same_results
 from fuzz.data import draw, stored
-from nodes import node_of
+from nodes import node_of, product_node
 
 import recir
 from recir.api.internal import core_of
 from recir.passes import pipeline
 
 HALVED = recir.Schedule(registers=8, vector_width=8)  # too wide for a tile on any CPU
-
-
-def product(rows, columns):
-    update = ["s[i] = s[i] / 2 + sum(j, W[i,j] * x[j])"]
-    index = {"i": rows, "j": columns}
-    return node_of(index, ["x[j]"], update, "y[i] = s[i]", weights={"W[i,j]": "W"})
 
 
 def check(node, kind, folder):
@@ -37,14 +31,14 @@ def check(node, kind, folder):
     ("rows", "kind"), [(257, "F32"), (289, "Q8_0"), (321, "F16"), (383, "BF16"), (384, "Q8_0")]
 )
 def test_half_panels_with_any_rest(rows, kind, tmp_path):
-    step = check(product(rows, 64) | {"_quiet": ["W"]}, kind, tmp_path)
+    step = check(product_node(rows, 64) | {"_quiet": ["W"]}, kind, tmp_path)
     assert 2 * step.layouts["W@0"].block == step.choices.blocks(rows).width
 
 
 def test_a_gradient_transposes_across_half_panels():
     """It reads too little of the weight for a second packing."""
     update = ["s[i] = s[i] / 2 + sum(j, W[5,i,j] * x[j])"]
-    node = product(200, 40) | {"update": update, "weights": {"W[n,i,j]": "W"}}
+    node = product_node(200, 40) | {"update": update, "weights": {"W[n,i,j]": "W"}}
     node["index"]["n"], rng = 70, np.random.default_rng(0)
     weights, xs, ys = {"W": draw(rng, (70, 200, 40))}, draw(rng, (1, 40)), draw(rng, (1, 200))
     layer = recir.compile(node, schedule=HALVED).bind(weights)

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from nodes import node_of
+from nodes import node_of, product_node
 
 import recir
 from recir import frontend
@@ -308,8 +308,7 @@ def test_a_tile_prefetches_the_rows_of_the_next():
 
 
 def large_product(**choices):
-    node = vector_node(["s[i] = s[i] + sum(j, W[i,j] * x[j])"], weights={"W[i,j]": "W"})
-    return planner_of(node | {"index": {"i": 512, "j": 512}}, **choices)
+    return planner_of(product_node(512, 512), **choices)
 
 
 def prefetches_of(plan):

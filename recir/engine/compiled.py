@@ -152,7 +152,6 @@ class CompiledBound(Bound):
         def kernel_for(tokens: int) -> Kernel:
             return self._group_kernel(len(block), tokens) or self.kernels.run
 
-        @cache
         def launch_of(kernel: Kernel) -> Stepper:
             scratch = workspace.piece(0, kernel.signature.scratch_size)
             return self.table_of(kernel, batch, timed=True).launch(scratch, block)
@@ -161,9 +160,10 @@ class CompiledBound(Bound):
         if few is many or always:
             return Runner(launch_of(many), piece_tokens(many, len(block)))
         turn = bisect_left(range(_MANY), True, 2, key=lambda tokens: kernel_for(tokens) is many)
+        kept = cache(launch_of)  # so that a kernel compiles only if some run takes it
 
         def by_length(items: tuple[Any, ...], out: object) -> bool:
-            return launch_of(few if items[-1] < turn else many)(items, out)
+            return kept(few if items[-1] < turn else many)(items, out)
 
         return Runner(by_length, min(piece_tokens(kernel, len(block)) for kernel in (few, many)))
 

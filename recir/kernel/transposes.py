@@ -12,6 +12,8 @@ from recir.kernel.values import INTEGER, Array, Value
 
 NARROW = 4  # lines this short are cheaper to shuffle than to turn in tiles
 
+_Stretch = tuple[Int, Int]  # a start and a stop
+
 
 class _Lines(NamedTuple):
     start: Address
@@ -81,16 +83,15 @@ def _tiles(builder: Builder, side: int, target: _Lines, source: _Lines) -> None:
         _tiles_in(builder, side, target, source, rows, columns)
 
 
-def _stretches(side: int, number: Int) -> list[tuple[Int, Int]]:
+def _stretches(side: int, number: Int) -> list[_Stretch]:
     """A known rest gets code of its own, whose masks are constants."""
     whole = number - number % side if number.known else number
     return [(start, stop) for start, stop in ((Int(), whole), (whole, number)) if start != stop]
 
 
 def _tiles_in(
-    builder: Builder, side: int, target: _Lines, source: _Lines, *stretches: tuple[Int, Int]
+    builder: Builder, side: int, target: _Lines, source: _Lines, rows: _Stretch, columns: _Stretch
 ) -> None:
-    rows, columns = stretches
     with (
         builder.loop(*rows, side, hint="row") as row,
         builder.loop(*columns, side, hint="column") as column,

@@ -123,11 +123,12 @@ class Planner:
             per_token, per_call = (cost / alone for cost in costs)
             if per_token < GAIN * LANE_GROUP:
                 return Grouping(per_token, per_call)
-        is_large = weight_floats(single) > machine.first_level
+        weights = weight_floats(single)
+        is_large = weights > machine.first_level
         if not (is_large and any(shares_weights(single, s) for s in single.statements)):
             return None
         # A tile of half vectors saves two streams only loads, which a near cache makes cheap.
-        is_near = weight_floats(single) <= machine.second_level
+        is_near = weights <= machine.second_level
         fewest = 2 + (is_near and machine.halves_tiles(self.choices.registers))
         return Grouping(recurrent=_recurrent_share(self.run) > 0.2, fewest=fewest)
 

@@ -101,16 +101,11 @@ def store_part(
     def piece(lane: int, size: int) -> Value:
         return vectors.picked(builder, [value], range(lane - first, lane - first + size))
 
-    if (
-        isinstance(start, ir.Constant)
-        and isinstance(stop, ir.Constant)
-        and not target.stores_masked
-    ):
-        lane, end = max(first, start.constant), min(first + lanes, stop.constant)
-        while lane < end:
-            size = 1 << (end - lane).bit_length() - 1
-            store(builder, at, lane, piece(lane, size))
-            lane += size
+    is_known = isinstance(start, ir.Constant) and isinstance(stop, ir.Constant)
+    if is_known and not target.stores_masked:
+        low, high = max(first, start.constant), min(first + lanes, stop.constant)
+        for offset, size in vectors.spans(max(0, high - low)):
+            store(builder, at, low + offset, piece(low + offset, size))
         return
     size = min(lanes, target.vector_width)
     for lane in range(first, first + lanes, size):

@@ -82,16 +82,15 @@ class Memory:
 
     def transpose(self, statement: Statement, point: Point) -> None:
         assert statement.lane is not None and statement.across is not None
-        sides, tile = [], (statement.lane, statement.across)
-        source = self._places.of(statement.reads[0], point, {}).layout
-        cut = (
-            None if source.blocked is None else statement.reads[0].subscripts[source.blocked].along
-        )
+        read = statement.reads[0]
+        source = self._plan.layouts[self._plan.program.buffers[read.tensor].storage]
+        cut = None if source.blocked is None else read.subscripts[source.blocked].along
         if cut is not None and point[cut].valid > source.block:
             for part in _in_blocks(point, cut, source.block):
                 self.transpose(statement, part)
             return
-        for access in (statement.target, statement.reads[0]):
+        sides, tile = [], (statement.lane, statement.across)
+        for access in (statement.target, read):
             place = self._places.of(access, point, {})
             layout, along = place.layout, [subscript.along for subscript in access.subscripts]
             row = max(

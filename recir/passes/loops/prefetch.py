@@ -76,12 +76,12 @@ def _of_weights(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch | NextP
         if not (is_vector and is_large and row <= _LONGEST and not read.args):
             continue
         vectors = next(outer for outer in (*path, loop) if outer.along == statement.lane)
-        panels = vectors.step // layout.block if layout.block else 1
+        panels = max(1, vectors.step // layout.block) if layout.block else 1
         if tiles is not None:
             if layout.block_stride == row * loop.trips:
-                back = max(1, panels) * vectors.alternates
+                back = panels * vectors.alternates
                 yield NextPanel(read, tiles.along, tiles.jam, vectors.along, back)
-        elif panels <= 1:  # hardware follows several at once better by itself
+        elif panels == 1:  # hardware follows several at once better by itself
             # Asking for every line slows down what comes from the last cache.
             is_cached = weight_floats(plan.program) <= plan.choices.machine.third_level
             line = min(row, 4 * LINE // buffer.element.bytes)
