@@ -3,7 +3,6 @@
 import contextlib
 import pickle
 import threading
-import warnings
 from collections import deque
 from decimal import Decimal
 from pathlib import Path
@@ -53,10 +52,11 @@ def test_a_masked_element_is_nan(door, dtype):
 
 
 @pytest.mark.parametrize("door", DOORS)
-def test_an_integer_that_is_rounded_draws_a_warning_at_the_callers_line(door):
-    with pytest.warns(recir.RecirWarning, match="integers that float32 cannot hold") as caught:
-        DOORS[door](echo(2), np.array([1, 2**24 + 1]))
-    assert caught[0].filename == __file__
+def test_an_integer_that_would_be_rounded_is_refused_unless_the_caller_converts_it(door):
+    stamps = np.array([1, 2**24 + 1])
+    with pytest.raises(recir.UsageError, match="integers that float32 cannot hold"):
+        DOORS[door](echo(2), stamps)
+    assert DOORS[door](echo(2), stamps.astype(float)).tolist() == [1, 2**24]
 
 
 @pytest.mark.parametrize(
@@ -77,19 +77,18 @@ def test_an_integer_that_is_rounded_draws_a_warning_at_the_callers_line(door):
         (np.array([0.1, 1e30]), False),
     ],
 )
-def test_only_integers_that_change_are_warned_of(value, rounded):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+def test_only_integers_that_change_are_refused(value, rounded):
+    with pytest.raises(recir.UsageError, match="hold") if rounded else contextlib.nullcontext():
         DOORS["step"](echo(2), value)
-        assert len(caught) == rounded
 
 
 @pytest.mark.parametrize("door", DOORS)
-def test_a_number_that_overflows_draws_a_warning(door):
-    with pytest.warns(recir.RecirWarning, match="too large for float32"):
-        assert DOORS[door](echo(2), np.array([1, -1e39])).tolist() == [1, -np.inf]
-    with warnings.catch_warnings(action="error"):
-        DOORS[door](echo(2), np.array([1e-60, np.inf]))
+def test_a_number_that_would_overflow_is_refused(door):
+    for value in (np.array([1, -1e39]), [1, 10**39], [0.5, 10**400], [1, Decimal("1e400")]):
+        with pytest.raises(recir.UsageError, match="too large for float32"):
+            DOORS[door](echo(2), value)
+    for value in (np.array([1e-60, np.inf]), [0, Decimal("inf")]):
+        assert DOORS[door](echo(2), value).tolist() == [0, np.inf]
 
 
 def test_a_mask_survives_inside_a_container():
@@ -102,7 +101,7 @@ def test_a_mask_survives_inside_a_container():
 def test_float64_holds_more():
     layer = echo(1, dtype="float64")
     assert layer.step(layer.init(), 2**53)[0] == 2**53
-    with pytest.warns(recir.RecirWarning, match="float64 cannot hold"):
+    with pytest.raises(recir.UsageError, match="float64 cannot hold"):
         layer.step(layer.init(), 2**53 + 1)
 
 
@@ -144,7 +143,7 @@ def test_series_and_frames():
     for given in (frame, frame.to_numpy(), frame.convert_dtypes()):
         np.testing.assert_array_equal(three.run(three.init(), given), [[1, 1, 0.5], [NAN, 0, 2]])
     for stamps in ([1_700_000_020, 0], pd.Categorical([1_700_000_020, None])):
-        with pytest.warns(recir.RecirWarning, match="column 'a'"):
+        with pytest.raises(recir.UsageError, match="column 'a'"):
             three.run(three.init(), frame.assign(a=stamps, b=0.5))
     for column in (["x", "y"], ["1", "2"], pd.to_datetime([0, 1])):
         with pytest.raises(recir.UsageError, match=r"column 'b' .* real numbers"):

@@ -134,8 +134,8 @@ def test_numbers_and_bare_signals_stay_in_machine_code(python_calls):
     assert python_calls == [0, 1]
 
     step_one(layer, state, 0)
-    for x, warning in ((2**24 + 1, "rounded"), (-1e300, "too large")):
-        with pytest.warns(recir.RecirWarning, match=warning):
+    for x, words in ((2**24 + 1, "cannot hold"), (-1e300, "too large")):
+        with pytest.raises(recir.UsageError, match=words):
             step_one(layer, state, x)
     wide = bound()
     state = wide.init()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections import deque
 from decimal import Decimal
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from recir.errors import UsageError, warn
+from recir.errors import UsageError
 from recir.fpmode import ieee_mode
 
 FLOAT32 = np.dtype(np.float32)
@@ -25,8 +26,8 @@ def as_float32(value: Any, what: str) -> np.ndarray:
 def as_floats(value: Any, what: str, dtype: np.dtype) -> np.ndarray:
     """A native, aligned, row-major array of `dtype`; `value` itself if it is one already.
 
-    A masked or missing element becomes NaN. An integer that gets rounded draws a warning, and so
-    does a number that overflows.
+    A masked or missing element becomes NaN. An integer that `dtype` cannot hold is refused, and so
+    is a finite number that would become infinite.
     """
     if type(value) is np.ndarray and value.dtype is dtype:
         flags = value.flags
@@ -157,13 +158,20 @@ def _narrowed(
             floats = array.astype(dtype, order="C", copy=False)
             rounded = array.dtype.kind in "iu" and _differ(array, floats)
     if overflows:
-        warn(f"{what} has numbers too large for {dtype}, which become infinite; scale them first")
+        raise _too_large(what, dtype)
     if rounded:
-        warn(
-            f"{what} has integers that {dtype} cannot hold, so they are rounded; subtract an "
-            "offset or take differences first, or convert them yourself to accept that"
+        raise UsageError(
+            f"{what} has integers that {dtype} cannot hold; subtract an offset or take "
+            "differences first, or convert them to floats yourself to accept the rounding"
         )
     return floats if missing is None else np.where(missing, dtype.type(np.nan), floats)
+
+
+def _too_large(what: str, dtype: np.dtype) -> UsageError:
+    return UsageError(
+        f"{what} has numbers too large for {dtype}, which would become infinite; scale them "
+        f"first, or convert them to {dtype} yourself to accept that"
+    )
 
 
 def _differ(integers: np.ndarray, floats: np.ndarray) -> bool:
@@ -184,9 +192,14 @@ def _from_objects(array: np.ndarray, what: str, dtype: np.dtype) -> tuple[np.nda
             raise UsageError(f"{what} must hold real numbers, not {type(number).__name__}")
     try:
         floats = np.array(numbers, dtype)
-    except (OverflowError, ValueError) as error:
+    except OverflowError:
+        raise _too_large(what, dtype) from None
+    except ValueError as error:
         raise UsageError(f"{what} is not an array of numbers: {error}") from None
-    pairs = zip(numbers, floats.tolist(), strict=True)
+    pairs = list(zip(numbers, floats.tolist(), strict=True))
+    # A Decimal past the range of float64 becomes infinite without raising the overflow flag.
+    if any(math.isinf(held) and number != held for number, held in pairs):
+        raise _too_large(what, dtype)
     rounded = any(isinstance(number, Integral) and int(number) != held for number, held in pairs)
     return floats.reshape(array.shape), rounded
 

@@ -14,7 +14,7 @@ from recir.backends.numba.system import read_float_mode
 from recir.backends.numba.target import host
 from recir.backends.numba.vectors import INT
 
-_EXACT_BELOW = 2.0**24  # Python warns of an integer that gets rounded, and of an overflow
+_EXACT_BELOW = 2.0**24  # Python refuses an integer that would be rounded, and an overflow
 
 
 class View(NamedTuple):
