@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 from agreement import by_step, same_results
+from command_line import cli
 from nodes import node_of
 from processes import in_another_process, output_of, start
 
@@ -53,6 +54,7 @@ digest = hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdig
 print(json.dumps([digest, [name for name in late if name in sys.modules]]))
 """
 KEY = "ab" * 32
+posix = pytest.mark.skipif(os.name != "posix", reason="needs owners and modes")
 
 
 @pytest.fixture
@@ -80,7 +82,7 @@ def test_a_second_process_plans_nothing_and_lost_code_is_made_again(folder):
     digest, imported = everything("1")
     assert len(imported) == 4
     assert everything("2") == [digest, []]
-    codes = [path for path in folder.iterdir() if b"recir.engine.outline" not in path.read_bytes()]
+    codes = folder.glob("*.kernel")
     for path in sorted(codes, key=lambda path: path.stat().st_size)[-2:]:  # one may be the launcher
         path.unlink()
     assert everything("3") == [digest, imported]
@@ -133,7 +135,7 @@ def test_cache_false_touches_no_disk(folder):
 def test_processes_that_write_at_once_and_damaged_files_cost_a_compile(folder):
     for process in [start(PROGRAM) for _ in range(3)]:
         assert json.loads(output_of(process))[0] == [3, 6]
-    first, second, third = folder.iterdir()
+    first, second, third = *folder.glob("*.kernel"), *folder.glob("*.plan")
     content = first.read_bytes()
     first.write_bytes(second.read_bytes())
     second.write_bytes(content[: len(content) // 2])
@@ -145,13 +147,13 @@ def test_processes_that_write_at_once_and_damaged_files_cost_a_compile(folder):
 def test_a_folder_that_cannot_be_written_costs_a_compile(folder):
     folder.write_text("a file is in the way")
     assert outcome()[:2] == [[3, 6], 1]
-    assert cache.usage() == (0, 0)
+    assert cache.usage() == ({}, 0)
 
 
 def test_any_changed_byte_is_a_miss(folder):
     cache.write(KEY, b"code")
     assert cache.read(KEY) == b"code"
-    (path,) = folder.iterdir()
+    (path,) = folder.glob("*.kernel")
     content = path.read_bytes()
     for at in range(len(content)):
         path.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
@@ -214,5 +216,66 @@ def test_the_least_recently_used_go_first_and_other_files_stay(folder, monkeypat
     cache.read(keys[0])
     cache.write(keys[3], bytes(300_000))
     assert [cache.read(key) is not None for key in keys] == [True, False, True, True]
-    assert cache.clear() == 3
+    assert cache.clear() == {"kernel": 3}
     assert [path.name for path in folder.iterdir()] == ["notes.txt"]
+
+
+@posix
+def test_entries_are_private_whatever_the_umask(folder):
+    in_another_process(f"import os\nos.umask(0)\n{PROGRAM}")
+    assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
+@posix
+@pytest.mark.parametrize("mode", [0o770, 0o707, 0o1777])
+def test_a_folder_that_others_can_write_is_neither_read_nor_written(folder, mode):
+    cache.write(KEY, b"code")
+    before = sorted(folder.iterdir())
+    folder.chmod(mode)
+    cache.write("cd" * 32, b"weights")
+    assert cache.read(KEY) is None and sorted(folder.iterdir()) == before
+    assert "other users can write" in cli("cache").err
+    folder.chmod(0o755)
+    assert cache.read(KEY) == b"code"
+
+
+@posix
+def test_an_entry_that_another_user_owns_or_can_write_is_a_miss(folder):
+    cache.write(KEY, b"code")
+    (path,) = folder.glob("*.kernel")
+    path.chmod(0o666)
+    assert cache.read(KEY) is None
+    if os.geteuid() == 0:
+        path.chmod(0o600)
+        for foreign in (path, folder):
+            os.chown(foreign, 12345, -1)
+            assert cache.read(KEY) is None
+            os.chown(foreign, 0, -1)
+
+
+@pytest.mark.parametrize("size", [2**20 - 100, 2**21])
+def test_a_large_entry_evicts_nothing(folder, monkeypatch, size):
+    monkeypatch.setenv("RECIR_CACHE_MB", "1")
+    cache.write(KEY, b"code" * 1000)
+    cache.write("cd" * 32, bytes(size), "graph")
+    assert cache.read(KEY) == b"code" * 1000 and cache.read("cd" * 32, "graph") is None
+
+
+def test_writes_keep_the_limit_and_seldom_look_at_the_folder(folder, monkeypatch):
+    monkeypatch.setenv("RECIR_CACHE_MB", "1")
+    scandir, scans = os.scandir, []
+    monkeypatch.setattr(os, "scandir", lambda path: scans.append(number) or scandir(path))
+    for number in range(400):
+        cache.write(f"{number:064x}", bytes(4000))
+    assert scans[0] == 0 and scans[1] > 250 and len(scans) < 10
+    assert 0.85 * 2**20 < cache.usage()[1] <= 2**20
+
+
+def test_the_command_counts_each_kind_of_entry(folder):
+    for number, kind in enumerate(["kernel", "plan", "plan", "graph"]):
+        cache.write(f"{number:064x}", b"content", kind)
+    assert "1 kernel, 2 plans, 1 graph" in cli("cache").out
+    found = cli("cache", "--json").json()
+    assert [found[key] for key in ("kernels", "plans", "graphs", "entries")] == [1, 2, 1, 4]
+    assert "removed 1 kernel, 2 plans, 1 graph" in cli("cache", "clear").out

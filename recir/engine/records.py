@@ -27,7 +27,7 @@ class Records:
         # There is nothing to verify unless the passes run.
         is_kept = use_disk and not is_verifying()
         self._key = jit.cache_key(f"{_identity(node)} {schedule}", target) if is_kept else None
-        content = cache.read(self._key) if self._key else None
+        content = cache.read(self._key, "plan") if self._key else None
         self._known: dict[Hashable, Any] = pickle.loads(content) if content else {}
 
     def get(self, name: Hashable, find: Callable[[], _T]) -> _T:
@@ -49,7 +49,7 @@ class Records:
 
     def _write(self, known: dict[Hashable, Any]) -> None:
         if self._key:
-            cache.write(self._key, pickle.dumps(known))
+            cache.write(self._key, pickle.dumps(known), "plan")
 
 
 def _identity(node: Node) -> str:

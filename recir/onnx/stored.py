@@ -44,7 +44,7 @@ def _plain(value: Any) -> Any:
 
 
 def read(key: str) -> Lowered | None:
-    content = cache.read(key) if key else None
+    content = cache.read(key, "graph") if key else None
     if content is None:
         return None
     node, _, weights = content.partition(b"\n")
@@ -54,4 +54,5 @@ def read(key: str) -> Lowered | None:
 def write(key: str, lowered: Lowered) -> None:
     node, weights = lowered
     if key:
-        cache.write(key, json.dumps(node).encode() + b"\n" + safetensors.numpy.save(weights))
+        content = json.dumps(node).encode() + b"\n" + safetensors.numpy.save(weights)
+        cache.write(key, content, "graph")

@@ -1,8 +1,9 @@
-"""Show or clear the cache of compiled kernels."""
+"""Show or clear the cache of compiled kernels, plans and imported graphs."""
 
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
 
 from recir.cli import options, output
 
@@ -17,14 +18,22 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     from recir.backends.numba import cache
 
-    removed = {"removed": cache.clear()} if args.action == "clear" else {}
-    folder, (entries, size), limit = cache.folder(), cache.usage(), cache.limit()
+    def in_words(counts: Mapping[str, int]) -> str:
+        return ", ".join(output.counted(counts[kind], kind) for kind in cache.KINDS)
+
+    removed = cache.clear() if args.action == "clear" else None
+    folder, (counts, size), limit = cache.folder(), cache.usage(), cache.limit()
     if args.json:
-        usage = {"folder": str(folder), "entries": entries, "bytes": size, "limit": limit}
-        output.print_json(usage | removed)
-    elif removed:
-        print(f"{folder}: removed {output.counted(removed['removed'], 'kernel')}")
+        usage = {"folder": str(folder), "entries": counts.total(), "bytes": size, "limit": limit}
+        usage |= {f"{kind}s": counts[kind] for kind in cache.KINDS} | {"shared": cache.is_shared()}
+        output.print_json(usage if removed is None else usage | {"removed": removed.total()})
+    elif removed is not None:
+        print(f"{folder}: removed {in_words(removed)}")
     else:
-        used = f"{size / _MIB:.1f} MiB of {limit / _MIB:g} MiB"
-        print(f"{folder}: {output.counted(entries, 'kernel')}, {used}")
+        print(f"{folder}: {in_words(counts)}, {size / _MIB:.1f} MiB of {limit / _MIB:g} MiB")
+    if cache.is_shared():
+        output.note(
+            f"warning: other users can write to {folder}, so the cache is not used; "
+            "run `chmod go-w` on it, or set RECIR_CACHE_DIR to a folder of your own"
+        )
     return 0
