@@ -12,8 +12,8 @@ import recir
 PACKAGE = Path(recir.__file__).parent
 # A part may import the parts before it.
 LAYERS = (
-    "_version errors resources lazy garbage fpmode machine target ir reference frontend formats "
-    "schedule passes kernel backends engine export api checkpoint chaining cells njit "
+    "_version errors inputs resources lazy garbage fpmode machine target ir reference frontend "
+    "formats schedule passes kernel backends engine export api checkpoint chaining cells njit "
     "documents conformance bench onnx tuning adapter torch dask cli __init__ __main__"
 )
 ORDER = LAYERS.split()

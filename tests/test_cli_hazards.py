@@ -4,6 +4,7 @@ import csv
 import errno
 import io
 import os
+import stat
 import sys
 from pathlib import Path
 
@@ -29,13 +30,14 @@ def contents():
     return {path.name: path.read_bytes() for path in Path().iterdir()}
 
 
-@pytest.mark.parametrize("failing", ["fsync", "replace"])
+@pytest.mark.parametrize("failing", ["fsync", "rename"])
 def test_a_last_file_that_fails_takes_the_others_with_it(monkeypatch, failing):
     Path("y.npy").write_bytes(b"old")
     before, real, calls = contents(), getattr(os, failing), []
 
     def third_fails(*arguments):
-        calls.append(arguments)
+        if failing == "rename" or stat.S_ISREG(os.fstat(*arguments).st_mode):
+            calls.append(arguments)
         if len(calls) == 3:
             raise OSError(errno.ENOSPC, "No space left")
         return real(*arguments)

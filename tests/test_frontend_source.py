@@ -55,7 +55,9 @@ def cyclic():
     [
         ('{"in": ["x"],\n "index" {}}', "line 2, column 10"),
         ("", "empty"),
-        (b"\xff\xfe{", "not valid utf-16"),
+        (b"\xff\xfe{", "not valid JSON"),
+        (b"", "empty"),
+        (b"\xef\xbb\xbf", "empty"),
         ("no/such/file.json", "no/such/file.json"),
         (".", "cannot read"),
         ("a\0b", "cannot read"),

@@ -5,18 +5,20 @@ from __future__ import annotations
 import errno
 import os
 import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import IO
 
+from boltons.fileutils import atomic_save
+
+from recir import inputs
 from recir.errors import UsageError
 from recir.formats.paths import expanded
 
-# Inside `all_or_none`: by target, the finished temporary file, or None while there is none.
-_held_back: ContextVar[dict[Path, Path | None] | None] = ContextVar("held_back", default=None)
+# Inside `all_or_none`: each finished file's target, and the stack whose closing replaces it.
+_held_back: ContextVar[list[tuple[Path, ExitStack]] | None] = ContextVar("held_back", default=None)
 
 
 @contextmanager
@@ -26,35 +28,43 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     A symlink is written through and an existing file keeps its permissions. A device or a pipe
     cannot be replaced, so it is written directly.
     """
-    path = _writable_path(path)
-    try:
+    path = writable_path(path)
+    inputs.refuse_to_replace(path)
+    with _writing(path), ExitStack() as saving:
         if os.path.exists(path) and not os.path.isfile(path):
-            with open(path, "wb") as file:
-                yield file
-        else:
-            with _replacing(Path(os.path.realpath(path))) as file:
-                yield file
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
+            yield saving.enter_context(open(path, "wb"))
+            return
+        target = Path(os.path.realpath(path))
+        if target.exists() and not os.access(target, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        temporary = _temporary_beside(target)
+        saving.callback(_sync_folder, target.parent)
+        saving.callback(_remove, temporary)  # boltons leaves it behind if its own flush fails
+        file = saving.enter_context(atomic_save(str(target), part_file=temporary.name))
+        file.raw.name = str(temporary)  # for a library that writes by name
+        yield file
+        if (held := _held_back.get()) is not None:
+            file.flush()
+            held.append((target, saving.pop_all()))
 
 
 @contextmanager
-def all_or_none(*paths: str | os.PathLike[str] | None) -> Iterator[None]:
-    """What `atomic_file` writes to these paths takes its place only when the block has ended."""
-    held: dict[Path, Path | None] = {
-        Path(os.path.realpath(_writable_path(path))): None for path in paths if path is not None
-    }
-    token = _held_back.set(held)
-    try:
-        yield
-        _replace_all({target: new for target, new in held.items() if new is not None})
-    finally:
-        _held_back.reset(token)
-        for temporary in filter(None, held.values()):
-            _remove(temporary)
+def all_or_none() -> Iterator[None]:
+    """The files that `atomic_file` writes in this block take their places together at its end."""
+    held: list[tuple[Path, ExitStack]] = []
+    with ExitStack() as unfinished:
+        token = _held_back.set(held)
+        try:
+            yield
+        finally:
+            _held_back.reset(token)
+            for _, saving in held:
+                unfinished.push(saving)
+        _replace_all(held)
 
 
-def _writable_path(path: str | os.PathLike[str]) -> str:
+def writable_path(path: str | os.PathLike[str]) -> str:
+    """The path with `~` filled in. Raises for anything that cannot name a file."""
     try:
         named = b"\0" not in os.fsencode(path)
     except (TypeError, UnicodeEncodeError):
@@ -66,47 +76,34 @@ def _writable_path(path: str | os.PathLike[str]) -> str:
     return expanded(path)
 
 
-def _replace_all(written: dict[Path, Path]) -> None:
+def _replace_all(held: list[tuple[Path, ExitStack]]) -> None:
     """A link to each old file lets a failure put back the ones that are already replaced."""
+    placed = set()
     with ExitStack() as links, ExitStack() as undo:
-        for target, temporary in written.items():
+        for target, saving in held:
+            # Only now does it show whether the file system takes two spellings for one name.
+            if inputs.identity(target) in placed:
+                raise UsageError(f"{target} is given for two outputs")
             old, existed = _temporary_beside(target), os.path.exists(target)
             links.callback(_remove, old)
             with suppress(OSError):  # a new file, or a file system without links
                 os.link(target, old)
-            try:
-                os.replace(temporary, target)
-            except OSError as error:
-                raise UsageError(f"cannot write {target}: {error.strerror or error}") from error
+            with _writing(target):
+                saving.close()
+            placed.add(inputs.identity(target))
             if not existed:
                 undo.callback(_remove, target)
             elif old.exists():
                 undo.callback(os.replace, old, target)
         undo.pop_all()
-    for folder in {target.parent for target in written}:
-        _sync_folder(folder)
 
 
 @contextmanager
-def _replacing(target: Path) -> Iterator[IO[bytes]]:
-    if target.exists() and not os.access(target, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-    temporary, held = _temporary_beside(target), _held_back.get() or {}
+def _writing(path: str | Path) -> Iterator[None]:
     try:
-        with temporary.open("xb") as file:
-            with suppress(OSError):  # a new file, or a file system without modes
-                shutil.copymode(target, temporary)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target in held:
-            held[target] = temporary
-        else:
-            os.replace(temporary, target)
-            _sync_folder(target.parent)
-    finally:
-        if held.get(target) != temporary:
-            _remove(temporary)
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def _temporary_beside(target: Path) -> Path:

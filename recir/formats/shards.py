@@ -12,6 +12,7 @@ from typing import TypeVar
 from recir.errors import UsageError
 from recir.formats.source import TensorSource, unreadable
 from recir.formats.stored import Shape, StoredTensor
+from recir.frontend.decoding import decoded
 
 Source = TypeVar("Source", bound=TensorSource)
 
@@ -72,7 +73,7 @@ def indexed_shards(path: str, open_file: Callable[[str], TensorSource]) -> Shard
     try:
         with open(path, "rb") as file:
             text = file.read(_LONGEST_INDEX) if b"{" in file.peek() else b""
-        files = json.loads(text)["weight_map"]
+        files = json.loads(decoded(text))["weight_map"]
     except OSError as error:
         raise unreadable(path, error) from error
     except (ValueError, LookupError, TypeError, RecursionError) as error:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from recir import inputs
 from recir.errors import RecirError, UsageError
 from recir.formats.arrays import as_float32
 from recir.formats.paths import expanded
@@ -74,6 +75,7 @@ class FileSource(TensorSource):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.label = os.fspath(path)
         self.path = Path(expanded(path)).absolute()
+        inputs.note(path)
         with self._reading():
             self._version = self._current_version()
             self._shapes = self._read_shapes()
@@ -137,6 +139,7 @@ class FileSource(TensorSource):
 def first_bytes(path: str | os.PathLike[str]) -> bytes:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"expected the path of a file, not {type(path).__name__}")
+    inputs.note(path)
     try:
         if Path(expanded(path)).is_fifo():
             raise ValueError("it is a pipe, and recir reads a file in parts; save it first")

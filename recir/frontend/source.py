@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from recir import inputs
 from recir.errors import LimitError, SpecError, UsageError, breach
+from recir.frontend.decoding import decoded
 from recir.frontend.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
 from recir.frontend.report import excerpt, listed, shown, suggestion
 
@@ -29,6 +31,7 @@ def read_json(source: Any) -> Any:
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"expected a dict, JSON text or a path, not {type(source).__name__}")
     path = os.fsdecode(source)
+    inputs.note(path)
     try:
         with open(os.path.expanduser(path), "rb") as file:
             content = file.read(MAX_JSON_BYTES + 1)
@@ -42,7 +45,7 @@ def parse_json(text: str | bytes | bytearray, origin: str = "the text") -> Any:
     """Parses JSON under rule 35. `origin` names the text in messages."""
     if len(text) > MAX_JSON_BYTES:
         raise LimitError(f"{origin} is over recir's limit of {MAX_JSON_BYTES >> 20} MiB of JSON")
-    text = (text if isinstance(text, str) else _decode(text, origin)).lstrip("\ufeff")
+    text = (text if isinstance(text, str) else decoded(text)).lstrip("\ufeff")
     if not text.strip():
         raise UsageError(f"{origin} is empty; expected JSON")
     try:
@@ -126,17 +129,6 @@ def is_size(value: Any) -> bool:
 def _is_text(source: str) -> bool:
     start = source.lstrip("\ufeff \t\r\n")[:1]
     return (start in ("{", "[", "") or "\n" in source) and not os.path.isfile(source)
-
-
-def _decode(content: bytes | bytearray, origin: str) -> str:
-    encoding = json.detect_encoding(content)
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding == "utf-8":
-            # Older Windows editors save this; only prose and tensor names can tell the difference.
-            return content.decode("cp1252", errors="replace")
-        raise UsageError(f"{origin} is not valid {encoding} text at byte {error.start}") from None
 
 
 def _unique_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

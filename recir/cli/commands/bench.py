@@ -96,7 +96,7 @@ def run(args: Namespace) -> int:
                 f"warning: {args.compare} has no whole token of {model.name} to compare with"
             )
 
-    with all_or_none(args.out, args.plot):
+    with all_or_none():
         if args.out is not None:
             with atomic_file(args.out) as file:
                 file.write(_WRITERS[Path(args.out).suffix.lower()](measurements, models).encode())

@@ -78,7 +78,7 @@ def run(args: Namespace) -> int:
 
     done = WatchedRun(feed, state, args.lengths, args.threads, traced)
     shown = np.zeros(rows_shape(feed) if args.out is None else 0, np.float32)
-    with all_or_none(args.out, args.trace, args.state_out):
+    with all_or_none():
         with (
             nullcontext(into(shown))
             if args.out is None
