@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from recir import inputs
 from recir.api.entry import compile
 from recir.api.layer import Layer
 from recir.bench.progress import progress_bar
@@ -82,6 +83,7 @@ def _lowered(
 
 
 def _content_of(path: str) -> bytes:
+    inputs.note(path)
     try:
         return Path(path).read_bytes()
     except (OSError, ValueError) as error:

@@ -14,6 +14,7 @@ import onnx.version_converter
 from google.protobuf.message import DecodeError, Message
 from onnx.external_data_helper import uses_external_data
 
+from recir import inputs
 from recir.errors import LimitError, UsageError
 
 _OLDEST_OPSET = 9
@@ -34,15 +35,18 @@ def from_file(content: bytes, path: str) -> tuple[onnx.ModelProto, bool]:
         model = onnx.load_model_from_string(content)
     except (DecodeError, ValueError):
         raise UsageError(f"{path} is damaged or is not an ONNX model") from None
-    is_whole = not any(map(uses_external_data, _checked_tensors(model, path)))
+    external = list(filter(uses_external_data, _checked_tensors(model, path)))
+    folder = os.path.dirname(os.path.abspath(path))
+    for name in {e.value for t in external for e in t.external_data if e.key == "location"}:
+        inputs.note(os.path.join(folder, name))
     try:
-        onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
+        onnx.load_external_data_for_model(model, folder)
     except Exception as error:  # onnx raises many kinds
         raise UsageError(
             f"cannot read the external data of {path}, which has to be whole, and in a plain file "
             f"inside the model's folder: {error}"
         ) from None
-    return _plain(model, path), is_whole
+    return _plain(model, path), not external
 
 
 def _plain(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
