@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import recir
 from recir import CheckpointError
+from recir.formats import checkpoint_file
 
 DATA = Path(__file__).parent / "data"
 NODE = {
@@ -93,6 +95,7 @@ def test_a_file_without_a_state_or_without_a_layer(layer, path):
     layer.save(path)
     assert recir.load_checkpoint(path, backend="reference")[1] is None
     refused(layer.init(), path, "lacks the state 'S'")
+    path.unlink()
     layer.init().save(path)
     with pytest.raises(CheckpointError, match="no layer"):
         recir.load_checkpoint(path)
@@ -194,6 +197,52 @@ def test_float64_stays_float64(path):
     layer = layer_of(dtype="float64")
     layer.save(path, advanced(layer))
     assert bits(recir.load_checkpoint(path)[1]) == bits(advanced(layer))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_state_saved_over_a_layer_joins_it(layer, path, dtype):
+    layer_of(dtype=dtype).save(path)
+    other_weights = layer.recurrence.bind({"blk.0.w": -W})
+    advanced(other_weights, 3).save(path)
+    loaded, state = recir.load_checkpoint(path, backend="reference")
+    assert (loaded.application, loaded.weights["blk.2.w"].tolist()) == (2, W.tolist())
+    np.testing.assert_equal(state.to_dict(), advanced(other_weights, 3).to_dict())
+
+
+def test_a_state_does_not_replace_a_layer_that_it_cannot_join(layer, path):
+    layer.save(path)
+    before = path.read_bytes()
+    for other, words in [
+        (layer_of(NODE | {"init": ["n[j] = 2"]}), "another node"),
+        (layer_of(dtype="float64"), "float32 layer"),
+    ]:
+        with pytest.raises(CheckpointError, match=words):
+            other.init().save(path)
+    assert path.read_bytes() == before
+
+
+def test_a_file_that_is_cut_short_while_it_loads(layer, path, monkeypatch):
+    layer.save(path, layer.init(batch=10_000))
+    digest = checkpoint_file._text_digest
+
+    def cutting(text):
+        os.truncate(path, 0)
+        return digest(text)
+
+    monkeypatch.setattr(checkpoint_file, "_text_digest", cutting)
+    with pytest.raises(CheckpointError, match="cut off"):
+        recir.load_checkpoint(path)
+
+
+@pytest.mark.parametrize("depth", [300, 900, 100_000])
+def test_a_manifest_that_nests_deeply(layer, path, depth):
+    layer.save(path)
+    metadata, nest = metadata_of(path), "[" * depth + "]" * depth
+    text = metadata["manifest"].replace('"node": {', f'"node": {{"_about": {nest}, ', 1)
+    metadata |= {"manifest": text, "manifest_sha256": hashlib.sha256(text.encode()).hexdigest()}
+    save_file(load_file(path), path, metadata)
+    with pytest.raises(recir.RecirError, match="nests"):
+        recir.load_checkpoint(path)
 
 
 def test_flush_subnormals_is_remembered(path):

@@ -1,4 +1,5 @@
 import importlib.util
+import json
 import os
 import pickle
 import re
@@ -13,11 +14,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 from gguf_files import write_gguf
+from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 import recir
 from benchmarks import silero_lstm
 from recir.formats.atomic import atomic_file
+from recir.formats.gguf_file import GgufSource
 from recir.formats.source import MappingSource
 from recir.formats.tensors import open_tensors, write_tensors
 
@@ -183,6 +186,40 @@ def test_only_needed_tensors_are_read_and_only_after_the_checks(rec):
     assert reads == []
     rec.bind(Recording({**TENSORS, "other": W}))
     assert reads == ["blk.0.w", "bias"]
+
+
+@pytest.mark.parametrize(
+    ("change", "tail", "message"),
+    [
+        ({"shape": [4]}, 0, "has 12 bytes"),
+        ({"shape": [-3]}, 0, "no proper type"),
+        ({"data_offsets": [4, 16]}, 4, "leave a gap"),
+        ({}, 4, "4 bytes after its last tensor"),
+        ({"shape": "nest"}, 0, "corrupted"),
+    ],
+)
+def test_a_safetensors_header_that_the_formats_library_refuses(tmp_path, change, tail, message):
+    entry = {"dtype": "F32", "shape": [3], "data_offsets": [0, 12]} | change
+    header = json.dumps({"a": entry}).replace('"nest"', "[" * 10**5 + "]" * 10**5).encode()
+    path = tmp_path / "a.safetensors"
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(12 + tail))
+    with pytest.raises(SafetensorError):
+        load_file(path)
+    with pytest.raises(recir.UsageError, match=message):
+        open_tensors(path)
+
+
+def test_a_gguf_file_that_is_cut_short_while_its_header_is_read(tmp_path, monkeypatch):
+    path = write_gguf(tmp_path / "a.gguf", TENSORS, strings={"long": "a" * 10**5})
+    read_keys = GgufSource._read_keys
+
+    def cutting(*arguments):
+        os.truncate(path, 0)
+        return read_keys(*arguments)
+
+    monkeypatch.setattr(GgufSource, "_read_keys", cutting)
+    with pytest.raises(recir.UsageError, match="became shorter"):
+        open_tensors(path)
 
 
 class Bomb:

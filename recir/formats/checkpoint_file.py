@@ -5,15 +5,25 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import IO, Any
 
 import numpy as np
 
-from recir.errors import CheckpointError
-from recir.formats.atomic import atomic_file
+from recir import frontend
+from recir.errors import CheckpointError, SpecError, UsageError
+from recir.formats.atomic import atomic_file, writable_path
 from recir.formats.paths import expanded
-from recir.formats.safetensors_file import SafetensorsSource, damage_of, write_safetensors
+from recir.formats.safetensors_file import (
+    DamageError,
+    Entry,
+    SafetensorsSource,
+    read_array,
+    read_header,
+    write_safetensors,
+)
+from recir.formats.source import unreadable
 from recir.formats.tensors import reader_for
 
 FORMAT = "recir.checkpoint"
@@ -37,6 +47,14 @@ class Checkpoint:
 
 
 def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> None:
+    """Writes the file atomically. A state that is saved over a layer joins that layer."""
+    if checkpoint.application is None and (layer := layer_in(path, checkpoint.fingerprint)):
+        if (layer.dtype, checkpoint.dtype) == ("float32", "float64"):
+            raise CheckpointError(
+                f"{path} holds a float32 layer, so it cannot take a float64 state"
+            )
+        state = {name: array.astype(layer.dtype) for name, array in checkpoint.state.items()}
+        checkpoint = replace(layer, batch=checkpoint.batch, state=state)
     manifest = dict(vars(checkpoint))
     arrays, entries = {}, {}
     for kind, group in (("weight", manifest.pop("weights")), ("state", manifest.pop("state"))):
@@ -60,6 +78,32 @@ def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> No
         write_safetensors(file, arrays, metadata)
 
 
+def layer_in(path: str | os.PathLike[str], fingerprint: str) -> Checkpoint | None:
+    """The layer that a file must keep when it takes a state of the node with this fingerprint.
+
+    It is None if the file has no layer, and an error if the layer is another node's.
+    """
+    has_layer = False
+    if os.path.isfile(path := writable_path(path)):
+        with suppress(UsageError, CheckpointError, ValueError, AttributeError):
+            if is_checkpoint(path):
+                manifest = _manifest(SafetensorsSource(path).metadata, path)
+                has_layer = manifest.get("application") is not None
+    if not has_layer:
+        return None
+    saved = read_checkpoint(path)
+    with suppress(SpecError):
+        # The recir that wrote the file may have computed fingerprints in another way.
+        if fingerprint == saved.fingerprint or fingerprint == frontend.fingerprint(
+            frontend.build(saved.node)
+        ):
+            return saved
+    raise CheckpointError(
+        f"{path} holds the layer of another node, whose weights a state would replace; "
+        "save the state under another name"
+    )
+
+
 def is_checkpoint(path: str | os.PathLike[str]) -> bool:
     if reader_for(path) is not SafetensorsSource:
         return False
@@ -68,17 +112,18 @@ def is_checkpoint(path: str | os.PathLike[str]) -> bool:
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """Reads and verifies the whole file, through one handle, so a save may replace it meanwhile."""
-    from safetensors import SafetensorError, safe_open
-
     if reader_for(path) is not SafetensorsSource:
         if os.path.getsize(expanded(path)) < _SHORTEST_SIGNATURE:
             raise CheckpointError(f"{path} is empty or cut off")
         raise CheckpointError(f"{path} is not a recir checkpoint: it is no safetensors file")
     try:
-        with safe_open(expanded(path), framework="numpy") as file:
-            return _verified(file, _manifest(file.metadata() or {}, path))
-    except SafetensorError as error:
-        raise CheckpointError(f"{path} is {damage_of(expanded(path), error)}") from error
+        with open(expanded(path), "rb") as file:
+            header = read_header(file)
+            return _verified(file, header.entries, _manifest(header.metadata, path))
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except DamageError as damage:
+        raise CheckpointError(f"{path} is {damage}") from damage
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise CheckpointError(f"{path} is corrupted: {error}") from error
 
@@ -100,19 +145,24 @@ def _manifest(metadata: dict[str, str], path: str | os.PathLike[str]) -> dict[st
     text = metadata.get("manifest", "")
     if _text_digest(text) != metadata.get("manifest_sha256"):
         raise ValueError("its metadata does not match its checksum")
-    return json.loads(text)
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError("its manifest nests too deeply") from None
 
 
-def _verified(file: Any, manifest: dict[str, Any]) -> Checkpoint:
+def _verified(file: IO[bytes], stored: dict[str, Entry], manifest: dict[str, Any]) -> Checkpoint:
     entries = manifest.pop("arrays")
-    if strays := sorted(entries.keys() ^ set(file.keys())):
+    if strays := sorted(entries.keys() ^ stored.keys()):
         raise ValueError(f"its arrays and its metadata disagree about {strays[0]!r}")
     groups: dict[str, dict[str, np.ndarray]] = {"weight": {}, "state": {}}
     for key, entry in entries.items():
-        stored = file.get_slice(key)
-        if (stored.get_dtype(), stored.get_shape()) != (_DTYPES[manifest["dtype"]], entry["shape"]):
+        if (stored[key].type, list(stored[key].shape)) != (
+            _DTYPES[manifest["dtype"]],
+            entry["shape"],
+        ):
             raise ValueError(f"array {key!r} does not have the type and shape that were saved")
-        array = file.get_tensor(key)
+        array = read_array(file, stored[key])
         if _array_digest(array) != entry["sha256"]:
             raise ValueError(f"array {key!r} does not match its checksum")
         groups[entry["kind"]][entry["name"]] = array

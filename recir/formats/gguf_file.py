@@ -8,9 +8,9 @@ UTF-8, and spins on an array whose length is damaged.
 from __future__ import annotations
 
 import math
-import mmap
+import os
 import struct
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -40,33 +40,45 @@ class _Entry(NamedTuple):
 class _Cursor:
     """Reads a header in order, and never past the end of the file."""
 
-    def __init__(self, data: mmap.mmap) -> None:
-        self.data = data
-        self.position = len(b"GGUF")
-        self.order = ">" if data[4:6] == b"\0\0" else "<"  # the version is a small number
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.size = file, os.fstat(file.fileno()).st_size
+        self.position = 0
+        self.skip(len(b"GGUF"))
+        version = self.take(4)
+        self.order = ">" if version[:2] == b"\0\0" else "<"  # the version is a small number
+        self.version: int = struct.unpack(self.order + "I", version)[0]
 
-    def advance(self, count: int) -> int:
-        start, self.position = self.position, self.position + count
-        if self.position > len(self.data):
+    def skip(self, count: int) -> None:
+        self._advance(count)
+        self._file.seek(count, os.SEEK_CUR)
+
+    def take(self, count: int) -> bytes:
+        self._advance(count)
+        content = self._file.read(count)
+        if len(content) != count:
+            raise ValueError("it became shorter while it was read")
+        return content
+
+    def _advance(self, count: int) -> None:
+        self.position += count
+        if self.position > self.size:
             raise ValueError("its header runs past the end of the file")
-        return start
 
     def uint32(self) -> int:
-        return struct.unpack_from(self.order + "I", self.data, self.advance(4))[0]
+        return struct.unpack(self.order + "I", self.take(4))[0]
 
     def uint64(self) -> int:
-        return struct.unpack_from(self.order + "Q", self.data, self.advance(8))[0]
+        return struct.unpack(self.order + "Q", self.take(8))[0]
 
     def count(self) -> int:
         """The length of a list whose items take eight bytes or more."""
         count = self.uint64()
-        if count * 8 > len(self.data) - self.position:
+        if count * 8 > self.size - self.position:
             raise ValueError(f"its header counts {count} items, more than the file has room for")
         return count
 
     def string(self) -> bytes:
-        start = self.advance(self.uint64())
-        return self.data[start : self.position]
+        return self.take(self.uint64())
 
     def name(self) -> str:
         return self.string().decode(errors="backslashreplace")
@@ -77,19 +89,20 @@ class _Cursor:
             return self.name()
         if kind in _SCALARS:
             code = self.order + _SCALARS[kind]
-            return struct.unpack_from(code, self.data, self.advance(struct.calcsize(code)))[0]
+            return struct.unpack(code, self.take(struct.calcsize(code)))[0]
         if kind != _ARRAY:
             raise ValueError(f"its header has a value of unknown type {kind}")
         item = self.uint32()
         if item not in _SCALARS:
             for _ in range(self.count()):
-                self.advance(self.uint64()) if item == _STRING else self.value(item)
+                self.skip(self.uint64()) if item == _STRING else self.value(item)
             return None
         count = self.uint64()
-        start = self.advance(count * struct.calcsize(self.order + _SCALARS[item]))
+        size = count * struct.calcsize(self.order + _SCALARS[item])
         if count > _LONGEST_KEPT_ARRAY:
+            self.skip(size)
             return None
-        return list(struct.unpack_from(f"{self.order}{count}{_SCALARS[item]}", self.data, start))
+        return list(struct.unpack(f"{self.order}{count}{_SCALARS[item]}", self.take(size)))
 
 
 class GgufSource(FileSource):
@@ -99,12 +112,9 @@ class GgufSource(FileSource):
     metadata_types: dict[str, int]  # GGUF's number for the type of each key
 
     def _read_shapes(self) -> dict[str, Shape]:
-        with (
-            self.path.open("rb") as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-        ):
-            cursor = _Cursor(data)
-            version = cursor.uint32()
+        with self.path.open("rb") as file:
+            cursor = _Cursor(file)
+            version = cursor.version
             if version not in (2, 3):
                 raise UsageError(f"{self.label} is GGUF version {version}; recir reads 2 and 3")
             tensor_count, key_count = cursor.count(), cursor.count()
@@ -114,7 +124,7 @@ class GgufSource(FileSource):
             self._start = cursor.position + -cursor.position % alignment
             for name, entry in self._entries.items():
                 byte_count = _byte_count(entry)
-                if byte_count and self._start + entry.offset + byte_count > len(data):
+                if byte_count and self._start + entry.offset + byte_count > cursor.size:
                     raise ValueError(f"tensor {name!r} runs past the end of the file")
         return {name: entry.shape for name, entry in self._entries.items()}
 

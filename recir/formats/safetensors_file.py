@@ -1,12 +1,16 @@
-"""The safetensors format."""
+"""The safetensors format.
+
+The library writes it. It is read here, because the library maps the file into memory, which kills
+the process if the file is cut short meanwhile, and does not tell where a tensor lies.
+"""
 
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import IO, Any
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -22,6 +26,23 @@ _DTYPES = {
     **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
 }
 _LONGEST_HEADER = 10**8  # the format's own limit
+_MOST_DIMENSIONS = 64  # NumPy's limit
+
+
+class Entry(NamedTuple):
+    type: str
+    shape: Shape
+    start: int  # of its bytes in the file
+    stop: int
+
+
+class Header(NamedTuple):
+    entries: dict[str, Entry]
+    metadata: dict[str, str]
+
+
+class DamageError(Exception):
+    """Its message completes the sentence "The file is ..."."""
 
 
 class SafetensorsSource(FileSource):
@@ -29,16 +50,15 @@ class SafetensorsSource(FileSource):
     metadata: dict[str, str]
 
     def _read_shapes(self) -> dict[str, Shape]:
-        # The library judges the header, but does not tell where a tensor lies.
-        with self._open(), self.path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            self._entries, self._start = json.loads(file.read(length)), 8 + length
-        self.metadata = self._entries.pop("__metadata__", None) or {}
-        return {name: tuple(self._entries[name]["shape"]) for name in sorted(self._entries)}
+        try:
+            with self.path.open("rb") as file:
+                self._entries, self.metadata = read_header(file)
+        except DamageError as damage:
+            raise UsageError(f"{self.label} is {damage}") from damage
+        return {name: self._entries[name].shape for name in sorted(self._entries)}
 
     def stored(self, name: str) -> StoredTensor:
-        entry = self._entries[name]
-        kind, offset = entry["dtype"], self._start + entry["data_offsets"][0]
+        kind, _, offset, _ = self._entries[name]
         if kind not in _DTYPES:
             raise UsageError(
                 f"{self._describe(name)} is {kind}; recir reads F32, F16, BF16, F64 and integers"
@@ -46,28 +66,57 @@ class SafetensorsSource(FileSource):
         dtype = np.dtype(_DTYPES[kind])
         return self._plain(name, offset, dtype, kind if kind in RAW_DTYPES else None)
 
-    def _open(self) -> Any:
-        from safetensors import SafetensorError, safe_open
 
-        try:
-            return safe_open(self.path, framework="numpy")
-        except SafetensorError as error:
-            raise UsageError(f"{self.label} is {damage_of(self.path, error)}") from error
+def read_header(file: IO[bytes]) -> Header:
+    """Reads the header, and checks that its tensors fill the rest of the file exactly."""
+    size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
+    end = 8 + length
+    _require_bytes(size, end)
+    try:
+        if length > _LONGEST_HEADER:
+            raise ValueError(f"its header has {length} bytes")
+        members = json.loads(file.read(length))
+        metadata = members.pop("__metadata__", None) or {}
+        if not all(isinstance(value, str) for value in metadata.values()):
+            raise ValueError("its metadata holds more than text")
+        entries = {name: _entry(name, end, member) for name, member in members.items()}
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise DamageError(f"corrupted: {error}") from error
+    for start, stop in sorted((entry.start, entry.stop) for entry in entries.values()):
+        if start != end:
+            raise DamageError("corrupted: its tensors overlap or leave a gap")
+        end = stop
+    _require_bytes(size, end)
+    if size > end:
+        raise DamageError(f"corrupted: it has {size - end} bytes after its last tensor")
+    return Header(entries, metadata)
 
 
-def damage_of(path: str | os.PathLike[str], error: Exception) -> str:
-    """Whether a file that the library refused is cut off or corrupted, in words."""
-    size = os.path.getsize(path)
-    with open(path, "rb") as file:
-        needed = 8 + int.from_bytes(file.read(8), "little")
-        if needed <= min(size, _LONGEST_HEADER):
-            with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                header = json.loads(file.read(needed - 8))
-                header.pop("__metadata__", None)
-                needed += max(entry["data_offsets"][1] for entry in header.values())
+def read_array(file: IO[bytes], entry: Entry) -> np.ndarray:
+    array = np.empty(entry.shape, _DTYPES[entry.type])
+    file.seek(entry.start)
+    count = file.readinto(array.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
+    if count != array.nbytes:
+        raise DamageError("cut off: it became shorter while it was read")
+    return array
+
+
+def _entry(name: str, origin: int, member: dict) -> Entry:
+    kind, shape, (start, stop) = member["dtype"], member["shape"], member["data_offsets"]
+    is_sound = isinstance(kind, str) and isinstance(shape, list) and len(shape) <= _MOST_DIMENSIONS
+    is_sound = is_sound and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, stop))
+    if not is_sound or start > stop:
+        raise ValueError(f"tensor {name!r} has no proper type, shape and offsets")
+    if kind in _DTYPES and math.prod(shape) * np.dtype(_DTYPES[kind]).itemsize != stop - start:
+        raise ValueError(f"tensor {name!r} is {kind} {shape}, and has {stop - start} bytes")
+    return Entry(kind, tuple(shape), origin + start, origin + stop)
+
+
+def _require_bytes(size: int, needed: int) -> None:
     if size < needed:
-        return f"cut off: it has {size} bytes, and its header calls for at least {needed}"
-    return f"corrupted: {error}"
+        raise DamageError(
+            f"cut off: it has {size} bytes, and its header calls for at least {needed}"
+        )
 
 
 def check_safetensors_name(name: str) -> None:
