@@ -209,6 +209,53 @@ assert os.waitpid(child, 0)[1] == 0
 """)
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_that_is_forked_during_a_compile_collects_garbage():
+    in_another_process("""
+import gc, os, threading
+from recir.garbage import without_collection
+
+def collects_in_a_child():
+    if (child := os.fork()) == 0:
+        os._exit(gc.isenabled())
+    return bool(os.waitpid(child, 0)[1])
+
+meeting = threading.Barrier(2)
+compiling = threading.Thread(target=without_collection()(lambda: (meeting.wait(), meeting.wait())))
+compiling.start()
+meeting.wait()
+during = gc.isenabled(), collects_in_a_child()
+meeting.wait()
+compiling.join()
+assert during == (False, True) and gc.isenabled()
+gc.disable()
+assert not collects_in_a_child()
+""")
+
+
+@pytest.mark.parametrize("first", ["", "import recir.engine.compiled"])
+def test_threads_work_under_gevent(first):
+    pytest.importorskip("gevent")
+    in_another_process(f"""
+{first}
+from gevent import monkey
+monkey.patch_all()
+import gevent, numpy as np
+from agreement import by_run, same_results
+from nodes import example
+from recir.engine import pool, teams
+
+def check(batch, mask):
+    layer, inputs = example("mamba1", 200, batch, cache=False)
+    threaded = by_run(layer, inputs, batch, mask=mask, threads=2)
+    same_results(threaded, by_run(layer, inputs, batch, mask=mask))
+
+cases = (4, np.arange(200) != 5), (4, None), (None, None)
+gevent.joinall([gevent.spawn(check, *case) for case in cases], raise_error=True)
+assert pool._idle and teams._idle
+""")
+
+
 def test_a_kernel_releases_the_gil():
     layer, inputs = example("mamba2", 200)
     out = np.full((200, layer.recurrence.out_width), np.nan, "f4")

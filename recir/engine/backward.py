@@ -81,6 +81,9 @@ class Tape:
         outer = {**found.inputs, node.readout.target.name: dy}
         arrays |= {gradient_name(name): rows for name, rows in outer.items()}
 
+        call = self._bound.call_of(self._kernel, self._carried.starts)
+        if self._stretch > self._size:  # workers run stretches again, and must not compile
+            self._bound.call_of(self._bound.kernels.run, {})
         threads, size = self._tokens.threads, self._carried.size
         count = max(1, min(threads * max(1, _WAVE // max(1, size)), streams))
         carried, workspace, total = _states(count, (size,)), Workspace(), aligned_zeros(size)
@@ -90,7 +93,7 @@ class Tape:
             for name, value in dstate.items():
                 if gradient_name(name) in self._carried.starts:
                     packing.write_state(self._carried, wave, gradient_name(name), value[chosen])
-            share = partial(self._share, arrays, saved, wave, workspace, first)
+            share = partial(self._share, call, arrays, saved, wave, workspace, first)
             in_parallel(share, min(threads, len(wave)))
             for name, gradient in found.state.items():
                 values = packing.read_state(self._carried, wave, gradient_name(name))
@@ -135,6 +138,7 @@ class Tape:
 
     def _share(
         self,
+        call: SequenceCall,
         arrays: Arrays,
         saved: np.ndarray,
         wave: np.ndarray,
@@ -142,7 +146,6 @@ class Tape:
         first: int,
         thread: int,
     ) -> None:
-        call = self._bound.call_of(self._kernel, self._carried.starts)
         rows = [arrays[buffer.name] for buffer in call.rows]
         scratch = workspace.piece(thread, self._kernel.signature.scratch_size)
         for number in range(thread, len(wave), self._tokens.threads):

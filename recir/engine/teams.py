@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import os
-import threading
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ from recir.backends import numba
 from recir.backends.numba import board, jit
 from recir.backends.numba.launch import Launch
 from recir.engine.kernels import Kernel
+from recir.engine.system_threads import start_thread
 from recir.formats.arrays import aligned_zeros
 
 _BYTES = 4
@@ -81,7 +81,7 @@ class _Team:
         self._board[board.SEATS + board.SEAT_WORDS * number + board.LOCK] = lock
         # Counted first: a seat may stay empty, but two threads must never have one.
         self._threads += 1
-        threading.Thread(target=self._serve, args=(number,), name="recir", daemon=True).start()
+        start_thread(partial(self._serve, number))
 
     def _serve(self, number: int) -> None:
         """It never returns, which keeps the board alive."""

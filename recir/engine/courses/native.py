@@ -60,13 +60,12 @@ class Walkers:
         shares = [cursors[thread::threads].copy() for thread in range(threads)]
 
         def finish(kernel: Kernel) -> None:
-            walker = self._made.get(kernel) or self._made.setdefault(
-                kernel, _Walker(self._bound, kernel, self._costs)
-            )
+            walker, restarts = self._walker(kernel), initial is not None
+            launch = walker.launch_for(course.mask is not None, course.reset is not None, restarts)
 
             def walk(thread: int) -> None:
                 share = shares[thread]
-                walker.walk(block, course, arrays, initial, share, workspace, thread)
+                walker.walk(launch, block, course, arrays, initial, share, workspace, thread)
                 shares[thread] = share.take(share[:, job.LEFT].nonzero()[0], 0)
 
             while max(map(len, shares)) >= walker.least:  # Ctrl-C gets its chance in between
@@ -78,6 +77,11 @@ class Walkers:
         if any(map(len, shares)):
             picking = not traced and self._costs.pick_rows(course) and kernels.picked
             finish(kernels.trace(outs) if traced else picking or kernels.run)
+
+    def _walker(self, kernel: Kernel) -> _Walker:
+        if kernel not in self._made:
+            self._made.setdefault(kernel, _Walker(self._bound, kernel, self._costs))
+        return self._made[kernel]
 
 
 class _Walker:
@@ -100,8 +104,14 @@ class _Walker:
         self._scratch = signature.scratch_size
         self._launches: dict[tuple[bool, ...], Launch] = {}
 
+    def launch_for(self, masked: bool, resets: bool, initial: bool) -> Launch:
+        """The launch for a course with or without a mask, resets and a state to restart from."""
+        given = masked, resets, initial
+        return self._launches.get(given) or self._launches.setdefault(given, self._launch(*given))
+
     def walk(
         self,
+        launch: Launch,
         block: np.ndarray,
         course: Course,
         arrays: Arrays,
@@ -111,15 +121,12 @@ class _Walker:
         thread: int,
     ) -> None:
         """Goes on from `cursors` for a fraction of a second at most, and moves them."""
-        given = course.mask is not None, course.reset is not None, initial is not None
-        launch = self._launches.get(given) or self._launches.setdefault(given, self._launch(*given))
         items = (
             block,
             cursors,
             len(cursors),
             -1 if course.reverse else 1,
             workspace.piece(-1 - thread, self._staging),
-            # Not in the workspace: two threads that misuse one state must not garble an address.
             np.empty(self._lanes * self._room + 1, np.int64),
             course.mask,
             course.reset,
