@@ -11,6 +11,7 @@ from random_nodes import random_case
 import recir
 from recir import cells
 from recir.engine import sequences
+from recir.engine.courses import backward
 
 pytestmark = pytest.mark.filterwarnings("ignore::recir.RecirWarning")
 
@@ -295,3 +296,22 @@ def test_the_gradient_passes_through_the_init_of_a_state_without_indices():
     node["dialect"] = "recir-1"
     rows, _, pullback = recir.compile(node).bind({"w": [2, 3]}).vjp(None, np.ones((1, 2), "f4"))
     assert pullback(np.ones_like(rows)).weights["w"].tolist() == [6, 4]
+
+
+@pytest.mark.parametrize("backend", ["numba", "reference"])
+@pytest.mark.parametrize("course", ["plain", "reset", "mask", "offsets"])
+def test_a_pullback_does_not_see_later_changes_to_the_arguments(backend, course, monkeypatch):
+    monkeypatch.setattr(backward, "_copies_cost_more", lambda *_: course == "offsets")
+    node = {
+        "in": ["x"],
+        "index": {"c": 1},
+        "inputs": ["x[c]"],
+        "update": ["n[c] = n[c] + 1"],
+        "readout": "y[c] = x[c] * x[c]",
+    }
+    x, flags = np.arange(1, 7, dtype=np.float32), np.arange(6) != 2
+    expected = 2 * x * (flags if course == "mask" else 1)
+    given = {"plain": {}, "offsets": {"offsets": [0, 2, 6]}}.get(course, {course: flags})
+    rows, _, pullback = recir.compile(node, backend).bind().vjp(None, x, **given)
+    x[:], flags[:] = 0, ~flags
+    assert pullback(np.ones_like(rows)).inputs[0].ravel().tolist() == expected.tolist()
