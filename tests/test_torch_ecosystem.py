@@ -119,12 +119,26 @@ def test_a_stand_in_skips_padding_in_both_directions():
         torch.testing.assert_close(ours(x, **options), (rnn.pad_packed_sequence(rows)[0], final))
 
 
+def changed(change):
+    change(module := nn.GRU(2, 2))
+    return module
+
+
 class Doubling(nn.GRU):
     def forward(self, x):
         return super().forward(2 * x)
 
 
 STAND_IN_REFUSALS = {
+    "GRU has its own forward": lambda: from_module(changed(lambda m: setattr(m, "forward", abs))),
+    "a forward hook": lambda: from_module(changed(lambda m: m.register_forward_hook(print))),
+    "a forward pre": lambda: from_module(changed(lambda m: m.register_forward_pre_hook(print))),
+    "module has a backward": lambda: from_module(
+        changed(lambda m: m.register_full_backward_hook(print))
+    ),
+    "'bias_hh_l0' has a backward": lambda: from_module(
+        changed(lambda m: m.bias_hh_l0.register_hook(abs))
+    ),
     "not Linear": lambda: from_module(nn.Linear(2, 2)),
     "its own forward": lambda: from_module(Doubling(2, 2)),
     "weight_hh_l0_orig": lambda: from_module(prune.identity(nn.GRU(2, 2), "weight_hh_l0")),

@@ -28,6 +28,16 @@ _SETTINGS = (
     "proj_size",
     "nonlinearity",
 )
+# The methods that a call's result passes through.
+_METHODS = ("forward", "__call__", "_call_impl", "permute_hidden")
+# The hooks that can change a result or a gradient, by the attribute that holds them.
+_HOOKS = {
+    "_forward_pre_hooks": "forward pre",
+    "_forward_hooks": "forward",
+    "_backward_pre_hooks": "backward pre",
+    "_backward_hooks": "backward",
+    "_post_accumulate_grad_hooks": "gradient",
+}
 
 
 def from_module(module: Any, **compile_options: Any) -> StandIn:
@@ -38,9 +48,26 @@ def from_module(module: Any, **compile_options: Any) -> StandIn:
     kind = next((kind for kind in _CELLS if isinstance(module, kind)), None)
     if kind is None:
         raise UsageError(f"expected an nn.RNN, nn.GRU or nn.LSTM, not {type(module).__name__}")
-    if type(module).forward is not kind.forward:
-        raise UsageError(f"{type(module).__name__} has its own forward, which recir cannot copy")
-    return StandIn(module, kind, compile_options)
+    for method in _METHODS:
+        is_patched = method in vars(module)
+        if is_patched or getattr(type(module), method) is not getattr(kind, method):
+            name = type(module).__name__
+            raise UsageError(f"{name} has its own {method}, which recir cannot copy")
+    stand_in = StandIn(module, kind, compile_options)
+    _refuse_hooks(module)
+    return stand_in
+
+
+def _refuse_hooks(module: nn.Module) -> None:
+    holders = {"the module": module}
+    holders |= {f"the parameter '{name}'": value for name, value in module.named_parameters()}
+    for what, holder in holders.items():
+        for attribute, kind in _HOOKS.items():
+            if getattr(holder, attribute, None):
+                raise UsageError(
+                    f"{what} has a {kind} hook, which recir cannot copy; remove it, and register "
+                    "it on the result of from_module"
+                )
 
 
 class StandIn(nn.Module):
