@@ -29,7 +29,7 @@ def load_checkpoint(
             f"{path} holds a state and no layer; read it with `state.load`, "
             "or write it with `layer.save(path, state)`"
         )
-    remembered: dict[str, Any] = {"flush_subnormals": saved.flush_subnormals}
+    remembered: dict[str, Any] = {"flush_subnormals": bool(saved.flush_subnormals)}
     if saved.dtype == "float64":
         remembered |= {"backend": "reference", "dtype": saved.dtype}
     recurrence = compile(saved.node, **(remembered | compile_options))

@@ -186,6 +186,27 @@ def test_work_goes_on_when_no_thread_can_start(monkeypatch):
     assert refused
 
 
+@pytest.mark.parametrize("value", ["false", None, 2, 0.0])
+def test_a_switch_takes_only_true_or_false(value, tmp_path):
+    layer = echo(1)
+    layer.init().save(tmp_path / "state")
+    for call in (
+        lambda: recir.compile(DECAY, flush_subnormals=value),
+        lambda: recir.compile(DECAY, cache=value),
+        lambda: layer.init().load(tmp_path / "state", strict=value),
+    ):
+        with pytest.raises(recir.UsageError, match="must be True or False"):
+            call()
+
+
+@pytest.mark.parametrize("threads", [1.0, True])
+def test_threads_takes_only_an_integer(threads):
+    layer = echo(1)
+    for call, x in ((layer.step, 1), (layer.run, [1])):
+        with pytest.raises(recir.UsageError, match="threads must be an integer"):
+            call(layer.init(), x, threads=threads)
+
+
 def test_pickles_of_the_first_release_still_load():
     stored = Path(__file__).parent / "data" / "pickled_v1.pkl"
     rec, layer, state = pickle.loads(stored.read_bytes())

@@ -276,6 +276,8 @@ def test_disabling_numbas_jit_selects_the_reference_backend(monkeypatch):
     monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
     with pytest.warns(recir.RecirWarning, match="NUMBA_DISABLE_JIT"):
         assert recir.compile(HALVING).backend == "reference"
+    with pytest.raises(recir.UsageError, match="NUMBA_DISABLE_JIT"):
+        recir.compile(HALVING, flush_subnormals=True)
 
 
 def test_recir_and_other_users_of_numba_leave_each_other_alone():

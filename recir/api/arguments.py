@@ -6,7 +6,7 @@ import difflib
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,14 +33,6 @@ def flag(value: Any, what: str) -> bool:
     return bool(value)
 
 
-def truth(value: Any, what: str) -> bool:
-    """For an option that takes anything that Python can test."""
-    try:
-        return bool(value)
-    except (TypeError, ValueError, RuntimeError):
-        raise UsageError(f"{what} must be True or False, not {value!r:.60}") from None
-
-
 def booleans(array: np.ndarray, what: str) -> np.ndarray:
     if array.dtype == bool:
         return array
@@ -50,10 +42,7 @@ def booleans(array: np.ndarray, what: str) -> np.ndarray:
 
 
 def thread_count(value: Any) -> int:
-    # A step or a run on one thread has always taken whatever equals 1.
-    threads = (
-        1 if isinstance(value, int | Real) and value == 1 else whole_number(value, "threads", 1)
-    )
+    threads = whole_number(value, "threads", 1)
     if threads > MAX_THREADS:
         raise LimitError(f"threads is {threads}; the limit is {MAX_THREADS}")
     return threads

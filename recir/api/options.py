@@ -42,13 +42,15 @@ class Options:
             raise UsageError(
                 f"schedule must be a Schedule or a path, not {type(schedule).__name__}"
             )
-        precision, cache = _precision(dtype), arguments.truth(cache, "cache")
-        flush_subnormals = arguments.truth(flush_subnormals, "flush_subnormals")
+        precision, cache = _precision(dtype), arguments.flag(cache, "cache")
+        flush_subnormals = arguments.flag(flush_subnormals, "flush_subnormals")
         if backend == "numba" and precision != "float32":
             raise UsageError('float64 needs backend="reference"')
         if backend == "reference" and flush_subnormals:
             raise UsageError('flush_subnormals needs backend="numba"')
         if backend == "numba" and os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
+            if flush_subnormals:
+                raise UsageError("flush_subnormals needs the JIT, and NUMBA_DISABLE_JIT is set")
             message = "NUMBA_DISABLE_JIT is set, so recir uses its slow reference backend"
             warnings.warn(message, RecirWarning, stacklevel=3)
             backend = "reference"

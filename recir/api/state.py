@@ -87,7 +87,7 @@ class State(Generic[Maker]):
 
     def load(self, path: str | os.PathLike[str], strict: bool = True) -> saving.LoadReport:
         """Replaces this state by a checkpoint's, or with `strict=False` by what matches in it."""
-        strict = arguments.truth(strict, "strict")
+        strict = arguments.flag(strict, "strict")
         values, report = saving.fitted(read_checkpoint(path), path, self._core, self._batch, strict)
         self._assign(values)
         return report

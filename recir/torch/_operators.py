@@ -2,7 +2,7 @@
 
 Each takes a program's description and `tensors`: the inputs, the weights, and the state if there is
 one. `wanted` says which of those need a gradient. `course` is the mask, the resets, the offsets and
-whether to reverse; a graph that was exported before they existed lacks them.
+whether to reverse.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from recir.torch._exporters import refuse_tracing
 from recir.torch._program import Call, Program, Pullback, program_of
 
 _RUN = "str program, Tensor[] tensors, Tensor? lengths, bool[] wanted"
-_COURSE = "Tensor? mask=None, Tensor? reset=None, Tensor? offsets=None, bool reverse=False"
+_COURSE = "Tensor? mask, Tensor? reset, Tensor? offsets, bool reverse"
 
 library = torch.library.Library("recir", "DEF")
 library.define("step(str program, Tensor[] tensors) -> Tensor[]")
@@ -105,7 +105,7 @@ def _run_backward(
 ) -> list[Tensor]:
     """The wanted gradients, given those of the rows and of the final state."""
     question, pullback = _pullbacks.get(ticket.data_ptr(), (None, None))
-    # Saved tensors may have been copied or recomputed, and the memory that it reads reused.
+    # Saved tensors may have been copied or recomputed, and the ticket's memory reused.
     if pullback is None or question != _question(description, tensors, wanted):
         program = program_of(description)
         _, pullback = program.vjp(_call(program, tensors, lengths, *course), wanted)
@@ -153,7 +153,7 @@ def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     found = torch.ops.recir.run_backward(
         ctx.description, tensors, lengths, wanted, ticket, gradients[:-1], *course
     )
-    return None, spread(found, wanted), *[None] * (len(ctx.needs_input_grad) - 2)
+    return None, spread(found, wanted), None, None, *[None] * len(course)
 
 
 def spread(found: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:

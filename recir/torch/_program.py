@@ -57,6 +57,8 @@ def describe(rec: Recurrence, application: int) -> str:
 def program_of(description: str) -> Program:
     parts = json.loads(description)
     options = parts["options"] | {"schedule": Schedule(**parts["options"]["schedule"])}
+    # A pickled module of the first release may hold any true or false value here.
+    options |= {name: bool(options[name]) for name in ("cache", "flush_subnormals")}
     return Program(compile(parts["node"], **options), parts["application"])
 
 

@@ -45,7 +45,7 @@ def tune(
         raise UsageError("inputs must be a list with one array for each of the node's inputs")
     threads = arguments.thread_count(threads)
     if progress is not None and not callable(progress):
-        progress = arguments.truth(progress, "progress")
+        progress = arguments.flag(progress, "progress")
     batch = None if batch is None else arguments.whole_number(batch, "batch", 1)
     workload = generated(rec, None if weights is None else rec.bind(weights), inputs, batch=batch)
     if batch not in (None, workload.batch):
