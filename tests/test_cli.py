@@ -77,10 +77,14 @@ def test_check_judges_weights_and_infers_sizes_from_them():
     assert cli("check", "open.json", "--set", "i=4").code == 0
 
 
-def test_check_takes_documents_and_says_what_it_leaves_out():
+def test_check_judges_a_whole_document_unless_its_recurrences_are_asked_for():
     write_gguf("model.gguf", {"blk.0.w": W, "blk.1.w": W}, document(SUMS))
     result = cli("check", "model.gguf", saved("model.ir.json", document(SUMS)))
-    assert result.code == 0 and "warning: as a whole model: IR_SPEC 3.2 (rule 1)" in result.err
+    assert result.code == 1 and "error: IR_SPEC 3.2 (rule 1)" in result.err
+    assert result.out.count("refused") == result.out.count("--recurrences") == 2
+    assert cli("check", "model.gguf", "model.ir.json", "--recurrences")[::2] == (0, "")
+    assert cli("check", saved("bad.json", document(TWO_FAULTS)), "--recurrences").code == 1
+    assert cli("check", ROOT / "spec_cases/documents/models/small/small.gguf").code == 0
     refusal = saved("refusal.json", {"doc": document(TWO_FAULTS), "rule": 31})
     assert "(rule 31): block.nodes[0].update[0]" in cli("check", refusal).err
 

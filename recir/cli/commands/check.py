@@ -19,8 +19,6 @@ from recir.documents.sources import open_model
 from recir.errors import Diagnostic, RecirError, SpecError, caution
 from recir.formats.tensors import fill, stored_names, weight_fault
 
-_AS_A_MODEL = "as a whole model: "
-
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("nodes", nargs="+", metavar="NODE", help=options.NODE_HELP)
@@ -28,6 +26,11 @@ def configure(parser: ArgumentParser) -> None:
     options.add_weights(parser)
     options.add_graph(parser)
     parser.add_argument("--strict", action="store_true", help="fail on a warning too")
+    parser.add_argument(
+        "--recurrences",
+        action="store_true",
+        help="judge a document's recurrences alone, and not the whole model",
+    )
     options.add_json(parser)
 
 
@@ -46,7 +49,7 @@ def run(args: Namespace) -> int:
 def _report(argument: str, args: Namespace, files: Files) -> dict[str, Any]:
     note = None
     try:
-        findings, note = _findings(open_source(argument, args), dict(args.set), files)
+        findings, note = _findings(open_source(argument, args), args, files)
     except SpecError as error:
         findings = [error.diagnostic]
     except RecirError as error:
@@ -59,10 +62,9 @@ def _report(argument: str, args: Namespace, files: Files) -> dict[str, Any]:
     }
 
 
-def _findings(
-    source: Source, sizes: dict[str, int], files: Files
-) -> tuple[list[Diagnostic], str | None]:
-    """And the reason, if there is one, why recir would not run a whole model."""
+def _findings(source: Source, args: Namespace, files: Files) -> tuple[list[Diagnostic], str | None]:
+    """The findings, and the reason, if there is one, why recir would not run a whole model."""
+    sizes = dict(args.set)
     if not source.is_document:
         return _node_findings(source, sizes, files), None
     refuse_node_options(sizes, files)
@@ -70,18 +72,15 @@ def _findings(
         judgement = judge(open_model(source.content, files.weights))
         return judgement.errors, judgement.declined
     findings = documents.diagnose(source.content, files.weights)
-    if any(finding.severity == "error" for finding in findings):
+    if args.recurrences or any(finding.severity == "error" for finding in findings):
         return findings, None
-    # Its recurrences can be used, so what keeps it from running whole only warns.
-    try:
-        judgement = judge(open_model(source.content, files.weights))
-    except RecirError as error:
-        return [*findings, caution(f"{_AS_A_MODEL}{error}")], None
-    faults = (
-        dataclasses.replace(error, severity="warning", message=_AS_A_MODEL + error.message)
-        for error in judgement.errors
-    )
-    return [*findings, *faults], judgement.declined
+    judgement = judge(open_model(source.content, files.weights))
+    if judgement.errors:
+        return [
+            *judgement.errors,
+            *findings,
+        ], "as a whole model; --recurrences judges its recurrences alone"
+    return findings, judgement.declined
 
 
 def _node_findings(source: Source, sizes: dict[str, int], files: Files) -> list[Diagnostic]:
