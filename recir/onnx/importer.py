@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from recir.errors import UsageError
+from recir.formats import sample_rates
 from recir.onnx.builder import Builder
 from recir.onnx.call import Live, Refused, value_of
 from recir.onnx.interface import Interface
@@ -57,7 +58,11 @@ def _imported(
     if not builder.program.outputs:
         raise UsageError("every output of the graph is empty")
     _update_states(clock, {name: outputs[output] for name, output in interface.state.items()})
-    return written(builder.program)
+    node, weights = written(builder.program)
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    if rate := sample_rates.stated_in(interface.constants) or sample_rates.stated_in(metadata):
+        node[sample_rates.KEY] = rate
+    return node, weights
 
 
 def _inputs(clock: Clock, interface: Interface) -> dict[str, Any]:

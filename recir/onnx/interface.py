@@ -12,6 +12,7 @@ import onnx
 
 from recir.api.arguments import unknown_name
 from recir.errors import UsageError
+from recir.formats.arrays import as_float32
 from recir.onnx.library import dtype_of
 from recir.onnx.program import Shape
 from recir.onnx.sequences.streams import PROBES
@@ -212,6 +213,8 @@ def _constant(value: onnx.ValueInfoProto, given: Any) -> np.ndarray:
         fits = False
     if not fits:
         raise UsageError(f"the constant {value.name!r} must be of the type {dtype}, not {given!r}")
+    if dtype.kind == "f" and array.dtype.kind in "iuf":
+        as_float32(array, f"the constant {value.name!r}")  # refuses what the layer cannot hold
     if dims is not None and found.size == 1:
         found = found.reshape([1] * len(dims))
     if dims is not None and not _agree(dims, found.shape):
