@@ -26,6 +26,13 @@ def protected() -> Iterator[None]:
         _names.reset(token)
 
 
+@contextmanager
+def unnoted() -> Iterator[None]:
+    """For a look at an output before it is replaced, which does not make that file an input."""
+    with protected():
+        yield
+
+
 def note(file: File) -> None:
     """Records that a file is being read."""
     names = _names.get()

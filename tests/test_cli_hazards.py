@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from command_line import REFERENCE, SUMS, W, X, cli, document, process, saved
+from safetensors.numpy import save_file
 
 import recir
 from recir.cli import main
@@ -27,7 +28,7 @@ def files(tmp_path, monkeypatch):
 
 
 def contents():
-    return {path.name: path.read_bytes() for path in Path().iterdir()}
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("failing", ["fsync", "rename"])
@@ -46,6 +47,66 @@ def test_a_last_file_that_fails_takes_the_others_with_it(monkeypatch, failing):
     code, out, err = cli(*RUN, "-o", "y.npy", "--trace", "t.npz", "--state-out", "state")
     assert (code, out) == (1, "") and "state: No space left" in err
     assert contents() == before
+
+
+GIVEN = "node.json -w w.npz -i x.npy --schedule plain.json"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"run {GIVEN} -o w.npz",
+        f"run {GIVEN} -o sub/../x.npy",
+        f"run {GIVEN} --trace w.npz",
+        f"run {GIVEN} --state-out node.json",
+        f"run {GIVEN} --state-out plain.json",
+        f"run {GIVEN} --state-in state.safetensors -o state.safetensors",
+        f"run {GIVEN} -o symbolic.npz",
+        f"run {GIVEN} -o hard.npz",
+        "run node.json -w symbolic.npz -i x.npy -o w.npz",
+        "run node.json -w sub -i x.npy -o sub/shard.safetensors",
+        "run node.json -w sub -i x.npy --state-out sub/model.safetensors.index.json",
+        "emit node.json -o node.json",
+        "emit node.json -w w.npz -o w.npz",
+        f"tune {GIVEN} --budget 0.1 -o plain.json",
+        "bench node.json --seconds 0 -o node.json",
+        "bench node.json --seconds 0 --compare old.json -o old.json",
+        "export model.c --example",
+    ],
+)
+@posix
+def test_no_output_replaces_an_input(line):
+    np.savez("w.npz", **{"blk.0.w": W}), np.save("x.npy", X), recir.Schedule().save("plain.json")
+    recir.compile(SUMS, "reference").bind("w.npz").init().save("state.safetensors")
+    os.mkdir("sub"), os.symlink("w.npz", "symbolic.npz"), os.link("w.npz", "hard.npz")
+    save_file({"blk.0.w": W}, "sub/shard.safetensors")
+    saved("sub/model.safetensors.index.json", {"weight_map": {"blk.0.w": "shard.safetensors"}})
+    saved("old.json", {"format": "recir-bench", "version": 1, "results": []})
+    saved("model.c", SUMS)
+    before = contents()
+    code, out, err = cli(*line.split())
+    assert (code, out) == (1, "") and "would replace the input" in err
+    assert contents() == before
+
+
+def test_no_output_replaces_the_file_on_stdin(monkeypatch):
+    with open("node.json") as file:
+        monkeypatch.setattr(sys, "stdin", file)
+        assert "would replace the input on stdin" in cli("emit", "-", "-o", "node.json").err
+
+
+@posix
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+def test_two_outputs_may_not_be_one_file(link):
+    Path("y.npz").touch(), link("y.npz", "t.npz")
+    assert "two outputs" in cli(*RUN, "-o", "y.npz", "--trace", "t.npz").err
+
+
+@posix
+def test_the_two_files_of_an_export_may_not_be_one():
+    os.symlink("model.c", "model.h")
+    assert "two outputs" in cli("export", "node.json", "--example").err
+    assert not os.path.exists("model.c")
 
 
 @pytest.mark.parametrize("name", ["\ud800", "a\0b", "../a", "a" * 2**16], ids=range(4))

@@ -96,3 +96,24 @@ def test_the_options_of_a_graph(graph):
     assert "twice" in cli("check", graph, *DESCRIBED, "--shape", "x=[1, 2]").err
     for wrong in ("--shape=x=a", "--time=x=1.5", "--constant=gain=loud", "--state=h"):
         assert cli("check", graph, wrong).code == 2
+    for beyond in ("1e39", 2**24 + 1):
+        result = cli("check", graph, *DESCRIBED[:3], f"gain={beyond}", "--state", "h=h2")
+        assert result.code == 1 and "the constant 'gain'" in result.err
+
+
+def test_an_import_replaces_neither_its_model_nor_by_default_a_users_file(graph):
+    import onnx
+
+    model = onnx.load(graph)
+    weight = model.graph.initializer[0]
+    weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight), "W"))
+    onnx.save(model, graph, save_as_external_data=True, location="data", size_threshold=0)
+    described = (graph, *DESCRIBED, "--state", "h=h2")
+    for _ in range(2):  # the second finds the graph in the cache, and the first one's file
+        assert cli("import", *described).code == 0
+        for out in (graph, "data"):
+            assert "replace the input" in cli("import", *described, "-o", out).err
+    default = "graph.recir.safetensors"
+    assert cli("run", default, "--tokens", 1, "--state-out", default, *REFERENCE).code == 0
+    assert "more than an earlier import" in cli("import", *described).err
+    assert recir.load_checkpoint(default, backend="reference")[1].to_dict()

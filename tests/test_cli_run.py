@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,10 +87,34 @@ def test_the_sizes_of_a_cell_come_from_the_files(cell, sizes):
     weights, inputs = recir.cells.example_data(cell, tokens=3, **sizes)
     np.savez("w.npz", **weights), np.save("x.npy", inputs[0])
     layer = recir.compile(recir.cells.get(cell, **sizes), "reference").bind(weights)
-    options = [f"--set={o}={sizes[o]}" for o in recir.cells.default_options(cell) if o in sizes]
     assert_array_equal(
-        rows_of(cell, "-w", "w.npz", "-i", "x.npy", *options), layer.run(layer.init(), *inputs)
+        rows_of(cell, "-w", "w.npz", "-i", "x.npy"), layer.run(layer.init(), *inputs)
     )
+
+
+@pytest.mark.parametrize(
+    ("cell", "module", "options"),
+    [
+        ("lstm", "LSTM", {"num_layers": 3, "proj_size": 2}),
+        ("gru", "GRU", {"num_layers": 2, "bias": False}),
+        ("elman", "RNN", {"num_layers": 2}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_the_options_of_a_torch_module_come_from_its_weights(cell, module, options):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    model = getattr(torch.nn, module)(3, 5, **options)
+    np.savez("w.npz", **model.state_dict(prefix="rnn."))
+    found = rows_of(cell, "-w", "w.npz", "--prefix", "rnn.", "-i", "x.npz")
+    np.testing.assert_allclose(found, model(torch.tensor(X))[0].detach(), atol=1e-5)
+
+
+def test_biases_under_other_names_are_not_taken_for_absent():
+    weights, _ = recir.cells.example_data("elman", input_size=3, hidden_size=3)
+    np.savez("w.npz", W=weights["weight_ih_l0"], U=weights["weight_hh_l0"], b=W)
+    renamed = ("--rename", "weight_ih_l0=W", "--rename", "weight_hh_l0=U")
+    assert "bias_ih_l0" in run("elman", *GIVEN[1:], *renamed).err
 
 
 def test_sizes_that_flat_rows_leave_open_are_asked_for_and_not_guessed():
@@ -120,20 +145,65 @@ def test_a_checkpoint_is_a_node_with_its_weights():
     state = layer.init()
     layer.run(state, X)
     layer.save("layer", state), state.save("state")
-    assert_array_equal(rows_of("layer", "-i", "x.npz"), ROWS)
+    for checkpoint in ("layer", "state"):
+        code, _, err = run(checkpoint, *GIVEN[1:])
+        assert code == 1 and f"--state-in {checkpoint}" in err and "--fresh" in err
+    assert_array_equal(rows_of("layer", "-i", "x.npz", "--fresh"), ROWS)
     assert_array_equal(rows_of("layer", "-i", "x.npz", "--state-in", "layer"), ROWS + ROWS[-1])
     np.savez("w.npz", **{"blk.0.w": 2 * W})
     for checkpoint in ("layer", "state"):
-        assert_array_equal(rows_of(checkpoint, *GIVEN[1:]), 2 * ROWS)
-    assert "needs --weights" in run("state", "-i", "x.npz").err
+        assert_array_equal(rows_of(checkpoint, *GIVEN[1:], "--fresh"), 2 * ROWS)
+    assert "needs --weights" in run("state", "-i", "x.npz", "--fresh").err
     assert "brings its weights" in run("layer", "-i", "x.npz", "--prefix", "a.").err
     assert "describe an ONNX graph" in run("layer", "--time", "x=0").err
     assert [cli(command, "layer").code for command in ("check", "explain", "emit")] == [0, 0, 0]
 
 
-def test_an_input_that_breaks_a_precondition_of_its_cell_draws_a_warning():
-    np.savez("x.npz", x=X, g=np.full_like(X, 0.9))
-    assert "'g' has 0.9" in run("hgrn", "-i", "x.npz").err
+def test_an_input_that_breaks_a_precondition_of_its_cell_is_refused():
+    np.savez("x.npz", x=X, g=np.float32([[-1], [-1], [0.9], [0.9]]) * np.ones(3))
+    for lengths in ([], ["--lengths", 3]):
+        code, _, err = run("hgrn", "-i", "x.npz", "-o", "y.npy", *lengths)
+        assert code == 1 and "'g' has 0.9" in err and not os.path.exists("y.npy")
+    assert run("hgrn", "-i", "x.npz", "--lengths", 2)[::2] == (0, "")
+
+
+@pytest.mark.parametrize("node", [["layer"], GIVEN[:3]])
+def test_a_checkpoint_that_is_resumed_in_place_keeps_its_layer(node):
+    layer = recir.compile(SUMS, "reference").bind({"blk.3.w": W}, application=3)
+    layer.save("layer", layer.init())
+    for _ in range(2):
+        rows = rows_of(*node, "-i", "x.npz", "--state-in", "layer", "--state-out", "./layer")
+    assert_array_equal(rows, ROWS + ROWS[-1])
+    loaded, state = recir.load_checkpoint("layer", backend="reference")
+    assert_array_equal(loaded.weights["blk.3.w"], W)
+    assert_array_equal(state.to_dict()["s"], 2 * ROWS[-1])
+
+
+def test_a_state_replaces_neither_another_nodes_layer_nor_a_good_state_by_nan():
+    recir.compile(recir.cells.ema(channels=1), "reference").bind({"alpha": [0.5]}).save("other")
+    rows_of(*GIVEN, "--state-out", "state")
+    before = {name: Path(name).read_bytes() for name in ("other", "state")}
+    assert "another node" in run(*GIVEN, "--state-out", "other").err
+    np.savez("x.npz", xs=X * [1, np.nan, 1])
+    code, _, err = run(*GIVEN, "--state-in", "state", "--state-out", "state")
+    assert code == 1 and "NaN at token 0" in err
+    assert {name: Path(name).read_bytes() for name in before} == before
+
+
+def test_a_float64_checkpoint_is_not_run_in_float32():
+    recir.compile(SUMS, "reference", dtype="float64").bind({"blk.0.w": W}).save("layer")
+    for result in (run("layer", "-i", "x.npz"), cli("export", "layer")):
+        assert result.code == 1 and "saved in float64" in result.err
+    assert cli("check", "layer")[::2] == (0, "")
+
+
+@pytest.mark.parametrize("save", [np.savez, lambda path, **arrays: save_file(arrays, path)])
+@pytest.mark.parametrize(("value", "words"), [(2**24 + 1, "integer"), (1e39, "too large")])
+def test_numbers_that_float32_cannot_hold_are_refused_in_any_file(save, value, words):
+    save("bad.npz", **{"xs": np.full((4, 3), value), "blk.0.w": np.full(3, value)})
+    for files in (["-w", "bad.npz", "-i", "x.npz"], ["-w", "w.npz", "-i", "bad.npz"]):
+        code, _, err = run("node.json", *files)
+        assert code == 1 and "bad.npz" in err and words in err
 
 
 def test_a_batch_with_lengths_over_several_pieces_and_its_trace():
@@ -191,7 +261,7 @@ def test_an_infinity_that_the_node_starts_from_is_no_news():
     [
         (["--trace", "t.txt"], "must end in"),
         (["--trace", "t.npy"], "3 arrays"),
-        (["--trace", "y.npy"], "two outputs"),
+        (["--state-out", "./y.npy"], "two outputs"),
         (["--trace", "t.npz", "--trace-names", "q"], "'q' is not a let"),
         (["--state-out", "absent/state.safetensors"], "no folder"),
         (["--state-in", "x.npz"], "x.npz"),

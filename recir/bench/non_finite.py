@@ -8,7 +8,7 @@ import numpy as np
 
 from recir.api.internal import node_of
 from recir.api.state import State
-from recir.bench.workload import Feed, Workload
+from recir.bench.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -36,16 +36,16 @@ def spoiled_streams(before: State, after: State, rows: np.ndarray) -> np.ndarray
     return np.any([m.reshape(streams, m.size // max(streams, 1)).any(axis=1) for m in masks], 0)
 
 
-def locate(feed: Feed, state: State, lengths: np.ndarray, start: int, stop: int) -> NonFinite:
-    """Bisects the tokens from `start` to `stop`, which are known to spoil `state` or a row."""
-    layer = feed.layer
+def locate(piece: Workload, state: State, lengths: np.ndarray, first: int) -> NonFinite:
+    """Bisects tokens that are known to spoil `state` or a row. They are numbered from `first`."""
+    layer, start, stop = piece.layer, 0, piece.tokens
     while True:
         middle = (start + stop + 1) // 2
-        part, after = feed.between(start, middle), state.copy()
+        part, after = piece.between(start, middle), state.copy()
         taken = np.clip(lengths - start, 0, middle - start)
         spoiled = spoiled_streams(state, after, layer.run(after, *part.inputs, lengths=taken))
         if stop - start == 1:
-            return _first_tensor(part, state, start, int(spoiled.argmax()))
+            return _first_tensor(part, state, first + start, int(spoiled.argmax()))
         if spoiled.any():
             stop = middle
         else:

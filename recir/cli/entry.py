@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from recir import inputs
 from recir._version import __version__
 from recir.cli import commands, output, streams
 from recir.errors import RecirError
@@ -41,7 +42,7 @@ def _dispatch(argv: Sequence[str] | None) -> int:
         args = _parser().parse_args(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
-    with output.plain_warnings():
+    with output.plain_warnings(), inputs.protected():
         return args.run(args)
 
 

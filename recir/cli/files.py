@@ -7,24 +7,30 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from recir.errors import UsageError
-from recir.formats.audio import ENCODINGS, AudioSource, is_audio
+from recir.api.arguments import unknown_name
+from recir.cli import tables
+from recir.errors import MissingExtraError, UsageError
+from recir.formats.audio import AudioSource, NotAudioError
+from recir.formats.csv_file import Table, is_table_name
 from recir.formats.paths import expanded
 from recir.formats.source import TensorSource
 from recir.formats.stored import Shape
-from recir.formats.tensors import open_tensors, stored_names
+from recir.formats.tensors import fill, open_tensors, reader_for, stored_names
 from recir.frontend import listed_names
 
 
 class Files:
     def __init__(self, args: Namespace) -> None:
         self.weights = None if args.weights is None else open_tensors(args.weights)
-        self.naming = {"prefix": args.prefix, "rename": dict(args.rename)}
+        self.naming: dict[str, Any] = {"prefix": args.prefix, "rename": dict(args.rename)}
         self.application: int = args.application
         self._inputs: dict[str, tuple[TensorSource, str]] = {}
         self.has_inputs = bool(getattr(args, "inputs", None))
         for argument in args.inputs if self.has_inputs else ():
-            self._add_inputs(argument)
+            self._add_inputs(argument, args)
+        self._with_columns = [value for value, _ in getattr(args, "columns", ()) if value]
+        if hasattr(args, "columns"):
+            self._check_table_options(args)
         self.frame: int = getattr(args, "frame", 1)
         if len({source.rate for source in self.recordings}) > 1:
             rates = ", ".join(f"{source.label} has {source.rate} Hz" for source in self.recordings)
@@ -35,13 +41,20 @@ class Files:
         return [source for source, _ in self._inputs.values() if isinstance(source, AudioSource)]
 
     @property
+    def tables(self) -> list[Table]:
+        sources = (source for source, _ in self._inputs.values())
+        return list({s.table: None for s in sources if isinstance(s, tables.Columns)})
+
+    @property
     def rate(self) -> int | None:
         return next((source.rate for source in self.recordings), None)
 
     def shapes(self, node: dict[str, Any], split_channels: bool = False) -> dict[str, Shape]:
         """The shapes at hand, by the names of a node that is not yet checked."""
-        found = {}
-        for value, (source, name) in self._matched(listed_names(node, "in")).items():
+        found, values = {}, listed_names(node, "in")
+        if self.tables:
+            self.inputs(values)  # columns that are not chosen are the cause of any open size
+        for value, (source, name) in self._matched(values).items():
             shape = source.shape(name)
             if isinstance(source, AudioSource):
                 shape = -(-shape[0] // self.frame), self.frame * (1 if split_channels else shape[1])
@@ -54,9 +67,24 @@ class Files:
         stored = stored_names(listed_names(node, "weights"), self.application, **self.naming)
         return {n: self.weights.shape(s) for n, s in stored.items() if s in self.weights.names}
 
+    def weight_shape(self, tensor: str) -> Shape | None:
+        """The shape of one of a node's tensors, if the weight file has it."""
+        name = self.naming["prefix"] + self.naming["rename"].get(tensor, tensor)
+        name = fill(name, self.application)
+        return self.weights.shape(name) if self.weights and name in self.weights.names else None
+
     def inputs(self, values: Sequence[str]) -> list[tuple[TensorSource, str]]:
+        for value in self._with_columns:
+            if value not in values:
+                raise unknown_name(value, "an input of the node, for --columns", values)
         matched = self._matched(values)
         if missing := [value for value in values if value not in matched]:
+            if self.tables:
+                name = "" if len(set(values)) == 1 else f"{missing[0]}="
+                raise UsageError(
+                    f"choose the columns of the input {missing[0]!r} with --columns "
+                    f"{name}COLUMN,...; {'; '.join(map(tables.offer, self.tables))}"
+                )
             raise UsageError(
                 f"--inputs lacks {', '.join(map(repr, missing))}; "
                 f"it has {', '.join(map(repr, list(self._inputs)[:12])) or 'no arrays'}"
@@ -68,25 +96,50 @@ class Files:
             return dict(zip(values, self._inputs.values(), strict=False))
         return {value: self._inputs[value] for value in values if value in self._inputs}
 
-    def _add_inputs(self, argument: str) -> None:
+    def _add_inputs(self, argument: str, args: Namespace) -> None:
+        value: str | None
         value, equals, path = argument.partition("=")
         if not equals or os.path.exists(expanded(argument)):
-            source = _open_input(argument)
-            names = {name: name for name in source.names}
+            value, path = None, argument
+        found: list[tuple[str, TensorSource, str]]
+        if is_table_name(path):
+            columns = tables.table_inputs(path, value, args)
+            found = [(name, source, name) for source in columns for name in source.names]
+        elif value is None:
+            source = _open_input(path)
+            found = [(name, source, name) for name in source.names]
         else:
             source = _open_input(path)
             if len(source.names) != 1 and value not in source.names:
                 raise UsageError(f"{path} must hold one array, or one called {value!r}")
-            names = {value: value if value in source.names else next(iter(source.names))}
-        for value, name in names.items():
+            found = [(value, source, value if value in source.names else next(iter(source.names)))]
+        for value, source, name in found:
             if value in self._inputs:
                 raise UsageError(f"--inputs gives {value!r} twice")
             self._inputs[value] = source, name
 
+    def _check_table_options(self, args: Namespace) -> None:
+        if not self.tables and (args.columns or args.decimal or args.allow_missing):
+            raise UsageError(
+                "--columns, --decimal and --allow-missing need a .csv or .tsv file for --inputs"
+            )
+        for value in self._with_columns:
+            if not isinstance(self._inputs.get(value, [None])[0], tables.Columns):
+                raise UsageError(f"--columns is given for {value!r}, which no table feeds")
+
 
 def _open_input(path: str) -> TensorSource:
-    if is_audio(expanded(path)):
+    if os.path.isdir(expanded(path)) or reader_for(path) is not None:
+        return open_tensors(path)
+    try:
         return AudioSource(path)
-    if path.lower().endswith((".mp3", ".ogg", ".opus", ".m4a", ".aif", ".aiff", *ENCODINGS)):
-        raise UsageError(f"{path} is neither WAV nor FLAC, the two audio formats that recir reads")
-    return open_tensors(path)
+    except (NotAudioError, MissingExtraError) as no_audio:
+        try:
+            return open_tensors(path)  # an index of shards, or a file that it can name
+        except UsageError as error:
+            why = (
+                no_audio if isinstance(no_audio, MissingExtraError) else "libsndfile cannot open it"
+            )
+            raise UsageError(
+                f"{error}; a table's name must end in .csv or .tsv; as audio, {why}"
+            ) from None

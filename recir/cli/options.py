@@ -11,6 +11,7 @@ from typing import Any
 
 from recir import cells
 from recir.api.options import BACKENDS
+from recir.cli import tables
 from recir.errors import UsageError
 from recir.formats.paths import expanded
 from recir.schedule import Schedule
@@ -119,7 +120,7 @@ def add_data(parser: ArgumentParser) -> None:
         default=[],
         metavar="[NAME=]FILE",
         help="[T, w] or [B, T, w] arrays by the names in `in`, from a .safetensors, .npz or .npy "
-        "file, or a WAV or FLAC file; may be repeated",
+        "file, a .csv or .tsv table, or an audio file; may be repeated",
     )
     add(
         "--frame",
@@ -132,6 +133,17 @@ def add_data(parser: ArgumentParser) -> None:
     add("--batch", type=integer(1), metavar="B", help="how many streams to run at once")
     add("--seed", type=integer(0), default=0, metavar="N", help="for generated data (default: 0)")
     add("--threads", type=integer(1), default=1, metavar="N", help="default: 1")
+    add = parser.add_argument_group("tables").add_argument
+    add(
+        "--columns",
+        action="append",
+        type=tables.columns_of_input,
+        default=[],
+        metavar="[NAME=]COLUMN,...",
+        help="the columns that make an input, by name, with * and ? as wildcards; may be repeated",
+    )
+    add("--decimal", choices=[".", ","], metavar="MARK", help=". or , where a table leaves it open")
+    add("--allow-missing", action="store_true", help="read an empty cell as NaN")
 
 
 def add_compiler(parser: ArgumentParser, *, backend: bool = True, tailored: bool = True) -> None:

@@ -11,8 +11,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from recir import inputs
 from recir.errors import RecirWarning, UsageError
-from recir.formats.paths import expanded
+from recir.formats.atomic import writable_path
 from recir.formats.text import printable
 
 _UNLIMITED_WIDTH = 10_000
@@ -67,10 +68,13 @@ def plain_warnings() -> Iterator[None]:
 
 
 def check_destinations(*paths: str | None) -> None:
-    """Refuses before the work what would fail after it, when other files are already written."""
-    given = [Path(os.path.realpath(expanded(path))) for path in paths if path is not None]
-    for path in given:
-        if given.count(path) > 1:
+    """Refuses before the work what would fail after it. Call it once the inputs are open."""
+    named = [writable_path(path) for path in paths if path is not None]
+    given = [Path(os.path.realpath(path)) for path in named]
+    files = [inputs.identity(path) or path for path in given]
+    for name, path, file in zip(named, given, files, strict=True):
+        inputs.refuse_to_replace(name)
+        if files.count(file) > 1:
             raise UsageError(f"{path} is given for two outputs")
         if path.is_dir():
             raise UsageError(f"cannot write {path}: it is a folder")

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from recir.api.internal import node_of
+from recir.api.internal import core_of, node_of
 from recir.api.layer import Layer
 from recir.bench.workload import Workload
 from recir.errors import UsageError
+from recir.formats import sample_rates
 from recir.formats.audio import AudioSource
 from recir.formats.source import TensorSource
 from recir.formats.stored import as_stored
@@ -29,6 +30,7 @@ class Recording:
         batch: int | None,
     ) -> None:
         self.layer, self.frame = layer, frame
+        _check_rate(layer, given)
         self._tracks = [
             _Track(tensor, source, name, frame)
             for tensor, (source, name) in zip(node_of(layer).inputs, given, strict=True)
@@ -52,6 +54,22 @@ class Recording:
             return Workload(self.layer, [block[0] for block in blocks])
         whole = (np.broadcast_to(block, (self.batch, *block.shape[1:])) for block in blocks)
         return Workload(self.layer, list(map(np.ascontiguousarray, whole)))
+
+
+def _check_rate(layer: Layer, given: Sequence[tuple[TensorSource, str]]) -> None:
+    """A model is told its rate when it is imported, or by an input beside the audio."""
+    audio = next(source for source, _ in given if isinstance(source, AudioSource))
+    beside = {
+        tensor.value: source.read(name)
+        for tensor, (source, name) in zip(layer.recurrence.inputs, given, strict=True)
+        if sample_rates.is_sample_rate(tensor.value) and not isinstance(source, AudioSource)
+    }
+    told = sample_rates.stated_in(beside) or core_of(layer).json.get(sample_rates.KEY)
+    if told not in (None, audio.rate):
+        raise UsageError(
+            f"{audio.label} has {audio.rate} Hz, and the model is set up for {told!r:.20} Hz; "
+            "resample the audio, since recir does not"
+        )
 
 
 class _Track:

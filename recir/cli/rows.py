@@ -4,43 +4,37 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import numpy as np
 from numpy.lib import format as npy
 
+from recir.api.internal import node_of
 from recir.bench.workload import Feed, rows_shape
+from recir.cli.files import Files
 from recir.cli.recording import Recording
-from recir.errors import UsageError
+from recir.errors import MissingExtraError, UsageError
+from recir.formats import csv_file
 from recir.formats.arrays import FLOAT32
 from recir.formats.atomic import atomic_file
-from recir.formats.audio import ENCODINGS, audio_writer
+from recir.formats.audio import audio_format, audio_writer
+from recir.formats.csv_numbers import is_number
 from recir.formats.tensors import writable_suffix, write_tensors
+from recir.formats.text import spreadsheet_cell
 
 Sink = Callable[[int, np.ndarray], None]  # takes a piece's first token and its rows, in order
 
+_NOT_AUDIO = (".npy", ".npz", ".safetensors", *csv_file.SUFFIXES)
 
-@contextmanager
-def rows_file(args: Namespace, feed: Feed, name: str, input_rate: int | None) -> Iterator[Sink]:
-    """Writes `--out`. Audio and a single stream's .npy file are never whole in memory."""
-    shape = rows_shape(feed)
+
+def rows_file(args: Namespace, feed: Feed, files: Files) -> AbstractContextManager[Sink]:
+    """Writes `--out`. Audio, a table and a single stream's .npy file are never whole in memory."""
     if is_audio_name(args.out):
-        with _audio(args, feed, args.rate or input_rate) as sink:
-            yield sink
-    elif writable_suffix(args.out, [name], ENCODINGS) == ".npy" and feed.batch is None:
-        with atomic_file(args.out) as file:
-            header = {"descr": FLOAT32.str, "fortran_order": False, "shape": shape}
-            npy.write_array_header_1_0(file, header)
-
-            def append(start: int, rows: np.ndarray) -> None:
-                file.write(rows.tobytes())
-
-            yield append
-    else:
-        whole = np.zeros(shape, FLOAT32)
-        yield into(whole)
-        write_tensors(args.out, {name: whole})
+        return _audio(args, feed, args.rate or files.rate)
+    if csv_file.is_table_name(args.out):
+        return _table(args, feed, files)
+    return _tensor(args.out, feed)
 
 
 def into(whole: np.ndarray) -> Sink:
@@ -51,7 +45,71 @@ def into(whole: np.ndarray) -> Sink:
 
 
 def is_audio_name(path: str | None) -> bool:
-    return path is not None and Path(path).suffix.lower() in ENCODINGS
+    """Raises for a name that stands for no format at all."""
+    if path is None or Path(path).suffix.lower() in _NOT_AUDIO:
+        return False
+    refusal = (
+        f"cannot write {path}: its name must end in {', '.join(_NOT_AUDIO)}, "
+        "or the suffix of an audio format, such as .wav or .flac"
+    )
+    try:
+        if audio_format(path) is None:
+            raise UsageError(refusal)
+    except MissingExtraError as error:
+        raise MissingExtraError(f"{refusal}; for audio, {error}") from None
+    return True
+
+
+@contextmanager
+def _tensor(path: str, feed: Feed) -> Iterator[Sink]:
+    name, shape = node_of(feed.layer).out or "out", rows_shape(feed)
+    if writable_suffix(path, [name]) == ".npy" and feed.batch is None:
+        with atomic_file(path) as file:
+            header = {"descr": FLOAT32.str, "fortran_order": False, "shape": shape}
+            npy.write_array_header_1_0(file, header)
+
+            def append(start: int, rows: np.ndarray) -> None:
+                file.write(rows.tobytes())
+
+            yield append
+    else:
+        whole = np.zeros(shape, FLOAT32)
+        yield into(whole)
+        write_tensors(path, {name: whole})
+
+
+@contextmanager
+def _table(args: Namespace, feed: Feed, files: Files) -> Iterator[Sink]:
+    """A line for each token, with the kept columns first and the streams side by side."""
+    names, kept = [], []
+    if args.keep:
+        table = files.tables[0]
+        columns = table.columns(args.keep)
+        names, kept = [table.names[column] for column in columns], table.texts(columns)
+    width = len(names)
+    with csv_file.table_writer(args.out) as write:
+        write([list(map(spreadsheet_cell, [*names, *_row_names(feed)]))])
+
+        def append(start: int, rows: np.ndarray) -> None:
+            count = rows.shape[-2]
+            lines = np.moveaxis(rows, -2, 0).reshape(count, -1)
+            cells = kept[start * width : (start + count) * width]
+            texts = [cell if is_number(cell) else spreadsheet_cell(cell) for cell in cells]
+            # NumPy prints the fewest digits that give the same float32 back.
+            write([*texts[n * width : (n + 1) * width], *map(str, lines[n])] for n in range(count))
+
+        yield append
+
+
+def _row_names(feed: Feed) -> list[str]:
+    node, outputs = node_of(feed.layer), feed.layer.recurrence.outputs
+    sizes = [(output.name, output.numel) for output in outputs]
+    if not node.parts:
+        sizes = [(node.out or "out", sizes[0][1])]
+    names = [name if size == 1 else f"{name}_{n}" for name, size in sizes for n in range(size)]
+    if feed.batch is None:
+        return names
+    return [f"stream{stream}_{name}" for stream in range(feed.batch) for name in names]
 
 
 @contextmanager

@@ -1,8 +1,10 @@
-"""Sizes from `--set`, and from the shapes in the given files."""
+"""Sizes and options from `--set`, and from the names and shapes in the given files."""
 
 from __future__ import annotations
 
+import itertools
 import math
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -21,6 +23,8 @@ def sized(
     source: Source, given: Mapping[str, Any], files: Files
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The node of a cell or of a file, and the values of its sizes and of the options given."""
+    if source.is_cell and files.weights is not None:
+        given = _stored_options(source.name, files) | dict(given)
     try:
         return _sized(source, given, files.shapes)
     except (SpecError, UsageError):
@@ -43,6 +47,23 @@ def _sized(
     if isinstance(index, dict) and None in index.values() and (shapes := shapes_for(node)):
         sizes |= frontend.infer_sizes(node, shapes)
     return frontend.fill_sizes(node, sizes), sizes
+
+
+def _stored_options(cell: str, files: Files) -> dict[str, Any]:
+    """The options of torch's recurrent modules that the weights show, if not the defaults."""
+    shape, defaults = files.weight_shape, cells.default_options(cell)
+    if shape("weight_hh_l0") is None:
+        return {}
+    renamed = files.naming["rename"]
+    found: dict[str, Any] = {}
+    later = (f"weight_hh_l{n}" for n in itertools.count(1))
+    found["num_layers"] = 1 + sum(1 for _ in itertools.takewhile(shape, later))
+    if re.search(r"_l[1-9]", renamed.get("weight_hh_l0", "")):  # a later layer, to run alone
+        found["num_layers"] = 1
+    # Beside renamed weights, biases may be there under names that nobody has given.
+    found["bias"] = bool(renamed or shape("bias_ih_l0") or shape("bias_hh_l0"))
+    found["proj_size"] = (shape("weight_hr_l0") or (0,))[0]
+    return {name: value for name, value in found.items() if defaults.get(name, value) != value}
 
 
 def _cell_sizes(cell: str, given: Mapping[str, Any], shapes_for: _Shapes) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import os
-import warnings
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from typing import Any
 from recir import cells, documents, frontend
 from recir.cli import options, streams
 from recir.conformance.refusals import is_document_refusal, refused_document
-from recir.errors import RecirWarning, UsageError
+from recir.errors import UsageError
 from recir.formats.checkpoint_file import is_checkpoint, read_checkpoint
 from recir.formats.paths import expanded
 from recir.formats.source import first_bytes
@@ -34,10 +33,22 @@ class Source:
     weights: Mapping[str, Any] | None = None  # those that a graph or a checkpoint brings
     application: int = 0
     flush_subnormals: bool = False
+    is_checkpoint: bool = False
+    has_state: bool = False
+    dtype: str = "float32"
 
     @property
     def is_document(self) -> bool:
         return isinstance(self.content, Path) or documents.is_document(self.content)
+
+    def require_float32(self) -> None:
+        """For a command whose results would otherwise be those of another precision."""
+        if self.dtype != "float32":
+            raise UsageError(
+                f"{self.name} was saved in {self.dtype}, and the command line computes in float32; "
+                "run it with `recir.load_checkpoint`, or bind its weights to a float32 "
+                "recurrence and save that"
+            )
 
 
 def open_source(argument: str, args: Namespace | None = None) -> Source:
@@ -85,9 +96,6 @@ def _other_source(argument: str, path: Path) -> Source:
 
 def _of_checkpoint(path: Path) -> Source:
     saved = read_checkpoint(path)
-    if saved.dtype != "float32":
-        text = f"{path} was saved in {saved.dtype}, and the command line computes in float32"
-        warnings.warn(text, RecirWarning, stacklevel=1)
     weights = {name: a.reshape(saved.bound_shapes[name]) for name, a in saved.weights.items()}
     return Source(
         path.stem,
@@ -96,6 +104,9 @@ def _of_checkpoint(path: Path) -> Source:
         weights=None if saved.application is None else weights,
         application=saved.application or 0,
         flush_subnormals=saved.flush_subnormals,
+        is_checkpoint=True,
+        has_state=bool(saved.state),
+        dtype=saved.dtype,
     )
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, TextIO
 
+from recir import inputs
 from recir.errors import UsageError
 from recir.formats.text import printable
 
@@ -17,6 +18,8 @@ from recir.formats.text import printable
 def stdin() -> IO[bytes]:
     if sys.stdin is None or sys.stdin.closed:
         raise UsageError("cannot read stdin: it is closed")
+    with suppress(OSError):  # a stream in memory has no descriptor
+        inputs.note(sys.stdin.fileno())
     return sys.stdin.buffer
 
 

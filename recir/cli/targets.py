@@ -22,6 +22,7 @@ from recir.cli.recording import Recording
 from recir.cli.sizing import sized
 from recir.cli.sources import Source, open_source
 from recir.errors import RecirWarning, UsageError
+from recir.formats.audio import AudioSource
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Target:
             ids = models.ids_for(self.model, files, args)
             return Workload(self.model.layer, [ids[..., None].astype(np.float32, order="C")])
         given = files.inputs([tensor.value for tensor in rec.inputs]) if files.has_inputs else []
-        if files.recordings:
+        if any(isinstance(source, AudioSource) for source, _ in given):
             return Recording(self.layer(rec, args), given, files.frame, args.tokens, args.batch)
         layer = None if "weights" in missing else self._bind(rec)
         inputs = [source.read(name) for source, name in given] or None

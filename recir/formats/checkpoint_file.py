@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from recir import frontend
+from recir import frontend, inputs
 from recir.errors import CheckpointError, SpecError, UsageError
 from recir.formats.atomic import atomic_file, writable_path
 from recir.formats.paths import expanded
@@ -78,6 +78,7 @@ def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> No
         write_safetensors(file, arrays, metadata)
 
 
+@inputs.unnoted()
 def layer_in(path: str | os.PathLike[str], fingerprint: str) -> Checkpoint | None:
     """The layer that a file must keep when it takes a state of the node with this fingerprint.
 

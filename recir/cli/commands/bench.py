@@ -66,6 +66,7 @@ def run(args: Namespace) -> int:
     earlier = None if args.compare is None else report.read_report(args.compare)
     source = open_source(args.node, args)
     grid, files = _grid(args), Files(args)
+    output.check_destinations(args.out, args.plot)
     if is_whole(source, grid[0], files, args):
         chosen, models = [], [_measure_model(source, files, args)]
     else:
@@ -124,7 +125,6 @@ def _check(args: Namespace, swept: list[str]) -> None:
         raise UsageError(f"cannot write {args.out}: its name must end in .json or .csv")
     if args.profile and args.backend != "numba":
         raise UsageError("--profile needs the numba backend")
-    output.check_destinations(args.out, args.plot)
 
 
 def _grid(args: Namespace) -> list[dict[str, int]]:

@@ -22,6 +22,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     target = one_target(args)
+    target.source.require_float32()
     rec = target.compile()
     naming = {} if args.name is None else {"name": args.name}
     if args.no_weights:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from recir import inputs
 from recir.api.entry import compile
 from recir.cli import options, output
 from recir.errors import UsageError
+from recir.formats.checkpoint_file import is_checkpoint, read_checkpoint
 from recir.formats.paths import expanded
 
 
@@ -26,10 +28,18 @@ def run(args: Namespace) -> int:
     node, weights = onnx.lower(model, **options.graph_options(args))
     # Models often come with their weights in MODEL.safetensors, which must not be overwritten.
     out = Path(f"{model.stem}.recir.safetensors" if args.out is None else expanded(args.out))
-    if out.exists() and out.samefile(model):
-        raise UsageError(f"{out} is the model itself: give --out another name")
+    output.check_destinations(str(out))
+    if args.out is None and out.is_file() and not _is_a_bare_layer(out):
+        raise UsageError(
+            f"{out} holds more than an earlier import; name it with --out to replace it"
+        )
     rec = compile(node, backend="reference")
     rec.bind(weights).save(out)
     parts = {"input": rec.inputs, "state": rec.state, "output": rec.outputs}
     print(f"wrote {out}: {', '.join(output.counted(len(v), k) for k, v in parts.items())}")
     return 0
+
+
+@inputs.unnoted()
+def _is_a_bare_layer(path: Path) -> bool:
+    return is_checkpoint(path) and not read_checkpoint(path).state

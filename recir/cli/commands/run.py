@@ -9,17 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from recir import inputs
 from recir.api import arguments
 from recir.api.internal import node_of
-from recir.api.preconditions import input_warnings
 from recir.api.recurrence import Recurrence
 from recir.bench.watched_run import WatchedRun
-from recir.bench.workload import Workload, rows_shape
-from recir.cli import models, options, output
+from recir.bench.workload import rows_shape
+from recir.cli import models, options, output, states, tables
+from recir.cli.files import Files
 from recir.cli.rows import into, is_audio_name, rows_file
 from recir.cli.targets import one_target
 from recir.errors import UsageError
 from recir.formats.atomic import all_or_none
+from recir.formats.csv_file import is_table_name
 from recir.formats.tensors import writable_suffix, write_tensors
 
 
@@ -34,11 +36,28 @@ def configure(parser: ArgumentParser) -> None:
         metavar="N,N,...",
         help="the number of tokens in each stream of a batch",
     )
+    add = parser.add_mutually_exclusive_group().add_argument
     add("--state-in", metavar="FILE", help="a checkpoint to start from")
+    add("--fresh", action="store_true", help="start from the initial state, though NODE holds one")
     add = parser.add_argument_group("outputs").add_argument
-    add("-o", "--out", metavar="FILE", help="the rows, as .npy, .npz, .safetensors, .wav or .flac")
+    add(
+        "-o",
+        "--out",
+        metavar="FILE",
+        help="the rows, as .npy, .npz, .safetensors, .csv, .tsv, or audio such as .wav",
+    )
+    add(
+        "--keep",
+        type=tables.column_names,
+        metavar="COLUMN,...",
+        help="columns to copy from the input table to the output table",
+    )
     add("--rate", type=options.integer(1), metavar="HZ", help="of audio (default: the input's)")
-    add("--encoding", metavar="NAME", help="of audio, such as PCM_16 (default: FLOAT or PCM_24)")
+    add(
+        "--encoding",
+        metavar="NAME",
+        help="of audio, such as PCM_16, which may then clip (default: the least lossy)",
+    )
     add("--state-out", metavar="FILE", help="a checkpoint of the final state")
     add("--trace", metavar="FILE", help="every let and state tensor and the readout, by token")
     add(
@@ -53,6 +72,8 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     target = one_target(args)
+    target.source.require_float32()
+    states.require_a_start(target.source, args)
     rec = target.compile()
     missing = target.missing(rec)
     # Only a run with no files at all takes --tokens for a wish for generated data.
@@ -60,19 +81,17 @@ def run(args: Namespace) -> int:
         wanted = " and ".join(f"--{what} FILE" for what in missing)
         raise UsageError(f"{target.name} needs {wanted}, or --example to generate data")
     traced = _traced_names(rec, args)
-    output.check_destinations(args.out, args.state_out, args.trace)
     print(end="")  # a closed stdout is refused before any file is written
     if args.trace is not None:
         writable_suffix(args.trace, traced)
-    _check_audio_options(args, has_audio=bool(target.files.recordings))
+    _check_format_options(args, target.files)
     feed = target.feed(rec, args)
-    if isinstance(feed, Workload) and "inputs" not in missing and args.lengths is None:
-        for tensor, values in zip(node_of(rec).inputs, feed.inputs, strict=True):
-            for text in input_warnings(target.node, tensor, values):
-                output.note(f"warning: {text}")
-    state = feed.layer.init(batch=feed.batch)
-    if args.state_in is not None:
-        state.load(args.state_in)
+    state = states.first_state(feed, args)
+    if in_place := states.updates_its_own_file(target.source, args):
+        inputs.release(args.state_out)
+    output.check_destinations(args.out, args.state_out, args.trace)
+    if args.state_out is not None:
+        states.check_state_out(feed, args)
     if target.model is not None:
         models.check_ids(target.model, state, feed.between(0, feed.tokens).inputs[0], args.lengths)
 
@@ -80,13 +99,13 @@ def run(args: Namespace) -> int:
     shown = np.zeros(rows_shape(feed) if args.out is None else 0, np.float32)
     with all_or_none():
         with (
-            nullcontext(into(shown))
-            if args.out is None
-            else rows_file(args, feed, node_of(rec).out or "out", target.files.rate)
+            nullcontext(into(shown)) if args.out is None else rows_file(args, feed, target.files)
         ) as sink:
             done.finish(sink, show_progress=False if args.json else None)
         if args.trace is not None:
             write_tensors(args.trace, done.trace)
+        if in_place and done.non_finite is not None:
+            states.refuse_to_spoil(state, args.state_out, done.non_finite)
         if args.state_out is not None:
             state.save(args.state_out)
 
@@ -109,12 +128,14 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _check_audio_options(args: Namespace, has_audio: bool) -> None:
+def _check_format_options(args: Namespace, files: Files) -> None:
+    if args.keep and not (files.tables and is_table_name(args.out)):
+        raise UsageError("--keep needs a .csv or .tsv file for both --inputs and --out")
     if is_audio_name(args.out):
         return
     if args.rate is not None or args.encoding is not None:
-        raise UsageError("--rate and --encoding need a .wav or .flac file for --out")
-    if args.frame != 1 and not has_audio:
+        raise UsageError("--rate and --encoding need an audio file for --out")
+    if args.frame != 1 and not files.recordings:
         raise UsageError("--frame needs audio for --inputs or --out")
 
 

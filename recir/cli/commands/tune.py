@@ -33,8 +33,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    output.check_destinations(args.out)
     target = one_target(args)
+    output.check_destinations(args.out)
     rec = target.compile()
     check_request(rec, args.evaluator, args.budget)
     workload = target.workload(rec, args)

@@ -1,0 +1,63 @@
+"""The state that a run starts from, and the file that takes its last one."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+import numpy as np
+
+from recir import inputs
+from recir.api.internal import core_of
+from recir.api.state import State
+from recir.bench.non_finite import NonFinite
+from recir.bench.workload import Feed
+from recir.cli.recording import Recording
+from recir.cli.sources import Source
+from recir.errors import UsageError
+from recir.formats.checkpoint_file import layer_in
+
+
+def require_a_start(source: Source, args: Namespace) -> None:
+    if source.has_state and args.state_in is None and not args.fresh:
+        raise UsageError(
+            f"{args.node} holds a state; give --state-in {args.node} to resume from it, "
+            "or --fresh to start from the initial state"
+        )
+
+
+def first_state(feed: Feed, args: Namespace) -> State:
+    state = feed.layer.init(batch=feed.batch)
+    if args.state_in is not None:
+        state.load(args.state_in)
+    return state
+
+
+def updates_its_own_file(source: Source, args: Namespace) -> bool:
+    """Whether `--state-out` is a checkpoint that the run reads, which it may then replace."""
+    target = None if args.state_out is None else inputs.identity(args.state_out)
+    own = [args.state_in, args.node if source.is_checkpoint else None]
+    return target is not None and target in map(inputs.identity, filter(None, own))
+
+
+def check_state_out(feed: Feed, args: Namespace) -> None:
+    """Refuses before the run a state that could not be saved, or not be resumed from."""
+    layer_in(args.state_out, core_of(feed.layer).fingerprint)
+    if not isinstance(feed, Recording):
+        return
+    whole = feed.samples // feed.frame
+    if max(args.lengths or [feed.tokens]) > whole:
+        raise UsageError(
+            f"the audio ends {feed.samples % feed.frame} samples into a frame of {feed.frame}, and "
+            f"the state for --state-out would take the zeros that fill it; give --tokens {whole} "
+            "to stop after the last whole frame, or cut the audio there"
+        )
+
+
+def refuse_to_spoil(state: State, path: str, cause: NonFinite) -> None:
+    """A state that has NaN is of no use, and the file has the last one that was."""
+    for name, values in state.to_dict().items():
+        if np.isnan(values).any():
+            raise UsageError(
+                f"{cause}. The state {name!r} has NaN, so it does not replace the one in {path}; "
+                "give --state-out another name to keep both"
+            )
