@@ -4,7 +4,7 @@ from types import MappingProxyType
 import numpy as np
 import pytest
 
-from recir.errors import SpecError, UsageError
+from recir.errors import LimitError, SpecError, UsageError
 from recir.frontend import parse_json, read_json
 
 VALUE = {"_about": "caf\u00e9", "index": {"i": 4}, "in": ["x"]}
@@ -42,6 +42,16 @@ def test_a_member_given_twice_is_rule_35():
 
 def test_an_integer_of_thousands_of_digits_is_read():
     assert parse_json("9" * 5000) > 2**64
+
+
+@pytest.mark.parametrize("depth", [101, 900, 100_000])
+def test_text_may_nest_a_hundred_levels_and_no_more(depth):
+    def nest(levels):
+        return '{"a": ' + "[" * (levels - 1) + "]" * (levels - 1) + "}"
+
+    assert parse_json(nest(100)) == json.loads(nest(100))
+    with pytest.raises(LimitError, match="100 levels"):
+        parse_json(nest(depth))
 
 
 def cyclic():

@@ -49,7 +49,7 @@ def parse_json(text: str | bytes | bytearray, origin: str = "the text") -> Any:
     if not text.strip():
         raise UsageError(f"{origin} is empty; expected JSON")
     try:
-        return json.loads(text, object_pairs_hook=_unique_members, parse_int=_integer)
+        parsed = json.loads(text, object_pairs_hook=_unique_members, parse_int=_integer)
     except json.JSONDecodeError as error:
         line = text[error.pos - error.colno + 1 :].partition("\n")[0].rstrip("\r")
         raise UsageError(
@@ -58,6 +58,15 @@ def parse_json(text: str | bytes | bytearray, origin: str = "the text") -> Any:
         ) from None
     except RecursionError:
         raise _too_deep(origin) from None
+    # What the parser's stack just holds would overflow that of whoever walks the values next.
+    level = [parsed]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        if not (nests := [value for value in level if isinstance(value, dict | list)]):
+            return parsed
+        level = [
+            item for nest in nests for item in (nest.values() if isinstance(nest, dict) else nest)
+        ]
+    raise _too_deep(origin)
 
 
 def plain_copy(root: Any) -> Any:
