@@ -123,7 +123,7 @@ def test_a_table_that_cannot_be_read_names_the_cause(content, arguments, words):
 def test_a_table_past_the_limit_is_refused_unread():
     with open("big.csv", "wb") as file:
         file.truncate(csv_file.MAX_BYTES + 1)
-    assert "limit of 128 MiB" in cli("run", "copy.json", "-i", "big.csv").err
+    assert "limit of 64 MiB" in cli("run", "copy.json", "-i", "big.csv").err
 
 
 @pytest.mark.parametrize("columns", [["a"], ["a", "b"]])

@@ -22,9 +22,10 @@ from recir.formats.csv_numbers import decimal_mark, is_missing, is_number, numbe
 from recir.formats.paths import expanded
 from recir.formats.source import first_bytes, unreadable
 from recir.frontend.decoding import decoded
+from recir.garbage import without_collection
 
 SUFFIXES = (".csv", ".tsv")
-MAX_BYTES = 2**27
+MAX_BYTES = 2**26
 
 _DELIMITERS = "\t;|,"  # a tie goes to the first, since a comma may also be a decimal mark
 _FIRST_ROWS = 200  # the header is among these
@@ -43,6 +44,7 @@ def is_table_name(path: str | None) -> bool:
 class Table:
     """A file's header and the rows under it. `wanted` are names that the header is known by."""
 
+    @without_collection()
     def __init__(self, path: str, wanted: Sequence[str] = ()) -> None:
         self.label = path
         text = _text_of(path)
