@@ -133,6 +133,14 @@ def test_the_suffix_picks_the_format_that_is_written(suffix, encoding):
         assert_allclose(sf.read(f"y.{suffix}")[0], FILTERED[:, 0], atol=1e-6)
 
 
+def test_long_frames_are_written_as_vorbis():
+    saved("node.json", SUMS | {"index": {"i": 2**16}, "weights": {}, "let": ["p[i] = x[i]"]})
+    np.save("x.npy", np.zeros((48, 2**16), np.float32))
+    written = ("-o", "y.ogg", "--rate", 8000, "--frame", 2**16)
+    assert cli("run", "node.json", "-i", "x.npy", *written, *REFERENCE).code == 0
+    assert sf.info("y.ogg").frames == 48 * 2**16
+
+
 def test_samples_that_float32_cannot_hold_are_refused():
     sf.write("huge.wav", [0, 1e39], 8000, "DOUBLE")
     code, _, err = run("-i", "huge.wav")

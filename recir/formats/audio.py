@@ -142,7 +142,8 @@ def audio_writer(
                 )
             clipped += int(np.count_nonzero(np.abs(samples) > 1))
             samples = np.clip(samples, -1, 1)
-        file.write(samples)
+        for at in range(0, len(samples), _BLOCK):  # libvorbis puts a whole write on the stack
+            file.write(samples[at : at + _BLOCK])
 
     with atomic_file(path) as target:
         name = _native(target.name)
