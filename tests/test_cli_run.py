@@ -156,6 +156,7 @@ def test_a_checkpoint_is_a_node_with_its_weights():
     assert "needs --weights" in run("state", "-i", "x.npz", "--fresh").err
     assert "brings its weights" in run("layer", "-i", "x.npz", "--prefix", "a.").err
     assert "describe an ONNX graph" in run("layer", "--time", "x=0").err
+    assert "--fresh" in cli("export", "layer").err and cli("export", "layer", "--fresh").code == 0
     assert [cli(command, "layer").code for command in ("check", "explain", "emit")] == [0, 0, 0]
 
 

@@ -17,12 +17,18 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--example", action="store_true", help="generate the weights if they are not given")
     add("--no-weights", action="store_true", help="the caller owns row-major weights and states")
+    parser.add_argument("--fresh", action="store_true", help="leave out the state that NODE holds")
     options.add_compiler(parser, backend=False)
 
 
 def run(args: Namespace) -> int:
     target = one_target(args)
     target.source.require_float32()
+    if target.source.has_state and not (args.fresh or args.no_weights):
+        raise UsageError(
+            f"{args.node} holds a state, and an export starts from the initial one; give --fresh "
+            "to leave the saved state out"
+        )
     rec = target.compile()
     naming = {} if args.name is None else {"name": args.name}
     if args.no_weights:
