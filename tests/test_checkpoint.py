@@ -219,6 +219,9 @@ def test_a_state_does_not_replace_a_layer_that_it_cannot_join(layer, path):
         with pytest.raises(CheckpointError, match=words):
             other.init().save(path)
     assert path.read_bytes() == before
+    save_file(load_file(path), path, metadata_of(path) | {"version": "2"})
+    with pytest.raises(CheckpointError, match="newer"):
+        layer.init().save(path)
 
 
 def test_a_file_that_is_cut_short_while_it_loads(layer, path, monkeypatch):

@@ -88,16 +88,16 @@ def layer_in(path: str | os.PathLike[str], fingerprint: str) -> Checkpoint | Non
     if os.path.isfile(path := writable_path(path)):
         with suppress(UsageError, CheckpointError, ValueError, AttributeError):
             if is_checkpoint(path):
-                manifest = _manifest(SafetensorsSource(path).metadata, path)
-                has_layer = manifest.get("application") is not None
+                file = SafetensorsSource(path)
+                # Weights are kept even if the manifest is damaged or newer; reading then raises.
+                has_layer = any(name.startswith("weight.") for name in file.names)
+                has_layer |= _manifest(file.metadata, path).get("application") is not None
     if not has_layer:
         return None
     saved = read_checkpoint(path)
     with suppress(SpecError):
         # The recir that wrote the file may have computed fingerprints in another way.
-        if fingerprint == saved.fingerprint or fingerprint == frontend.fingerprint(
-            frontend.build(saved.node)
-        ):
+        if fingerprint in (saved.fingerprint, frontend.fingerprint(frontend.build(saved.node))):
             return saved
     raise CheckpointError(
         f"{path} holds the layer of another node, whose weights a state would replace; "
