@@ -341,11 +341,12 @@ def test_the_architecture_must_be_the_documents(tmp_path, architecture):
         load(small()[0], write_document(tmp_path / "m.gguf", *small(), architecture))
 
 
-def test_check_only_warns_of_what_a_whole_model_lacks(tmp_path):
+def test_check_refuses_what_a_whole_model_lacks(tmp_path):
     assert cli("check", saved(tmp_path / "a.json", small()[0]), "--strict").code == 0
     partial = saved(tmp_path / "b.json", edited(every_op()[0], {"model/ctx": DELETE}))
     result = cli("check", partial)
-    assert result.code == 0 and "warning: as a whole model: IR_SPEC 3.3 (rule 3)" in result.err
+    assert result.code == 1 and "error: IR_SPEC 3.3 (rule 3)" in result.err
+    assert cli("check", partial, "--recurrences").code == 0
     assert list(recir.load(partial, backend="reference")) == ["grid"]
 
 
