@@ -110,6 +110,14 @@ def test_the_options_of_a_torch_module_come_from_its_weights(cell, module, optio
     np.testing.assert_allclose(found, model(torch.tensor(X))[0].detach(), atol=1e-5)
 
 
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_bidirectional_module_is_refused(layers):
+    torch = pytest.importorskip("torch")
+    np.savez("w.npz", **torch.nn.GRU(3, 5, layers, bidirectional=True).state_dict())
+    for result in (run("gru", *GIVEN[1:]), cli("check", "gru", "-w", "w.npz")):
+        assert result.code == 1 and "bidirectional" in result.err
+
+
 def test_biases_under_other_names_are_not_taken_for_absent():
     weights, _ = recir.cells.example_data("elman", input_size=3, hidden_size=3)
     np.savez("w.npz", W=weights["weight_ih_l0"], U=weights["weight_hh_l0"], b=W)

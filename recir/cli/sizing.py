@@ -52,9 +52,14 @@ def _sized(
 def _stored_options(cell: str, files: Files) -> dict[str, Any]:
     """The options of torch's recurrent modules that the weights show, if not the defaults."""
     shape, defaults = files.weight_shape, cells.default_options(cell)
-    if shape("weight_hh_l0") is None:
+    if "num_layers" not in defaults or shape("weight_hh_l0") is None:
         return {}
     renamed = files.naming["rename"]
+    if shape("weight_hh_l0_reverse") and not renamed:
+        raise UsageError(
+            "the weights are those of a bidirectional module, and a stream has one direction; "
+            "run the module with `recir.torch.from_module`"
+        )
     found: dict[str, Any] = {}
     later = (f"weight_hh_l{n}" for n in itertools.count(1))
     found["num_layers"] = 1 + sum(1 for _ in itertools.takewhile(shape, later))
