@@ -56,9 +56,9 @@ def write_document(path, document, tensors, architecture="paperkiln", **keys):
     return write_model(path, architecture, keys, tensors)
 
 
-def write_converted(path, model, stored="F32"):
-    """A Mamba, Falcon Mamba or Mamba-2 of transformers."""
-    config, tensors = model.config, {}
+def write_converted(path, model, stored="F32", more=()):
+    """A Mamba, Falcon Mamba or Mamba-2 of transformers, and `more` tensors by name."""
+    config, tensors = model.config, dict(more)
     family = "mamba2" if config.model_type == "mamba2" else "mamba"
     for name, parameter in model.named_parameters():
         values = parameter.detach().float().numpy()

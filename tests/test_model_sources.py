@@ -78,6 +78,59 @@ def test_a_converted_gguf_file(tmp_path, family, settings):
     assert_gives_the_logits_of(theirs, write_converted(tmp_path / "m.gguf", theirs))
 
 
+@pytest.mark.parametrize(
+    ("edits", "unread"),
+    [
+        ({"num_hidden_layers": 1}, r"backbone\.layers\.1\."),
+        ({"use_bias": False}, r"in_proj\.bias"),
+        ({"use_conv_bias": False}, r"conv1d\.bias"),
+    ],
+)
+def test_tensors_that_the_config_leaves_out_are_refused(tmp_path, edits, unread):
+    random_model("Mamba", use_bias=True).save_pretrained(tmp_path)
+    edit_config(tmp_path, **edits)
+    with pytest.raises(recir.UsageError, match=unread):
+        recir.load_model(tmp_path)
+
+
+def edit_config(folder, **edits):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | edits))
+
+
+def test_the_config_may_name_the_weight_file(tmp_path):
+    save_file = pytest.importorskip("safetensors.torch").save_file
+    theirs = random_model("Mamba", tie_word_embeddings=False)
+    theirs.save_pretrained(tmp_path)
+    theirs.lm_head.weight *= 2
+    other_module = {"v_head.weight": theirs.lm_head.weight.clone()}
+    save_file(theirs.state_dict() | other_module, tmp_path / "tuned.safetensors")
+    edit_config(tmp_path, transformers_weights="tuned.safetensors")
+    assert_gives_the_logits_of(theirs, tmp_path)
+    for name, words in [("absent.safetensors", "absent"), ("../tuned.safetensors", "its folder")]:
+        edit_config(tmp_path, transformers_weights=name)
+        with pytest.raises(recir.UsageError, match=words):
+            recir.load_model(tmp_path)
+
+
+def test_an_adapter_is_not_left_out(tmp_path):
+    random_model("Mamba").save_pretrained(tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(recir.LimitError, match="without that adapter"):
+        recir.load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "extra", ["blk.0.ssm_in.scale", "blk.1.ssm_out.bias", "blk.2.ssm_d", "blk.0.ssm_norm.weight"]
+)
+def test_a_gguf_tensor_that_would_not_be_read_is_refused(tmp_path, extra):
+    path = write_converted(
+        tmp_path / "m.gguf", random_model("Mamba"), more={extra: np.ones(1, "f4")}
+    )
+    with pytest.raises(recir.UsageError, match=extra):
+        recir.load_model(path)
+
+
 def test_a_quantised_file_means_its_dequantised_values(tmp_path):
     gguf = pytest.importorskip("gguf")
     path = write_converted(tmp_path / "m.gguf", random_model("Mamba"), "Q8_0")

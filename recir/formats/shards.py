@@ -84,7 +84,7 @@ def indexed_shards(path: str, open_file: Callable[[str], TensorSource]) -> Shard
         raise UsageError(f"the weight_map of {path} must map tensor names to file names")
     shards = {}
     for name in dict.fromkeys(files.values()):
-        if Path(name).anchor or ".." in Path(name).parts:
+        if not _is_inside(name):
             raise UsageError(f"{path} lists the shard {name!r}, which is outside its folder")
         try:
             shards[name] = open_file(os.path.join(os.path.dirname(path), name))
@@ -104,6 +104,8 @@ def weights_in(folder: str) -> str:
         names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
     except OSError as error:
         raise unreadable(folder, error) from error
+    if (named := _named_in_config(folder)) is not None:
+        return os.path.join(folder, named)
     # The order in which transformers looks, and then whatever single model is there.
     for usual in ("model.safetensors", "model.safetensors.index.json"):
         if usual in names:
@@ -118,3 +120,19 @@ def weights_in(folder: str) -> str:
     pickles = [name for name in names if name.endswith((".bin", ".pt", ".pth", ".ckpt"))]
     hint = f"; {pickles[0]} may be a pickle, which is never loaded" if pickles else ""
     raise UsageError(f"{folder} is a folder with no .safetensors, .gguf or .npz file{hint}")
+
+
+def _named_in_config(folder: str) -> str | None:
+    """The weight file that a config.json of transformers names in place of the usual one."""
+    config = Path(folder, "config.json")
+    try:
+        name = json.loads(decoded(config.read_bytes()))["transformers_weights"]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return None
+    if name is None or (isinstance(name, str) and _is_inside(name)):
+        return name
+    raise UsageError(f"transformers_weights in {config} must name a file in its folder")
+
+
+def _is_inside(name: str) -> bool:
+    return bool(Path(name).parts) and not Path(name).anchor and ".." not in Path(name).parts

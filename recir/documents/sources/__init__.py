@@ -40,11 +40,13 @@ def open_model(source: Any, weights: Any = None) -> ModelSource:
     path = expanded(source) if isinstance(source, str | os.PathLike) else ""
     if (config := hugging_face.config_beside(path)) is not None:
         settings = hugging_face.read_config(config)
-        tensors = tensors or open_tensors(config.parent if config.samefile(path) else path)
+        if tensors is None:
+            hugging_face.refuse_adapter(config.parent)
+            tensors = open_tensors(config.parent if config.samefile(path) else path)
         document = hugging_face.document_of(settings, tensors)
     elif os.path.isdir(path) or (os.path.isfile(path) and reader_for(path) is not None):
         file = open_tensors(path)
-        document, tensors = document_in(file), tensors or file
+        document, tensors = document_in(file, tensors), tensors or file
     else:
         document = _document_from(source)
     if tensors is not None:
@@ -52,7 +54,8 @@ def open_model(source: Any, weights: Any = None) -> ModelSource:
     return ModelSource(document, tensors)
 
 
-def document_in(file: TensorSource) -> Any:
+def document_in(file: TensorSource, tensors: TensorSource | None = None) -> Any:
+    """`tensors` are those that are to run in place of the file's own."""
     if not isinstance(file, GgufSource):
         raise UsageError(
             f"{file.label} holds tensors, with no config.json beside them and no document; "
@@ -61,7 +64,7 @@ def document_in(file: TensorSource) -> Any:
     if file.document is not None:
         return frontend.parse_json(file.document, f"the document in {file.label}")
     file.require_whole()
-    return llama_cpp.document_of(file)
+    return llama_cpp.document_of(file, tensors or file)
 
 
 def _document_from(source: Any) -> Any:

@@ -11,11 +11,12 @@ from recir import frontend
 from recir.documents.outline import MAX_POSITIONS, DeclinedError
 from recir.documents.sources.mamba import Mamba
 from recir.documents.sources.settings import Settings
+from recir.documents.sources.unread import refuse_unread
 from recir.errors import UsageError
 from recir.formats.source import TensorSource
 from recir.frontend.report import shown
 
-_CONFIG = "config.json"
+_CONFIG, _ADAPTER = "config.json", "adapter_config.json"
 _DEFAULTS = {
     "mamba": {"vocab_size": 50280, "hidden_size": 768, "state_size": 16, "num_hidden_layers": 32},
     "mamba2": {
@@ -72,7 +73,7 @@ def document_of(config: Settings, tensors: TensorSource) -> dict[str, Any]:
         automatic = config.get("time_step_rank", "auto") == "auto"
         own = {"rank": -(-width // 16) if automatic else config.count("time_step_rank")}
         inner = config.count("intermediate_size", inner)
-    return Mamba(
+    document = Mamba(
         family=family,
         vocab=config.count("vocab_size"),
         width=width,
@@ -86,12 +87,28 @@ def document_of(config: Settings, tensors: TensorSource) -> dict[str, Any]:
         stores_log_of_a=True,
         **own,
     ).document()
+    # Another module of the file, such as a value head, has no part in the logits.
+    own_names = (name for name in tensors.names if name.startswith((_top(tensors), "lm_head.")))
+    refuse_unread(document, own_names, tensors.label, config.origin)
+    return document
+
+
+def refuse_adapter(folder: Path) -> None:
+    if (folder / _ADAPTER).is_file():
+        raise DeclinedError(
+            f"{folder} has an {_ADAPTER}, and recir would run the model without that adapter; "
+            "merge it into the weights, or pass the weights to run as weights="
+        )
+
+
+def _top(tensors: TensorSource) -> str:
+    """A model that was saved without its head has no prefix."""
+    return "" if "norm_f.weight" in tensors.names else "backbone."
 
 
 def _tensor_names(config: Settings, tensors: TensorSource) -> dict[str, str | None]:
     is_first = config.get("model_type") == "mamba"
-    # A model that was saved without its head has no prefix.
-    top = "" if "norm_f.weight" in tensors.names else "backbone."
+    top = _top(tensors)
     mixer, older = top + "layers.{i}.mixer.", f"{top}embedding.weight"
     embedding = older if older in tensors.names else f"{top}embeddings.weight"
     biased = config.switch("use_bias", False)

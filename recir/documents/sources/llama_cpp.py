@@ -7,8 +7,10 @@ from typing import Any
 from recir.documents.outline import DeclinedError
 from recir.documents.sources.mamba import Mamba
 from recir.documents.sources.settings import Settings
+from recir.documents.sources.unread import refuse_unread
 from recir.errors import UsageError
 from recir.formats.gguf_file import DOCUMENT_KEY, GgufSource
+from recir.formats.source import TensorSource
 from recir.frontend.report import shown
 
 _TENSORS = {
@@ -34,7 +36,7 @@ _BIASES = {
 }
 
 
-def document_of(file: GgufSource) -> dict[str, Any]:
+def document_of(file: GgufSource, tensors: TensorSource) -> dict[str, Any]:
     family = file.metadata.get("general.architecture")
     if family not in ("mamba", "mamba2"):
         found = "no architecture" if family is None else f"the architecture {shown(family)}"
@@ -48,7 +50,7 @@ def document_of(file: GgufSource) -> dict[str, Any]:
     biases = {
         role: name if name.format(i=0) in file.names else None for role, name in _BIASES.items()
     }
-    return Mamba(
+    document = Mamba(
         family=family,
         vocab=file.shape(embedding)[0],
         width=settings.count("embedding_length"),
@@ -64,3 +66,5 @@ def document_of(file: GgufSource) -> dict[str, Any]:
         groups=settings.count("ssm.group_count") if family == "mamba2" else 1,
         normalises_selection=settings.switch("ssm.dt_b_c_rms", False),
     ).document()
+    refuse_unread(document, tensors.names, tensors.label, "the file's metadata")
+    return document
