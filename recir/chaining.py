@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
+from recir.api import preconditions
 from recir.api.internal import core_of, stored_weights
 from recir.api.layer import Layer
 from recir.api.options import Options
@@ -13,6 +15,7 @@ from recir.engine.base import Given
 from recir.errors import UsageError
 from recir.formats.tensors import fill
 from recir.frontend.joining import Link, joined
+from recir.frontend.warnings import QUIET_KEY
 from recir.schedule import Schedule
 
 
@@ -36,7 +39,21 @@ def chain(layers: Iterable[Layer[Recurrence]]) -> Layer[Recurrence]:
             w.tensor: f"{first}.{fill(w.tensor, layer.application)}" for w in core.node.weights
         }
         links.append(Link(core.json, core.node, names))
-    return Layer(Recurrence(joined(links), options), weights, 0)
+    whole = joined(links)
+    return Layer(
+        Recurrence(whole | _input_conditions(whole, links, members[0]), options), weights, 0
+    )
+
+
+def _input_conditions(whole: dict[str, Any], links: list[Link], first: Layer) -> dict[str, Any]:
+    """The prose that holds the chain's inputs to the first layer's preconditions, if it has any."""
+    entries = [{**r.entry, "of": f"l0_{r.entry['of']}"} for r in core_of(first).input_ranges]
+    if not entries:
+        return {}
+    tensors = [f"l{n}_{name}" for n, link in enumerate(links) for name in link.node.tensors]
+    judged = {entry["of"] for entry in entries}
+    quiet = [name for name in (*whole["index"], *tensors) if name not in judged]
+    return {preconditions.KEY: entries, QUIET_KEY: quiet}
 
 
 def _checked(layers: object) -> list[Layer[Recurrence]]:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from recir.api import saving
 from recir.api.entry import compile
 from recir.api.internal import core_of
 from recir.api.layer import Layer
+from recir.api.recurrence import Recurrence
 from recir.api.state import State
+from recir.api.weights import source_for
 from recir.errors import CheckpointError
 from recir.formats.checkpoint_file import read_checkpoint
+from recir.formats.tensors import select_stored
 
 
 def load_checkpoint(
@@ -34,8 +38,15 @@ def load_checkpoint(
         remembered |= {"backend": "reference", "dtype": saved.dtype}
     recurrence = compile(saved.node, **(remembered | compile_options))
     weights = {name: a.reshape(saved.bound_shapes[name]) for name, a in saved.weights.items()}
-    layer = recurrence.bind(weights, saved.application)
+    layer = restored_layer(recurrence, weights, saved.application)
     if not saved.state and recurrence.state:
         return layer, None
     values, _ = saving.fitted(saved, path, core_of(layer), saved.batch, strict=True)
     return layer, layer.init(values, saved.batch)
+
+
+def restored_layer(recurrence: Recurrence, weights: Mapping[str, Any], application: int) -> Layer:
+    """Like `bind`, without the preconditions: a layer that was saved always opens again."""
+    core = core_of(recurrence)
+    found = select_stored(core.node, source_for(core, weights), application)
+    return Layer(recurrence, found, application)

@@ -1,5 +1,4 @@
 import os
-import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -177,22 +176,6 @@ def test_one_layer_serves_many_threads():
         same_results(result, by_run(layer, inputs))
 
 
-def test_a_state_misused_from_two_threads_does_not_crash():
-    layer, inputs = example("lstm", 20, 5)
-    state = layer.init(batch=5)
-
-    def misuse(number):
-        for _ in range(50):
-            layer.run(state, *inputs, threads=1 + number % 2)
-            layer.step(state, *(x[:, 0] for x in inputs))
-            layer.reset(state.take([0, 1]))
-
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(misuse, range(4)))
-    layer.reset(state)
-    same_results((layer.run(state, *inputs), state.to_dict()), by_run(layer, inputs, 5))
-
-
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_runs_threads_and_compiles():
     in_another_process("""
@@ -270,26 +253,3 @@ def test_a_kernel_releases_the_gil():
             if midway:
                 break
     assert midway
-
-
-@pytest.mark.parametrize(("threads", "lengths"), [(1, None), (2, None), (1, [900, 1000, 950])])
-def test_ctrl_c_leaves_every_stream_at_the_same_token(threads, lengths, monkeypatch, request):
-    # A job in the background starts with the signal ignored.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    node = node_of({"i": 256}, ["x[i]"], ["s[i] = s[i] + x[i]"], "y[i] = s[i]")
-    layer, original = recir.compile(node).bind(), calls.SequenceCall.__call__
-
-    def interrupted(*arguments):
-        original(*arguments)
-        if threading.current_thread() is threading.main_thread():
-            signal.raise_signal(signal.SIGINT)
-
-    monkeypatch.setattr(sequences, "_PIECE", 200_000)
-    monkeypatch.setattr(calls.SequenceCall, "__call__", interrupted)
-    state = layer.init(batch=3)
-    with pytest.raises(KeyboardInterrupt):
-        layer.run(state, np.ones((3, 1000, 256), "f4"), threads=threads, lengths=lengths)
-    (tokens,) = np.unique(state.to_dict()["s"])
-    assert 0 < tokens < 900
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -100,11 +100,13 @@ def test_given_weights_are_copied_and_keep_their_shapes(tmp_path):
         assert ours.bias_ih_l0.data_ptr() != theirs.bias_ih_l0.data_ptr()
 
 
-def test_loading_refuses_a_wrong_count_and_warns_of_a_transpose():
+def test_loading_refuses_a_wrong_count_a_transpose_and_an_overflow():
     module, stored = Recurrence(LSTM), torch.nn.LSTM(3, 5).state_dict()
     with pytest.raises(RuntimeError, match="size mismatch for weight_ih_l0"):
         module.load_state_dict(stored | {"weight_ih_l0": torch.zeros(20, 4)})
-    with pytest.warns(recir.RecirWarning, match="transposed"):
+    with pytest.raises(recir.UsageError, match="too large for float32"):
+        module.load_state_dict(stored | {"bias_ih_l0": torch.full([20], 1e39, dtype=torch.float64)})
+    with pytest.raises(recir.UsageError, match="transpose it"):
         module.load_state_dict(stored | {"weight_ih_l0": torch.zeros(3, 20)})
 
 

@@ -105,9 +105,9 @@ def test_a_seed_drops_the_elements_that_the_original_drops(kind, batch_first):
         torch.testing.assert_close(*results)
 
 
-def test_loading_a_part_of_a_deeper_model_is_warned_of():
+def test_loading_a_part_of_a_deeper_model_is_refused():
     ours, theirs = nn.Sequential(lstm()), nn.Sequential(nn.LSTM(3, 5, 2))
-    with pytest.warns(recir.RecirWarning, match="num_layers=2"):
+    with pytest.raises(recir.UsageError, match="num_layers=2"):
         ours.load_state_dict(theirs.state_dict(), strict=False)
 
 
@@ -270,8 +270,9 @@ def test_an_exporter_that_cannot_work_is_told_so(name):
             EXPORTERS[name](module, torch.ones(1, 2, 3))
 
 
-def test_loading_warns_as_bind_does():
+def test_loading_refuses_what_bind_does_and_changes_nothing():
     module = Recurrence(recir.compile(cells.biquad(channels=1), "reference"))
-    stored = module.state_dict()
-    with pytest.warns(recir.RecirWarning, match="the tensor"):
-        module.load_state_dict({name: 2 * tensor for name, tensor in stored.items()})
+    stored = module.sos.clone()
+    with pytest.raises(recir.UsageError, match="unstable"):
+        module.load_state_dict({"sos": torch.tensor([1.0, 0, 0, 1, 0, -4])})
+    assert module.sos.equal(stored)

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from recir.api import arguments
 from recir.api.core import Core
-from recir.api.preconditions import weight_warnings
-from recir.engine.base import Arrays
-from recir.errors import SpecError, UsageError, breach, warn
+from recir.api.preconditions import entries_of, require_weights
+from recir.api.weights import source_for
+from recir.errors import SpecError, UsageError, breach
 from recir.formats.arrays import as_floats, writable_view
-from recir.formats.source import MappingSource
 from recir.formats.tensors import fill
 
 
 class Buffers:
     def __init__(self, core: Core) -> None:
-        self._engine, self._json = core.engine, core.json
+        self._core, self._engine, self._ranges = core, core.engine, core.input_ranges
         node = self._node = core.node
         self._inputs = _Group(
             "inputs", [t.name for t in node.inputs], [t.value for t in node.inputs]
@@ -32,28 +34,40 @@ class Buffers:
             [fill(t.tensor, 0) for t in node.weights],
         )
         self._state = _Group("state", [t.name for t in node.states])
+        # For each weight that has preconditions: its position, and the arrays that have met them.
+        self._judged = [
+            (position, _Seen())
+            for position, weight in enumerate(node.weights)
+            if entries_of(core.json, weight.name)
+        ]
 
     def init(self, weights: Any, state: Any) -> None:
         engine = self._engine
-        arrays = self._checked_weights(self._weights.listed(weights))
+        arrays = self._judged_weights(weights)
         views = self._checked_state(self._state.listed(state))
         _refuse_overlap(views)
         named = {
             t.name: a.reshape(t.shape) for t, a in zip(self._node.weights, arrays, strict=True)
         }
-        self._warn_of(named, weights if isinstance(weights, Mapping) else {})
         block = engine.initial(named)
         for tensor, view in zip(self._node.states, views, strict=True):
             view[...] = engine.read_state(block, tensor).reshape(view.shape)
 
-    def step(self, inputs: Any, weights: Any, state: Any, out: Any) -> None:
+    def step(self, inputs: Any, given: Any, state: Any, out: Any, judge: bool = True) -> None:
+        """With `judge`, the preconditions are checked on weights that it has not met before."""
         inputs = self._inputs.listed(inputs)
-        weights = self._weights.listed(weights)
+        weights = self._weights.listed(given)
         state = self._state.listed(state)
         engine = self._engine
-        if engine.try_step_buffers((*inputs, *weights, *state), out):
+        for position, seen in self._judged if judge else ():
+            if id(weights[position]) not in seen.keys and not seen.has_twin_of(weights[position]):
+                self._judged_weights(given)
+                break
+        if engine.try_step_buffers((*inputs, *weights, *state), out, self._ranges):
             return
         rows = arguments.input_rows(self._node, inputs, engine.dtype, None, timed=False)
+        for bounds in self._ranges:
+            bounds.require(rows[bounds.position])
         read = [*(row.ravel() for row in rows), *self._checked_weights(weights)]
         written = self._checked_state(state)
         written.append(arguments.output_view(out, self._node.readout.target, (), engine.dtype))
@@ -63,13 +77,17 @@ class Buffers:
         for view, copy in zip(written, copies, strict=True):
             view[...] = copy.reshape(view.shape)
 
-    def _warn_of(self, named: Arrays, given: Mapping[str, Any]) -> None:
-        """What `bind` would say of these weights."""
-        tensors = {fill(t.tensor, 0): named[t.name] for t in self._node.weights}
-        source = MappingSource({**dict.fromkeys(given), **tensors})
+    def _judged_weights(self, given: Any) -> list[np.ndarray]:
+        """Refuses what `bind` would, and remembers the rest for as long as their memory lives."""
+        core, values = self._core, self._weights.listed(given)
+        arrays = self._checked_weights(values)
+        tensors = {fill(t.tensor, 0): v for t, v in zip(self._node.weights, values, strict=True)}
+        others = dict.fromkeys(given) if isinstance(given, Mapping) else {}
         same = {name: name for name in tensors}
-        for message in weight_warnings(self._json, self._node, source, same, 0):
-            warn(message)
+        require_weights(core.json, self._node, source_for(core, others | tensors), same, 0)
+        for position, seen in self._judged:
+            seen.add(values[position])
+        return arrays
 
     def _checked_weights(self, values: Sequence[Any]) -> list[np.ndarray]:
         arrays = []
@@ -112,6 +130,29 @@ class _Group:
                 return [given[name] for name in names]
         missing = min(([n for n in names if n not in given] for names in self._namings), key=len)
         raise UsageError(f"{expected}; it lacks {', '.join(missing)}")
+
+
+class _Seen:
+    """Arrays by their identity, for as long as they live."""
+
+    def __init__(self) -> None:
+        self.keys: dict[object, object] = {}
+
+    def add(self, array: Any) -> None:
+        self._keep(id(array), array)
+        if isinstance(base := getattr(array, "base", None), np.ndarray):
+            self._keep((id(base), array.shape, array.ctypes.data), base)
+
+    def has_twin_of(self, array: Any) -> bool:
+        """Whether it has met a view of the same elements. A caller may make one for each call."""
+        base = getattr(array, "base", None)
+        return (
+            isinstance(base, np.ndarray) and (id(base), array.shape, array.ctypes.data) in self.keys
+        )
+
+    def _keep(self, key: object, owner: Any) -> None:
+        with suppress(TypeError):  # a list has no weak reference, and so is never known again
+            self.keys[key] = weakref.ref(owner, partial(self.keys.pop, key))
 
 
 def _refuse_overlap(views: list[np.ndarray]) -> None:

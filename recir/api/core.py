@@ -7,8 +7,8 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from recir import frontend
-from recir.api.formerly import former_fingerprint
 from recir.api.options import Options
+from recir.api.preconditions import input_ranges
 from recir.lazy import lazy
 
 
@@ -19,6 +19,7 @@ class Core:
         self.json, self.options = json, options
         self.node = frontend.build(json)
         self.fingerprint = frontend.fingerprint(self.node)
+        self.input_ranges = input_ranges(json, self.node)
         self.engine = options.engine_for(self.node, self.fingerprint)
 
     @property
@@ -26,12 +27,8 @@ class Core:
         return self.engine.dtype
 
     @lazy
-    def fingerprints(self) -> frozenset[str]:
-        """Its own, and that of the node which it corrects."""
-        return frozenset(filter(None, (self.fingerprint, former_fingerprint(self.json))))
-
-    def shares_states_with(self, other: Core) -> bool:
-        return self.fingerprint == other.fingerprint or bool(self.fingerprints & other.fingerprints)
+    def weight_count(self) -> int:
+        return sum(weight.numel for weight in self.node.weights)
 
 
 class HasCore(Protocol):

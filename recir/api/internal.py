@@ -6,6 +6,7 @@ No module outside `api/` reads a private field of a `Recurrence`, a `Layer` or a
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from recir.api import arguments
 from recir.api.core import Core, HasCore, core_of
 from recir.api.layer import Layer
+from recir.api.recurrence import Recurrence
 from recir.api.state import State
 from recir.engine.base import Bound, Given, Tokens, Workspace
 from recir.ir import Node
@@ -21,10 +23,13 @@ __all__ = [
     "Core",
     "Memory",
     "bound_of",
+    "check_node",
     "check_state",
     "core_of",
+    "lent",
     "memory_of",
     "node_of",
+    "step_unjudged",
     "stored_weights",
     "tokens_for",
 ]
@@ -54,6 +59,24 @@ def stored_weights(layer: Layer) -> dict[str, Given]:
 
 def memory_of(state: State) -> Memory:
     return Memory(state._block, state._workspace)
+
+
+def lent(state: State, tokens: int) -> AbstractContextManager[State]:
+    """Makes several calls, of so many tokens in all, one change of `state`.
+
+    They take the state that this yields, which has the same memory.
+    """
+    return state._lent(tokens)
+
+
+def step_unjudged(rec: Recurrence, inputs: Any, weights: Any, state: Any, out: Any) -> None:
+    """`rec.step` for weights that are being trained, and so are not held to the preconditions."""
+    rec._buffers.step(inputs, weights, state, out, judge=False)
+
+
+def check_node(layer: Layer, state: Any) -> None:
+    """Raises unless the state is of the layer's node, in whatever layout."""
+    layer._check_node(state)
 
 
 def check_state(layer: Layer, state: Any) -> None:

@@ -84,7 +84,17 @@ class Layer(Generic[Maker]):
     def reset(self, state: State, rows: Any = None) -> None:
         """Puts all streams, or those in `rows`, back to the initial state."""
         self._check(state)
-        self._follower.restart(state._block, slice(None) if rows is None else state._rows(rows))
+        chosen = slice(None) if rows is None else state._rows(rows)
+        with state._workspace.guard.changing(whole=rows is None):
+            self._follower.restart(state._block, chosen)
+
+    def warm(self, batch: int | None = None, threads: int = 1) -> None:
+        """Compiles now all that `init`, `step`, `run` and `advance` can need later.
+
+        That holds for one stream and any batch of up to `batch`, on up to `threads` threads.
+        """
+        streams = 1 if batch is None else arguments.whole_number(batch, "batch", 0)
+        self._follower.warm(streams, arguments.thread_count(threads))
 
     def step(self, state: State, *inputs: Any, out: Any = None, threads: int = 1) -> np.ndarray:
         """Advances `state` by one token and returns its output row, or `[B, w]` for a batch."""
@@ -125,7 +135,9 @@ class Layer(Generic[Maker]):
             runner = state._runners.get(self) or _keep(
                 state._runners,
                 self,
-                self._bound.runner(state._block, state.batch, state._workspace),
+                self._bound.runner(
+                    state._block, state.batch, state._workspace, self._core.input_ranges
+                ),
             )
             if count <= runner.most:
                 shape = (*state._leading, count, state._row_shape[-1])
@@ -151,10 +163,11 @@ class Layer(Generic[Maker]):
         self._check(state)
         given = Selection(lengths, mask, reset, offsets, reverse)
         _, work = sequences.checked(self._core, state.batch, inputs, threads, given)
-        if isinstance(work, Course):
-            self._follower.run(state._block, work, {}, True, state._workspace)
-        else:
-            self._bound.consume(state._block, work, state._workspace)
+        with state._changing(_tokens_of_a_stream(work)):
+            if isinstance(work, Course):
+                self._follower.run(state._block, work, {}, True, state._workspace)
+            else:
+                self._bound.consume(state._block, work, state._workspace)
 
     def trace(
         self,
@@ -178,12 +191,13 @@ class Layer(Generic[Maker]):
         computed = {t.name: t for t in targets if HIDDEN not in t.name}
         chosen = arguments.names_among(names, "names", computed, "a let, a state or the readout")
         outs = {name: self._new_rows(work, computed[name].numel) for name in chosen}
-        if isinstance(work, Course):
-            self._follower.run(state._block, work, outs, True, state._workspace)
-        else:
-            self._bound.trace(state._block, work, outs, state._workspace)
-            for rows in outs.values():
-                _clear_padding(rows, work)
+        with state._changing(_tokens_of_a_stream(work)):
+            if isinstance(work, Course):
+                self._follower.run(state._block, work, outs, True, state._workspace)
+            else:
+                self._bound.trace(state._block, work, outs, state._workspace)
+                for rows in outs.values():
+                    _clear_padding(rows, work)
         return {name: rows.reshape(leading + computed[name].shape) for name, rows in outs.items()}
 
     def vjp(
@@ -235,8 +249,11 @@ class Layer(Generic[Maker]):
     def _check_node(self, state: State) -> None:
         if not isinstance(state, State):
             raise UsageError(f"expected a State from `layer.init()`, not {type(state).__name__}")
-        if not self._core.shares_states_with(state._core):
-            raise UsageError("this state belongs to another recurrence")
+        if state._core.fingerprint != self._core.fingerprint:
+            raise UsageError(
+                "this state belongs to another recurrence; if it means the same there, "
+                "move it with `layer.init(values=state.to_dict(), batch=state.batch)`"
+            )
 
     def _check(self, state: State) -> None:
         if type(state) is State and state._core is self._core:
@@ -251,11 +268,8 @@ class Layer(Generic[Maker]):
     def _new_stepper(self, state: State, threads: Any) -> Stepper:
         """The state keeps it for the next call."""
         self._check(state)
-        count, memory = (
-            arguments.thread_count(threads),
-            (state._block, state.batch, state._workspace),
-        )
-        bound = self._bound
+        bound, count = self._bound, arguments.thread_count(threads)
+        memory = state._block, state.batch, state._workspace, self._core.input_ranges
         stepper = bound.stepper(*memory) if count == 1 else bound.threaded_stepper(*memory, count)
         key = self if threads is _ONE else (self, type(threads), threads)
         return _keep(state._steppers, key, stepper)
@@ -265,6 +279,7 @@ class Layer(Generic[Maker]):
     ) -> np.ndarray:
         given = arguments.input_rows(self._core.node, inputs, self._dtype, state.batch, timed=False)
         tokens, leading = arguments.tokens_of(given, None, threads), state._leading
+        sequences.require_ranges(self._core, tokens)
         if not is_pandas(out):
             view = arguments.output_view(out, self._core.node.readout.target, leading, self._dtype)
             row = np.empty(state._row_shape, self._dtype)
@@ -290,11 +305,13 @@ class Layer(Generic[Maker]):
             rows = view.reshape(*work.rows[0].shape[:-1], width)
         else:
             rows = self._new_rows(work, width)
-        if isinstance(work, Course):
-            self._follower.run(state._block, work, {readout.name: rows}, False, state._workspace)
-        else:
-            self._bound.run(state._block, work, rows, state._workspace)
-            _clear_padding(rows, work)
+        with state._changing(_tokens_of_a_stream(work)):
+            if isinstance(work, Course):
+                outs = {readout.name: rows}
+                self._follower.run(state._block, work, outs, False, state._workspace)
+            else:
+                self._bound.run(state._block, work, rows, state._workspace)
+                _clear_padding(rows, work)
         if view is None:
             return rows.reshape(*leading, width)
         if not direct:
@@ -319,6 +336,10 @@ def _tokens_at_a_glance(state: State, inputs: tuple[Any, ...]) -> int:
     """How many tokens there are if the inputs are as they should be; 0 if it is hard to say."""
     axis, first = len(state._leading), inputs[0] if inputs else None
     return first.shape[axis] if type(first) is np.ndarray and first.ndim > axis else 0
+
+
+def _tokens_of_a_stream(work: Tokens | Course) -> int:
+    return work.size // max(1, len(work.lengths)) if isinstance(work, Course) else work.count
 
 
 def _clear_padding(rows: np.ndarray, tokens: Tokens) -> None:

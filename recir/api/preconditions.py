@@ -5,53 +5,69 @@ The key is prose, so it never refuses a node: an entry that cannot be read is pa
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recir import ir
 from recir.api.tensor_checks import CHECKS
+from recir.errors import UsageError
 from recir.formats.leftovers import leftovers
 from recir.formats.source import TensorSource
 from recir.formats.tensors import fill
-from recir.frontend.warnings import QUIET_KEY
+from recir.frontend.warnings import QUIET_KEY, is_regrouping
 
 KEY = "_preconditions"
 SIZE = "size"  # the check of an index, and not of a tensor
+LAYOUT = "layout"  # the check of a weight's stored shape, and not of its values
 
 _UNREADABLE = ValueError, TypeError, LookupError, AttributeError, OverflowError
 
 
-def weight_warnings(
+def require_weights(
     raw: Mapping[str, Any],
     node: ir.Node,
     source: TensorSource,
     stored: Mapping[str, str],
     application: int,
-) -> list[str]:
-    """What `bind` warns of besides shapes. `stored` is the result of `stored_names`."""
+) -> None:
+    """Raises the first of `weight_faults`."""
+    for fault in weight_faults(raw, node, source, stored, application):
+        raise UsageError(fault)
+
+
+def weight_faults(
+    raw: Mapping[str, Any],
+    node: ir.Node,
+    source: TensorSource,
+    stored: Mapping[str, str],
+    application: int,
+) -> Iterator[str]:
+    """Why tensors of the right counts would still give a wrong result.
+
+    `stored` is the result of `stored_names`.
+    """
     names = {weight.tensor: stored[fill(weight.tensor, application)] for weight in node.weights}
-    unused = None if raw.get(QUIET_KEY) is True else leftovers(names, source.names)
-    found = [] if unused is None else [unused]
+    if raw.get(QUIET_KEY) is not True and (unused := leftovers(names, source.names)):
+        yield unused
+    yield from _wrong_sizes(raw, node)
     weights = {weight.name: weight for weight in node.weights}
 
     def read(name: str) -> np.ndarray:
         return source.read(names[weights[name].tensor]).reshape(weights[name].shape)
 
-    for name, weight in weights.items():
-        found += _breaches(raw, name, f"the tensor {names[weight.tensor]!r}", read)
-    return [*found, *_wrong_sizes(raw, node)]
+    for weight in node.weights:
+        if entries := entries_of(raw, weight.name):
+            name = names[weight.tensor]
+            if fault := _first_fault(entries, weight, source.shape(name), read):
+                yield f"the tensor {name!r} {fault}"
 
 
-def input_warnings(raw: Mapping[str, Any], tensor: ir.Input, rows: np.ndarray) -> list[str]:
-    """The same for an input's rows, for a caller that can spare a pass over them."""
-    what = f"the input {tensor.value!r}"
-    return list(_breaches(raw, tensor.name, what, {tensor.name: rows}.__getitem__))
-
-
-def _entries(raw: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
+def entries_of(raw: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
+    """The conditions on the tensor or the index with this local name, unless they are silenced."""
     entries, quiet = raw.get(KEY), raw.get(QUIET_KEY)
     silenced = quiet is True or name in (quiet if isinstance(quiet, list) else [quiet])
     if silenced or not isinstance(entries, list):
@@ -59,29 +75,81 @@ def _entries(raw: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
     return [entry for entry in entries if isinstance(entry, dict) and entry.get("of") == name]
 
 
-def _breaches(
-    raw: Mapping[str, Any], name: str, what: str, read: Callable[[str], np.ndarray]
-) -> Iterator[str]:
+class InputRange(NamedTuple):
+    """The bounds, both allowed, of every element of an input. NaN is within any bounds."""
+
+    position: int
+    low: float
+    high: float
+    what: str
+    entry: Mapping[str, Any]
+
+    def holds_for(self, rows: np.ndarray) -> bool:
+        """A quick test, which NaN fails too."""
+        return not rows.size or bool(
+            (self.low == -math.inf or rows.min() >= self.low)
+            and (self.high == math.inf or rows.max() <= self.high)
+        )
+
+    def require(self, rows: np.ndarray) -> None:
+        if not self.holds_for(rows) and (fault := CHECKS["within"](rows, self.low, self.high)):
+            raise UsageError(f"{self.what} {_in_words(fault, self.entry)}")
+
+
+def input_ranges(raw: Mapping[str, Any], node: ir.Node) -> tuple[InputRange, ...]:
+    """Only bounds can hold for an input, since a refusal must not depend on how calls are cut."""
+    found = []
+    for position, tensor in enumerate(node.inputs):
+        for entry in entries_of(raw, tensor.name):
+            with suppress(*_UNREADABLE), np.errstate(all="ignore"):
+                if entry["check"] == "within" and "part" not in entry:
+                    bounds = (
+                        entry["with"].get("low", -math.inf),
+                        entry["with"].get("high", math.inf),
+                    )
+                    low, high = np.array(bounds, np.float32).reshape(2).tolist()
+                    found.append(
+                        InputRange(position, low, high, f"the input {tensor.value!r}", entry)
+                    )
+    return tuple(found)
+
+
+def _first_fault(
+    entries: list[dict[str, Any]],
+    weight: ir.Weight,
+    shape: tuple[int, ...],
+    read: Callable[[str], np.ndarray],
+) -> str | None:
     """The first alone, since the later ones tend to follow from it."""
-    if not (entries := _entries(raw, name)):
-        return
-    values = read(name)
+    of_values = [entry for entry in entries if entry.get("check") != LAYOUT]
     for entry in entries:
+        if entry.get("check") == LAYOUT and _is_transposed(shape, weight.shape):
+            return _in_words(
+                f"is stored as {list(shape)}, and {weight} is {list(weight.shape)}", entry
+            )
+    values = read(weight.name) if of_values else np.empty(0)
+    for entry in of_values:
         with suppress(*_UNREADABLE), np.errstate(all="ignore"):
             part = values[tuple(slice(*ends) for ends in entry.get("part", ()))]
             others = map(read, entry.get("beside", ()))
-            fault = CHECKS[entry["check"]](part, *others, **entry.get("with", {}))
-            if fault is not None:
-                break
-    else:
-        return
-    yield _in_words(f"{what} {fault}", entry)
+            if fault := CHECKS[entry["check"]](part, *others, **entry.get("with", {})):
+                return _in_words(fault, entry)
+    return None
+
+
+def _is_transposed(stored: tuple[int, ...], declared: tuple[int, ...]) -> bool:
+    """The transpose of a matrix can be a regrouping too, as [4, 24] is of [4, 6, 4]."""
+    if not is_regrouping(stored, declared):
+        return True
+    sizes, wanted = ([size for size in shape if size != 1] for shape in (stored, declared))
+    matrix = [math.prod(wanted[:-1]), *wanted[-1:]]
+    return len(wanted) > 2 and sizes == matrix[::-1] != matrix
 
 
 def _wrong_sizes(raw: Mapping[str, Any], node: ir.Node) -> list[str]:
     sizes, found = {index.name: index.size for index in node.indices}, []
     for name, size in sizes.items():
-        for entry in _entries(raw, name):
+        for entry in entries_of(raw, name):
             with suppress(*_UNREADABLE):
                 like, plus = entry["with"]["like"], entry["with"].get("plus", 0)
                 if entry["check"] == SIZE and size != sizes[like] + plus:

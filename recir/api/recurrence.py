@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,9 @@ from recir.api.core import Core
 from recir.api.description import Description
 from recir.api.layer import Layer
 from recir.api.options import Options
-from recir.engine.base import Given
+from recir.api.weights import source_for
 from recir.errors import UsageError, warn
-from recir.formats.arrays import as_floats
-from recir.formats.tensors import Rename, fill, open_tensors, select_stored, stored_names
+from recir.formats.tensors import Rename, fill, select_stored, stored_names
 
 
 class Recurrence(Description):
@@ -57,7 +55,7 @@ class Recurrence(Description):
         return exporting.recurrence_files(self._core, folder, name)
 
     def init(self, weights: Any, state: Any) -> None:
-        """Writes the initial state into the caller's arrays, and warns as `bind` does."""
+        """Writes the initial state into the caller's arrays, and judges weights as `bind` does."""
         self._buffers.init(weights, state)
 
     def step(self, inputs: Any, weights: Any, state: Any, out: Any) -> np.ndarray:
@@ -79,22 +77,19 @@ class Recurrence(Description):
         """Checks and copies the weights, from a mapping by tensor name or from a file.
 
         `application` fills `{i}` in the names. A tensor is looked up as `prefix` plus its name, or
-        plus what `rename` makes of its name.
+        plus what `rename` makes of its name. Weights that break the node's preconditions, or that
+        are only a part of a torch module, are refused.
         """
         application = arguments.whole_number(application, "application", 0)
-        core, source = self._core, open_tensors(weights)
+        core, source = self._core, source_for(self._core, weights)
         node = core.node
-        found: Mapping[str, Given] = select_stored(node, source, application, prefix, rename)
+        found = select_stored(node, source, application, prefix, rename)
         stored = stored_names([t.tensor for t in node.weights], application, prefix, rename)
-        if core.dtype == np.float64 and isinstance(weights, Mapping):
-            found = {n: as_floats(weights[stored[n]], n, core.dtype) for n in found}  # unrounded
-        layer = Layer(self, found, application)
+        preconditions.require_weights(core.json, node, source, stored, application)
         shapes = {t.name: found[fill(t.tensor, application)].shape for t in node.weights}
         for warning in frontend.stored_shape_warnings(node, shapes, core.json):
             warn(warning.message)
-        for message in preconditions.weight_warnings(core.json, node, source, stored, application):
-            warn(message)
-        return layer
+        return Layer(self, found, application)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recurrence, (self._core.json, self._core.options)

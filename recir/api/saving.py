@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recir import frontend
 from recir.api.core import Core
-from recir.api.formerly import former_fingerprint
+from recir.api.migrations import migrated
 from recir.engine.base import Arrays
-from recir.errors import CheckpointError, SpecError
+from recir.errors import CheckpointError
 from recir.formats.checkpoint_file import Checkpoint, write_checkpoint
 from recir.formats.tensors import fill
 
@@ -60,6 +59,7 @@ def fitted(
     saved: Checkpoint, path: str | os.PathLike[str], core: Core, batch: int | None, strict: bool
 ) -> tuple[Arrays, LoadReport]:
     """The values of a checkpoint that a state of `batch` streams can take."""
+    saved = migrated(saved, core.json, core.fingerprint)
     shapes = {tensor.name: tensor.shape for tensor in core.node.states}
     misfits = {name: _misfit(saved, name, shape, batch) for name, shape in shapes.items()}
     applied = [name for name, misfit in misfits.items() if misfit is None]
@@ -73,7 +73,7 @@ def fitted(
         problems += [
             f"its state {name!r} is not in this node" for name in saved.state if name not in shapes
         ]
-        if not problems and not _same_node(saved, core):
+        if not problems and saved.fingerprint != core.fingerprint:
             names = ", ".join(map(repr, applied))
             problems = [f"its state {names} has the right shape but belongs to another node"]
         if problems:
@@ -96,14 +96,3 @@ def _misfit(saved: Checkpoint, name: str, shape: tuple[int, ...], batch: int | N
         streams = 1 if batch is None else batch
         return f"its state {name!r} has {saved.batch} streams, and this one has {streams}"
     return None
-
-
-def _same_node(saved: Checkpoint, core: Core) -> bool:
-    if saved.fingerprint in core.fingerprints:
-        return True
-    try:
-        # The recir that wrote the file may have computed fingerprints in another way.
-        theirs = frontend.fingerprint(frontend.build(saved.node)), former_fingerprint(saved.node)
-    except SpecError:
-        return False
-    return not core.fingerprints.isdisjoint(theirs)

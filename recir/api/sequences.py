@@ -10,7 +10,7 @@ import numpy as np
 from recir.api import arguments
 from recir.api.core import Core
 from recir.engine.base import Tokens
-from recir.engine.courses.course import Course
+from recir.engine.courses.course import Course, ranges
 from recir.errors import UsageError
 from recir.formats.arrays import as_whole
 
@@ -33,9 +33,28 @@ class Sequences(NamedTuple):
 def checked(
     core: Core, batch: int | None, inputs: Sequence[Any], threads: Any, given: Selection
 ) -> Sequences:
-    reverse = arguments.flag(given.reverse, "reverse")
-    if given.offsets is not None:
-        return _packed(core, batch, inputs, threads, given)
+    arguments.flag(given.reverse, "reverse")
+    found = (_padded if given.offsets is None else _packed)(core, batch, inputs, threads, given)
+    require_ranges(core, found.work)
+    return found
+
+
+def require_ranges(core: Core, work: Tokens | Course) -> None:
+    """Refuses an input that breaks the node's preconditions in a token that some stream takes."""
+    for bounds in core.input_ranges:
+        rows = work.rows[bounds.position]
+        if bounds.holds_for(rows):
+            continue
+        if isinstance(work, Course):
+            bounds.require(rows[work.rows_at(ranges(work.pieces.starts, work.pieces.counts))])
+        else:
+            bounds.require(rows[np.arange(work.count) < np.array(work.lengths)[:, None]])
+
+
+def _padded(
+    core: Core, batch: int | None, inputs: Sequence[Any], threads: Any, given: Selection
+) -> Sequences:
+    reverse = bool(given.reverse)
     rows = arguments.input_rows(core.node, inputs, core.dtype, batch, timed=True)
     tokens = arguments.tokens_of(rows, given.lengths, threads)
     leading = (tokens.count,) if batch is None else (batch, tokens.count)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Generic
 
 import numpy as np
@@ -16,16 +17,23 @@ from recir.formats.arrays import as_whole
 from recir.formats.checkpoint_file import read_checkpoint
 
 MAX_BATCH_ELEMENTS = 2**32
+# A call keeps a copy of the state, to undo itself if it is interrupted, where that costs little.
+_ALWAYS_KEPT, _NEVER_KEPT = 2**14, 2**26  # elements
+_WORK_FOR_A_COPY = 128  # elements of state and weights that the call reads, for each one copied
 
 
 class State(Generic[Maker]):
-    """What a recurrence remembers. Make one with `Layer.init`; use it from one thread at a time."""
+    """What a recurrence remembers. Make one with `Layer.init`.
+
+    While one call changes it, any other use of it is refused.
+    """
 
     __slots__ = (
         "__weakref__",
         "_batch",
         "_block",
         "_core",
+        "_inner",
         "_leading",
         "_rec",
         "_row_shape",
@@ -34,7 +42,9 @@ class State(Generic[Maker]):
         "_workspace",
     )
 
-    def __init__(self, recurrence: Maker, batch: int | None) -> None:
+    def __init__(
+        self, recurrence: Maker, batch: int | None, block: np.ndarray | None = None
+    ) -> None:
         self._core = core_of(recurrence)
         engine = self._core.engine
         if (batch or 1) * engine.state_size > MAX_BATCH_ELEMENTS:
@@ -44,10 +54,11 @@ class State(Generic[Maker]):
             )
         self._rec, self._batch = recurrence, batch
         # Never replaced, since steppers hold its address.
-        self._block = engine.new_block(1 if batch is None else batch)
+        self._block = engine.new_block(1 if batch is None else batch) if block is None else block
         self._leading = () if batch is None else (batch,)
         self._row_shape = (*self._leading, engine.node.readout.target.numel)
         self._workspace = Workspace()
+        self._inner: State[Maker] | None = None
         self._steppers: dict[object, Stepper] = {}
         self._runners: dict[object, Runner] = {}
 
@@ -63,22 +74,29 @@ class State(Generic[Maker]):
     def to_dict(self, names: Iterable[str] | None = None) -> dict[str, np.ndarray]:
         """Row-major copies of the state tensors, or of those in `names`, by name."""
         read, tensors = self._core.engine.read_state, {t.name: t for t in self._core.node.states}
-        return {
+        version = self._workspace.guard.version()
+        values = {
             name: read(self._block, tensors[name]).reshape(self._leading + tensors[name].shape)
             for name in arguments.names_among(names, "names", tensors, "a state tensor")
         }
+        self._workspace.guard.require_unchanged(version)
+        return values
 
     def copy(self) -> State[Maker]:
         """An independent snapshot."""
         twin = State(self._rec, self._batch)
+        version = self._workspace.guard.version()
         twin._block[...] = self._block
+        self._workspace.guard.require_unchanged(version)
         return twin
 
     def take(self, rows: Any) -> State[Maker]:
         """A new batch made of the streams `rows`, in that order. A stream may be taken twice."""
         chosen = self._rows(rows)
         taken = State(self._rec, len(chosen))
+        version = self._workspace.guard.version()
         np.take(self._block, chosen, axis=0, out=taken._block, mode="wrap")
+        self._workspace.guard.require_unchanged(version)
         return taken
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -91,6 +109,22 @@ class State(Generic[Maker]):
         values, report = saving.fitted(read_checkpoint(path), path, self._core, self._batch, strict)
         self._assign(values)
         return report
+
+    def _changing(self, tokens: int) -> AbstractContextManager[None]:
+        """Holds the state for a call in which a stream takes about so many tokens."""
+        size = self._block.size
+        is_cheap = tokens * (size + self._core.weight_count) >= _WORK_FOR_A_COPY * size
+        is_kept = size <= _ALWAYS_KEPT or (is_cheap and size <= _NEVER_KEPT)
+        return self._workspace.guard.changing(self._block if is_kept else None)
+
+    @contextmanager
+    def _lent(self, tokens: int) -> Iterator[State[Maker]]:
+        """The same for several calls, which take the state that this yields in its place."""
+        with self._changing(tokens):
+            inner = self._inner or State(self._rec, self._batch, self._block)
+            self._inner = None  # an interrupted call may leave it unusable
+            yield inner
+            self._inner = inner
 
     def _rows(self, rows: Any) -> np.ndarray:
         """Stream numbers, from a list of them, one of them or a mask."""
@@ -108,8 +142,9 @@ class State(Generic[Maker]):
     def _assign(self, values: Any) -> None:
         engine = self._core.engine
         arrays = arguments.state_values(engine.node, values, self._batch, engine.dtype)
-        for name, array in arrays.items():
-            engine.write_state(self._block, engine.node.tensors[name], array)
+        with self._workspace.guard.changing(whole=len(arrays) == len(engine.node.states)):
+            for name, array in arrays.items():
+                engine.write_state(self._block, engine.node.tensors[name], array)
 
     def __copy__(self) -> State[Maker]:
         return self.copy()

@@ -3,13 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from recir.api.core import Core
 from recir.engine.base import Given
+from recir.formats.arrays import as_floats
+from recir.formats.source import MappingSource, TensorSource
 from recir.formats.stored import as_stored
-from recir.formats.tensors import fill
+from recir.formats.tensors import fill, open_tensors
+
+
+def source_for(core: Core, weights: Any) -> TensorSource:
+    """Opens what `bind` is given. In the float64 mode, the arrays of a mapping are not rounded."""
+    is_unrounded = core.dtype == np.float64 and isinstance(weights, Mapping)
+    return _Float64Source(weights) if is_unrounded else open_tensors(weights)
+
+
+class _Float64Source(MappingSource):
+    def read(self, name: str) -> np.ndarray:
+        return as_floats(self._tensors[name], f"tensor {name!r}", np.dtype(np.float64))
+
+    def stored(self, name: str) -> Any:
+        """No stored type holds a float64, so it is the array itself."""
+        return self.read(name)
 
 
 class Weights(Mapping[str, np.ndarray]):

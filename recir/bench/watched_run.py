@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from recir.api.internal import core_of, node_of
-from recir.api.preconditions import input_warnings
+from recir.api.internal import node_of
 from recir.api.state import State
 from recir.bench.non_finite import NonFinite, locate, spoiled_streams
 from recir.bench.progress import progress_bar
@@ -52,7 +51,6 @@ class WatchedRun:
                 stop = min(start + size, total)
                 before = self._state.copy() if self.non_finite is None else None
                 piece, lengths = self._feed.between(start, stop), self._lengths - start
-                _check_preconditions(piece, lengths)
                 rows = self._piece(piece, start, stop)
                 if before is not None and spoiled_streams(before, self._state, rows).any():
                     self.non_finite = locate(piece, before, lengths, start)
@@ -77,15 +75,6 @@ class WatchedRun:
         for name, whole in self.trace.items():
             whole[(*[slice(None)] * (len(leading) - 1), slice(start, stop))] = values[name]
         return np.concatenate([values[p.name].reshape(*leading, p.numel) for p in parts], axis=-1)
-
-
-def _check_preconditions(piece: Workload, lengths: np.ndarray) -> None:
-    """Refuses inputs that the node says it cannot take. What lies past a length is not read."""
-    core, is_read = core_of(piece.layer), np.arange(piece.tokens) < lengths[:, None]
-    for tensor, rows in zip(core.node.inputs, piece.inputs, strict=True):
-        read = rows if is_read.all() else rows[is_read.reshape(rows.shape[:-1])]
-        for breach in input_warnings(core.json, tensor, read):
-            raise UsageError(breach)
 
 
 def _checked_lengths(feed: Feed, lengths: Sequence[int] | None) -> np.ndarray:

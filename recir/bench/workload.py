@@ -12,7 +12,7 @@ import numpy as np
 
 from recir.api import arguments
 from recir.api.entry import compile
-from recir.api.internal import node_of, stored_weights
+from recir.api.internal import core_of, node_of, stored_weights
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.api.state import State
@@ -175,7 +175,13 @@ def _drawn_inputs(
             continue
         norm = math.sqrt(tensor.shape[-1]) if len(tensor.shape) > 1 else 1
         values[tensor.value, tensor.numel] = _drawn((*leading, tensor.numel), bounds, random) / norm
-    return [values[tensor.value, tensor.numel] for tensor in rec.inputs]
+    drawn = [values[tensor.value, tensor.numel] for tensor in rec.inputs]
+    for allowed in core_of(rec).input_ranges:
+        rows = drawn[allowed.position]
+        # Mirrored where that is enough, since values that all lie on a bound are not typical.
+        is_outside = (rows < allowed.low) | (rows > allowed.high)
+        np.clip(np.where(is_outside, -rows, rows), allowed.low, allowed.high, out=rows)
+    return drawn
 
 
 def _table_lengths(node: Node) -> dict[str, int]:

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, get_args, get_type_hints
 
 import numpy as np
 
-from recir.api import formerly, preconditions
+from recir.api import preconditions
 from recir.api.arguments import unknown_name, whole_number
 from recir.cells._draws import Draw
 from recir.errors import LimitError, UsageError
@@ -38,7 +38,6 @@ class Cell:
     readout: str
     quiet: Sequence[str] = ()  # names whose warnings are silenced
     preconditions: Sequence[dict[str, Any]] = ()
-    formerly: Mapping[str, str] = field(default_factory=dict)  # released formulas, by corrected one
 
 
 def expect(
@@ -100,7 +99,17 @@ def sized(name: str, sizes: Mapping[str, Any]) -> Cell:
         if parameter.annotation in _MAY_BE_OPEN and given.get(key, parameter.default) != 0
         for tie in _ties(key, define(**given | {key: None}), define(**given | {key: 1}))
     )
-    return replace(parts, preconditions=[*parts.preconditions, *ties])
+    return replace(parts, preconditions=[*parts.preconditions, *ties, *_layouts(parts)])
+
+
+def _layouts(parts: Cell) -> list[dict[str, Any]]:
+    """IR_SPEC matches a weight by its count alone, but a cell knows the order of its axes."""
+    advice = "it would be read row-major, so transpose it"
+    return [
+        expect(declaration.partition("[")[0], preconditions.LAYOUT, advice)
+        for declaration in parts.weights
+        if "," in declaration
+    ]
 
 
 def _ties(size: str, opened: Cell, filled: Cell) -> list[dict[str, Any]]:
@@ -154,6 +163,5 @@ def as_node(name: str, parts: Cell) -> dict[str, Any]:
         "readout": parts.readout,
         "out": "out",
         preconditions.KEY: list(parts.preconditions),
-        formerly.KEY: dict(parts.formerly),
     }
     return {key: value for key, value in node.items() if value}

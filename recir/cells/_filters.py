@@ -74,10 +74,10 @@ def conv1d_causal(*, channels: Size = 1536, kernel: int = 4) -> Cell:
 
 
 def _section_preconditions() -> list[dict[str, Any]]:
-    scale = "each row must be (b0, b1, b2, 1, a1, a2), so divide it by its a0"
+    scale = "each row is (b0, b1, b2, a0, a1, a2), and the filter divides it by its a0"
     design = "check the signs of a1 and a2, or raise the cutoff's share of the sample rate"
     return [
-        expect("K", "within", scale, [(0, None), (3, 4)], low=1, high=1),
+        expect("K", "nonzero", scale, [(0, None), (3, 4)]),
         expect("K", "stable_denominators", design, [(0, None), (3, 6)], error=0.1),
     ]
 
@@ -85,21 +85,21 @@ def _section_preconditions() -> list[dict[str, Any]]:
 def _section(row: object, x: str, suffix: str, first: str, second: str) -> tuple[str, list[str]]:
     """The output and the two delays of a biquad in transposed direct form II."""
     output = f"o{suffix}[c]"
-    return f"{output} = K[{row},0] * {x} + {first}[c]", [
-        f"{first}[c] = K[{row},1] * {x} - K[{row},4] * {output} + {second}[c]",
-        f"{second}[c] = K[{row},2] * {x} - K[{row},5] * {output}",
+    return f"{output} = Kn[{row},0] * {x} + {first}[c]", [
+        f"{first}[c] = Kn[{row},1] * {x} - Kn[{row},4] * {output} + {second}[c]",
+        f"{second}[c] = Kn[{row},2] * {x} - Kn[{row},5] * {output}",
     ]
 
 
 @cell
 def biquad(*, channels: Size = 64) -> Cell:
-    """One biquad per channel. Each row of sos is SciPy's (b0, b1, b2, 1, a1, a2)."""
+    """One biquad per channel. Each row of sos is (b0, b1, b2, a0, a1, a2)."""
     output, delays = _section("c", "x[c]", "", "z1", "z2")
     return Cell(
         index={"c": channels, "p": 6},
         inputs={"x[c]": normal()},
         weights={"K[c,p]": ("sos", low_pass_sections)},
-        let=[output],
+        let=["Kn[c,p] = K[c,p] / K[c,3]", output],
         update=delays,
         readout="y[c] = o[c]",
         preconditions=_section_preconditions(),
@@ -123,7 +123,7 @@ def biquad_cascade(*, channels: Size = 2, sections: int = 4) -> Cell:
         index={"c": channels, "s": sections, "p": 6},
         inputs={"x[c]": normal()},
         weights={"K[s,p]": ("sos", low_pass_sections)},
-        let=[output for output, _ in chain],
+        let=["Kn[s,p] = K[s,p] / K[s,3]", *(output for output, _ in chain)],
         update=[delay for _, delays in chain for delay in delays],
         readout=f"y[c] = o{sections - 1}[c]",
         preconditions=[*_section_preconditions(), expect("K", "quiet_cascade", spread, error=0.01)],
@@ -132,22 +132,22 @@ def biquad_cascade(*, channels: Size = 2, sections: int = 4) -> Cell:
 
 @cell
 def iir(*, channels: Size = 8, order: Size = 4) -> Cell:
-    """scipy.signal.lfilter on each channel; ba stacks b over a, with a[0] = 1.
+    """scipy.signal.lfilter on each channel; ba stacks b over a.
 
     The last delay reads past the state on purpose.
     """
-    scale = "a[0] must be 1, so divide b and a by it"
+    scale = "ba stacks b over a, and the filter divides both by a[0]"
     design = 'design the filter with output="sos" and use the cell biquad_cascade'
     return Cell(
         index={"c": channels, "r": order, "k": None if order is None else order + 1, "p": 2},
         inputs={"x[c]": normal()},
         weights={"K[p,k]": ("ba", low_pass_polynomials)},
-        let=["o[c] = z[0,c] + K[0,0] * x[c]"],
-        update=["z[r,c] = z[r + 1,c] + x[c] * K[0,r + 1] - o[c] * K[1,r + 1]"],
+        let=["Kn[p,k] = K[p,k] / K[1,0]", "o[c] = z[0,c] + Kn[0,0] * x[c]"],
+        update=["z[r,c] = z[r + 1,c] + x[c] * Kn[0,r + 1] - o[c] * Kn[1,r + 1]"],
         readout="y[c] = o[c]",
         quiet=["z"] if order in (None, 1) else [],  # the only delay is also the last
         preconditions=[
-            expect("K", "within", scale, [(1, 2), (0, 1)], low=1, high=1),
+            expect("K", "nonzero", scale, [(1, 2), (0, 1)]),
             expect("K", "stable_denominators", design, [(1, 2)], error=0.01),
         ],
     )
@@ -216,13 +216,19 @@ def kalman(
 def rls(*, taps: Size = 32) -> Cell:
     """Recursive least squares with forgetting; the output is the error before the update.
 
-    P is updated with Px[i] * Px[j], which keeps it symmetric to the bit.
+    P is updated with Px[i] * Px[j], which keeps it symmetric to the bit. Where the input leaves
+    a direction unexcited, as silence does, P grows without bound. Once it is too large for float32
+    to update, a token restarts P at the input's scale and leaves w alone.
     """
     # The filter's memory, 1 / (1 - lambda), has to outlast its taps.
     stretch = max(1, (taps or 0) / 32)
     # Below this, the oldest of `taps` tokens counts for less than float32 resolves.
     shortest = round(1e-6 ** (1 / taps), 6) if taps else 0
     forgetting = "lambda is the forgetting factor, a little below 1"
+    # The rounding error of den has reached 1, or has already made P indefinite.
+    drowned = f"max(spread[0] * power[0] - {2**24}, lam[0] / 2 - den[0])"
+    # A large start is the caller's choice, so P must also be 64 times what it was then.
+    grown = "sum(i, abs(P[i,i]) * eps[0] - 64)"
     return Cell(
         index={"i": taps, "j": taps, "o": 1},
         inputs={"x[i]": normal(), "d[o]": normal()},
@@ -235,10 +241,15 @@ def rls(*, taps: Size = 32) -> Cell:
             "Px[i] = sum(j, P[i,j] * x[j])",
             "den[o] = lam[0] + sum(i, x[i] * Px[i])",
             "err[o] = d[0] - sum(i, w[i] * x[i])",
+            # The floor bounds P in silence too, well below where Px[i] * Px[j] would overflow.
+            "power[o] = sum(i, x[i] * x[i]) + 1e-12",
+            "spread[o] = sum(i, abs(P[i,i]))",
+            f"lost[o] = min({drowned}, {grown})",
         ],
         update=[
-            "w[i] = w[i] + Px[i] / den[0] * err[0]",
-            "P[i,j] = (P[i,j] - Px[i] * Px[j] / den[0]) / lam[0]",
+            "w[i] = where(lost[0], w[i], w[i] + Px[i] / den[0] * err[0])",
+            "P[i,j] = where(lost[0], where(abs(i - j), 0, 1024 / power[0]),"
+            " (P[i,j] - Px[i] * Px[j] / den[0]) / lam[0])",
         ],
         readout="y[o] = err[0]",
         preconditions=[

@@ -40,9 +40,7 @@ def rg_lru(*, blocks: Size = 10, block_size: Size = 256) -> Cell:
     marks it. A closed gate takes the root of 0, and the relu keeps that infinite slope out of the
     gradient.
     """
-    update = "h[b,i] = exp(la[b,i]) * h[b,i] + where(seen[0], sqrt({}), 1) * gx[b,i] * x[b,i]"
-    radicand = "1 - exp(2 * la[b,i])"
-    corrected = update.format(f"relu({radicand})")
+    normaliser = "where(seen[0], sqrt(relu(1 - exp(2 * la[b,i]))), 1)"
     return Cell(
         index={"b": blocks, "i": block_size, "j": block_size, "o": 1},
         inputs={"x[b,i]": normal()},
@@ -57,7 +55,6 @@ def rg_lru(*, blocks: Size = 10, block_size: Size = 256) -> Cell:
             "gx[b,i] = sigmoid(sum(j, x[b,j] * Wx[b,j,i]) + bx[b,i])",
             "la[b,i] = -8 * sigmoid(sum(j, x[b,j] * Wa[b,j,i]) + ba[b,i]) * log(1 + exp(L[b,i]))",
         ],
-        update=[corrected, "seen[o] = 1"],
+        update=[f"h[b,i] = exp(la[b,i]) * h[b,i] + {normaliser} * gx[b,i] * x[b,i]", "seen[o] = 1"],
         readout="y[b,i] = h[b,i]",
-        formerly={corrected: update.format(radicand)},
     )

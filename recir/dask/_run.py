@@ -16,7 +16,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from recir.api import arguments
-from recir.api.internal import core_of, node_of, stored_weights
+from recir.api.internal import check_node, core_of, node_of, stored_weights
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.api.state import State
@@ -142,8 +142,7 @@ def _lazy(value: Any, tensor: Tensor, dtype: np.dtype) -> da.Array:
 
 def _start(layer: Layer, state: Any, streams: int) -> Arrays:
     if isinstance(state, State):
-        if not core_of(layer).shares_states_with(core_of(state)):
-            raise UsageError("this state belongs to another recurrence")
+        check_node(layer, state)
         state = state.to_dict()
     values = {} if state is None else state
     arrays = arguments.state_values(node_of(layer), values, streams, core_of(layer).dtype)

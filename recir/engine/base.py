@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from recir.engine.guard import Guard
 from recir.formats.arrays import aligned_empty, aligned_zeros
 from recir.formats.stored import StoredTensor
 from recir.ir import Node, Tensor
@@ -23,6 +24,9 @@ _DISCARDED = 2**22  # elements of rows that nobody wants, at a time
 Arrays = dict[str, np.ndarray]
 # A weight on its way in or out. One for a float32 engine always comes in as a `StoredTensor`.
 Given = StoredTensor | np.ndarray
+
+# Each starts with an input's position, and the least and the most that its elements may be.
+Ranges = Sequence[tuple[Any, ...]]
 
 # Runs one token if the arguments can be used exactly as they are, and says whether it did.
 Stepper = Callable[[tuple[object, ...], object], bool]
@@ -40,9 +44,10 @@ def _refuse(inputs: tuple[object, ...], out: object) -> bool:
 
 
 class Workspace:
-    """Scratch memory, one piece for each thread of a call."""
+    """What a state's calls need beside it: its guard, and scratch memory for each thread."""
 
     def __init__(self) -> None:
+        self.guard = Guard()
         self._pieces: dict[int, np.ndarray] = {}
 
     def piece(self, thread: int, size: int) -> np.ndarray:
@@ -113,21 +118,41 @@ class Bound(ABC):
         """That a run of one stream can use."""
         return 1
 
+    def warm(self, streams: int, threads: int, runs_only: bool = False) -> None:
+        """Compiles all that plain calls can need for up to so many streams and threads.
+
+        With `runs_only`, it leaves out the kernels of `stepper` and `consume`.
+        """
+        return
+
     def groups(self, streams: int) -> bool:
         """Whether so many streams go faster together than one by one."""
         return False
 
-    def stepper(self, block: np.ndarray, batch: int | None, workspace: Workspace) -> Stepper:
+    def stepper(
+        self, block: np.ndarray, batch: int | None, workspace: Workspace, ranges: Ranges = ()
+    ) -> Stepper:
+        """It declines an input outside `ranges`, and a state that its guard withholds."""
         return _refuse
 
     def threaded_stepper(
-        self, block: np.ndarray, batch: int | None, workspace: Workspace, threads: int
+        self,
+        block: np.ndarray,
+        batch: int | None,
+        workspace: Workspace,
+        ranges: Ranges,
+        threads: int,
     ) -> Stepper:
         """For `threads` above 1. Without one, a batch is shared out by `run`."""
-        return self.stepper(block, batch, workspace) if batch is None else _refuse
+        return self.stepper(block, batch, workspace, ranges) if batch is None else _refuse
 
     def runner(
-        self, block: np.ndarray, batch: int | None, workspace: Workspace, always: bool = False
+        self,
+        block: np.ndarray,
+        batch: int | None,
+        workspace: Workspace,
+        ranges: Ranges = (),
+        always: bool = False,
     ) -> Runner:
         """With `always`, one kernel, even where the best depends on the number of tokens."""
         return Runner(_refuse, 0)
@@ -215,9 +240,15 @@ class Engine(ABC):
         """`weights` are borrowed: the result has its own copy of each, in whatever form."""
 
     @abstractmethod
-    def try_step_buffers(self, arrays: tuple[object, ...], out: object) -> bool:
-        """A `Stepper` for the caller's inputs, weights and state, in that order."""
+    def try_step_buffers(self, arrays: tuple[object, ...], out: object, ranges: Ranges) -> bool:
+        """A `Stepper` for the caller's inputs, weights and state, in that order.
+
+        `ranges` is the same in every call.
+        """
 
     @abstractmethod
     def step_buffers(self, arrays: Sequence[np.ndarray], out: np.ndarray) -> None:
-        """The same for flat arrays that are known to be clean and apart."""
+        """The same for flat arrays that are known to be clean, apart and in range.
+
+        It follows a `try_step_buffers` on the same thread that declined.
+        """

@@ -20,6 +20,7 @@ from recir.engine.base import (
     Engine,
     Given,
     Pullback,
+    Ranges,
     Runner,
     Stepper,
     Tokens,
@@ -28,7 +29,7 @@ from recir.engine.base import (
 from recir.engine.calls import SequenceCall, call_once, checked_table
 from recir.engine.kernels import Kernel, Kernels
 from recir.engine.sequences import Advance, best_for, is_worth_threads, piece_tokens
-from recir.engine.teams import with_team
+from recir.engine.teams import prepare_team, with_team
 from recir.engine.weights import Weights
 from recir.formats.arrays import FLOAT32, aligned_zeros
 from recir.formats.stored import as_stored
@@ -71,7 +72,7 @@ class CompiledEngine(Engine):
         kernels = self.kernels.storing({n: t.type for n, t in stored.items() if t.type != "F32"})
         return CompiledBound(self, kernels, Weights(stored, kernels.step))
 
-    def try_step_buffers(self, arrays: tuple[object, ...], out: object) -> bool:
+    def try_step_buffers(self, arrays: tuple[object, ...], out: object, ranges: Ranges) -> bool:
         try:
             stepper = self._per_thread.stepper
         except AttributeError:
@@ -80,12 +81,12 @@ class CompiledEngine(Engine):
                 kernel, node, (*node.inputs, *node.weights, *node.states), {}, self.states
             )
             stepper = self._per_thread.stepper = table.launch(
-                aligned_zeros(kernel.signature.scratch_size)
+                aligned_zeros(kernel.signature.scratch_size), ranges=ranges
             )
         return stepper(arrays, out)
 
     def step_buffers(self, arrays: Sequence[np.ndarray], out: np.ndarray) -> None:
-        accepted = self.try_step_buffers(tuple(arrays), out)
+        accepted = self._per_thread.stepper(tuple(arrays), out)
         assert accepted
 
 
@@ -112,6 +113,26 @@ class CompiledBound(Bound):
     def groups(self, streams: int, tokens: int = _MANY) -> bool:
         return self._group_kernel(streams, tokens) is not None
 
+    def batch_kernel(self, streams: int) -> Kernel | None:
+        """The kernel for a group, if a batch of up to so many streams may take it."""
+        grouping = self.kernels.grouping if streams > 1 else None
+        return self.kernels.batch if grouping and streams >= grouping.fewest else None
+
+    def warm(self, streams: int, threads: int, runs_only: bool = False) -> None:
+        kernels = self.kernels
+
+        def forms(*some: Kernel | None) -> list[Kernel]:
+            teams = [kernel.threaded for kernel in some if kernel and threads > 1]
+            for team in filter(None, teams):
+                prepare_team(team)
+            return list(filter(None, (*some, *teams)))
+
+        advance = None if runs_only or not self.engine.node.states else kernels.advance
+        for kernel in forms(kernels.run, self.batch_kernel(streams), advance):
+            self.call_of(kernel)
+        for kernel in [] if runs_only else forms(kernels.step):
+            self.table_of(kernel, None, timed=False)
+
     @contextmanager
     def unmoving(self, block: np.ndarray) -> Iterator[tuple[CompiledBound, np.ndarray]]:
         """The same layer and state, on kernels that keep each tensor whole and in one place."""
@@ -131,30 +152,40 @@ class CompiledBound(Bound):
             self._calls[kernel] = SequenceCall(kernel, self.weights.packed_for(kernel), places)
         return self._calls[kernel]
 
-    def stepper(self, block: np.ndarray, batch: int | None, workspace: Workspace) -> Stepper:
+    def stepper(
+        self, block: np.ndarray, batch: int | None, workspace: Workspace, ranges: Ranges = ()
+    ) -> Stepper:
         kernel = self._group_kernel(len(block), 1) or self.kernels.step
-        scratch = workspace.piece(0, kernel.signature.scratch_size)
-        return self.table_of(kernel, batch, timed=False).launch(scratch, block)
+        return _launch(kernel, self.table_of(kernel, batch, timed=False), block, workspace, ranges)
 
     def threaded_stepper(
-        self, block: np.ndarray, batch: int | None, workspace: Workspace, threads: int
+        self,
+        block: np.ndarray,
+        batch: int | None,
+        workspace: Workspace,
+        ranges: Ranges,
+        threads: int,
     ) -> Stepper:
         kernel = self.kernels.step.threaded if len(block) == 1 else None
         if kernel is None:
-            return super().threaded_stepper(block, batch, workspace, threads)
-        scratch = workspace.piece(0, kernel.signature.scratch_size)
-        launch = self.table_of(kernel, batch, timed=False).launch(scratch, block)
-        return with_team(launch, kernel, threads)
+            return super().threaded_stepper(block, batch, workspace, ranges, threads)
+        table = self.table_of(kernel, batch, timed=False)
+        return with_team(_launch(kernel, table, block, workspace, ranges), kernel, threads)
 
     def runner(
-        self, block: np.ndarray, batch: int | None, workspace: Workspace, always: bool = False
+        self,
+        block: np.ndarray,
+        batch: int | None,
+        workspace: Workspace,
+        ranges: Ranges = (),
+        always: bool = False,
     ) -> Runner:
         def kernel_for(tokens: int) -> Kernel:
             return self._group_kernel(len(block), tokens) or self.kernels.run
 
         def launch_of(kernel: Kernel) -> Stepper:
-            scratch = workspace.piece(0, kernel.signature.scratch_size)
-            return self.table_of(kernel, batch, timed=True).launch(scratch, block)
+            table = self.table_of(kernel, batch, timed=True)
+            return _launch(kernel, table, block, workspace, ranges)
 
         few, many = kernel_for(2), kernel_for(_MANY)
         if few is many or always:
@@ -236,3 +267,10 @@ class CompiledBound(Bound):
     def _arrays(self, tokens: Tokens, outs: Arrays) -> Arrays:
         names = (tensor.name for tensor in self.engine.node.inputs)
         return dict(zip(names, tokens.rows, strict=True)) | outs
+
+
+def _launch(
+    kernel: Kernel, table: LaunchTable, block: np.ndarray, workspace: Workspace, ranges: Ranges
+) -> Stepper:
+    scratch = workspace.piece(0, kernel.signature.scratch_size)
+    return table.launch(scratch, block, guard=workspace.guard.counts, ranges=ranges)

@@ -15,10 +15,10 @@ from recir.engine.base import (
     Engine,
     Given,
     Pullback,
+    Ranges,
     Tokens,
     Workspace,
 )
-from recir.engine.interrupts import uninterrupted
 from recir.ir import Node, Tensor
 
 
@@ -61,7 +61,7 @@ class InterpretedEngine(Engine):
             array.flags.writeable = False
         return _InterpretedBound(self, copies)
 
-    def try_step_buffers(self, arrays: tuple[object, ...], out: object) -> bool:
+    def try_step_buffers(self, arrays: tuple[object, ...], out: object, ranges: Ranges) -> bool:
         return False
 
     def step_buffers(self, arrays: Sequence[np.ndarray], out: np.ndarray) -> None:
@@ -105,11 +105,10 @@ class _InterpretedBound(Bound):
                 for stream, length in enumerate(tokens.lengths)
                 if token < length
             }
-            with uninterrupted(len(results) > 1):
-                for stream, values in results.items():
-                    for name, out in outs.items():
-                        out[stream, token] = np.ravel(values[name])
-                    block[stream] = engine.packed(values)
+            for stream, values in results.items():
+                for name, out in outs.items():
+                    out[stream, token] = np.ravel(values[name])
+                block[stream] = engine.packed(values)
 
     def vjp(
         self,

@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back while streams, or parts of one, are at different tokens."""
+"""Holds Ctrl-C back while worker threads are writing to a state."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Cuts a call's streams and tokens into kernel calls, and shares those among threads.
 
-Tokens go in pieces. After each, every stream stands at the same token and Ctrl-C can stop the run.
+Tokens go in pieces. After each, Ctrl-C can stop the run.
 """
 
 from __future__ import annotations
@@ -82,7 +82,7 @@ class Advance:
             if threads == 1 and self._shortest >= tokens.stop:
                 self._call(self._grouped or self._single, slice(0, streams), tokens, 0)
             else:
-                with uninterrupted():
+                with uninterrupted(threads > 1):
                     in_parallel(partial(self._share, tokens, threads), threads)
 
     def _share(self, tokens: slice, threads: int, thread: int) -> None:

@@ -29,7 +29,7 @@ if hasattr(os, "register_at_fork"):
 def with_team(launch: Launch, kernel: Kernel, threads: int) -> Launch:
     """`launch` takes the address of a team's board as its last item. Each call borrows a team."""
     needs = min(threads, kernel.outline.parts), kernel.signature.private_size
-    work = _work_address(kernel.owner.target, kernel.owner.use_disk)
+    work = prepare_team(kernel)
 
     def launched(items: tuple[object, ...], last: object) -> bool:
         try:
@@ -44,6 +44,11 @@ def with_team(launch: Launch, kernel: Kernel, threads: int) -> Launch:
             _idle.append(team)
 
     return launched
+
+
+def prepare_team(kernel: Kernel) -> int:
+    """Compiles the function that helpers run, and returns its address."""
+    return _work_address(kernel.owner.target, kernel.owner.use_disk)
 
 
 class _Team:

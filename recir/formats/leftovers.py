@@ -59,8 +59,8 @@ def _in_words(unused: list[str], advice: dict[str, str]) -> str:
     ways = [f"give the cell {' and '.join(options)}"] if options else []
     if "direction" in advice:
         ways.append(
-            "the model is bidirectional, so use recir.torch.from_module, or bind the _reverse "
-            "tensors to a second layer with rename= and run that with reverse=True"
+            "the model is bidirectional, so use recir.torch.from_module, or bind each direction's "
+            "tensors to a layer of its own and run the second with reverse=True"
         )
     rest = f" and {len(unused) - 8} more" if len(unused) > 8 else ""
     return (

@@ -63,7 +63,7 @@ def stored_shape_warnings(
             f"weights[{position}]",
         )
         for position, weight in enumerate(node.weights)
-        if weight.name in shapes and not _is_regrouping(shapes[weight.name], weight.shape)
+        if weight.name in shapes and not is_regrouping(shapes[weight.name], weight.shape)
     )
     return _spoken(findings, raw)
 
@@ -86,7 +86,7 @@ def _spoken(findings: Iterator[_Finding], raw: Mapping[str, Any]) -> list[Diagno
     ]
 
 
-def _is_regrouping(stored: Sequence[int], declared: Sequence[int]) -> bool:
+def is_regrouping(stored: Sequence[int], declared: Sequence[int]) -> bool:
     """Whether merging some neighbouring dimensions and splitting others gives the other shape."""
     ours, theirs = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (stored, declared))
     # Between two cuts that the shapes share, only one of them may have further cuts.

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from recir.api.internal import bound_of, check_state, memory_of, node_of
+from recir.api.internal import bound_of, check_state, core_of, memory_of, node_of
 from recir.api.layer import Layer
 from recir.api.state import State
 from recir.backends.numba.launch import without_python
@@ -23,24 +24,24 @@ class _Directory:
     def __init__(self) -> None:
         self.words = np.zeros((ROWS, ROW_WORDS), np.int64)
         self._owners: list[object] = [None] * ROWS
-        self._added = 0
+        self._added = itertools.count()  # which gives two threads different rows
 
     def add(self, layer: Layer, method: str, state: State) -> None:
         key = id(layer) + METHODS.index(method)
         if key in self.words[:, KEY]:
             return
         bound, (block, workspace) = bound_of(layer), memory_of(state)
-        memory = (block, state.batch, workspace)
+        memory = (block, state.batch, workspace, core_of(layer).input_ranges)
         if method == "step":
             launch = bound.stepper(*memory)
         else:
             launch = bound.runner(*memory, always=True).launch
         if native := without_python(launch):
-            row, (launcher, table) = self._added % ROWS, native
+            row, (launcher, table) = next(self._added) % ROWS, native
             record = record_of(table)
             self.words[row] = key, launcher, id(table), record.ctypes.data
             # While the layer lives, no other can take its `id`.
-            self._owners[row], self._added = (layer, table, record), self._added + 1
+            self._owners[row] = layer, table, record
 
 
 _directories: WeakKeyDictionary[State, _Directory] = WeakKeyDictionary()

@@ -13,12 +13,12 @@ import numpy as np
 from llvmlite import ir
 
 from recir.backends.numba import abi
-from recir.backends.numba.system import read_float_mode
+from recir.backends.numba.system import claim_guard, read_float_mode, release_guard
 from recir.backends.numba.target import host
 from recir.backends.numba.vectors import INT
 
 # Then, for each array, the address of its word in the table's frame, and its length.
-_KERNEL, _ARGUMENTS, _MODE, _MODE_MASK, _ARRAYS, _FIRST = range(6)
+_KERNEL, _ARGUMENTS, _MODE, _MODE_MASK, _GUARD, _ARRAYS, _FIRST = range(7)
 
 
 class Flat(NamedTuple):
@@ -37,6 +37,7 @@ def record_of(table: np.ndarray) -> np.ndarray:
     slots = slots[np.argsort(slots[:, abi.ITEM])]
     is_simple = (
         frame[0] == 1
+        and not table[abi.RANGES]
         and slots[:, abi.ITEM].tolist() == list(range(count))
         and (slots[:, abi.KIND] == abi.CHECKED).all()
         and (described[slots[:, abi.SHAPES]] == 1).all()
@@ -45,7 +46,7 @@ def record_of(table: np.ndarray) -> np.ndarray:
         return np.zeros(_FIRST, np.int64)
     words = frame.ctypes.data + 8 * np.append(slots[:, abi.PLACE], table[abi.FIRST_ARGUMENT])
     arrays = np.stack([words[:-1], described[slots[:, abi.SHAPES] + 1]], axis=1)
-    head = [table[abi.KERNEL], words[-1], table[abi.MODE], table[abi.MODE_MASK], count]
+    head = [table[abi.KERNEL], words[-1], *table[[abi.MODE, abi.MODE_MASK, abi.GUARD]], count]
     return np.array([*head, *arrays.ravel()], np.int64)
 
 
@@ -71,11 +72,16 @@ def try_call(
         for position, array in enumerate(arrays):
             tests += [array.is_clean, equals(array.length, _FIRST + 2 * position + 1)]
         tests += [builder.or_(ends_before(x, out), ends_before(out, x)) for x in arrays[:-1]]
-        with builder.if_then(reduce(builder.and_, tests), likely=True):
+        guard = word(builder, record, _GUARD)
+        with (
+            builder.if_then(reduce(builder.and_, tests), likely=True),
+            builder.if_then(claim_guard(builder, guard), likely=True),
+        ):
             for position, array in enumerate(arrays):
                 place = word(builder, record, _FIRST + 2 * position)
                 builder.store(array.data, builder.inttoptr(place, INT.as_pointer()))
             kind = ir.FunctionType(INT, [INT]).as_pointer()
             kernel = builder.inttoptr(word(builder, record, _KERNEL), kind)
             builder.call(kernel, [word(builder, record, _ARGUMENTS)])
+            release_guard(builder, guard)
             builder.store(INT(1), done)

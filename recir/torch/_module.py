@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from recir import frontend
 from recir.api import arguments, entry, recurrence
 from recir.api.internal import core_of, node_of
-from recir.api.preconditions import weight_warnings
+from recir.api.preconditions import require_weights
 from recir.api.sequences import Selection
 from recir.errors import SpecError, UsageError, breach, warn
+from recir.formats.arrays import as_float32
 from recir.formats.tensors import Rename, fill, open_tensors
 from recir.torch import _calls, _exporters
 from recir.torch._calls import checked
@@ -253,21 +254,20 @@ class Recurrence(nn.Module):
                     loaded[name] = value
                     value = value.reshape(self._weight(name).shape)
                 stored[prefix + ".".join(path)] = value
-        self._warn_of(loaded, [k.removeprefix(prefix) for k in stored if k.startswith(prefix)])
+        self._judge(loaded, [k.removeprefix(prefix) for k in stored if k.startswith(prefix)])
         super()._load_from_state_dict(stored, prefix, *rest)
 
-    def _warn_of(self, loaded: dict[str, Tensor], present: list[str]) -> None:
-        """What `bind` would say of these tensors, among those that are `present`."""
+    def _judge(self, loaded: dict[str, Tensor], present: list[str]) -> None:
+        """Refuses what `bind` would of these tensors, among those that are `present`."""
         core, application = core_of(self.recurrence), self._application
+        plain = {n: v for n, v in loaded.items() if type(v) in (Tensor, nn.Parameter) and v.is_cpu}
+        for name, value in plain.items():
+            if value.dtype != torch.float32:  # PyTorch's own conversion rounds and overflows
+                as_float32(value, f"tensor {name!r}")
+        if len(plain) == len(self._paths):
+            source = open_tensors({**dict.fromkeys(present), **loaded})
+            require_weights(core.json, core.node, source, {n: n for n in loaded}, application)
         names = {weight.name: fill(weight.tensor, application) for weight in core.node.weights}
         shapes = {decl: loaded[name].shape for decl, name in names.items() if name in loaded}
         for warning in frontend.stored_shape_warnings(core.node, shapes, core.json):
             warn(warning.message)
-        plain = (
-            type(value) in (Tensor, nn.Parameter) and value.is_cpu for value in loaded.values()
-        )
-        if len(loaded) == len(self._paths) and all(plain):
-            source = open_tensors({**dict.fromkeys(present), **loaded})
-            same = {name: name for name in loaded}
-            for message in weight_warnings(core.json, core.node, source, same, application):
-                warn(message)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recir.api.entry import compile
-from recir.api.internal import core_of
+from recir.api.internal import core_of, step_unjudged
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.api.sequences import Selection
@@ -98,8 +98,12 @@ class Program:
         weights = [call.weights[position] for position in self._declared]
         after = [array.copy() for array in call.state]
         for n in range(streams):
-            self.rec.step(
-                [x[n] for x in call.inputs], weights, [s[n : n + 1] for s in after], rows[n]
+            step_unjudged(
+                self.rec,
+                [x[n] for x in call.inputs],
+                weights,
+                [s[n : n + 1] for s in after],
+                rows[n],
             )
         return [rows, *after]
 

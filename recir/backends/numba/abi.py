@@ -15,6 +15,8 @@ Only the slots whose words can change are described after it.
     MODE,
     MODE_MASK,
     TOKENS_WITHOUT_GIL,
+    GUARD,  # the address of the state's two counts, or 0; see `engine.guard`
+    RANGES,  # 0, or the address of a count and of pairs: a slot's number and its float32 bounds
     ARRAY_TYPE,
     FLOAT32,
     BOOL_FROM_LONG,  # this and the next are 0 where integers are not Python's
@@ -22,7 +24,7 @@ Only the slots whose words can change are described after it.
     SAVE_THREAD,
     RESTORE_THREAD,
     HEADER_WORDS,
-) = range(16)
+) = range(18)
 
 # A slot. The first of the frame gives the number of streams.
 KIND, PLACE, ITEM, STRIDE, SIZE, WRITTEN, SHAPES, SLOT_WORDS = range(8)

@@ -83,7 +83,7 @@ class LaunchTable:
             if slot.kind not in (abi.CONSTANT, abi.BASED) or (slot.stride and not is_one_call)
         }
         words = [kernel, len(slots), len(live), len(counts), items, group, mode, mask]
-        words += [tokens_without_gil, *_process_words(), *(slot.value for slot in slots)]
+        words += [tokens_without_gil, 0, 0, *_process_words(), *(slot.value for slot in slots)]
         shapes: list[int] = []
         for place, slot in live.items():
             words += [slot.kind, place, slot.item, slot.stride, slot.size]
@@ -92,12 +92,29 @@ class LaunchTable:
             shapes += [n for s in allowed for n in (len(s), *s)] if allowed else [abi.ANY]
         self._words = np.array(words + shapes, np.int64).view(_Words)
         self._based = [(p, slot.item) for p, slot in enumerate(slots) if slot.kind == abi.BASED]
+        self._checked = {s.item: n for n, s in enumerate(live.values()) if s.kind == abi.CHECKED}
         self._method, self._owners = _method(target, use_disk), owners
 
-    def launch(self, *bases: np.ndarray) -> Launch:
-        """The builtin, with the arrays that BASED slots refer to."""
+    def launch(
+        self,
+        *bases: np.ndarray,
+        guard: np.ndarray | None = None,
+        ranges: Sequence[tuple[Any, ...]] = (),
+    ) -> Launch:
+        """The builtin, with the arrays that BASED slots refer to.
+
+        `guard` is the counts of the state's guard. Each of `ranges` starts with a checked item's
+        number, and the least and the most that its elements may be.
+        """
         words, addresses = self._words.copy(), [array.ctypes.data for array in bases]
-        words.owners, words.launcher = (self._owners, bases), self._method.function
+        pairs = None
+        if ranges:
+            rows = [(self._checked[r[0]], *np.array(r[1:3], "f4").view(np.int64)) for r in ranges]
+            pairs = np.append(np.int64(len(rows)), np.array(rows, np.int64))
+            words[abi.RANGES] = pairs.ctypes.data
+        if guard is not None:
+            words[abi.GUARD] = guard.ctypes.data
+        words.owners, words.launcher = (self._owners, bases, guard, pairs), self._method.function
         for place, base in self._based:
             words[abi.HEADER_WORDS + place] += addresses[base]
         return _new_builtin(ctypes.addressof(self._method), words, None)

@@ -2,16 +2,20 @@
 
 Python calls it as the builtin `launch(items, last)`, bound to a table (see `abi`). It checks the
 arrays, sets the floating-point mode, and calls the kernel for each group of streams. It returns
-False, having done nothing, if an array cannot be used as it is.
+False, having done nothing, if an array cannot be used as it is, if an input is out of its bounds,
+or if the state's guard forbids the call.
 """
 
 from recir.backends.numba import abi
 from recir.backends.numba.primitives import kernel
 from recir.backends.numba.system import (
+    any_outside,
     c_int,
     call,
+    claim,
     float_mode,
     least,
+    release,
     set_float_mode,
     set_word,
     stack,
@@ -86,6 +90,16 @@ def launch(table_array: int, arguments: int, argument_count: int):  # type: igno
                 if (other != number) & (size > 0) & (-size < gap) & (gap < word(sizes, number)):
                     return call(answer, 0)
 
+    ranges = word(table, abi.RANGES)
+    for pair in range(word(ranges, 0) if ranges else 0):
+        number = word(ranges, 2 * pair + 1)
+        if any_outside(word(values, number), word(sizes, number), ranges + 16 * (pair + 1)):
+            return call(answer, 0)
+    guard = word(table, abi.GUARD)
+    if guard:  # noqa: SIM102, since the dialect has no `and`
+        if claim(guard) == 0:
+            return call(answer, 0)
+
     releases = tokens >= word(table, abi.TOKENS_WITHOUT_GIL)
     thread = call(word(table, abi.SAVE_THREAD), 0) if releases else 0
     mode = float_mode()
@@ -105,6 +119,8 @@ def launch(table_array: int, arguments: int, argument_count: int):  # type: igno
         done += group
     if differs:
         set_float_mode(mode)
+    if guard:
+        release(guard)
     if releases:
         call(word(table, abi.RESTORE_THREAD), thread)
     return call(answer, 1)

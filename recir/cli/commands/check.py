@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from recir import documents, frontend
-from recir.api.preconditions import weight_warnings
+from recir.api.preconditions import weight_faults
 from recir.cli import options, output
 from recir.cli.files import Files
 from recir.cli.sizing import sized
@@ -16,7 +16,7 @@ from recir.cli.sources import Source, open_source
 from recir.cli.targets import refuse_node_options
 from recir.documents.judgement import judge
 from recir.documents.sources import open_model
-from recir.errors import Diagnostic, RecirError, SpecError, caution
+from recir.errors import Diagnostic, RecirError, SpecError
 from recir.formats.tensors import fill, stored_names, weight_fault
 
 
@@ -95,8 +95,13 @@ def _node_findings(source: Source, sizes: dict[str, int], files: Files) -> list[
     if any(faults):
         return [*filter(None, faults), *findings]
     shapes = {weight.name: files.weights.shape(name) for weight, name in names.items()}
-    doubts = weight_warnings(raw, node, files.weights, stored, number)
-    return [*findings, *frontend.stored_shape_warnings(node, shapes, raw), *map(caution, doubts)]
+    refusals = weight_faults(raw, node, files.weights, stored, number)
+    errors = [Diagnostic("error", None, None, None, None, message) for message in refusals]
+    return [
+        *errors,
+        *findings,
+        *([] if errors else frontend.stored_shape_warnings(node, shapes, raw)),
+    ]
 
 
 def _print(report: dict[str, Any]) -> None:

@@ -24,10 +24,12 @@ _MOST_TO_GATE = 2**24  # elements, since a gated kernel has its own copy of the 
 class Costs:
     def __init__(self, node: Node) -> None:
         self._state = sum(tensor.numel for tensor in node.states)
-        held = self._held = self._state + sum(tensor.numel for tensor in node.weights)
+        held = self._state + sum(tensor.numel for tensor in node.weights)
         self._width = sum(tensor.numel for tensor in (*node.inputs, node.readout.target))
         self._reloading = _STREAMED * max(0, held - _FIRST_CACHE)
         self._token = 2 + held / 20  # a low estimate: each element is used at least once
+        self.may_pick_rows = self._copy(self._width) >= _NEGLIGIBLE * self._token
+        self.may_gate = bool(node.updates) and held <= _MOST_TO_GATE
 
     def worth_a_call(self, width: int) -> int:
         """How many tokens in a row are cheaper to run where they lie than to copy."""
@@ -35,14 +37,12 @@ class Costs:
 
     def pick_rows(self, course: Course) -> bool:
         """Whether a kernel that takes a list of rows gains enough to be worth compiling."""
-        if self._copy(self._width) < _NEGLIGIBLE * self._token:
+        if not self.may_pick_rows:
             return False
         return course.reverse or course.gap_count > _FEW_GAPS * len(course.lengths)
 
     def gate_resets(self, course: Course, grouped: bool) -> bool:
         """Whether a kernel that reads the resets beats stopping at each."""
-        if self._held > _MOST_TO_GATE:
-            return False
         stop = (_GROUP_CALL if grouped else _CALL) + self._reloading + _COPIED * self._state / 2
         gating = _VARIANT + course.size * (_GATED_TOKEN + _GATED * self._state)
         # A group that stops is copied, while a gated rectangle runs where it lies.

@@ -53,9 +53,7 @@ class Follower:
             self._by_plain_runs(block, course, outs, traced, workspace)
             return
         grouped = not traced and self.bound.groups(len(block))
-        # A gate would keep a history from moving its origin.
-        gates = course.reset is not None and not self.bound.engine.states.moves
-        if gates and self._costs.gate_resets(course, grouped):
+        if course.reset is not None and self._may_gate and self._costs.gate_resets(course, grouped):
             with self.gated.holding(block) as held:
                 self._gated_run(held, course, outs, traced, workspace)
             if course.mask is not None:
@@ -64,6 +62,21 @@ class Follower:
             self._walk(self.bound, block, course, outs, traced, workspace)
         for out in outs.values():
             course.clear_padding(out)
+
+    def warm(self, streams: int, threads: int) -> None:
+        """Compiles all that a call can need for up to so many streams and threads, but a trace."""
+        self.restart(self.bound.engine.new_block(1))
+        self.bound.warm(streams, threads)
+        if self._native:
+            self._walkers_of(self.bound).warm(streams)
+        if self._may_gate:
+            self.gated.bound.warm(streams, threads, runs_only=True)
+            self._walkers_of(self.gated.bound).warm(streams)
+
+    @property
+    def _may_gate(self) -> bool:
+        # A gate would keep a history from moving its origin.
+        return self._native and self._costs.may_gate and not self.bound.engine.states.moves
 
     def _gated_run(
         self, block: np.ndarray, course: Course, outs: Arrays, traced: bool, workspace: Workspace

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -69,7 +68,7 @@ class Walkers:
                 shares[thread] = share.take(share[:, job.LEFT].nonzero()[0], 0)
 
             while max(map(len, shares)) >= walker.least:  # Ctrl-C gets its chance in between
-                with uninterrupted() if threads > 1 else nullcontext():
+                with uninterrupted(threads > 1):
                     in_parallel(walk, threads)
 
         if grouped and kernels.batch is not None:
@@ -77,6 +76,13 @@ class Walkers:
         if any(map(len, shares)):
             picking = not traced and self._costs.pick_rows(course) and kernels.picked
             finish(kernels.trace(outs) if traced else picking or kernels.run)
+
+    def warm(self, streams: int) -> None:
+        """Compiles all that `run` can need for up to so many streams, unless it traces."""
+        kernels = self._bound.kernels
+        picked = kernels.picked if self._costs.may_pick_rows else None
+        for kernel in filter(None, (kernels.run, self._bound.batch_kernel(streams), picked)):
+            self._walker(kernel).launch_for(masked=True, resets=False, initial=False)
 
     def _walker(self, kernel: Kernel) -> _Walker:
         if kernel not in self._made:
