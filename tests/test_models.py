@@ -237,6 +237,8 @@ def test_positions_count_exactly_beyond_float32():
         model.step(state, 0)
     with pytest.raises(recir.UsageError, match="ctx"):
         model.step(state, 0)
+    assert np.isnan(model.layer.step(state, 0)).all()
+    assert np.isfinite(model.layer.step(model.layer.init({"position_high": 4}), 0)).all()
 
 
 def test_greedy_generation_follows_the_largest_logit_and_can_go_on(model):
@@ -264,6 +266,38 @@ def test_sampling_repeats_from_a_seed_and_each_stream_stops_alone(model):
     assert model.position(state).tolist() == [len(both[0]), 1 + len(both[1])]
 
 
+@pytest.mark.parametrize("batch", [None, 2])
+def test_a_seed_gives_the_same_ids_however_the_calls_are_cut(model, batch):
+    def sampled(*counts):
+        state, made = model.init(batch), np.full((batch or 1, 1), 3)
+        for count in counts:
+            last = made[:, -1:] if batch else made[0, -1:]
+            more = model.generate(state, last, count, temperature=20, seed=5)
+            made = np.hstack([made, np.reshape(more, (-1, count))])
+        return made.tolist()
+
+    whole = sampled(10)
+    assert whole == sampled(*[1] * 10) == sampled(3, 7)
+    assert len(set(whole[0])) > 4 and len(set(map(tuple, whole))) == len(whole)
+
+
+@pytest.mark.parametrize("backend", ["reference", "numba"])
+def test_the_layer_gives_nan_from_a_bad_id_on_and_past_ctx(backend):
+    # A relu makes 0 of NaN, so the embedding could not carry it to the logits.
+    document, tensors = whole([node("relu", "x", "x")])
+    model = recir.load_model(document, tensors, backend=backend)
+    layer, expected = model.layer, run_document(document, tensors, [VOCAB - 1] * CTX)[0]
+    for bad in (VOCAB, -1, 1.5, -0.5, np.nan, np.inf, 2.0**31):
+        rows = layer.run(state := layer.init(), [VOCAB - 1, bad, 0])
+        np.testing.assert_allclose(rows[0], expected[0], atol=1e-5)
+        assert np.isnan(rows[1:]).all() and np.isnan(layer.step(state, 0)).all()
+        with pytest.raises(recir.UsageError, match="id out of range"):
+            model.step(state, 0)
+    rows = layer.run(layer.init(), [VOCAB - 1] * (CTX + 1))
+    np.testing.assert_allclose(rows[:-1], expected, atol=1e-5)
+    assert np.isnan(rows[-1]).all()
+
+
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p", "shares"),
     [
@@ -276,8 +310,8 @@ def test_sampling_repeats_from_a_seed_and_each_stream_stops_alone(model):
 )
 def test_tokens_are_drawn_with_their_probabilities(temperature, top_k, top_p, shares):
     logits = np.float32([0, np.log(6), -np.inf, np.log(3)])
-    sampler = Sampler(1, temperature, top_k, top_p, seed=0)
-    counts = np.bincount([sampler.pick(0, logits) for _ in range(2000)], minlength=4)
+    sampler = Sampler(temperature, top_k, top_p, seed=0)
+    counts = np.bincount([sampler.pick(logits, 0, place) for place in range(2000)], minlength=4)
     np.testing.assert_allclose(counts / 2000, shares, atol=0.03)
     assert not counts[np.equal(shares, 0)].any()
 

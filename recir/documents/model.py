@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from recir.api.arguments import whole_number, whole_numbers
+from recir.api.arguments import thread_count, whole_number, whole_numbers
 from recir.api.entry import compile
-from recir.api.internal import check_state, core_of, memory_of
+from recir.api.internal import check_state, core_of, lent, memory_of
 from recir.api.layer import Layer
 from recir.api.state import State
 from recir.documents import token_ids
@@ -43,7 +43,7 @@ class Model:
     @property
     def ctx(self) -> int:
         """How many tokens a sequence may have."""
-        return min(self._document["model"]["ctx"], MAX_POSITIONS - 1)
+        return _ctx_of(self._document)
 
     @property
     def applications(self) -> int:
@@ -57,7 +57,10 @@ class Model:
 
     @property
     def layer(self) -> Layer:
-        """The model as an ordinary layer. Its input is the id as a float, which is not checked."""
+        """The model as an ordinary layer. Its input is the id as a float.
+
+        From an id out of range on, and past `ctx`, its logits are NaN.
+        """
         return self._layer
 
     def init(self, batch: int | None = None) -> State:
@@ -92,7 +95,9 @@ class Model:
         self, state: State, ids: Any, *, lengths: Any = None, threads: int = 1
     ) -> np.ndarray:
         """Like `run`, with the same bits, but computes the last token's logits alone."""
-        return self._prefill(state, self._prompts(state, ids, lengths), threads)
+        prompts, threads = self._prompts(state, ids, lengths), thread_count(threads)
+        with lent(state, prompts.rows.shape[1]) as held:
+            return self._prefill(held, prompts, threads)
 
     def generate(
         self,
@@ -110,15 +115,17 @@ class Model:
         """The ids that follow the prompt `ids`, or a list of them for each stream of a batch.
 
         At `temperature` 0 the largest logit wins. A stream ends after an id in `stop`. The state
-        has then taken all ids but the last new one, which is the prompt to go on from.
+        has then taken all ids but the last new one, which is the prompt to go on from. With a
+        `seed`, the ids are the same however they are divided among calls.
         """
         prompts = self._prompts(state, ids, None, whole_number(max_tokens, "max_tokens", 1) - 1)
-        sampler = Sampler(len(prompts.rows), temperature, top_k, top_p, seed)
+        sampler, threads = Sampler(temperature, top_k, top_p, seed), thread_count(threads)
         stops = [stop] if np.isscalar(stop) else list(stop) if isinstance(stop, set) else stop
         ends = set(whole_numbers(() if stop is None else stops, "stop").tolist())
         made: list[list[int]] = [[] for _ in prompts.rows]
-        for stream, token in self._tokens(state, prompts, max_tokens, sampler, ends, threads):
-            made[stream].append(token)
+        with lent(state, prompts.rows.shape[1] + max_tokens - 1) as held:
+            for stream, token in self._tokens(held, prompts, max_tokens, sampler, ends, threads):
+                made[stream].append(token)
         return made[0] if state.batch is None else made
 
     def _tokens(
@@ -134,8 +141,9 @@ class Model:
         logits = self._prefill(state, prompts, threads)
         latest, going = np.zeros(streams, np.int64), np.ones(streams, np.int64)
         for remaining in reversed(range(count)):
+            positions = self._positions(state)
             for stream in np.flatnonzero(going).tolist():
-                token = sampler.pick(stream, logits.reshape(streams, -1)[stream])
+                token = sampler.pick(logits.reshape(streams, -1)[stream], stream, positions[stream])
                 latest[stream], going[stream] = token, token not in ends
                 yield stream, token
             if not remaining or not going.any():
@@ -169,12 +177,17 @@ class Model:
 
     def _positions(self, state: State) -> list[int]:
         check_state(self._layer, state)
-        block, (first, second), positions = memory_of(state).block, self._digits, []
+        (block, workspace), (first, second), positions = memory_of(state), self._digits, []
+        version = workspace.guard.version()
         for stream in range(len(block)):
             low, high = block.item(stream, first), block.item(stream, second)
             if not (low >= 0 and high >= 0 and low.is_integer() and high.is_integer()):
-                raise UsageError("the state's position is not a count of tokens")
+                raise UsageError(
+                    "the state's position is not a count of tokens; `model.layer` makes it NaN "
+                    "after an id out of range, and past ctx"
+                )
             positions.append(int(low) + POSITION_BASE * int(high))
+        workspace.guard.require_unchanged(version)
         return positions
 
     def _check_room(self, positions: list[int], counts: list[int]) -> None:
@@ -212,8 +225,14 @@ def model_of(source: ModelSource, compile_options: dict[str, Any]) -> Model:
         if source.tensors is None and error.rule == 25:
             raise UsageError("a JSON document holds no tensors; pass them as weights") from None
         raise
-    node, weights, slots = lower_model(unrolled, tensors)
+    node, weights, slots = lower_model(
+        unrolled, tensors, source.document["model"]["vocab"], _ctx_of(source.document)
+    )
     return Model(source.document, compile(node, **compile_options).bind(weights), slots)
+
+
+def _ctx_of(document: dict[str, Any]) -> int:
+    return min(document["model"]["ctx"], MAX_POSITIONS - 1)
 
 
 def _leading(state: State) -> tuple[int, ...]:

@@ -13,19 +13,18 @@ from recir.errors import UsageError
 
 
 class Sampler:
-    """Each stream has random numbers of its own, so its tokens do not depend on the others."""
+    """A draw follows from the seed, the stream's number and its position alone."""
 
-    def __init__(self, streams: int, temperature: Any, top_k: Any, top_p: Any, seed: Any) -> None:
+    def __init__(self, temperature: Any, top_k: Any, top_p: Any, seed: Any) -> None:
         if not _is_number(temperature) or not 0 <= temperature < math.inf:
             raise UsageError(f"temperature must be a number from 0 up, not {temperature!r}")
         if not _is_number(top_p) or not 0 < top_p <= 1:
             raise UsageError(f"top_p must be above 0 and at most 1, not {top_p!r}")
         self._temperature, self._top_p = float(temperature), float(top_p)
         self._top_k = None if top_k is None else whole_number(top_k, "top_k", 1)
-        seeds = np.random.SeedSequence(None if seed is None else whole_number(seed, "seed", 0))
-        self._generators = [np.random.default_rng(child) for child in seeds.spawn(streams)]
+        self._seed = None if seed is None else whole_number(seed, "seed", 0)
 
-    def pick(self, stream: int, logits: np.ndarray) -> int:
+    def pick(self, logits: np.ndarray, stream: int, position: int) -> int:
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):
             raise UsageError(f"no token can be picked: logit {best} is {logits[best]}")
@@ -38,7 +37,8 @@ class Sampler:
             scaled = (logits[ids].astype(np.float64) - logits[best]) / self._temperature
             totals = np.cumsum(np.exp(scaled))
         totals = totals[: np.searchsorted(totals, self._top_p * totals[-1]) + 1]
-        drawn = self._generators[stream].random() * totals[-1]
+        seeds = np.random.SeedSequence(self._seed, spawn_key=(stream, position))
+        drawn = np.random.default_rng(seeds).random() * totals[-1]
         return int(ids[np.searchsorted(totals[:-1], drawn, side="right")])
 
 

@@ -52,6 +52,9 @@ def export_layer(
     spare, spare_rows = calls.scratch + whole_lines(calls.scratch_size), max(1, _SPARE // width)
     size = spare + whole_lines(spare_rows * width)
     tested = whole_lines(_TEST_TOKENS * (width + sum(tensor.numel for tensor in node.inputs)))
+    multiplier, tested_rows = _MULTIPLIER, _test_rows(bound, block.copy(), _MULTIPLIER)
+    if np.isnan(tested_rows).all():  # as for fractions in place of token ids; zeros test more
+        multiplier, tested_rows = 0, _test_rows(bound, block, 0)
     return destination.write(
         node,
         unit,
@@ -69,8 +72,8 @@ def export_layer(
         selftest_bytes=4 * (size + tested),
         most_stack=_MOST_STACK,
         tokens=_TEST_TOKENS,
-        multiplier=_MULTIPLIER,
-        checksum=f"{_checksum(bound, block):#010x}u",
+        multiplier=multiplier,
+        checksum=f"{_checksum(tested_rows):#010x}u",
     )
 
 
@@ -117,12 +120,12 @@ def _check_size(size: int) -> None:
         )
 
 
-def _checksum(bound: CompiledBound, block: np.ndarray) -> int:
-    """Of the JIT's rows, for the inputs that the self-test generates. It advances `block`."""
+def _test_rows(bound: CompiledBound, block: np.ndarray, multiplier: int) -> np.ndarray:
+    """The JIT's rows, for the inputs that the self-test generates. It advances `block`."""
     node, inputs, drawn = bound.engine.node, [], 0
     for tensor in node.inputs:
         numbers = np.arange(_TEST_TOKENS * tensor.numel, dtype=np.uint32) + np.uint32(drawn + 1)
-        fractions = (numbers * np.uint32(_MULTIPLIER) >> 8).astype(np.float32) / np.float32(2**24)
+        fractions = (numbers * np.uint32(multiplier) >> 8).astype(np.float32) / np.float32(2**24)
         inputs.append(fractions.reshape(_TEST_TOKENS, -1))
         drawn += len(numbers)
     rows = np.empty((_TEST_TOKENS, node.readout.target.numel), np.float32)
@@ -130,4 +133,8 @@ def _checksum(bound: CompiledBound, block: np.ndarray) -> int:
     for token, row in enumerate(rows):
         accepted = step(tuple(given[token] for given in inputs), row)
         assert accepted
+    return rows
+
+
+def _checksum(rows: np.ndarray) -> int:
     return zlib.crc32(np.where(np.isnan(rows), np.uint32(0x7FC00000), rows.view(np.uint32)).data)

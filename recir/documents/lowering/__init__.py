@@ -32,10 +32,15 @@ class Lowered(NamedTuple):
     slots: list[SlotTensor]
 
 
-def lower_model(unrolled: Unrolled, tensors: TensorSource) -> Lowered:
-    """The node's one input is the token's id, and its row is the logits."""
+def lower_model(unrolled: Unrolled, tensors: TensorSource, vocab: int, ctx: int) -> Lowered:
+    """The node's one input is the token's id, and its row is the logits.
+
+    From an id out of range on, and past `ctx`, the logits and the position are NaN.
+    """
     writer = Writer()
-    given = {"tokens": writer.input("tokens", 1)(0), "pos": _count_positions(writer)}
+    token = writer.input("tokens", 1)(0)
+    low, high = (Tensor(writer.name(name))() for name in POSITION_STATES)
+    given = {"tokens": token, "pos": f"{low} + {POSITION_BASE} * {high}"}
     scope = Scope(writer, tensors, given, writer.let)
     runs = [[unrolled.embed], *runs_of(unrolled.applications), [unrolled.head]]
     needed_after = [{"logits"}]
@@ -47,7 +52,13 @@ def lower_model(unrolled: Unrolled, tensors: TensorSource) -> Lowered:
             _write(scope, run, values)
         else:
             _write_loop(scope, run, values, needed)
-    return _finished(writer, {"logits": values["logits"]})
+    is_valid = _validity(writer, token, vocab, (low, high), ctx)
+    is_last = f"{low} - {POSITION_BASE - 2}"
+    writer.update[:0] = [
+        f"{low} = {_or_nan(is_valid, f'where({is_last}, 0, {low} + 1)')}",
+        f"{high} = where({is_last}, {high} + 1, {high})",
+    ]
+    return _finished(writer, {"logits": values["logits"]}, is_valid)
 
 
 def lower_step(step: Step, widths: Mapping[str, int], tensors: TensorSource) -> Lowered:
@@ -72,12 +83,20 @@ def slot_values(
     return {slot: [held[number] for number in sorted(held)] for slot, held in found.items()}
 
 
-def _count_positions(writer: Writer) -> str:
-    low, high = (Tensor(writer.name(name))() for name in POSITION_STATES)
-    is_last = f"{low} - {POSITION_BASE - 2}"
-    writer.update.append(f"{low} = where({is_last}, 0, {low} + 1)")
-    writer.update.append(f"{high} = where({is_last}, {high} + 1, {high})")
-    return f"{low} + {POSITION_BASE} * {high}"
+def _validity(writer: Writer, token: str, vocab: int, position: tuple[str, str], ctx: int) -> str:
+    """A read of a new let, which is 1 if the model can take the id at this position, or else 0."""
+    high, low = divmod(ctx, POSITION_BASE)
+    room = f"({high} - {position[1]}) * {POSITION_BASE} + ({low} - {position[0]})"
+    body = f"where({token} - floor({token}), 0, 1)"
+    for positive in (room, f"{vocab} - {token}", f"{token} + 1"):  # NaN fails each of these
+        body = f"where({positive}, {body}, 0)"
+    is_valid = Tensor(writer.name("is_valid"))
+    writer.let.append(f"{is_valid()} = {body}")
+    return is_valid()
+
+
+def _or_nan(condition: str, value: str) -> str:
+    return f"where({condition}, {value}, 0 / 0)"
 
 
 def _needed_before(steps: list[Step], needed_after: set[str]) -> set[str]:
@@ -124,10 +143,11 @@ def _copy(writer: Writer, target: Tensor, value: Value) -> str:
     return f"{target(c)} = {value(c)}"
 
 
-def _finished(writer: Writer, outputs: Mapping[str, Value]) -> Lowered:
+def _finished(writer: Writer, outputs: Mapping[str, Value], is_valid: str | None = None) -> Lowered:
     readout = []
     for name, value in outputs.items():
         target = Tensor(writer.name("out", name))
         writer.labels[target.name] = name
-        readout.append(_copy(writer, target, value))
+        c = writer.index("c", value.width)
+        readout.append(f"{target(c)} = {_or_nan(is_valid, value(c)) if is_valid else value(c)}")
     return Lowered(writer.node(readout), writer.weights, writer.slots)
