@@ -11,7 +11,6 @@ from random_nodes import random_case
 import recir
 from recir import cells
 from recir.engine import sequences
-from recir.engine.courses import backward
 
 pytestmark = pytest.mark.filterwarnings("ignore::recir.RecirWarning")
 
@@ -300,8 +299,7 @@ def test_the_gradient_passes_through_the_init_of_a_state_without_indices():
 
 @pytest.mark.parametrize("backend", ["numba", "reference"])
 @pytest.mark.parametrize("course", ["plain", "reset", "mask", "offsets"])
-def test_a_pullback_does_not_see_later_changes_to_the_arguments(backend, course, monkeypatch):
-    monkeypatch.setattr(backward, "_copies_cost_more", lambda *_: course == "offsets")
+def test_a_pullback_refuses_inputs_that_have_changed(backend, course):
     node = {
         "in": ["x"],
         "index": {"c": 1},
@@ -313,5 +311,8 @@ def test_a_pullback_does_not_see_later_changes_to_the_arguments(backend, course,
     expected = 2 * x * (flags if course == "mask" else 1)
     given = {"plain": {}, "offsets": {"offsets": [0, 2, 6]}}.get(course, {course: flags})
     rows, _, pullback = recir.compile(node, backend).bind().vjp(None, x, **given)
-    x[:], flags[:] = 0, ~flags
+    x[:2], flags[:] = (2, 1), ~flags
+    with pytest.raises(recir.UsageError, match="input 'x' has changed"):
+        pullback(np.ones_like(rows))
+    x[:2] = 1, 2
     assert pullback(np.ones_like(rows)).inputs[0].ravel().tolist() == expected.tolist()

@@ -386,3 +386,11 @@ REFUSALS = {
 def test_misuse_is_named(mixer, message):
     with pytest.raises(recir.RecirError, match=message):
         REFUSALS[message](mixer, torch.rand(2, 3, 4))
+
+
+def test_an_input_that_is_refilled_behind_autograds_back_is_refused():
+    x = torch.randn(1, 4, 3)
+    y, _ = Recurrence(LSTM)(x)
+    x.numpy()[:] = 0
+    with pytest.raises(recir.UsageError, match="has changed"):
+        y.sum().backward()

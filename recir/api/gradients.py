@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from recir.api import arguments, sequences
 from recir.api.core import Core
@@ -41,6 +42,11 @@ def batch_of(core: Core, inputs: Sequence[Any], offsets: Any) -> int | None:
     return batch
 
 
+def _checksum(rows: np.ndarray) -> int:
+    """A copy would be slower, and would make memory grow with the length of the sequence."""
+    return xxhash.xxh3_64_intdigest(rows.data)
+
+
 class Request:
     def __init__(
         self,
@@ -71,9 +77,18 @@ class Request:
         return meanings
 
     def checked(
-        self, work: Pullback, batch: int | None, leading: tuple[int, ...], shape: tuple[int, ...]
+        self,
+        work: Pullback,
+        inputs: Sequence[np.ndarray],
+        batch: int | None,
+        leading: tuple[int, ...],
+        shape: tuple[int, ...],
     ) -> Callable[..., Gradients]:
-        """The caller's rows have the axes `leading`, and those of `work` the shape `shape`."""
+        """The caller's rows have the axes `leading`, and those of `work` the shape `shape`.
+
+        `inputs` are the arrays that `work` reads, which may be the caller's own memory.
+        """
+        checksums = list(map(_checksum, inputs))
         node, dtype = self._node, self._dtype
         streams, readout = 1 if batch is None else batch, node.readout.target
 
@@ -86,6 +101,12 @@ class Request:
             named = dstate.to_dict() if isinstance(dstate, State) else dstate
             given = arguments.state_values(node, {} if named is None else named, batch, dtype)
             final = {n: np.broadcast_to(a, (streams, *a.shape[1:])) for n, a in given.items()}
+            for tensor, array, checksum in zip(node.inputs, inputs, checksums, strict=True):
+                if _checksum(array) != checksum:
+                    raise UsageError(
+                        f"the input {tensor.value!r} has changed since the forward pass, and the "
+                        "gradients depend on it; pass a copy of an array that is refilled"
+                    )
             with ieee_mode(), np.errstate(all="ignore"):
                 found = work(rows.reshape(shape), final)
                 return self._shaped(found, leading, () if batch is None else (batch,))

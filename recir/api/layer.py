@@ -215,6 +215,7 @@ class Layer(Generic[Maker]):
         """Returns the rows of `run`, the final state and `pullback(dy, dstate=None)`.
 
         `state` is left alone; None starts from the `init` bodies and differentiates through them.
+        The pullback reads `inputs` again, and refuses to run if they have changed.
         """
         request = gradients.Request(self._core, self._application, self._weights.shapes, wrt)
         if state is None:
@@ -230,8 +231,8 @@ class Layer(Generic[Maker]):
             pullback = backward.vjp(self._follower, final._block, work, *asked)
         else:
             _clear_padding(rows, work)
-            pullback = self._bound.vjp(final._block, work.copy(), *asked)
-        checked = request.checked(pullback, final.batch, leading, rows.shape)
+            pullback = self._bound.vjp(final._block, work, *asked)
+        checked = request.checked(pullback, work.rows, final.batch, leading, rows.shape)
         return rows.reshape(*leading, rows.shape[-1]), final, checked
 
     def save(self, path: str | os.PathLike[str], state: State | None = None) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recir.engine.guard import Guard
-from recir.formats.arrays import aligned_empty, aligned_zeros
+from recir.formats.arrays import aligned_zeros
 from recir.formats.stored import StoredTensor
 from recir.ir import Node, Tensor
 
@@ -74,13 +74,6 @@ class Tokens:
     def are_even(self) -> bool:
         """Whether all streams are as long."""
         return min(self.lengths) == max(self.lengths)
-
-    def copy(self) -> Tokens:
-        """The same with rows of its own, for a pullback, which reads them after the call."""
-        copies = [aligned_empty(rows.size, rows.dtype).reshape(rows.shape) for rows in self.rows]
-        for copy, rows in zip(copies, self.rows, strict=True):
-            copy[...] = rows
-        return Tokens(copies, self.lengths, self.threads)
 
 
 @dataclass
@@ -188,7 +181,7 @@ class Bound(ABC):
     ) -> Pullback:
         """Like `run`. The pullback gives at least the gradients of the `wanted` tensors.
 
-        It reads `tokens` again, so their rows must not be the caller's own arrays.
+        It reads the rows of `tokens` again.
         """
 
 

@@ -105,7 +105,7 @@ def _run_backward(
 ) -> list[Tensor]:
     """The wanted gradients, given those of the rows and of the final state."""
     question, pullback = _pullbacks.get(ticket.data_ptr(), (None, None))
-    # Saved tensors may have been copied or recomputed, and the ticket's memory reused.
+    # Saved tensors may have been copied or recomputed, and the memory that it reads reused.
     if pullback is None or question != _question(description, tensors, wanted):
         program = program_of(description)
         _, pullback = program.vjp(_call(program, tensors, lengths, *course), wanted)

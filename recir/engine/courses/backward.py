@@ -41,7 +41,7 @@ def vjp(
 
     if course.is_rectangle:
         course.clear_padding(out)
-        whole = plain(block, course.tokens(rows).copy(), course.by_stream(out))
+        whole = plain(block, course.tokens(rows), course.by_stream(out))
         return lambda dy, dstate: whole(course.by_stream(dy), dstate)
 
     queues, parts = Queues(course), []
@@ -55,7 +55,6 @@ def vjp(
         windows = [View(queues, stream) for stream in range(len(block))]
     for window in windows:
         tokens = Tokens(list(map(window.gather, rows)), window.lengths, course.threads)
-        tokens = tokens.copy() if isinstance(window, View) else tokens
         staged = window.empty(out)
         parts.append((window, plain(block[window.streams], tokens, staged)))
         window.scatter(staged, out)
