@@ -173,6 +173,39 @@ def test_a_recurrence_reads_zero_beyond_its_band_and_may_nest_to_the_limit():
     assert_agrees(*whole(nodes, [slot("grid", "recurrence", "body", floor=[2, 3])], 2, shapes))
 
 
+def of_cells(*cells):
+    """A document whose block is these cells, one after another."""
+    nodes, slots = [], []
+    for number, cell in enumerate(cells):
+        nodes.append(cell | {"in": ["x"], "out": "x", "state": f"s{number}"})
+        shapes = {t.name: list(t.shape) for t in recir.compile(cell, "reference").state}
+        slots.append(slot(f"s{number}", "recurrence", **shapes))
+    return whole(nodes, slots, layers=1)
+
+
+def test_a_cell_in_a_document_keeps_its_preconditions():
+    document, tensors = of_cells(recir.cells.ema(channels=6))
+    assert_agrees(document, tensors | {"alpha": np.full(6, 0.5, "f4")})
+    with pytest.raises(recir.UsageError, match="span"):
+        load(document, tensors | {"alpha": np.full(6, 3, "f4")})
+
+
+def test_a_tensor_that_another_node_reads_is_not_left_over():
+    sizes = {"input_size": 6, "hidden_size": 6}
+    weights, _ = recir.cells.example_data("elman", num_layers=2, **sizes)
+    first = recir.cells.elman(**sizes)
+    second = json.loads(json.dumps(first).replace("_l0", "_l1"))
+    document, tensors = of_cells(first, second)
+    model, both = load(document, tensors | weights), recir.cells.elman(num_layers=2, **sizes)
+    expected = run_document(of_cells(both)[0], tensors | weights, IDS)[0]
+    np.testing.assert_allclose(model.run(model.init(), IDS), expected, atol=1e-5)
+    assert "weight_ih_l0" in recir.load(document, weights, backend="reference").bind("s0").weights
+    document, _ = of_cells(first)
+    for call in (load, lambda *given: recir.load(*given, backend="reference").bind("s0")):
+        with pytest.raises(recir.UsageError, match="weight_ih_l1"):
+            call(document, tensors | weights)
+
+
 def test_the_streams_of_a_batch_are_independent(model):
     prompts = [IDS, IDS[3:], IDS[:1]]
     alone = [model.run(model.init(), ids) for ids in prompts]

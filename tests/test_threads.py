@@ -236,6 +236,13 @@ def check(batch, mask):
 cases = (4, np.arange(200) != 5), (4, None), (None, None)
 gevent.joinall([gevent.spawn(check, *case) for case in cases], raise_error=True)
 assert pool._idle and teams._idle
+
+def gradient(threads):
+    layer, (x,) = example("ema", 2000, 4, dict(channels=3), cache=False)
+    return layer.vjp(None, x, threads=threads)[2](x).weights["alpha"].tolist()
+
+first, second = (gevent.spawn(gradient, threads) for threads in (2, 1))
+assert first.get() == second.get()
 """)
 
 

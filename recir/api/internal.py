@@ -5,7 +5,7 @@ No module outside `api/` reads a private field of a `Recurrence`, a `Layer` or a
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -17,11 +17,13 @@ from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.api.state import State
 from recir.engine.base import Bound, Given, Tokens, Workspace
+from recir.formats.tensors import Rename
 from recir.ir import Node
 
 __all__ = [
     "Core",
     "Memory",
+    "bind_beside",
     "bound_of",
     "check_node",
     "check_state",
@@ -45,6 +47,13 @@ class Memory(NamedTuple):
 def node_of(holder: HasCore) -> Node:
     """The IR of a `Recurrence`, a `Layer` or a `State`."""
     return core_of(holder).node
+
+
+def bind_beside(
+    rec: Recurrence, weights: Any, number: int, prefix: str, rename: Rename, elsewhere: Set[str]
+) -> Layer:
+    """`rec.bind` for one node of a document, whose other nodes read the tensors `elsewhere`."""
+    return rec._bind(weights, number, prefix, rename, elsewhere)
 
 
 def bound_of(layer: Layer) -> Bound:

@@ -6,7 +6,7 @@ The key is prose, so it never refuses a node: an entry that cannot be read is pa
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -33,9 +33,10 @@ def require_weights(
     source: TensorSource,
     stored: Mapping[str, str],
     application: int,
+    elsewhere: Set[str] = frozenset(),
 ) -> None:
     """Raises the first of `weight_faults`."""
-    for fault in weight_faults(raw, node, source, stored, application):
+    for fault in weight_faults(raw, node, source, stored, application, elsewhere):
         raise UsageError(fault)
 
 
@@ -45,13 +46,15 @@ def weight_faults(
     source: TensorSource,
     stored: Mapping[str, str],
     application: int,
+    elsewhere: Set[str] = frozenset(),
 ) -> Iterator[str]:
     """Why tensors of the right counts would still give a wrong result.
 
-    `stored` is the result of `stored_names`.
+    `stored` is the result of `stored_names`. The tensors in `elsewhere` are read by other nodes of
+    the same document, and so are not left over.
     """
     names = {weight.tensor: stored[fill(weight.tensor, application)] for weight in node.weights}
-    if raw.get(QUIET_KEY) is not True and (unused := leftovers(names, source.names)):
+    if raw.get(QUIET_KEY) is not True and (unused := leftovers(names, source.names, elsewhere)):
         yield unused
     yield from _wrong_sizes(raw, node)
     weights = {weight.name: weight for weight in node.weights}

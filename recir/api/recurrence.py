@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
@@ -80,12 +81,17 @@ class Recurrence(Description):
         plus what `rename` makes of its name. Weights that break the node's preconditions, or that
         are only a part of a torch module, are refused.
         """
+        return self._bind(weights, application, prefix, rename, frozenset())
+
+    def _bind(
+        self, weights: Any, application: int, prefix: str, rename: Rename, elsewhere: Set[str]
+    ) -> Layer[Recurrence]:
         application = arguments.whole_number(application, "application", 0)
         core, source = self._core, source_for(self._core, weights)
         node = core.node
         found = select_stored(node, source, application, prefix, rename)
         stored = stored_names([t.tensor for t in node.weights], application, prefix, rename)
-        preconditions.require_weights(core.json, node, source, stored, application)
+        preconditions.require_weights(core.json, node, source, stored, application, elsewhere)
         shapes = {t.name: found[fill(t.tensor, application)].shape for t in node.weights}
         for warning in frontend.stored_shape_warnings(node, shapes, core.json):
             warn(warning.message)

@@ -9,6 +9,7 @@ from typing import Any
 from recir import frontend
 from recir.api.arguments import unknown_name, whole_number
 from recir.api.entry import compile
+from recir.api.internal import bind_beside
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.documents.outline import MalformedDocumentError, Outline, outline_of
@@ -17,7 +18,7 @@ from recir.errors import Diagnostic, LimitError, SpecError, UsageError
 from recir.formats.gguf_file import DOCUMENT_KEY, GgufSource, open_gguf
 from recir.formats.paths import expanded
 from recir.formats.source import TensorSource
-from recir.formats.tensors import open_tensors, reader_for
+from recir.formats.tensors import open_tensors, reader_for, stored_names
 
 
 class UnknownSlotError(UsageError, KeyError):
@@ -70,7 +71,9 @@ class Document(Mapping[str, Recurrence]):
                 "pass weights= to `recir.load` or to `bind`"
             )
         number = self._outline.tensor_number(self._nodes[slot], application)
-        return recurrence.bind(tensors, number, prefix=prefix, rename=rename)
+        every = [weight.tensor for each in self.values() for weight in each.weights]
+        read = set(stored_names(every, number, prefix, rename).values())
+        return bind_beside(recurrence, tensors, number, prefix, rename, read)
 
     def __getitem__(self, slot: str) -> Recurrence:
         if not isinstance(slot, str) or slot not in self._recurrences:

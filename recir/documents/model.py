@@ -12,6 +12,7 @@ from recir.api.arguments import thread_count, whole_number, whole_numbers
 from recir.api.entry import compile
 from recir.api.internal import check_state, core_of, lent, memory_of
 from recir.api.layer import Layer
+from recir.api.preconditions import require_weights
 from recir.api.state import State
 from recir.documents import token_ids
 from recir.documents.judgement import judge
@@ -20,8 +21,10 @@ from recir.documents.lowering.writer import SlotTensor
 from recir.documents.outline import MAX_POSITIONS
 from recir.documents.sampling import Sampler
 from recir.documents.sources import ModelSource, open_model
+from recir.documents.steps import Unrolled
 from recir.errors import SpecError, UsageError
-from recir.formats.tensors import open_tensors
+from recir.formats.source import TensorSource
+from recir.formats.tensors import fill, open_tensors
 
 
 class Model:
@@ -225,10 +228,21 @@ def model_of(source: ModelSource, compile_options: dict[str, Any]) -> Model:
         if source.tensors is None and error.rule == 25:
             raise UsageError("a JSON document holds no tensors; pass them as weights") from None
         raise
+    _require_preconditions(unrolled, tensors)
     node, weights, slots = lower_model(
         unrolled, tensors, source.document["model"]["vocab"], _ctx_of(source.document)
     )
     return Model(source.document, compile(node, **compile_options).bind(weights), slots)
+
+
+def _require_preconditions(unrolled: Unrolled, tensors: TensorSource) -> None:
+    """Refuses the tensors of a recurrence that `bind` would refuse."""
+    steps = [step for steps in unrolled.applications for step in steps if step.recurrence]
+    read = {name for step in steps for name in step.attributes.values()}
+    for step in steps:
+        assert step.recurrence is not None
+        stored = {fill(w.tensor, 0): step.attributes[w.name] for w in step.recurrence.weights}
+        require_weights(step.node.raw, step.recurrence, tensors, stored, 0, read)
 
 
 def _ctx_of(document: dict[str, Any]) -> int:

@@ -12,10 +12,13 @@ from collections.abc import Collection, Mapping
 _TORCH_NAME = re.compile(r"(weight|bias)_(ih|hh|hr)(?:_l([0-9]{1,9})(_reverse)?)?\Z")
 
 
-def leftovers(stored: Mapping[str, str], names: Collection[str]) -> str | None:
+def leftovers(
+    stored: Mapping[str, str], names: Collection[str], elsewhere: Collection[str] = ()
+) -> str | None:
     """The unused siblings among `names`, and what would use them, in words.
 
     `stored` maps each tensor name as the node spells it, `{i}` and all, to its stored name.
+    Those in `elsewhere` count as used.
     """
     used = set(stored.values())
     modules: dict[str, list[tuple[re.Match[str], bool]]] = {}
@@ -29,7 +32,7 @@ def leftovers(stored: Mapping[str, str], names: Collection[str]) -> str | None:
         return None
     unused, advice = [], {}
     for name in names:
-        match = None if name in used else _TORCH_NAME.search(name)
+        match = None if name in used or name in elsewhere else _TORCH_NAME.search(name)
         if match is None or (read := modules.get(name[: match.start()])) is None:
             continue
         if match.group(3, 4) in {other.group(3, 4) for other, _ in read}:
