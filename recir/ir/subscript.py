@@ -10,6 +10,7 @@ from typing import NamedTuple
 from recir.ir.base import Expr, Index
 
 LOOKUP_LIMIT = 2**30
+MAX_REACH = 2**61  # of any subscript in a kernel, which leaves room in an int64
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,13 @@ class Subscript(NamedTuple):
             return self.offset + self.along.size - 1
         return self.offset + sum(max(f * n for n in _bounds(atom)) for atom, f in self.terms)
 
+    @property
+    def reach(self) -> int:
+        """No number that comes up while it is computed is further from 0."""
+        sizes = (abs(f) * max(1, *map(abs, _bounds(atom))) for atom, f in self.summands)
+        divisions = (atom for atom, _ in self.terms if isinstance(atom, Quotient | Remainder))
+        return max([abs(self.offset) + sum(sizes), *(max(d.of.reach, d.by) for d in divisions)])
+
     def leaves(self) -> Iterator[Index | Lookup]:
         for atom, _ in self.summands:
             if isinstance(atom, Quotient | Remainder):
@@ -107,6 +115,8 @@ class Subscript(NamedTuple):
 
     def divided(self, by: int) -> Subscript:
         """`by` is positive."""
+        # Any divisor beyond the values gives 0 or -1, and a product of two may not fit an int64.
+        by = min(by, max(MAX_REACH, self.last + 1, -self.first))
         whole, rest = self._parted(by)
         if rest.first // by == rest.last // by:
             return whole.plus(rest.first // by)

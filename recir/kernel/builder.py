@@ -20,7 +20,7 @@ from recir.kernel.code import (
     Routine,
     Shared,
 )
-from recir.kernel.integers import Int, less
+from recir.kernel.integers import Int, greatest, least, less
 from recir.kernel.values import (
     BOOL,
     F32,
@@ -51,6 +51,15 @@ def lanewise_type(op: str, args: Sequence[Type], detail: Any = None) -> Type:
     return Type(element, max(arg.lanes for arg in args))
 
 
+def series_type(numbers: Sequence[int]) -> Type:
+    return Type(narrowest(min(numbers), max(numbers)), len(numbers))
+
+
+def narrowest(low: int, high: int) -> Element:
+    """The narrower integer type that holds every number from `low` to `high`."""
+    return I32 if low >= -(2**31) and high < 2**31 else I64
+
+
 class Builder:
     def __init__(self) -> None:
         self._items: list[Item] = []
@@ -79,6 +88,15 @@ class Builder:
                 return Constant.of(result)
         return self.value(op, lanewise_type(op, [arg.type for arg in args]), *args, hint=hint)
 
+    def compare(self, op: str, *args: Operand) -> Operand:
+        """A comparison of a node's float32 values, for a select between them.
+
+        Compilers turn such a pair into a minimum or maximum, and then simplify it by rules that
+        lose a NaN or the sign of a zero. Behind fences, they cannot see that it is one.
+        """
+        fenced = (x if isinstance(x, Constant) else self.apply("fence", x) for x in args)
+        return self.apply(op, *fenced)
+
     def math(self, name: str, *args: Operand, hint: str = "v") -> Operand:
         """A function of `math.FUNCTIONS`."""
         if name == "where" and isinstance(args[0], Constant):
@@ -97,12 +115,12 @@ class Builder:
         return self.value("bitcast", Type(element, x.type.lanes), x)
 
     def integer(
-        self, x: Operand, least: int = -UNBOUNDED, most: int = UNBOUNDED, multiple: int = 1
+        self, x: Operand, low: int = -UNBOUNDED, high: int = UNBOUNDED, multiple: int = 1
     ) -> Int:
         """A scalar integer or bool as an `Int`. The caller vouches for the facts that it gives."""
         if x.type.element is BOOL:
-            least, most = 0, 1
-        result = Value(INTEGER, "n", least, most)
+            low, high = 0, 1
+        result = Value(INTEGER, "n", low, high)
         self._items.append(
             Instruction("copy" if x.type.element is I64 else "convert", (x,), result)
         )
@@ -116,7 +134,7 @@ class Builder:
 
     def series(self, numbers: Iterable[int]) -> Operand:
         lanes = tuple(numbers)
-        return self.value("series", Type(I32, len(lanes)), detail=lanes)
+        return self.value("series", series_type(lanes), detail=lanes)
 
     def counting(self, start: Int, lanes: int, step: int = 1) -> Operand:
         """The i32 lanes `start`, `start + step` and so on."""
@@ -176,9 +194,9 @@ class Builder:
         elif not _is_empty(lanes, *bounds):
             self.emit("store_part", at, x, *bounds, detail=lanes)
 
-    def load_integer(self, at: Address, least: int, most: int, multiple: int = 1) -> Int:
+    def load_integer(self, at: Address, low: int, high: int, multiple: int = 1) -> Int:
         """An int32 that an array of floats holds."""
-        return self.integer(self.bitcast(self.load(at), I32), least, most, multiple)
+        return self.integer(self.bitcast(self.load(at), I32), low, high, multiple)
 
     def store_integer(self, at: Address, number: Int) -> None:
         self.store(at, self.bitcast(self.convert(number, I32), F32))
@@ -274,7 +292,10 @@ def _bounds(lanes: int, start: Int | int, stop: Int | int | None) -> tuple[Int, 
     low, high = Int.of(start), Int.of(lanes if stop is None else stop)
     if low.most <= 0 and high.least >= lanes:
         return None
-    return Int(0) if low.most <= 0 else low, Int(lanes) if high.least >= lanes else high
+    low, high = Int(0) if low.most <= 0 else low, Int(lanes) if high.least >= lanes else high
+    if narrowest(min(low.least, high.least), max(low.most, high.most)) is I32:
+        return low, high
+    return least(greatest(low, 0), lanes), least(greatest(high, 0), lanes)
 
 
 def _is_empty(lanes: int, start: Int, stop: Int) -> bool:

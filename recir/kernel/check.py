@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from recir.kernel import math, routines
-from recir.kernel.builder import lanewise_type
+from recir.kernel.builder import lanewise_type, series_type
 from recir.kernel.code import (
     COMPARISONS,
     LOADS,
@@ -30,7 +30,7 @@ from recir.kernel.values import BOOL, F32, I32, I64, Array, Constant, Type, Valu
 # a number (n), a float (f), an integer or bool (b), a mask (m), an i32 (w) or a constant (c).
 _FORMS = {
     **dict.fromkeys(["add", "sub", "mul", "div", *COMPARISONS], "nn"),
-    **dict.fromkeys(["neg", "abs", "sqrt"], "f"),
+    **dict.fromkeys(["neg", "abs", "sqrt", "fence"], "f"),
     **dict.fromkeys(["and", "or", "xor"], "bb"),
     **dict.fromkeys(["shl", "shr"], "bc"),
     **dict.fromkeys(["convert", "bitcast", "copy"], "x"),
@@ -163,8 +163,10 @@ class _Checker:
             return False
         if op in LOADS:
             return made.element is element
-        if op in ("series", "clock", "read"):
-            return made == (Type(I32, len(detail)) if op == "series" else [*types, Type(I64)][0])
+        if op == "series":
+            return made == series_type(detail)
+        if op in ("clock", "read"):
+            return made == [*types, Type(I64)][0]
         if op == "copy":
             return made.element is types[0].element
         if op in ("convert", "bitcast"):

@@ -18,7 +18,8 @@ lane, but for "shuffle". Nothing is fused or reordered, and integers wrap round.
 | convert | x | | To the result's element. A float that becomes an integer fits, and is cut |
 | bitcast | x | | |
 | copy | x | | `x`, in every lane if it is a scalar |
-| series | | the lanes | i32 constants |
+| fence | x | | The float32 `x`, which no compiler may then know to be `x` |
+| series | | the lanes | Integer constants |
 | shuffle | x, ... | picks | Each pick numbers a lane of the operands laid end to end |
 | lookup | x | 16 floats | `detail[x & 15]` |
 | math | x, ... | a name | Lane by lane; `math.define` gives the function at any length |
@@ -36,7 +37,8 @@ lane, but for "shuffle". Nothing is fused or reordered, and integers wrap round.
 | share | those of a `Shared`, any | a `Function` | A `Shared`, once its body is a function |
 | note | | text | A comment, which may hold any characters |
 
-The other lanes of a part touch no memory. A load makes them +0, or if it is loose, anything.
+The other lanes of a part touch no memory. A load makes them +0, or if it is loose, anything. Its
+`start` and `stop` fit an int32.
 
 Only the JIT has "share", and "clock", whose result is the processor's counter.
 """
@@ -58,7 +60,8 @@ PURE = (
     ARITHMETIC
     | BITWISE
     | COMPARISONS
-    | {"select", "all", "convert", "bitcast", "copy", "series", "shuffle", "lookup", "math"}
+    | {"select", "all", "convert", "bitcast", "copy", "fence"}
+    | {"series", "shuffle", "lookup", "math"}
 )
 LOADS = frozenset(["load", "load_part", "spread", "gather"])
 STORES = frozenset(["store", "store_part"])

@@ -223,15 +223,28 @@ class Program:
         return self.buffers[name].role is Role.TEMP and name not in self.state_of
 
     def in_range(self, read: Read) -> bool:
-        pairs = zip(read.subscripts, self.buffers[read.tensor].shape, strict=True)
-        return not read.args and all(s.first >= 0 and s.last < size for s, size in pairs)
+        return in_range(read, self.buffers[read.tensor].shape)
 
     def is_plain(self, read: Read) -> bool:
-        """Whether each subscript is a constant in range or its own index, unshifted and as long."""
-        pairs = zip(read.subscripts, self.buffers[read.tensor].shape, strict=True)
-        along = [(s.along, s.offset, size) for s, size in pairs if not s.is_constant]
-        whole = all(index and index.size == size and not offset for index, offset, size in along)
-        return whole and len(along) == len(read.free) and self.in_range(read)
+        return is_plain(read, self.buffers[read.tensor].shape)
+
+    def feeds(self, name: str, state: str) -> bool:
+        """Whether a state's new value is computed from the buffer `name` within the token."""
+        return bool(self._states_fed[name] & self._state_bits[self.updates[state]])
+
+    @lazy
+    def _state_bits(self) -> dict[str, int]:
+        return {after: 1 << number for number, after in enumerate(self.updates.values())}
+
+    @lazy
+    def _states_fed(self) -> dict[str, int]:
+        fed, before = dict.fromkeys(self.buffers, 0) | self._state_bits, None
+        while fed != before:  # each depth of inner recurrences takes one more sweep
+            before = dict(fed)
+            for statement in reversed(self.statements):
+                for read in statement.reads:
+                    fed[read.tensor] |= fed[statement.name]
+        return fed
 
     def dependents(self, names: Iterable[str]) -> set[str]:
         """`names`, and every buffer that is computed from one of them within the token."""
@@ -263,6 +276,19 @@ class Temporaries:
         name = f"{stem}#{self._numbers[stem]}"
         self.made.append(Buffer(name, shape, Role.TEMP, minor=minor))
         return name
+
+
+def in_range(read: Read, shape: tuple[int, ...]) -> bool:
+    pairs = zip(read.subscripts, shape, strict=True)
+    return not read.args and all(s.first >= 0 and s.last < size for s, size in pairs)
+
+
+def is_plain(read: Read, shape: tuple[int, ...]) -> bool:
+    """Whether each subscript is a constant in range or its own index, unshifted and as long."""
+    pairs = zip(read.subscripts, shape, strict=True)
+    along = [(s.along, s.offset, size) for s, size in pairs if not s.is_constant]
+    whole = all(index and index.size == size and not offset for index, offset, size in along)
+    return whole and len(along) == len(read.free) and in_range(read, shape)
 
 
 def count(indices: Iterable[Index]) -> int:

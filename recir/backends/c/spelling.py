@@ -158,6 +158,7 @@ _OTHERS: dict[str, Callable[..., str]] = {
     "copy": lambda x, *_: x,
     "neg": lambda x, *_: f"(-{x})",
     "not": lambda x, given, _: f"({'!' if given == Register(BOOL, 1) else '~'}{x})",
+    "fence": lambda x, given, _: f"rc_fence_x{given.lanes}({x})",
     "sqrt": lambda x, given, _: f"rc_sqrt_x{given.lanes}({x})",
 }
 OPERATIONS = frozenset([*_INFIX, *_OTHERS])

@@ -75,7 +75,7 @@ class Emitter:
             stored = self._loaded(builder, op, args, made.lanes)
             return [self._widened(builder, args[0].element, part) for part in stored]
         if op == "series":
-            return [vectors.integers(detail[first : first + size]) for first, size in pieces]
+            return [vectors.integers(detail[k : k + size], made.element) for k, size in pieces]
         if op in ("shuffle", "all"):
             sources = [part for x in args for part in parts_of(builder, x, _type_of(x).lanes)]
             if op == "all":

@@ -16,7 +16,7 @@ from recir.kernel.values import BOOL, F32, I32, Element
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
 _INTEGER_OPS = {"div": "sdiv", "and": "and_", "or": "or_", "shr": "ashr"}
 _RELATIONS = {"lt": "<", "le": "<=", "eq": "=="}
-_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt"}
+_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fence": "arithmetic.fence"}
 
 
 def apply(builder: Builder, op: str, given: Element, made: Element, *args: Value) -> Value:
@@ -25,6 +25,8 @@ def apply(builder: Builder, op: str, given: Element, made: Element, *args: Value
     if op in _RELATIONS:
         compare = builder.fcmp_ordered if given.is_float else builder.icmp_signed
         return compare(_RELATIONS[op], *args)
+    if op == "fence" and isinstance(last, vectors.Literal):
+        return last  # a constant that a math function was given
     if op in _INTRINSICS:
         name = f"llvm.{_INTRINSICS[op]}.{vectors.suffix(last.type)}"
         return call_intrinsic(builder, name, last.type, last)

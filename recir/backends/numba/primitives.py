@@ -28,7 +28,7 @@ from recir.backends.numba.emitter import whole
 from recir.backends.numba.spellings import spelling
 from recir.backends.numba.vectors import ELEMENTS
 from recir.kernel import math
-from recir.kernel.builder import lanewise_type
+from recir.kernel.builder import lanewise_type, series_type
 from recir.kernel.code import LOADS, PURE, STORES, Routine
 from recir.kernel.values import BOOL, F32, F64, I32, INTEGER, Constant, Element, Type
 
@@ -151,9 +151,10 @@ def _result(op: str, name: str | None, *kinds: Any) -> Any:
         return numba_type(Type(kinds[0].element.loaded, lanes))
     if op in spellings.ELEMENT:
         return numba_type(Type(Element(detail), operands[0].lanes))
-    if op in ("series", "shuffle", "copy"):
-        element = I32 if op == "series" else operands[0].element
-        return numba_type(Type(element, detail if op == "copy" else len(detail)))
+    if op == "series":
+        return numba_type(series_type(detail))
+    if op in ("shuffle", "copy"):
+        return numba_type(Type(operands[0].element, detail if op == "copy" else len(detail)))
     return numba_type(lanewise_type(op, operands, detail))
 
 

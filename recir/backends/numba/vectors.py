@@ -85,8 +85,9 @@ def filled(element: Element, lanes: int, bits: int = 0) -> ir.Value:
     return Literal(vector_type(element, lanes), splat)
 
 
-def integers(numbers: Sequence[int]) -> ir.Value:
-    return Literal(vector_type(I32, len(numbers)), f"<{', '.join(f'i32 {n}' for n in numbers)}>")
+def integers(numbers: Sequence[int], element: Element = I32) -> ir.Value:
+    text = ", ".join(f"{element} {number}" for number in numbers)
+    return Literal(vector_type(element, len(numbers)), f"<{text}>")
 
 
 def floats(numbers: Sequence[float]) -> ir.Value:

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from recir.ir import Expr, Index, Lookup, Quotient, Remainder, Subscript
 from recir.ir.subscript import LOOKUP_LIMIT, Atom
-from recir.kernel.builder import Builder
+from recir.kernel.builder import Builder, narrowest
 from recir.kernel.code import Operand
-from recir.kernel.integers import Int, inside
+from recir.kernel.integers import Int, greatest, inside, least
 from recir.kernel.values import BOOL, I32, I64, Constant, Element
+
+_NEAR = 2**24  # times a stride of up to 2^38, such a coordinate still fits an int64
 
 
 class Position(NamedTuple):
@@ -38,13 +40,19 @@ class Coordinate(NamedTuple):
     def varies(self) -> bool:
         return self.each is not None or any(self.offsets)
 
-    def is_within(self, size: int) -> bool:
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The least and the greatest value in any valid lane, if there is no `each`."""
         first, last = min(self.offsets, default=0), max(self.offsets, default=0)
-        return self.each is None and self.at.least + first >= 0 and self.at.most + last < size
+        return self.at.least + first, self.at.most + last
+
+    def is_within(self, size: int) -> bool:
+        low, high = self.bounds
+        return self.each is None and low >= 0 and high < size
 
     def is_outside(self, size: int) -> bool:
-        first, last = min(self.offsets, default=0), max(self.offsets, default=0)
-        return self.each is None and (self.at.most + last < 0 or self.at.least + first >= size)
+        low, high = self.bounds
+        return self.each is None and (high < 0 or low >= size)
 
 
 class Evaluator:
@@ -66,23 +74,41 @@ class Evaluator:
         uneven = [(part.each, factor) for part, factor in parts if part.each is not None]
         if not uneven:
             return even
-        element = I32 if max(-subscript.first, subscript.last) < 2**31 else I64
-        terms = [self.apply("mul", self._builder.convert(x, element), n) for x, n in uneven]
-        total = reduce(
-            lambda a, b: self._builder.apply("add", a, b), terms, self.lanes_of(even, element)
-        )
+        element = narrowest(-subscript.reach, subscript.reach)
+        builder, total = self._builder, self.lanes_of(even, element)
+        for each, factor in uneven:
+            term = self.apply("mul", builder.convert(each, total.type.element), factor)
+            total = builder.apply("add", total, term)
         return Coordinate(Int(), (), total)
 
+    def clamped(self, coordinate: Coordinate, size: int) -> Coordinate:
+        """A coordinate that is in range in the same lanes, and is never far out of range.
+
+        An address is computed even where it is not used, and must not overflow.
+        """
+        (at, offsets, each), (low, high) = coordinate, coordinate.bounds
+        if each is not None or (low >= -_NEAR and high < size + _NEAR):
+            return coordinate
+        first, last = min(offsets, default=0), max(offsets, default=0)
+        if max(-first, last) > _NEAR:
+            return Coordinate(Int(), (), self.lanes_of(coordinate))
+        return Coordinate(least(greatest(at, -last - 1), size - first), offsets)
+
     def lanes_of(self, coordinate: Coordinate, element: Element = I32) -> Operand:
-        """The padding repeats the last lane."""
+        """Its value in each lane, in a type at least as wide as `element`.
+
+        The padding repeats the last lane.
+        """
         builder, (at, offsets, each) = self._builder, coordinate
         if each is not None:
-            return each
-        padded = (*offsets, *offsets[-1:] * (self._lanes - len(offsets)))
-        start = builder.convert(at, element)
+            return builder.convert(each, I64) if element is I64 else each
+        if I64 in (narrowest(*coordinate.bounds), narrowest(at.least, at.most)):
+            element = I64
         if not any(offsets):
-            return start
-        return builder.apply("add", start, builder.convert(builder.series(padded), element))
+            return builder.convert(at, element)
+        steps = builder.series((*offsets, *offsets[-1:] * (self._lanes - len(offsets))))
+        element = I64 if steps.type.element is I64 else element
+        return builder.apply("add", builder.convert(at, element), builder.convert(steps, element))
 
     def apply(self, op: str, x: Operand, number: int) -> Operand:
         if op == "mul" and number == 1:
@@ -129,7 +155,7 @@ class Evaluator:
                 return Coordinate(at // by, tuple(low))
             return Coordinate(rest, tuple(k - q * by for k, q in zip(offsets, low, strict=True)))
         builder = self._builder
-        x = self.lanes_of(inner, I32 if max(-atom.of.first, atom.of.last, by) < 2**31 else I64)
+        x = self.lanes_of(inner, narrowest(0, atom.of.reach + by))
         quotient = self.apply("div", x, by)
         if atom.of.first < 0:
             too_high = builder.apply("lt", x, self.apply("mul", quotient, by))

@@ -153,7 +153,7 @@ class NestWriter:
         if is_first.known == 1:
             return term
         pair = (total, term) if statement.kind is Kind.MAX else (term, total)
-        wins = builder.apply("lt", *pair)
+        wins = builder.compare("lt", *pair)
         if is_first.known is None:
             wins = builder.apply("or", builder.convert(is_first, BOOL), wins)
         return builder.apply("select", wins, term, total)

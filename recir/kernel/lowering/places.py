@@ -124,6 +124,8 @@ class Places:
         at = [evaluator.coordinate(subscript) for subscript in access.subscripts]
         own = [d for d, s in enumerate(access.subscripts) if not isinstance(s.along, Axis)]
         checked = [d for d in own if not at[d].is_within(buffer.shape[d])]
+        for dimension in checked:
+            at[dimension] = evaluator.clamped(at[dimension], buffer.shape[dimension])
         for dimension in layout.copied:
             index = access.subscripts[dimension].along
             assert index is not None

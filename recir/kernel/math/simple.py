@@ -7,28 +7,36 @@ from .lanes import Lanes
 _WHOLE = 2.0**23  # from here on, every float is an integer
 
 
+def _holds(relation: str, a: Lanes, b: Lanes) -> Lanes:
+    return a.wrap(a.builder.compare(relation, a.value, b.value))
+
+
+def _is_positive(x: Lanes) -> Lanes:
+    return _holds("lt", x.like(0.0), x)
+
+
 def relu(x: Lanes) -> Lanes:
-    return x.like(0.0).replace(x > 0.0, x)
+    return x.like(0.0).replace(_is_positive(x), x)
 
 
 def where(test: Lanes, a: Lanes, b: Lanes) -> Lanes:
-    return b.replace(test > 0.0, a)
+    return b.replace(_is_positive(test), a)
 
 
 def maximum(a: Lanes, b: Lanes) -> Lanes:
-    return b.replace(a >= b, a)
+    return b.replace(_holds("le", b, a), a)
 
 
 def minimum(a: Lanes, b: Lanes) -> Lanes:
-    return b.replace(a <= b, a)
+    return b.replace(_holds("le", a, b), a)
 
 
 def gate(test: Lanes, x: Lanes) -> Lanes:
-    return x.replace(test.equals(0.0), 0.0)
+    return x.replace(_holds("eq", test, test.like(0.0)), 0.0)
 
 
 def atleast(a: Lanes, b: Lanes) -> Lanes:
-    return a.like(0.0).replace(a >= b, 1.0)
+    return a.like(0.0).replace(_holds("le", b, a), 1.0)
 
 
 def floor(x: Lanes) -> Lanes:

@@ -7,7 +7,8 @@ from itertools import pairwise
 
 from recir.ir import Expr, Read
 from recir.passes.analysis.ranges import Ranges, bounds, branch_taken, index_test, within
-from recir.passes.program import ZERO, Kind, Program, expanded
+from recir.passes.editor import Editor
+from recir.passes.program import ZERO, Kind, expanded
 
 _BUDGET = 2000  # ranges tried and lets looked through
 _DEEPEST = 40
@@ -18,7 +19,7 @@ class TooManyParts(Exception):
 
 
 class Joins:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Editor) -> None:
         self.program, self._left = program, _BUDGET
 
     def parts(self, body: Expr, ranges: Ranges, depth: int = 0) -> Iterator[tuple[Ranges, Expr]]:

@@ -15,6 +15,7 @@ Ranges = Mapping[Index, tuple[int, int]]  # from the first value to before the s
 
 _LONGEST = 2**24  # beyond it, an index's value is no longer exact
 _MOST_RUNS = 64
+_AT_ONCE = 2**20  # values of all parts of a test, so that memory does not grow with its index
 _EXACT: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -104,21 +105,36 @@ def _outcomes(test: Expr) -> tuple[Index | None, bool, tuple[int, ...]] | None:
     exact = (isinstance(e, Const | IndexValue) or _name(e) in _EXACT for e in exprs)
     if not all(exact) or (index and index.size > _LONGEST):
         return None
+    size, changes, before = index.size if index else 1, list[int](), None
+    step = max(1, _AT_ONCE // len(exprs))
+    for start in range(0, size, step):
+        holds = _holds(exprs, np.arange(start, min(start + step, size), dtype=np.float32))
+        if holds is None:
+            return None
+        before = holds[:1] if before is None else before
+        changes += (np.flatnonzero(np.diff(holds, prepend=before))[:_MOST_RUNS] + start).tolist()
+        if len(changes) >= _MOST_RUNS:
+            return None
+        before = holds[-1:]
+    assert before is not None
+    return index, bool(before[0]) ^ bool(len(changes) % 2), tuple(changes)
+
+
+def _holds(exprs: list[Expr], counted: np.ndarray) -> np.ndarray | None:
+    """Whether the last expression is positive at these values of its index."""
     values: dict[Expr, Any] = {}
     with ieee_mode(), np.errstate(all="ignore"):
         for expr in exprs:
             if isinstance(expr, Const):
                 values[expr] = np.array([expr.bits], np.uint32).view(np.float32)
             elif isinstance(expr, IndexValue):
-                values[expr] = np.arange(expr.index.size, dtype=np.float32)
+                values[expr] = counted
             else:
                 values[expr] = _EXACT[_name(expr)](*(values[arg] for arg in expr.args))
             # A kernel that flushes subnormals would see another value.
             if ((values[expr] != 0) & (np.abs(values[expr]) < 2.0**-126)).any():
                 return None
-        holds = values[test] > 0
-    changes = np.flatnonzero(holds[1:] != holds[:-1]) + 1
-    return (index, bool(holds[0]), tuple(changes.tolist())) if len(changes) < _MOST_RUNS else None
+        return values[exprs[-1]] > 0
 
 
 def _name(expr: Expr) -> str:

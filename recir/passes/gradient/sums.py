@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import reduce
 
 from recir.ir import Const, Expr, Index, IndexValue, Op, Read, Subscript, Sum
+from recir.ir.subscript import MAX_REACH
 from recir.lazy import lazy
 from recir.passes.buffers import Role
 from recir.passes.gradient.inverse import inverse
@@ -117,7 +118,9 @@ class Sums:
         assert isinstance(gradient, Read)
         name, elements = read.tensor, self._forward.buffers[read.tensor].numel
         found = inverse(read, indices_of(gradient), self.at[name])
-        if elements * count(found.cases) > _MOST_TRIES * max(elements, count(read.free)):
+        overflows = any(subscript.reach > MAX_REACH for subscript in (*found.point, *found.checks))
+        tries = elements * count(found.cases)
+        if overflows or tries > _MOST_TRIES * max(elements, count(read.free)):
             return self._add_scattered(reader, read, gradient)
         term: Expr = Read(gradient.tensor, found.point)
         for check in found.checks:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from recir.lazy import lazy
 from recir.passes.buffers import Box, Buffer, Ring
 from recir.passes.layout import Layout
 from recir.passes.machine import whole_lines
@@ -58,7 +59,14 @@ class StateLayout:
         return any(part.ring or part.shape != part.box.whole for part in self.parts)
 
     def parts_of(self, tensor: str) -> list[Part]:
-        return [part for part in self.parts if part.box.tensor == tensor]
+        return self._by_tensor.get(tensor, [])
+
+    @lazy
+    def _by_tensor(self) -> dict[str, list[Part]]:
+        found: dict[str, list[Part]] = {}
+        for part in self.parts:
+            found.setdefault(part.box.tensor, []).append(part)
+        return found
 
 
 def window(layout: Layout, ring: Ring, shape: tuple[int, ...], view: int) -> tuple[Layout, int]:

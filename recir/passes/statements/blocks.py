@@ -26,30 +26,25 @@ def longest_block(plan: Plan) -> int:
     rings = {n: b.ring for n, b in program.buffers.items() if b.ring and b.ring.axis is not None}
     if plan.choices.time_block or not rings:
         return usual_block(plan)
-    delays = (delay for name in rings for delay in _feedback(program, name))
-    slow = [delay - delay % _SHORTEST_DELAY for delay in delays if delay >= _SHORTEST_DELAY]
+    delays = _feedback(program)
+    slow = [
+        n - n % _SHORTEST_DELAY for s, n in delays.items() if s in rings and n >= _SHORTEST_DELAY
+    ]
     return min([*slow, *(ring.ahead for ring in rings.values())])
 
 
 def has_quick_feedback(program: Program) -> bool:
     """Whether some state needs what it was only a few tokens ago."""
-    return any(
-        min(_feedback(program, state), default=_SHORTEST_DELAY) < _SHORTEST_DELAY
-        if program.buffers[state].ring
-        else after in program.dependents([state])
-        for state, after in program.updates.items()
-    )
+    return any(delay < _SHORTEST_DELAY for delay in _feedback(program).values())
 
 
-def _feedback(program: Program, state: str) -> list[int]:
-    """The shortest delay with which a history feeds itself, if it does."""
-    views = [name for name, behind in program.state_of.items() if behind == state]
-    delays = [
-        dependence.delay(program, read)
-        for view in views
-        for reader in program.readers[view]
-        if program.updates[state] in program.dependents([reader.name])
-        for read in reader.reads
-        if read.tensor == view
-    ]
-    return sorted(delays)[:1]
+def _feedback(program: Program) -> dict[str, int]:
+    """For each state that feeds itself, the shortest delay with which it does."""
+    delays: dict[str, int] = {}
+    for reader in program.statements:
+        for read in reader.reads:
+            state = program.state_of.get(read.tensor)
+            if state and program.feeds(reader.name, state):
+                delay = dependence.delay(program, read) if program.buffers[state].ring else 1
+                delays[state] = min(delay, delays.get(state, delay))
+    return delays

@@ -14,7 +14,17 @@ from recir.ir import Expr, Read, Subscript
 from recir.passes.analysis.joins import Joins
 from recir.passes.analysis.ranges import index_test, narrowing
 from recir.passes.buffers import Buffer, Ring, Role
-from recir.passes.program import Kind, Program, Statement, count, expanded, indices_in, substitute
+from recir.passes.editor import Editor
+from recir.passes.program import (
+    Kind,
+    Program,
+    Statement,
+    count,
+    expanded,
+    indices_in,
+    is_plain,
+    substitute,
+)
 
 NARROW_ROW = 4  # elements; such a history runs along its axis, and tokens can be its lanes
 
@@ -50,26 +60,31 @@ def ring_views(state: Buffer, ring: Ring) -> list[Buffer]:
     ]
 
 
-def view_lets(program: Program, state: str) -> Program:
+def view_lets(editor: Editor, state: str) -> None:
     """Replaces each let that is a stretch of the state's rows and the new ones by a view."""
-    for name in [reader.name for reader in program.readers[state]]:
-        let = program.writers[name]
-        if let.kind is Kind.ASSIGN and program.is_intermediate(name) and index_test(let.body):
-            program = _viewed(program, let, program.buffers[state]) or program
-    return program
+    for name in [reader.name for reader in editor.readers(state)]:
+        let = editor.writers.get(name)
+        if (
+            let
+            and let.kind is Kind.ASSIGN
+            and editor.is_intermediate(name)
+            and index_test(let.body)
+        ):
+            _replace_by_view(editor, let, editor.buffers[state])
 
 
-def undoubled(program: Program, state: str) -> Program:
+def undoubled(program: Program) -> Program:
     """Keeps wide rows once if only a few are used, each of which can then find its own place."""
-    buffer = program.buffers[state]
-    ring, views = buffer.ring, [n for n, behind in program.state_of.items() if behind == state]
-    assert ring is not None and ring.axis is not None
-    users = {s for view in views for s in (*program.readers[view], program.writers[view])}
-    accesses = (access for s in users for access in s.accesses if access.tensor in views)
-    are_few = (not a.args and count(indices_in(a.subscripts[ring.axis])) <= _FEW for a in accesses)
-    if buffer.numel // ring.length <= NARROW_ROW or not all(are_few):
-        return program
-    return program.changed(program.statements, [replace(buffer, ring=replace(ring, doubled=False))])
+    rings = {name: buffer.ring for name, buffer in program.buffers.items() if buffer.ring}
+    wide = {n for n, ring in rings.items() if program.buffers[n].numel // ring.length > NARROW_ROW}
+    for access in (access for statement in program.statements for access in statement.accesses):
+        if (state := program.state_of.get(access.tensor, "")) in wide:
+            axis = rings[state].axis
+            assert axis is not None
+            if access.args or count(indices_in(access.subscripts[axis])) > _FEW:
+                wide.remove(state)
+    single = (replace(program.buffers[n], ring=replace(rings[n], doubled=False)) for n in wide)
+    return program.changed(program.statements, single)
 
 
 def _view(state: Buffer, ring: Ring, name: str, rows: int, oldest: int) -> Buffer:
@@ -79,8 +94,8 @@ def _view(state: Buffer, ring: Ring, name: str, rows: int, oldest: int) -> Buffe
     return Buffer(name, tuple(shape), Role.TEMP, home=state.name, view=oldest)
 
 
-def _viewed(program: Program, let: Statement, state: Buffer) -> Program | None:
-    ring, joins = state.ring, Joins(program)
+def _replace_by_view(editor: Editor, let: Statement, state: Buffer) -> None:
+    ring, joins = state.ring, Joins(editor)
     assert ring is not None and ring.axis is not None
     kept = [
         (ranges, leaf)
@@ -88,7 +103,7 @@ def _viewed(program: Program, let: Statement, state: Buffer) -> Program | None:
         if isinstance(leaf, Read) and leaf.tensor == state.name and leaf.subscripts[ring.axis].along
     ]
     if len(kept) != 1:
-        return None
+        return
     ranges, old = kept[0]
     index, by, _ = old.subscripts[ring.axis]
     assert index is not None
@@ -103,16 +118,15 @@ def _viewed(program: Program, let: Statement, state: Buffer) -> Program | None:
     at = list(old.subscripts)
     at[ring.axis] = Subscript(index)
     mapped = Read(view.name, tuple(at))
-    viewing = program.changed(program.statements, [view])
     fits = oldest >= 0 and oldest + index.size <= ring.length + ring.places
-    whole = viewing.is_plain(mapped) and mapped.free == {*let.free} and view.numel == let.points
+    whole = is_plain(mapped, view.shape) and mapped.free == {*let.free} and view.numel == let.points
     if not (fits and whole and dict(ranges) == {index: others}):
-        return None
+        return
     values = narrowing({index: span})
     at[ring.axis] = values[index].plus(first)
-    incoming = expanded(program.writers[program.updates[state.name]], Read(view.name, tuple(at)))
+    incoming = expanded(editor.writers[editor.updates[state.name]], Read(view.name, tuple(at)))
     if incoming is not substitute(joins.seen(let.body, {index: span}), values):
-        return None
+        return
 
     def through_view(read: Read) -> Expr:
         if read.tensor != let.name:
@@ -123,5 +137,8 @@ def _viewed(program: Program, let: Statement, state: Buffer) -> Program | None:
             return read
         return substitute(mapped, {mine.along: theirs for mine, theirs in pairs if mine.along})
 
-    statements = (s if s.carried else s.map_reads(through_view) for s in program.statements)
-    return viewing.changed(statements, notes=[f"{let.name} is a view of {state.name}"])
+    editor.declare(view)
+    editor.note(f"{let.name} is a view of {state.name}")
+    for reader in editor.readers(let.name):
+        if not reader.carried:
+            editor.substitute(reader, reader.map_reads(through_view))

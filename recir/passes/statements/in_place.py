@@ -23,7 +23,8 @@ def place_states(program: Program, in_place: bool = True) -> Program:
     position = {statement.name: at for at, statement in enumerate(statements)}
     found = dependence.dependences(program, statements)
     needs = dependence.needs_of((d for d in found if d.carrier is None), len(statements))
-    in_all = dependence.needs_of(found, len(statements))  # also from the step before, in a scan
+    # Also from the step before, in a scan. Few statements follow an update, so a search is short.
+    followers = graph.reversed_edges(dependence.needs_of(found, len(statements)))
     buffers: list[Buffer] = []
     updates, notes = dict(program.updates), []
     still = (state for state in program.updates if program.buffers[state].ring is None)
@@ -37,11 +38,12 @@ def place_states(program: Program, in_place: bool = True) -> Program:
         shifts, obstacle = needed_order(update, state)
         if not in_place and update.kind is not Kind.SCATTER:
             obstacle = "the schedule says so"
-        if obstacle is None and graph.reachable(others, in_all) >> at & 1:
+        if obstacle is None and graph.reachable(1 << at, followers) & others:
             obstacle = "another statement needs the old value after the new one"
         if obstacle is None:
             needs[at] |= others
-            in_all[at] |= others
+            for reader in graph.members(others):
+                followers[reader] |= 1 << at
             statements[at] = replace(update, shifts=tuple(shifts.items()))
             buffers.append(replace(new, home=state))
             notes.append(f"{state} is updated in place")
@@ -53,7 +55,6 @@ def place_states(program: Program, in_place: bool = True) -> Program:
         target = Read(updates[state], subscripts)
         statements.append(Statement(target, update.target, update.origin, lane=lane))
         needs.append(readers | 1 << at)
-        in_all.append(needs[-1])
         notes.append(f"{state} goes through a second buffer: {obstacle}")
     placed = program.changed((statements[at] for at in graph.ordered(needs)), buffers, notes)
     return replace(placed, updates=updates)

@@ -14,6 +14,7 @@ from recir.ir import Expr, Index, Read, Subscript
 from recir.passes.analysis.joins import Joins, TooManyParts
 from recir.passes.analysis.ranges import Ranges, bounds, narrowing, within
 from recir.passes.buffers import Box, Buffer, Ring, Role
+from recir.passes.editor import Editor
 from recir.passes.program import ZERO, Kind, Program, Statement, substitute
 from recir.passes.statements.blocks import has_quick_feedback
 from recir.passes.statements.dead import drop_dead
@@ -48,47 +49,42 @@ def cut_states(program: Program, tokens: int) -> Program:
 
 
 def _cut_all(program: Program, tokens: int) -> Program:
-    for state in list(program.updates):
-        update = program.writers[program.updates[state]]
-        if update.kind is Kind.ASSIGN:
-            try:
-                program = _cut(program, state, update, tokens)
-            except (TooManyParts, _Straddles):
-                continue
+    editor = Editor(program)
     for state in program.updates:
-        program = undoubled(program, state) if program.buffers[state].ring else program
-    return program
+        update = editor.writers[editor.updates[state]]
+        if update.kind is Kind.ASSIGN:
+            with editor.attempt(TooManyParts, _Straddles):
+                _cut(editor, state, update, tokens)
+    cut = editor.finished()
+    return undoubled(replace(drop_dead(cut), notes=cut.notes))
 
 
-def _cut(program: Program, state: str, update: Statement, tokens: int) -> Program:
-    whole, joins = program.buffers[state], Joins(program)
+def _cut(editor: Editor, state: str, update: Statement, tokens: int) -> None:
+    whole, joins = editor.buffers[state], Joins(editor)
     pieces = _pieces(joins, state, update)
     rings = [piece.shift and ring_for(piece.shape, piece.shift, tokens) for piece in pieces]
     if not any(rings) and (len(pieces) < 2 or whole.numel < _WORTH_A_PIECE * len(pieces)):
-        return program
+        return
     names = [f"{state}.{n}" for n in range(len(pieces))] if len(pieces) > 1 else [state]
     buffers: list[Buffer] = []
     statements: list[Statement] = []
-    updates = {name: after for name, after in program.updates.items() if name != state}
-    notes = [f"{state} is held as {len(pieces)} pieces"] * (len(pieces) > 1)
+    editor.note(*[f"{state} is held as {len(pieces)} pieces"] * (len(pieces) > 1))
     for name, piece, ring in zip(names, pieces, rings, strict=True):
         box = Box(state, whole.shape, tuple(start for start, _ in piece.spans))
         held = Buffer(name, piece.shape, Role.STATE, box=box)
         made = ring_views(held, ring) if ring else [held, Buffer(f"{name}'", held.shape, Role.TEMP)]
-        updates[name] = made[-1].name
         statements.append(_part(joins, update, _computed(piece, ring), made[-1].name))
         buffers += made
-        notes += [f"{name} is a history: its origin moves, and its rows stay"] * bool(ring)
-    at = program.statements.index(update)
-    cut = program.changed(
-        [*program.statements[:at], *statements, *program.statements[at + 1 :]], buffers
-    )
-    cut = replace(drop_dead(replace(cut, updates=updates)), notes=(*program.notes, *notes))
+        editor.note(*[f"{name} is a history: its origin moves, and its rows stay"] * bool(ring))
+    editor.remove_update(state)
+    editor.declare(*buffers)
+    for name, statement in zip(names, statements, strict=True):
+        editor.add_update(name, statement.name)
+    editor.substitute(update, *statements)
     if len(pieces) > 1:
-        cut = _read_by_piece(cut, whole, update.name, dict(zip(names, pieces, strict=True)))
+        _read_by_piece(editor, whole, update.name, dict(zip(names, pieces, strict=True)))
     for name in (name for name, ring in zip(names, rings, strict=True) if ring):
-        cut = view_lets(cut, name)
-    return replace(drop_dead(cut), notes=cut.notes)
+        view_lets(editor, name)
 
 
 def _pieces(joins: Joins, state: str, update: Statement) -> list[_Piece]:
@@ -177,9 +173,7 @@ def _apart(values: dict[Index, Subscript]) -> dict[Index, Subscript]:
     return values
 
 
-def _read_by_piece(
-    program: Program, whole: Buffer, after: str, pieces: dict[str, _Piece]
-) -> Program:
+def _read_by_piece(editor: Editor, whole: Buffer, after: str, pieces: dict[str, _Piece]) -> None:
     def retargeted(read: Read, ranges: Ranges) -> Expr:
         if read.tensor not in (whole.name, after):
             return read
@@ -197,20 +191,10 @@ def _read_by_piece(
         at = tuple(subscript.plus(-start) for subscript, (start, _) in pairs)
         return Read(name if read.tensor == whole.name else f"{name}'", at)
 
-    readers = {*program.readers.get(whole.name, ()), *program.readers.get(after, ())}
-    views = (
-        view
-        for name in pieces
-        if (ring := program.buffers[name].ring)
-        for view in ring_views(program.buffers[name], ring)
-    )
-    return program.changed(
-        (
-            replace(s, body=within(s.body, {}, retargeted)) if s in readers else s
-            for s in program.statements
-        ),
-        views,
-    )
+    readers = editor.readers(whole.name, after)
+    for reader, body in [(reader, within(reader.body, {}, retargeted)) for reader in readers]:
+        if reader.name in editor.writers:
+            editor.substitute(reader, replace(reader, body=body))
 
 
 def _meet(first: Spans, second: Spans) -> bool:

@@ -35,7 +35,7 @@ def record_states(program: Program) -> Program:
         is_narrow = count(reader.free) <= NARROW_ROW and reader.work >= _SLOW * count(reader.free)
         if reader.points < buffers[state].numel * (1 if is_narrow else _MUCH_LARGER):
             return False
-        return program.updates[state] not in program.dependents([reader.name])
+        return not program.feeds(reader.name, state)
 
     for statement in program.statements:
         touched = dict.fromkeys(r.tensor for r in statement.reads if r.tensor in program.state_of)

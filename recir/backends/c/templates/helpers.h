@@ -50,6 +50,26 @@ RC_INLINE rc_bool rc_all_x$n(rc_i32x$n mask) {
 #endif
 }
 
+//# rc_fence_x{n}
+/* Hides where a value comes from, so that no test on it is taken for a minimum or a maximum. */
+RC_INLINE rc_f32x$n rc_fence_x$n(rc_f32x$n x) {
+#if defined(__AVX512F__) && RC_LANES($n) == 16
+  __asm__("" : "+v"(x));
+#elif defined(__AVX__) && RC_LANES($n) == 8
+  __asm__("" : "+x"(x));
+#elif defined(RC_X86) && (RC_LANES($n) == 1 || RC_LANES($n) == 4)
+  __asm__("" : "+x"(x));
+#elif defined(__aarch64__) && RC_LANES($n) <= 4
+  __asm__("" : "+w"(x));
+#elif defined(__wasm__) && (RC_LANES($n) == 1 || (defined(__wasm_simd128__) && RC_LANES($n) == 4))
+  __asm__("" : "+r"(x));
+#else
+  volatile rc_f32x$n stored = x;
+  x = stored;
+#endif
+  return x;
+}
+
 //# rc_sqrt_x1
 RC_INLINE float rc_sqrt_x1(float x) {
 #if defined(__AVX__)
