@@ -52,6 +52,10 @@ class LimitError(RecirError):
     """A node that may be valid but is too large for recir."""
 
 
+class CompilerError(RecirError):
+    """A fault of recir's own, which a verifier or the kernel check has found."""
+
+
 class CheckpointError(RecirError):
     """A checkpoint file that does not fit."""
 

@@ -12,7 +12,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-os.environ["RECIR_VERIFY"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -60,7 +60,6 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs owners and modes")
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("RECIR_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.delenv("RECIR_VERIFY")  # which would keep plans out of the cache
     return tmp_path / "cache"
 
 

@@ -11,8 +11,9 @@ from kernel_code import Sketch
 
 from recir.backends.numba import jit
 from recir.backends.numba.target import Target, host
+from recir.errors import CompilerError
 from recir.kernel import integers, math, routines
-from recir.kernel.check import KernelError, check
+from recir.kernel.check import check
 from recir.kernel.cleanups import sections
 from recir.kernel.code import Address, Instruction, instructions
 from recir.kernel.dump import dump
@@ -261,7 +262,7 @@ def test_a_load_stays_in_a_loop_that_may_not_run_unless_it_cannot_fault():
 def test_the_checker_names_each_fault(fault, message):
     sketch = Sketch()
     fault(sketch, sketch.array())
-    with pytest.raises(KernelError, match=message):
+    with pytest.raises(CompilerError, match=message):
         sketch.function(())
 
 

@@ -15,10 +15,11 @@ from recir.api.internal import bound_of
 from recir.backends.numba import board
 from recir.engine import calls, sequences
 from recir.engine import teams as team_pool
+from recir.errors import CompilerError
 from recir.passes.loops import threads as sharing_pass
 from recir.passes.memory.scratch import place_scratch
 from recir.passes.plan import Sharing
-from recir.passes.verify import PassError, verify
+from recir.passes.verify import verify
 
 
 @pytest.fixture(autouse=True)
@@ -145,12 +146,12 @@ def test_a_small_step_stays_on_one_thread(monkeypatch):
 def test_the_verifier_finds_races(teams):
     layer, _ = example("mamba1", sizes={"channels": 333, "state_size": 4})
     plan = bound_of(layer).kernels.run.threaded.plan
-    with pytest.raises(PassError, match="in the same place"):
+    with pytest.raises(CompilerError, match="in the same place"):
         verify(place_scratch(replace(plan, private=frozenset())), "threads")
     node = node_of({"i": 256}, ["x[i]"], ["s[i] = tanh(s[i] + x[i])"], "y[i] = s[i]")
     plan = bound_of(recir.compile(node).bind()).kernels.run.plan
     nests = tuple(replace(nest, sharing=Sharing(plan.time, 2)) for nest in plan.nests)
-    with pytest.raises(PassError, match=r"in the same place|while another writes"):
+    with pytest.raises(CompilerError, match=r"in the same place|while another writes"):
         verify(replace(plan, nests=nests, parts=2), "threads")
 
 

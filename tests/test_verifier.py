@@ -2,16 +2,18 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from nodes import node_of
 
 import recir
 from recir import frontend
 from recir.engine.listings import STAGE_NAMES
+from recir.errors import CompilerError
 from recir.passes import pipeline
 from recir.passes.choices import Choices
 from recir.passes.planner import Planner
-from recir.passes.verify import PassError
+from recir.passes.statements import pieces
 
 NODE = node_of(
     {"i": 100},
@@ -43,6 +45,18 @@ def without_a_let(plan):
     return replace(plan, program=plan.program.changed(plan.program.statements[1:]))
 
 
+def with_layout(name, **fields):
+    def fault(plan):
+        return replace(plan, layouts=plan.layouts | {name: replace(plan.layouts[name], **fields)})
+
+    return fault
+
+
+def writing_past_the_end(plan):
+    shorter = replace(plan.program.buffers["a"], shape=(99,))
+    return replace(plan, program=plan.program.changed(plan.program.statements, [shorter]))
+
+
 @pytest.mark.parametrize(
     ("name", "fault", "message"),
     [
@@ -51,6 +65,10 @@ def without_a_let(plan):
         ("jam", last_nest_first, "b runs before a"),
         ("fusion", fused_anyway, "a and b may not share a loop over i"),
         ("dead", without_a_let, "b reads a before it is written"),
+        ("dead", writing_past_the_end, r"a\[i\] is written out of bounds"),
+        ("arrange", with_layout("a", size=99), "a reaches past the end of its memory"),
+        ("arrange", with_layout("a", blocked=0, block=32), "dimension 0 of a is contracted"),
+        ("arrange", with_layout("a", blocked=0, block=32, block_stride=16), "two elements of a"),
     ],
 )
 def test_a_planted_fault_is_named_with_its_pass(monkeypatch, name, fault, message):
@@ -63,8 +81,21 @@ def test_a_planted_fault_is_named_with_its_pass(monkeypatch, name, fault, messag
             for each in getattr(pipeline, group)
         ]
         monkeypatch.setattr(f"recir.passes.planner.{group}", spoiled)
-    with pytest.raises(PassError, match=f"after the pass '{name}': {message}"):
+    with pytest.raises(CompilerError, match=f"after the pass '{name}': {message}"):
         assert Planner(frontend.build(NODE), Choices()).step
+
+
+def test_a_short_ring_is_found_and_a_plainer_plan_stands_in(monkeypatch):
+    def short(*args, real=pieces.ring_for):
+        return replace(ring := real(*args), capacity=ring.length + 2)
+
+    monkeypatch.setattr(pieces, "ring_for", short)
+    delay = node_of(
+        {"k": 50, "i": 1}, ["x[i]"], ["h[k] = where(k, h[k - 1], x[0])"], "y[i] = h[49]"
+    )
+    layer, x = recir.compile(delay, cache=False).bind(), np.arange(1, 201.0)[:, None]
+    with pytest.warns(recir.RecirWarning, match="the ring of h is too short"):
+        assert layer.run(layer.init(), x).ravel().tolist() == [0] * 49 + [*range(1, 152)]
 
 
 def test_there_is_a_dump_after_each_pass():

@@ -33,7 +33,7 @@ def nest_shares(
     leading, memory = () if state.batch is None else (state.batch,), memory_of(state)
     inputs = tuple(row.reshape(*leading, -1) for row in tokens_for(state, rows, False).rows)
     out = np.empty((*leading, node_of(layer).readout.target.numel), np.float32)
-    kernel = bound.kernels.step.clocked()
+    kernel = bound.passed(bound.passed(bound.kernels.step).clocked())
     clock = np.zeros(len(kernel.plan.phases), np.int64)
     scratch = memory.workspace.piece(0, kernel.signature.scratch_size)
     step = bound.table_of(kernel, state.batch, timed=False).launch(scratch, memory.block, clock)

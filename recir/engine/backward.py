@@ -8,6 +8,7 @@ for its blocks' states, so that memory grows with the square root of the length.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
@@ -31,6 +32,9 @@ _WAVE = 2**16  # elements of the gradients of streams that are packed and unpack
 class _Forward(Protocol):
     kernels: Kernels
     weights: Weights
+
+    @property
+    def passed(self) -> Callable[[Kernel], Kernel]: ...
 
     def call_of(self, kernel: Kernel, starts: dict[str, int]) -> SequenceCall: ...
 
@@ -59,7 +63,7 @@ class Tape:
             if any(read.tensor in wanted for read in reads_of(assignment.body))
         }
         self._wanted = wanted | self._initialised
-        self._kernel = bound.kernels.backward(self._wanted)
+        self._kernel = bound.passed(bound.kernels.backward(self._wanted))
         self._carried, self._size = self._kernel.outline.carried, self._kernel.outline.tokens
         blocks = -(-max(tokens.lengths, default=0) // self._size)
         self._stretch = self._size * (1 if blocks <= _SHORT else math.isqrt(blocks))
@@ -172,7 +176,7 @@ class Tape:
     def _through_init(self, found: Adjoints) -> None:
         if not self._initialised:
             return
-        kernel = self._bound.kernels.init_backward(frozenset(found.weights))
+        kernel = self._bound.passed(self._bound.kernels.init_backward(frozenset(found.weights)))
         arrays = self._bound.weights.values_for(kernel)
         for name in self._initialised:
             arrays[gradient_name(name)] = found.state[name].sum(axis=0, keepdims=True)

@@ -97,13 +97,19 @@ def checked_table(
 class SequenceCall:
     """A kernel over tokens with its weights. Its arguments must have been checked."""
 
-    def __init__(self, kernel: Kernel, weights: Arrays, starts: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        weights: Arrays,
+        starts: Mapping[str, int],
+        fixed: Mapping[Purpose, Slot] | None = None,
+    ) -> None:
         self.kernel = kernel
         self.rows = kernel.signature.having(Purpose.INPUT, Purpose.OUTPUT)
         self.states = [p.name for p in kernel.signature.having(Purpose.STATE)]
         order = [*(p.name for p in self.rows), *self.states]
         slots = {n: Slot(abi.ROWS, starts.get(n, 0) * _BYTES, item) for item, n in enumerate(order)}
-        extras = {Purpose.SCRATCH: Slot(abi.SHARED, item=len(order))}
+        extras = {Purpose.SCRATCH: Slot(abi.SHARED, item=len(order)), **(fixed or {})}
         integers = (Purpose.TOKENS, Purpose.SPAN, *[Purpose.TEAM] * (kernel.outline.parts > 1))
         for item, purpose in enumerate(integers, len(order) + 1):
             extras[purpose] = Slot(abi.INTEGER, item=item)

@@ -27,6 +27,7 @@ from recir.engine.base import (
     Workspace,
 )
 from recir.engine.calls import SequenceCall, call_once, checked_table
+from recir.engine.check import Checker
 from recir.engine.kernels import Kernel, Kernels
 from recir.engine.sequences import Advance, best_for, is_worth_threads, piece_tokens
 from recir.engine.teams import prepare_team, with_team
@@ -46,6 +47,7 @@ class CompiledEngine(Engine):
         self.kernels, self.node, self.dtype = kernels, kernels.node, FLOAT32
         self.states = kernels.states
         self.state_size, self.state_format = self.states.size, self.states.parts
+        self.passed = Checker().passed
         self._per_thread = threading.local()
 
     def read_state(self, block: np.ndarray, tensor: Tensor) -> np.ndarray:
@@ -63,7 +65,7 @@ class CompiledEngine(Engine):
     def initial(self, weights: Arrays) -> np.ndarray:
         block = self.new_block(1)
         if self.node.init:
-            for name, value in call_once(self.kernels.init, weights).items():
+            for name, value in call_once(self.passed(self.kernels.init), weights).items():
                 packing.write_state(self.states, block, name, value[None])
         return block
 
@@ -76,7 +78,7 @@ class CompiledEngine(Engine):
         try:
             stepper = self._per_thread.stepper
         except AttributeError:
-            node, kernel = self.node, self.kernels.buffers
+            node, kernel = self.node, self.passed(self.kernels.buffers)
             table = checked_table(
                 kernel, node, (*node.inputs, *node.weights, *node.states), {}, self.states
             )
@@ -96,6 +98,7 @@ class CompiledBound(Bound):
     def __init__(self, engine: CompiledEngine, kernels: Kernels, weights: Weights) -> None:
         """`kernels` are the engine's, for the types that the weights are stored in."""
         self.engine, self.kernels, self.weights = engine, kernels, weights
+        self.passed = Checker(weights).passed
         self._calls: dict[Kernel, SequenceCall] = {}
         self._tables: dict[tuple[Kernel, int | None, bool], LaunchTable] = {}
 
@@ -148,14 +151,14 @@ class CompiledBound(Bound):
     def call_of(self, kernel: Kernel, starts: dict[str, int] | None = None) -> SequenceCall:
         """`starts` places the states that the kernel has besides the node's own."""
         if kernel not in self._calls:
-            places = {**self.engine.states.starts, **(starts or {})}
-            self._calls[kernel] = SequenceCall(kernel, self.weights.packed_for(kernel), places)
+            places, passed = {**self.engine.states.starts, **(starts or {})}, self.passed(kernel)
+            self._calls[kernel] = SequenceCall(passed, self.weights.packed_for(passed), places)
         return self._calls[kernel]
 
     def stepper(
         self, block: np.ndarray, batch: int | None, workspace: Workspace, ranges: Ranges = ()
     ) -> Stepper:
-        kernel = self._group_kernel(len(block), 1) or self.kernels.step
+        kernel = self.passed(self._group_kernel(len(block), 1) or self.kernels.step)
         return _launch(kernel, self.table_of(kernel, batch, timed=False), block, workspace, ranges)
 
     def threaded_stepper(
@@ -167,7 +170,8 @@ class CompiledBound(Bound):
         threads: int,
     ) -> Stepper:
         kernel = self.kernels.step.threaded if len(block) == 1 else None
-        if kernel is None:
+        kernel = kernel and self.passed(kernel)
+        if kernel is None or kernel.outline.parts == 1:
             return super().threaded_stepper(block, batch, workspace, ranges, threads)
         table = self.table_of(kernel, batch, timed=False)
         return with_team(_launch(kernel, table, block, workspace, ranges), kernel, threads)
@@ -184,6 +188,7 @@ class CompiledBound(Bound):
             return self._group_kernel(len(block), tokens) or self.kernels.run
 
         def launch_of(kernel: Kernel) -> Stepper:
+            kernel = self.passed(kernel)
             table = self.table_of(kernel, batch, timed=True)
             return _launch(kernel, table, block, workspace, ranges)
 

@@ -9,7 +9,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from recir.backends.numba import jit
 from recir.backends.numba.launch import LaunchTable, Slot
@@ -17,6 +17,7 @@ from recir.backends.numba.spellings import HEADER
 from recir.backends.numba.target import Target, host
 from recir.engine.outline import Outline
 from recir.engine.records import Records
+from recir.errors import CompilerError, RecirError, warn
 from recir.ir import Node, postorder
 from recir.lazy import lazy
 from recir.passes.choices import Choices
@@ -37,6 +38,14 @@ _WORTH_THE_GIL = 100_000
 # A body with more operations and reads gets narrow vectors, since its code compiles slowly enough.
 _LONG = 1500
 _CACHES = (2**13, 2**17)  # floats in the first two, on the least of the CPUs that matter
+_REPORT = (
+    "This is a fault in recir: please report it to its maintainers, with this message, "
+    "`rec.node` and the output of `rec.explain()`."
+)
+_FALLBACK = (
+    "{what} failed recir's own check, so a slower one stands in, which has to pass the same "
+    "check: {fault}. " + _REPORT
+)
 
 
 def choices_for(node: Node, schedule: Schedule, target: Target) -> Choices:
@@ -78,6 +87,8 @@ class Kernel:
     def __init__(self, owner: Kernels, name: Hashable, outline: Outline, plan: _Planning) -> None:
         self.owner, self._name, self._planning = owner, name, plan
         self.outline, self.signature = outline, outline.signature
+        self.flushes, self._is_trusted = owner.flush_subnormals, False
+        self._single: Kernel | None = None  # the kernel that this one is the threaded form of
 
     @lazy
     def plan(self) -> Plan:
@@ -103,29 +114,61 @@ class Kernel:
         """It is the same for kernels with the same machine code."""
         return self.owner.recall((self._name, "key"), self._key_of_source)
 
-    @lazy
+    @property
     def address(self) -> int:
-        def source() -> str:
-            self.owner.confirm((self._name, "key"), self._key_of_source())
-            return HEADER + self.source
-
-        owner = self.owner
-        return jit.address_for(self.key, source, self.signature.name, owner.target, owner.use_disk)
+        assert self._is_trusted, f"the {self.signature.name} kernel has not been checked"
+        return self._machine_code.address
 
     @property
     def prepare(self) -> Kernel | None:
-        """The kernel that computes this one's derived weights, if it has any."""
+        """The kernel that computes this one's derived weights, and is checked along with it."""
 
         def plan(planner: Planner) -> Plan | None:
             program = self.plan.prepare
             return planner.prepare(self.plan.spec.work) if program and program.statements else None
 
-        return self.owner.optional((self._name, "prepare"), plan)
+        found = self.owner.optional((self._name, "prepare"), plan)
+        return found and found._trusted(self.flushes)
 
     @property
     def threaded(self) -> Kernel | None:
         """The same for a team of threads, if one would gain."""
-        return self.owner.optional((self._name, "threaded"), lambda p: p.threaded(self.plan))
+
+        def plan(planner: Planner) -> Plan | None:
+            single = self.plan
+            try:
+                return planner.threaded(single)
+            except CompilerError as fault:
+                warn(_FALLBACK.format(what="the plan for threads", fault=fault))
+                return None
+
+        found = self.owner.optional((self._name, "threaded"), plan)
+        if found:
+            found._single = self
+        return found
+
+    def certified(self, check: Callable[[Kernel], None]) -> Kernel:
+        """Lets it be called, once `check` has accepted its machine code, now or before."""
+        kernels = [kernel for kernel in (self, self.prepare) if kernel]
+        verdict = (self._name, "passed", *(kernel._machine_code.digest for kernel in kernels))
+        try:
+            # The reference cannot flush subnormals, and the machine code is the same either way.
+            self.owner.recall(verdict, lambda: check(self._trusted(flushes=False)))
+        except CompilerError:
+            for kernel in kernels:
+                jit.discard(kernel.key, self.owner.use_disk)
+            raise
+        self._is_trusted = True
+        return self
+
+    def fallback(self, fault: CompilerError) -> Kernel:
+        """The next plainer kernel for the same job. It warns, or raises if there is none."""
+        what = f"the {self.signature.name} kernel"
+        if self._single is not None:
+            warn(_FALLBACK.format(what=f"{what} for threads", fault=fault))
+            return self._single
+        found = self.owner.plainer(what, fault).optional(self._name, self._planning)
+        return found or self.owner.give_up(what, fault)
 
     def clocked(self) -> Kernel:
         """The same, adding up the time of each of its phases."""
@@ -151,13 +194,28 @@ class Kernel:
             counts,
             arguments,
             items,
-            target=self.owner.target,
+            target=host(),
             group=self.signature.group,
             tokens_without_gil=-(-_WORTH_THE_GIL // (streams * work)) if streams else 0,
-            flush_subnormals=self.owner.flush_subnormals,
+            flush_subnormals=self.flushes,
             use_disk=self.owner.use_disk,
-            owners=owners,
+            owners=(owners, self._machine_code),
         )
+
+    @lazy
+    def _machine_code(self) -> jit.MachineCode:
+        def source() -> str:
+            self.owner.confirm((self._name, "key"), self._key_of_source())
+            return HEADER + self.source
+
+        owner = self.owner
+        return jit.code_for(self.key, source, self.signature.name, owner.target, owner.use_disk)
+
+    def _trusted(self, flushes: bool) -> Kernel:
+        """A copy that may be called."""
+        other = copy.copy(self)
+        other.flushes, other._is_trusted = flushes, True
+        return other
 
     def _key_of_source(self) -> str:
         return jit.cache_key(HEADER + self.source, self.owner.target)
@@ -178,6 +236,8 @@ class Kernels:
         self._records = Records(node, schedule, self.target, use_disk)
         self._variant: tuple[Hashable, ...] = ()  # the way to these from the node's first kernels
         self._planner: Callable[[], Planner] = self._first_planner
+        self.types: Mapping[str, str] = {}  # of the weights that are not float32
+        self._is_plain = False
         self._made: dict[Hashable, Kernel | None] = {}
         self._kin: dict[Hashable, Kernels] = {}
 
@@ -198,7 +258,28 @@ class Kernels:
     def storing(self, types: Mapping[str, str]) -> Kernels:
         """For weights that are held in these types. They keep to the same state layout."""
         key = tuple(sorted(types.items()))
-        return self._related(key, lambda: self.planner.storing(dict(key))) if types else self
+        if not types:
+            return self
+        return self._related(key, lambda: self.planner.storing(dict(key)), types=dict(key))
+
+    def plainer(self, what: str, fault: CompilerError) -> Kernels:
+        """Those that stand in after a fault: with plain loops, then without LLVM's optimiser."""
+        if not self._is_plain:
+            found = self._related("plain", lambda: self.planner.plain(), _is_plain=True)
+        elif self.target.speed_level:
+            target = dataclasses.replace(self.target, speed_level=0)
+            found = self._related("unoptimised", lambda: self.planner, target=target)
+        else:
+            self.give_up(what, fault)
+        if not self._is_plain:
+            warn(_FALLBACK.format(what=what, fault=fault))
+        return found
+
+    def give_up(self, what: str, fault: CompilerError) -> NoReturn:
+        raise RecirError(
+            f"{what} is wrong under every schedule that recir tried, so it was not used: {fault}. "
+            f'{_REPORT} Meanwhile, backend="reference" runs the node'
+        ) from None
 
     @property
     def unmoving(self) -> Kernels:
@@ -253,7 +334,11 @@ class Kernels:
     def optional(self, name: Hashable, plan: _Planning) -> Kernel | None:
         if name not in self._made:
             once = cache(plan)
-            found = self.recall(name, lambda: _outline_of(once(self.planner)))
+            try:
+                found = self.recall(name, lambda: _outline_of(once(self.planner)))
+            except CompilerError as fault:
+                stand_in = self.plainer("a kernel's plan", fault).optional(name, plan)
+                return self._made.setdefault(name, stand_in)
             self._made.setdefault(name, None if found is None else Kernel(self, name, found, once))
         return self._made[name]
 
@@ -266,14 +351,20 @@ class Kernels:
     def _first_planner(self) -> Planner:
         from recir.passes.planner import Planner
 
-        return Planner(self.node, choices_for(self.node, self._schedule, self.target))
+        planner = Planner(self.node, choices_for(self.node, self._schedule, self.target))
+        try:
+            assert planner.states
+        except CompilerError as fault:  # no state exists yet, so their layout may change too
+            warn(_FALLBACK.format(what="the step kernel's plan", fault=fault))
+            return Planner(self.node, dataclasses.replace(planner.choices.plain(), moving=False))
+        return planner
 
-    def _related(self, key: Hashable, planner: Callable[[], Planner]) -> Kernels:
+    def _related(self, key: Hashable, planner: Callable[[], Planner], **fields: Any) -> Kernels:
         if key not in self._kin:
             other = copy.copy(self)
             for name in ("planner", "states", "grouping"):
                 vars(other).pop(name, None)
             other._variant, other._planner = (*self._variant, key), planner
-            other._made, other._kin = {}, {}
+            vars(other).update(fields, _made={}, _kin={})
             self._kin.setdefault(key, other)
         return self._kin[key]

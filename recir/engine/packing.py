@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from recir.passes.buffers import Ring
 from recir.passes.layout import Layout
 from recir.passes.memory.states import Part, StateLayout, window
 
@@ -42,19 +44,48 @@ def read_state(states: StateLayout, block: np.ndarray, tensor: str) -> np.ndarra
     value = np.empty((len(block), *parts[0].box.whole), block.dtype)
     for part in parts:
         for streams, origin in _by_origin(part, block):
-            value[streams, *_box(part)] = _read_part(part, block[streams], origin)
+            for rows, start, layout in _stretches(part, origin):
+                value[streams, *_box(part)][rows] = unpack(block[streams], start, layout)
     return value
 
 
-def write_state(states: StateLayout, block: np.ndarray, tensor: str, value: np.ndarray) -> None:
-    """`value` has one tensor for all streams, or one each."""
+def write_state(
+    states: StateLayout,
+    block: np.ndarray,
+    tensor: str,
+    value: np.ndarray,
+    origin_of: Callable[[Ring], int] | None = None,
+) -> None:
+    """`value` has one tensor for all streams, or one each. `origin_of` places the rings."""
     for part in states.parts_of(tensor):
         piece = value.reshape(len(value), *part.box.whole)[:, *_box(part)]
-        if part.ring and part.ring.axis is not None:
-            _origins(part, block)[...] = 0  # there, no row wraps or needs its second place
+        if part.ring and (origin_of or part.ring.axis is not None):
+            _origins(part, block)[...] = origin_of(part.ring) if origin_of else 0
         for streams, origin in _by_origin(part, block):
             own = piece if len(piece) == 1 else piece[streams]
-            pack(block[streams], *_placed(part, origin), own)
+            stretches = _stretches(part, origin)
+            for rows, start, layout in stretches:
+                pack(block[streams], start, layout, own[rows])
+            if part.ring and part.ring.doubled and len(stretches) > 1:
+                pack(block[streams], *_placed(part, origin), own)
+
+
+def read_box(memory: np.ndarray, layout: Layout, box: Sequence[range]) -> np.ndarray:
+    """Some elements, perhaps as a view. The lanes stay side by side, which spares a transpose."""
+    spans, strides, cut, block = list(box), list(layout.strides), layout.blocked, layout.block
+    if cut is not None:
+        del spans[cut], strides[cut]
+        spans += range(box[cut].start // block, -(-box[cut].stop // block)), range(block)
+        strides += layout.block_stride, 1
+    start = sum(span.start * stride for span, stride in zip(spans, strides, strict=True))
+    steps = [stride * memory.itemsize for stride in strides]
+    view = np.lib.stride_tricks.as_strided(memory[start:], [*map(len, spans)], steps)
+    if cut is None:
+        return view
+    # NumPy copies a block several times as fast if it is one element.
+    blocks = np.ascontiguousarray(view.view(f"V{block * memory.itemsize}")[..., 0])
+    lanes = blocks.view(memory.dtype)[..., box[cut].start % block :][..., : len(box[cut])]
+    return np.moveaxis(lanes, -1, cut)
 
 
 def _box(part: Part) -> tuple[slice, ...]:
@@ -87,15 +118,19 @@ def _placed(part: Part, origin: int) -> tuple[int, Layout]:
     return part.start + offset, seen
 
 
-def _read_part(part: Part, block: np.ndarray, origin: int) -> np.ndarray:
+def _stretches(part: Part, origin: int) -> list[tuple[Any, int, Layout]]:
+    """Each run of a part's rows that lies in one piece: its place in the part, and in memory."""
     ring = part.ring
     if ring is None or ring.axis is None or origin + ring.length <= ring.capacity:
-        return unpack(block, *_placed(part, origin))
-    stretches, shape = [], list(part.shape)
+        return [(..., *_placed(part, origin))]
+    found, shape, done = [], list(part.shape), 0
     for first, stop in (origin, ring.capacity), (0, origin + ring.length - ring.capacity):
-        shape[ring.axis] = stop - first
-        stretches.append(unpack(block, *_placed(replace(part, shape=tuple(shape)), first)))
-    return np.concatenate(stretches[:: -1 if ring.newest_first else 1], ring.axis)
+        count = shape[ring.axis] = stop - first
+        start = ring.length - done - count if ring.newest_first else done
+        rows = (..., slice(start, start + count), *[slice(None)] * (-1 - ring.axis))
+        found.append((rows, *_placed(replace(part, shape=tuple(shape)), first)))
+        done += count
+    return found
 
 
 def _views(

@@ -14,7 +14,6 @@ from recir.backends.numba import cache, jit
 from recir.backends.numba.target import Target
 from recir.errors import RecirError
 from recir.ir import Node
-from recir.passes.verify import is_verifying
 from recir.schedule import Schedule
 
 _T = TypeVar("_T")
@@ -24,9 +23,7 @@ class Records:
     """One file holds them all and is only ever replaced, so that they always fit each other."""
 
     def __init__(self, node: Node, schedule: Schedule, target: Target, use_disk: bool) -> None:
-        # There is nothing to verify unless the passes run.
-        is_kept = use_disk and not is_verifying()
-        self._key = jit.cache_key(f"{_identity(node)} {schedule}", target) if is_kept else None
+        self._key = jit.cache_key(f"{_identity(node)} {schedule}", target) if use_disk else None
         content = cache.read(self._key, "plan") if self._key else None
         self._known: dict[Hashable, Any] = pickle.loads(content) if content else {}
 

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from recir.formats.arrays import FLOAT32, aligned_zeros
 from recir.formats.stored import Q8_0_BLOCK, RAW_DTYPES, StoredTensor, as_stored, of_rows, widen
 from recir.passes.buffers import Element
 from recir.passes.layout import Layout
+from recir.reference.forward import Sliceable
 
 _DTYPES: dict[Element, np.dtype] = {
     Element.F32: FLOAT32,
@@ -26,6 +27,7 @@ _DTYPES: dict[Element, np.dtype] = {
     Element.QUANT: np.dtype(np.int8),
     Element.SCALE: np.dtype(np.float16),
 }
+_SMALL = 2**18  # elements
 
 
 class _Pack(NamedTuple):
@@ -39,13 +41,41 @@ class _Pack(NamedTuple):
         return packing.unpack(self.memory[None], *where)[0, start - first :]
 
 
+class _Sliceable(Sliceable):
+    """A weight's float32 values, for a tuple of slices."""
+
+    def __init__(self, tensor: StoredTensor, packs: dict[Element, _Pack]) -> None:
+        self.shape, self._tensor = tensor.shape, tensor
+        main = {e: pack for e, pack in packs.items() if pack.layout.shape == tensor.shape}
+        self._packs = packs | main if main else {}
+
+    def __getitem__(self, slices: Any) -> np.ndarray:
+        if slices is ...:
+            return self._tensor.values()
+        box = [range(size)[part] for size, part in zip(self.shape, slices, strict=True)]
+        kind = self._tensor.type
+        if not self._packs:
+            return widen(self._tensor.rows(box[0].start, box[0].stop), kind)[:, *slices[1:]]
+        element = next(element for element in self._packs if element is not Element.SCALE)
+        values = packing.read_box(*self._packs[Element.F32 if kind == "F32" else element], box)
+        if kind != "Q8_0":
+            return _widened_halves(values) if kind == "F16" else widen(values, kind)
+        first, last = box[-1].start // Q8_0_BLOCK, box[-1][-1] // Q8_0_BLOCK
+        scales = packing.read_box(*self._packs[Element.SCALE], [*box[:-1], range(first, last + 1)])
+        values, scales = values.astype(FLOAT32), scales.astype(FLOAT32)
+        for group in range(last + 1 - first):
+            start = (first + group) * Q8_0_BLOCK - box[-1].start
+            values[..., max(0, start) : start + Q8_0_BLOCK] *= scales[..., group, None]
+        return values
+
+
 class Weights:
     def __init__(self, given: Mapping[str, StoredTensor], step: Kernel) -> None:
         """`given` is only borrowed."""
         self.stored = dict(given)
         self._packs: dict[tuple[str, Hashable, Element, Layout], np.ndarray] = {}
         packed = self.packed_for(step)
-        held: dict[str, dict[Element, _Pack]] = {}
+        held = self._held = dict[str, dict[Element, _Pack]]()
         for buffer, layout in step.outline.weights:
             pack = _Pack(packed[buffer.name], layout)
             held.setdefault(buffer.source or buffer.name, {}).setdefault(buffer.element, pack)
@@ -58,10 +88,19 @@ class Weights:
         """The weights that a row-major kernel reads."""
         return {b.name: self.stored[b.name].values() for b, _ in kernel.outline.weights}
 
+    def sliceable(self) -> dict[str, Any]:
+        """Each weight for the reference interpreter. A large one is widened a box at a time."""
+        return {
+            name: _Sliceable(tensor, self._held.get(name, {}))
+            if tensor.size > _SMALL
+            else tensor.values()
+            for name, tensor in self.stored.items()
+        }
+
     def packed_for(self, kernel: Kernel) -> Arrays:
         """The kernel's weights, derived and packed once for all kernels that want them alike."""
         found, prepare = {}, kernel.prepare
-        recipe = (prepare.key, prepare.signature) if prepare else None
+        recipe = (prepare.key, prepare.signature, prepare.flushes) if prepare else None
         derived: Arrays = {}
         for buffer, layout in kernel.outline.weights:
             name = buffer.source or buffer.name
@@ -74,6 +113,17 @@ class Weights:
                 self._packs.setdefault(key, _packed(tensor, buffer.element, layout))
             found[buffer.name] = self._packs[key]
         return found
+
+
+def _widened_halves(halves: np.ndarray) -> np.ndarray:
+    """By whole-array operations, which take a quarter of the time of NumPy's own conversion."""
+    bits = halves.view(np.int16).astype(np.int32)
+    bits <<= 13
+    bits &= ~0x70000000
+    values = bits.view(FLOAT32)
+    values *= np.float32(2.0**112)
+    is_finite = max(values.max(), -values.min()) < 2**16
+    return values if is_finite else halves.astype(FLOAT32)
 
 
 def _packed(tensor: StoredTensor, element: Element, layout: Layout) -> np.ndarray:

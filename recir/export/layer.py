@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-import zlib
 from pathlib import Path
 
 import numpy as np
 
 from recir.backends.c.unit import Unit
-from recir.engine.base import Arrays, Workspace
+from recir.engine.base import Arrays
 from recir.engine.compiled import CompiledBound
 from recir.engine.kernels import Kernel
 from recir.errors import LimitError
+from recir.export import selftest
 from recir.export.calls import Arguments, call, listed
 from recir.export.files import Destination
 from recir.export.states import copier
@@ -22,8 +22,6 @@ from recir.passes.machine import whole_lines
 MAX_EMBEDDED = 64 * 2**20  # bytes
 
 _MOST_STACK = 2**15  # bytes, for the self-test
-_TEST_TOKENS = 4
-_MULTIPLIER = 2654435761  # its multiples modulo 2^32 spread evenly
 _SPARE = 256  # floats for the rows of a call whose output overwrites an input
 
 
@@ -41,20 +39,16 @@ def export_layer(
         Purpose.OUTPUT: "out",
         Purpose.TOKENS: "(rc_i64)tokens",
     }
-    step, run = calls.of(kernels.step, rows), calls.of(kernels.run, rows)
+    step, run = (calls.of(bound.passed(kernel), rows) for kernel in (kernels.step, kernels.run))
 
-    block = bound.initial()
-    initial = np.trim_zeros(block[0].view(np.uint32), "b").copy()
+    initial = np.trim_zeros(bound.initial()[0].view(np.uint32), "b").copy()
     initial_name = unit.data(initial) if len(initial) else "0"
     _check_size(unit.data_bytes)
 
     width = node.readout.target.numel
     spare, spare_rows = calls.scratch + whole_lines(calls.scratch_size), max(1, _SPARE // width)
     size = spare + whole_lines(spare_rows * width)
-    tested = whole_lines(_TEST_TOKENS * (width + sum(tensor.numel for tensor in node.inputs)))
-    multiplier, tested_rows = _MULTIPLIER, _test_rows(bound, block.copy(), _MULTIPLIER)
-    if np.isnan(tested_rows).all():  # as for fractions in place of token ids; zeros test more
-        multiplier, tested_rows = 0, _test_rows(bound, block, 0)
+    tested = whole_lines(selftest.TOKENS * (width + sum(tensor.numel for tensor in node.inputs)))
     return destination.write(
         node,
         unit,
@@ -71,9 +65,7 @@ def export_layer(
         state_bytes=4 * size,
         selftest_bytes=4 * (size + tested),
         most_stack=_MOST_STACK,
-        tokens=_TEST_TOKENS,
-        multiplier=multiplier,
-        checksum=f"{_checksum(tested_rows):#010x}u",
+        **selftest.fields(bound),
     )
 
 
@@ -118,23 +110,3 @@ def _check_size(size: int) -> None:
             f"{MAX_EMBEDDED >> 20} MiB; export the recurrence without its weights instead, by "
             "`rec.export` or `recir export --no-weights`"
         )
-
-
-def _test_rows(bound: CompiledBound, block: np.ndarray, multiplier: int) -> np.ndarray:
-    """The JIT's rows, for the inputs that the self-test generates. It advances `block`."""
-    node, inputs, drawn = bound.engine.node, [], 0
-    for tensor in node.inputs:
-        numbers = np.arange(_TEST_TOKENS * tensor.numel, dtype=np.uint32) + np.uint32(drawn + 1)
-        fractions = (numbers * np.uint32(multiplier) >> 8).astype(np.float32) / np.float32(2**24)
-        inputs.append(fractions.reshape(_TEST_TOKENS, -1))
-        drawn += len(numbers)
-    rows = np.empty((_TEST_TOKENS, node.readout.target.numel), np.float32)
-    step = bound.stepper(block, None, Workspace())
-    for token, row in enumerate(rows):
-        accepted = step(tuple(given[token] for given in inputs), row)
-        assert accepted
-    return rows
-
-
-def _checksum(rows: np.ndarray) -> int:
-    return zlib.crc32(np.where(np.isnan(rows), np.uint32(0x7FC00000), rows.view(np.uint32)).data)

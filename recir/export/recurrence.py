@@ -20,6 +20,7 @@ def export_recurrence(
 ) -> tuple[Path, Path]:
     destination = Destination(folder, name)
     node, kernels = engine.node, engine.kernels
+    init, step = engine.passed(kernels.init), engine.passed(kernels.buffers)
     unit = Unit(kernels.flush_subnormals)
     arguments: Arguments = {
         Purpose.INPUT: listed("inputs", node.inputs),
@@ -29,15 +30,14 @@ def export_recurrence(
         Purpose.SCRATCH: "(float *)scratch",
     }
     init_bytes, step_bytes = (
-        4 * whole_lines(max(1, kernel.signature.scratch_size))
-        for kernel in (kernels.init, kernels.buffers)
+        4 * whole_lines(max(1, kernel.signature.scratch_size)) for kernel in (init, step)
     )
     return destination.write(
         node,
         unit,
         "op",
-        init=call(unit, kernels.init, {**arguments, Purpose.OUTPUT: arguments[Purpose.STATE]}),
-        step=call(unit, kernels.buffers, arguments),
+        init=call(unit, init, {**arguments, Purpose.OUTPUT: arguments[Purpose.STATE]}),
+        step=call(unit, step, arguments),
         init_bytes=init_bytes,
         scratch_bytes=max(init_bytes, step_bytes),
         most_stack=_MOST_STACK,

@@ -1,11 +1,12 @@
-"""Checks a function against the table in `code`: scopes, operands and types."""
+"""Checks a function against the table in `code`: scopes, operands, types and bounds."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from recir.errors import CompilerError
 from recir.kernel import math, routines
-from recir.kernel.builder import lanewise_type, series_type
+from recir.kernel.builder import lanewise_type, narrowest, series_type
 from recir.kernel.code import (
     COMPARISONS,
     LOADS,
@@ -49,16 +50,12 @@ _FORMS = {
 }
 
 
-class KernelError(AssertionError):
-    """The compiler has made a kernel that breaks the rules of the IR."""
-
-
 def check_kernel(kernel: Kernel) -> None:
     described, function = kernel.signature.parameters, kernel.function
     elements = [p.element if isinstance(p, Array) else None for p in function.parameters]
     written = tuple(position for position, p in enumerate(described) if p.is_written)
     if elements != [p.element for p in described] or written != function.written:
-        raise KernelError(f"{function.name}: the signature does not describe the parameters")
+        raise CompilerError(f"{function.name}: the signature does not describe the parameters")
     check(function)
 
 
@@ -81,7 +78,7 @@ class _Checker:
     def _require(self, holds: object, item: Any, fault: str) -> None:
         if not holds:
             what = item.op if isinstance(item, Instruction) else type(item).__name__
-            raise KernelError(f"{self._function.name}: {what}: {fault}")
+            raise CompilerError(f"{self._function.name}: {what}: {fault}")
 
     def _block(self, block: Block, *given: Value) -> None:
         own: list[Value | Variable] = []
@@ -139,6 +136,13 @@ class _Checker:
                 self._require(is_writable, item, f"{array.hint} is read-only")
         made = item.result.type if item.result else None
         self._require(self._is_well_typed(item, made), item, "its types do not agree")
+        if op in ("load", "spread", "store") and (size := args[0].array.size) is not None:
+            lanes = made.lanes if op == "load" and made else item.detail or 1
+            is_inside = args[0].at.least >= 0 and args[0].at.most + lanes <= size
+            self._require(is_inside, item, f"it may reach outside {args[0].array.hint}")
+        if op in ("load_part", "store_part"):
+            fits = all(narrowest(bound.least, bound.most) is I32 for bound in args[-2:])
+            self._require(fits, item, "its bounds may not fit an int32")
 
     def _is_well_typed(self, item: Instruction, made: Type | None) -> bool:
         op, args, detail = item.op, item.args, item.detail

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from recir.passes.machine import Machine
 from recir.passes.program import PARTIALS
@@ -49,6 +49,11 @@ class Choices:
     @property
     def vector_width(self) -> int:
         return self.machine.vector_width
+
+    def plain(self) -> Choices:
+        """Without the transformations that leave the layout of the states alone."""
+        unused = dict.fromkeys(["fuse", "in_place", "alternate", "tile_time"], False)
+        return replace(self, unroll=1, jam=1, **unused)  # type: ignore[arg-type]
 
     def blocks(self, size: int) -> Blocks:
         """Even blocks of about `registers` registers, so that no short tail runs on its own."""

@@ -69,9 +69,10 @@ def _split(program: Program) -> Program:
     return find_scans(program)
 
 
-def _gradient(plan: Plan) -> Program:
+def _gradient(plan: Plan) -> Plan:
     assert plan.spec.work.wanted is not None
-    return align(_split(drop_dead(differentiate(plan.program, plan.spec.work.wanted))))
+    derivative = _split(drop_dead(differentiate(plan.program, plan.spec.work.wanted)))
+    return replace(plan, program=align(derivative), derivative=derivative)
 
 
 def _moves(plan: Plan) -> bool:
@@ -107,6 +108,10 @@ def _arrange(plan: Plan) -> Plan:
     return replace(plan, layouts=arrange(plan.program, plan.nests, plan.given, plan.choices))
 
 
+def _optimises(plan: Plan) -> bool:
+    return not plan.spec.plain
+
+
 def _owns_lanes(plan: Plan) -> bool:
     return not plan.spec.stream_lanes
 
@@ -117,7 +122,7 @@ STATEMENT_PASSES = (
     Pass("dead", _program(lambda p: drop_dead(p.program))),
     Pass("split", _program(lambda p: _split(p.program))),
     Pass("align", _program(lambda p: align(p.program))),
-    Pass("gradient", _program(_gradient), lambda p: p.spec.work.wanted is not None),
+    Pass("gradient", _gradient, lambda p: p.spec.work.wanted is not None),
     Pass("inline", _program(lambda p: drop_dead(inline(p.program))), lambda p: p.choices.inline),
     Pass("chop", _program(lambda p: chop(p.program))),
     Pass("pieces", _program(lambda p: cut_states(p.program, usual_block(p))), _moves),
@@ -147,11 +152,11 @@ LOOP_PASSES = (
     Pass("widen", widen_panels, lambda p: p.spec.stored and not p.spec.streams),
     Pass("unroll", _nests(lambda p: unroll(p.program, p.nests, p.choices.unroll))),
     Pass("jam", _nests(lambda p: jam(p.program, p.nests, p.choices))),
-    Pass("peel", _nests(lambda p: peel(p.program, p.nests))),
+    Pass("peel", _nests(lambda p: peel(p.program, p.nests)), _optimises),
     Pass(
         "spread",
         _nests(lambda p: spread(p.program, p.nests, p.choices.vector_width)),
-        lambda p: p.choices.machine.costly_broadcast,
+        lambda p: p.choices.machine.costly_broadcast and _optimises(p),
     ),
     Pass(
         "alternate",
@@ -159,7 +164,7 @@ LOOP_PASSES = (
         lambda p: p.choices.alternate,
     ),
     Pass("arrange", _arrange),
-    Pass("prefetch", prefetch),
+    Pass("prefetch", prefetch, _optimises),
     Pass("scratch", place_scratch),
 )
 # These make a second kernel of a finished plan, so that the one for a single thread pays nothing.

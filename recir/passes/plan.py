@@ -137,6 +137,7 @@ class Plan:
     choices: Choices
     program: Program
     prepare: Program | None = None  # computes the weights that are not the node's own
+    derivative: Program | None = None  # a backward program as first made, for the kernel check
     given: Mapping[str, Layout] = field(default_factory=dict)  # layouts that are not ours to choose
     nests: Nests = ()
     layouts: Mapping[str, Layout] = field(default_factory=dict)  # by storage

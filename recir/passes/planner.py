@@ -23,7 +23,7 @@ from recir.passes.plan import Plan, walk
 from recir.passes.spec import Spec, Work
 from recir.passes.statements.blocks import has_large_weights, longest_block
 from recir.passes.statements.lower import init_program, token_program
-from recir.passes.verify import is_verifying, verify
+from recir.passes.verify import verify
 
 _STEP = Spec("step", Work())
 _GROUP = 64  # streams, where they share weights
@@ -41,14 +41,15 @@ class Planner:
         self._simplified: dict[Work, Plan] = {}
         self._vectorised: dict[Spec, Plan] = {}
         self._plans: dict[Spec, Plan] = {}
+        self._is_plain = False
 
     def storing(self, types: Mapping[str, str]) -> Planner:
         """For weights that are held in these types."""
-        other = Planner(self.node, self.choices)
-        other._stored = tuple(sorted(types.items()))
-        other._simplified, other._vectorised = self._simplified, self._vectorised
-        other._plans = self._plans
-        return other
+        return self._with(tuple(sorted(types.items())), self._is_plain)
+
+    def plain(self) -> Planner:
+        """For kernels with the same state layout and as few loop transformations as can be."""
+        return self._with(self._stored, True)
 
     def unmoving(self) -> Planner:
         return Planner(self.node, replace(self.choices, moving=False)).storing(dict(self._stored))
@@ -60,7 +61,7 @@ class Planner:
 
     @lazy
     def step(self) -> Plan:
-        return within_limit(self._plan(replace(_STEP, stored=self._stored)))
+        return self._one_token(replace(_STEP, stored=self._stored))
 
     @lazy
     def run(self) -> Plan:
@@ -84,14 +85,14 @@ class Planner:
 
     @lazy
     def buffers(self) -> Plan:
-        return within_limit(self._plan(Spec("buffers", Work(row_major=True))))
+        return self._one_token(Spec("buffers", Work(row_major=True)))
 
     @lazy
     def init(self) -> Plan:
-        return within_limit(self._plan(Spec("init", Work(init=True, row_major=True))))
+        return self._one_token(Spec("init", Work(init=True, row_major=True)))
 
     def prepare(self, work: Work) -> Plan:
-        return within_limit(self._plan(Spec("prepare", work, prepares=True)))
+        return self._one_token(Spec("prepare", work, prepares=True))
 
     def trace(self, names: Iterable[str]) -> Plan:
         """Like `backward`, it needs states that do not move."""
@@ -107,7 +108,7 @@ class Planner:
 
     def init_backward(self, wanted: frozenset[str]) -> Plan:
         work = Work(init=True, wanted=wanted, row_major=True)
-        return within_limit(self._plan(Spec("init_backward", work)))
+        return self._one_token(Spec("init_backward", work))
 
     @lazy
     def grouping(self) -> Grouping | None:
@@ -157,8 +158,20 @@ class Planner:
         yield from (loops := list(_stages(self._with_weights(vectors[-1][1], spec), LOOP_PASSES)))
         yield "threads", self.threaded(loops[-1][1]) or loops[-1][1]
 
+    def _with(self, stored: tuple[tuple[str, str], ...], is_plain: bool) -> Planner:
+        other = Planner(self.node, self.choices)
+        other._stored, other._is_plain = stored, is_plain
+        other._simplified, other._vectorised = self._simplified, self._vectorised
+        other._plans = self._plans
+        return other
+
+    def _one_token(self, spec: Spec) -> Plan:
+        return within_limit(self._plan(replace(spec, plain=self._is_plain)))
+
     def _sequence(self, spec: Spec, most: int = 2**16, room: int = _CACHED_SCRATCH) -> Plan:
         """A kernel over blocks of up to `most` tokens, fewer if their scratch exceeds `room`."""
+        if self._is_plain:
+            return self._one_token(replace(spec, stored=self._stored, tokens=1))
         front = self._statements(spec.work)
         tokens = self.choices.time_block or min(most, longest_block(front))
         if has_large_weights(front):
@@ -192,6 +205,8 @@ class Planner:
     def _entered(self, spec: Spec) -> Plan:
         """The plan that the passes on vectors start from."""
         plan = replace(self._statements(spec.work), spec=spec)
+        if spec.plain:
+            plan = replace(plan, choices=plan.choices.plain())
         if spec.prepares:
             assert plan.prepare is not None
             return replace(plan, program=plan.prepare, prepare=None)
@@ -215,9 +230,8 @@ class Planner:
 def _stages(plan: Plan, passes: Sequence[Pass]) -> Iterator[tuple[str, Plan]]:
     for each in passes:
         if each.applies(plan):
-            plan = each.run(plan)
-            if is_verifying():
-                verify(plan, each.name)
+            before, plan = plan, each.run(plan)
+            verify(plan, each.name, before)
         yield each.name, plan
 
 

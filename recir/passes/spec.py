@@ -27,6 +27,7 @@ class Spec:
     stream_lanes: bool = False  # rows and states are transposed into scratch, streams along lanes
     clocked: bool = False  # it adds up the time of each of its phases
     picked: bool = False  # a list gives each token's row, so that rows may be skipped or reversed
+    plain: bool = False  # it stands in for a kernel that failed, so it does without what it can
 
     @property
     def is_row_major(self) -> bool:

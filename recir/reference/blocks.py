@@ -6,15 +6,16 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from recir import ir
 from recir.reference.primitives import Array
 
-_MAX_POINTS = 1 << 16
+_MAX_POINTS = 1 << 17
 _MAX_VALUES = 1 << 23
+_TERMS = 256  # of a long sum at a time, so that a block takes whole lines of a matrix
 
 
 class Block(NamedTuple):
@@ -62,27 +63,41 @@ class Block(NamedTuple):
         `values` has those of its lookups. A position that is out of range is given as 0.
         """
         inside = np.ones(self.shape_of(read.free), bool)
-        looked_up = {}
         for arg in read.args:
-            usable = np.abs(values[arg]) < ir.LOOKUP_LIMIT
-            looked_up[arg] = np.floor(np.where(usable, values[arg], 0)).astype(np.int64)
-            inside &= usable
+            inside &= np.abs(values[arg]) < ir.LOOKUP_LIMIT
         position: Array = 0
         for subscript, size in zip(read.subscripts, shape, strict=True):
-            coordinate = self._coordinates(subscript, looked_up)
+            coordinate = self._coordinates(subscript, values)
             inside &= (coordinate >= 0) & (coordinate < size)
             position = position * size + coordinate
         return np.where(inside, position, 0), inside
 
-    def _coordinates(self, subscript: ir.Subscript, looked_up: Mapping[ir.Expr, Array]) -> Array:
+    def box(
+        self, read: ir.Read, shape: tuple[int, ...], values: Mapping[ir.Expr, Array]
+    ) -> tuple[slice, ...]:
+        """A part of the tensor that holds every element that the read takes, and at least one."""
+        box = []
+        for subscript, size in zip(read.subscripts, shape, strict=True):
+            if subscript.along:
+                span = self.spans[subscript.along]
+                ends = span[0] + subscript.offset, span[-1] + subscript.offset
+            else:
+                coordinates = self._coordinates(subscript, values)
+                ends = int(coordinates.min()), int(coordinates.max())
+            first, last = (min(max(end, 0), size - 1) for end in ends)
+            box.append(slice(first, last + 1))
+        return tuple(box)
+
+    def _coordinates(self, subscript: ir.Subscript, values: Mapping[ir.Expr, Array]) -> Array:
         total: Array = np.int64(subscript.offset)
         for atom, factor in subscript.summands:
             if isinstance(atom, ir.Quotient):
-                found = self._coordinates(atom.of, looked_up) // atom.by
+                found = self._coordinates(atom.of, values) // atom.by
             elif isinstance(atom, ir.Remainder):
-                found = self._coordinates(atom.of, looked_up) % atom.by
+                found = self._coordinates(atom.of, values) % atom.by
             elif isinstance(atom, ir.Lookup):
-                found = looked_up[atom.value]
+                usable = np.abs(values[atom.value]) < ir.LOOKUP_LIMIT
+                found = np.floor(np.where(usable, values[atom.value], 0)).astype(np.int64)
             else:
                 found = self.values_of(atom)
             total = total + factor * found
@@ -93,7 +108,7 @@ class Block(NamedTuple):
     ) -> tuple[tuple[slice, ...], np.ndarray] | None:
         """The points at which a read is in range, and a view of the elements that it takes there.
 
-        None if there is no such point. `tensor` is C-contiguous, and no subscript is computed.
+        None if there is no such point. No subscript is computed.
         """
         spans = {index: self.spans[index] for index in read.free}
         for (along, offset, _), size in zip(read.subscripts, tensor.shape, strict=True):
@@ -102,10 +117,10 @@ class Block(NamedTuple):
                 spans[along] = range(max(span.start, -offset), min(span.stop, size - offset))
             if not (spans[along] if along else 0 <= offset < size):
                 return None
-        first = 0
+        first: list[Any] = []
         strides = dict.fromkeys(self.axes, 0)
         for (along, offset, _), stride in zip(read.subscripts, tensor.strides, strict=True):
-            first += stride * (offset + (spans[along].start if along else 0))
+            first.append(slice(offset + (spans[along].start if along else 0), None))
             if along in strides:
                 strides[along] += stride
         shape, points = [], []
@@ -114,7 +129,7 @@ class Block(NamedTuple):
             span = spans.get(index, whole[:1])
             shape.append(len(span))
             points.append(slice(span.start - whole.start, span.stop - whole.start))
-        view = np.ndarray(shape, tensor.dtype, tensor.data, first, list(strides.values()))
+        view = np.lib.stride_tricks.as_strided(tensor[*first, ...], shape, [*strides.values()])
         return tuple(points), view
 
 
@@ -126,7 +141,7 @@ def cover(
     indices: tuple[ir.Index, ...], body: ir.Expr, at: tuple[int, ...] = ()
 ) -> Iterator[Block]:
     """Blocks that hold once each element of a target whose first coordinates are `at`."""
-    room = left = _room(body)
+    room, left = _room(body)
     runs: list[Iterable[range]] = []
     for index in reversed(indices[len(at) :]):
         length = min(index.size, left)
@@ -138,8 +153,12 @@ def cover(
 
 
 @lru_cache(maxsize=4096)
-def _room(body: ir.Expr) -> int:
-    return max(1, min(_MAX_POINTS, _MAX_VALUES // sum(1 for _ in ir.postorder(body))))
+def _room(body: ir.Expr) -> tuple[int, int]:
+    """The points that a value may have, and those of them that are the target's."""
+    exprs = list(ir.postorder(body))
+    room = max(1, min(_MAX_POINTS, _MAX_VALUES // len(exprs)))
+    terms = max((expr.index.size for expr in exprs if isinstance(expr, ir.Reduction)), default=1)
+    return room, max(1, room // min(terms, _TERMS))
 
 
 def _runs(size: int, length: int) -> Iterator[range]:

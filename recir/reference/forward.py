@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -16,13 +17,27 @@ from recir.reference.blocks import Block, cover, in_order, is_computed
 from recir.reference.primitives import VALUES, Array
 
 Tensors = dict[str, np.ndarray]
-_WIDE_TERM = 128  # from this many elements, a Python loop over terms beats ufunc.accumulate
+Functions = Mapping[str, Callable[..., Array]]  # the value of each primitive
 
 
-def init(node: ir.Node, weights: Mapping[str, Any], dtype: DTypeLike = np.float32) -> Tensors:
+class Sliceable(ABC):
+    """A weight that is too large to copy. It gives the values in a box, as an array would."""
+
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def __getitem__(self, slices: Any) -> np.ndarray: ...
+
+
+def init(
+    node: ir.Node,
+    weights: Mapping[str, Any],
+    dtype: DTypeLike = np.float32,
+    functions: Functions = VALUES,
+) -> Tensors:
     """The state before the first token."""
     with quiet_ieee():
-        scope = Scope(shaped(node.weights, weights, dtype), dtype)
+        scope = Scope(shaped(node.weights, weights, dtype), dtype, functions)
         state = {tensor.name: np.zeros(tensor.shape, dtype) for tensor in node.states}
         return state | scope.assign_all(node.init)
 
@@ -33,10 +48,11 @@ def step(
     state: Mapping[str, Any],
     inputs: Sequence[Any],
     dtype: DTypeLike = np.float32,
+    functions: Functions = VALUES,
 ) -> Tensors:
     """Every let, new state tensor and part of one token, and its readout, by local name."""
     with quiet_ieee():
-        scope = token_scope(node, weights, state, inputs, dtype)
+        scope = token_scope(node, weights, state, inputs, dtype, functions)
         computed = scope.assign_lets(node.lets) | scope.assign_all(node.updates)
         outputs = scope.assign_all(node.parts or [node.readout])
         if node.parts:
@@ -76,8 +92,25 @@ def quiet_ieee() -> Iterator[None]:
         yield
 
 
-def shaped(tensors: Iterable[ir.Tensor], arrays: Mapping[str, Any], dtype: DTypeLike) -> Tensors:
-    return {t.name: np.ascontiguousarray(arrays[t.name], dtype).reshape(t.shape) for t in tensors}
+def shaped(
+    tensors: Iterable[ir.Tensor], arrays: Mapping[str, Any], dtype: DTypeLike
+) -> dict[str, Any]:
+    """A `Sliceable` stays as it is."""
+    given = ((tensor, arrays[tensor.name]) for tensor in tensors)
+    return {
+        t.name: x if isinstance(x, Sliceable) else np.ascontiguousarray(x, dtype).reshape(t.shape)
+        for t, x in given
+    }
+
+
+def added(total: np.ndarray, terms: np.ndarray, is_ours: bool = False) -> np.ndarray:
+    """`total` plus each term in turn. The terms are overwritten if they are ours."""
+    terms = np.array(terms, order="C", copy=None if is_ours else True)
+    np.add(total, terms[:1], out=terms[:1])
+    if total.size == 1:
+        return np.add.accumulate(terms)[-1, ...]
+    # NumPy reorders a sum only along the axis that lies last in memory.
+    return np.add.reduce(terms, 0, initial=-0.0)
 
 
 def token_scope(
@@ -86,17 +119,18 @@ def token_scope(
     state: Mapping[str, Any],
     inputs: Sequence[Any],
     dtype: DTypeLike,
+    functions: Functions = VALUES,
 ) -> Scope:
     rows = {tensor.name: row for tensor, row in zip(node.inputs, inputs, strict=True)}
     given = shaped(node.inputs, rows, dtype) | shaped(node.weights, weights, dtype)
-    return Scope(given | shaped(node.states, state, dtype), dtype)
+    return Scope(given | shaped(node.states, state, dtype), dtype, functions)
 
 
 class Scope:
     """The tensors that a body reads."""
 
-    def __init__(self, tensors: Tensors, dtype: DTypeLike) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: Tensors, dtype: DTypeLike, functions: Functions = VALUES) -> None:
+        self.tensors, self._functions = tensors, functions
         self.dtype: np.dtype[Any] = np.dtype(dtype)
 
     def assign_all(self, assignments: Iterable[ir.Assignment]) -> Tensors:
@@ -124,7 +158,7 @@ class Scope:
         values: dict[ir.Expr, Array] = {}
         for expr in _outside_reductions(body):
             if isinstance(expr, ir.Op):
-                values[expr] = VALUES[expr.name](*(values[arg] for arg in expr.args))
+                values[expr] = self._functions[expr.name](*(values[arg] for arg in expr.args))
             elif isinstance(expr, ir.Read):
                 values[expr] = self._read(expr, block, values)
             elif isinstance(expr, ir.Const):
@@ -142,7 +176,7 @@ class Scope:
         """The winning term, and the value of the index there."""
         shape = block.shape_of(expr.free)
         best, winner = None, np.zeros(shape, np.int64)
-        for span, terms in self._terms(expr, block):
+        for span, terms in self.terms(expr, block):
             field = np.concatenate([terms[:1] if best is None else best[None], terms])
             scores = -field if expr.name == "minof" else field.copy()
             # np.argmax takes the first of equals, and the first NaN: only a leading one may win.
@@ -153,15 +187,21 @@ class Scope:
         assert best is not None
         return best, winner
 
-    def _terms(self, expr: ir.Reduction, block: Block) -> Iterator[tuple[range, np.ndarray]]:
+    def terms(self, expr: ir.Reduction, block: Block) -> Iterator[tuple[range, np.ndarray]]:
         """Runs of the index, each with its terms along a first axis."""
         shape = block.shape_of(expr.free)
         for inner in block.terms_of(expr):
             span, values = inner.spans[expr.index], self.evaluate(expr.body, inner)[expr.body]
-            yield span, np.broadcast_to(values, (len(span), *shape))
+            whole = (len(span), *shape)
+            yield span, values if np.shape(values) == whole else np.broadcast_to(values, whole)
 
     def _read(self, read: ir.Read, block: Block, values: Mapping[ir.Expr, Array]) -> Array:
         tensor = self.tensors[read.tensor]
+        if isinstance(tensor, Sliceable):
+            box = block.box(read, tensor.shape, values)
+            corner = zip(read.subscripts, box, strict=True)
+            read = ir.Read(read.tensor, tuple(at.plus(-part.start) for at, part in corner))
+            tensor = tensor[box]
         if is_computed(read):
             positions, inside = block.picks(read, tensor.shape, values)
             return np.where(inside, tensor.take(positions), self.dtype.type(0))
@@ -176,13 +216,9 @@ class Scope:
 
     def _sum(self, expr: ir.Sum, block: Block) -> Array:
         total = np.zeros(block.shape_of(expr.free), self.dtype)
-        for _, terms in self._terms(expr, block):
-            if total.size >= _WIDE_TERM:
-                for term in terms:
-                    total += term
-            else:
-                # Unlike np.sum, accumulate adds strictly in order.
-                total = np.add.accumulate(np.concatenate([total[None], terms]))[-1, ...]
+        is_new = isinstance(expr.body, ir.Op) and expr.body.name == "mul"
+        for _, terms in self.terms(expr, block):
+            total = added(total, terms, is_new and terms.flags.writeable)
         return total
 
 

@@ -1,12 +1,13 @@
 """What a seed stands for."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from recir import frontend
 
 from .data import STORED_TYPES
 from .families import FAMILIES
+from .internals import MACHINES
 
 _SWITCHES = ("fuse", "inline", "in_place", "alternate", "tile_time", "batch_lanes")
 _OPTIONS = {
@@ -18,10 +19,19 @@ _OPTIONS = {
     **dict.fromkeys(_SWITCHES, (False, True, True)),
 }
 # A seed takes one check, since each compiles kernels of its own. The numbers are their shares.
-_CHECKS = {"run": 6, "batch": 3, "vjp": 3, "buffers": 2, "c": 2}
+_CHECKS = {"run": 6, "advance": 2, "batch": 3, "vjp": 3, "buffers": 2, "c": 2}
 _CHECKS |= dict.fromkeys(["states", "trace", "sequences", "chain"], 1)
+_HASHABLE = {"run", "advance", "batch", "states", "trace", "sequences", "buffers"}
 # The families that are not named have a share of 1.
-_FAMILIES = {"history": 3, "delay": 2, "scan": 3, "dialect": 2, "product": 2, "stencil": 2}
+_FAMILIES = {
+    "history": 3,
+    "delay": 2,
+    "scan": 3,
+    "dialect": 2,
+    "far": 2,
+    "product": 2,
+    "stencil": 2,
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,9 @@ class Case:
     special: float  # the share of zeros, subnormals, infinities and NaNs in the data
     stored: str  # the weights' type
     lowered: bool  # whether recir's size thresholds are
-    optimised: bool = True  # by LLVM, which takes a third of the time
+    optimised: bool = True  # by LLVM
+    machine: str = "this"  # that the kernels are planned for
+    hashed: bool = False  # whether the values are hashes of expressions
 
 
 def _is_free(name, raw):
@@ -61,7 +73,8 @@ def random_case(seed, families=(), checks=()):
     schedule = {name: rng.choice(v) for name, v in options.items() if rng.random() < share}
     if schedule.get("lane") and not _is_free(schedule["lane"], node):
         del schedule["lane"]  # the builder did not keep its tensor
-    return Case(
+    hashed = {*(checks or plan)} <= _HASHABLE and rng.random() < 0.25
+    case = Case(
         seed=seed,
         family=family,
         node=node,
@@ -72,5 +85,7 @@ def random_case(seed, families=(), checks=()):
         special=special,
         stored=rng.choice(STORED_TYPES) if family == "product" or rng.random() < 0.3 else "F32",
         lowered=rng.random() < 0.6,
-        optimised=rng.random() < 0.25,
+        optimised=rng.random() < 0.9,
+        machine=rng.choice(("this", "this", "this", *MACHINES)),
     )
+    return replace(case, hashed=True, stored="F32") if hashed else case

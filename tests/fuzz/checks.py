@@ -30,6 +30,20 @@ def run(trial):
                     same_tensors(state.to_dict(), states[stop], what)
 
 
+def advance(trial):
+    """One stream in chunks, and a batch of streams of different lengths, without rows."""
+    rng, layer, tokens = trial.rng, trial.layer, trial.tokens
+    state = trial.start(0)
+    for start, stop in pairwise(sorted({0, rng.randint(0, tokens), tokens})):
+        layer.advance(state, *trial.rows(0, slice(start, stop)), threads=trial.threads())
+        same_tensors(state.to_dict(), trial.expected(0)[1][stop], f"advance: to token {stop}")
+    sequences = trial.sequences()
+    state, lengths = trial.start(sequences), trial.lengths(len(sequences))
+    inputs = trial.padded(sequences, np.arange(tokens) < lengths[:, None])
+    layer.advance(state, *inputs, lengths=lengths, threads=trial.threads())
+    trial.check_states("advance: a batch", state, sequences, lengths)
+
+
 def batch(trial):
     """Streams of different lengths at once, and then steps before a run."""
     layer, tokens, sequences = trial.layer, trial.tokens, trial.sequences()

@@ -36,11 +36,15 @@ def stored(weights, kind, folder):
     return write_gguf(folder / "weights.gguf", tensors), values
 
 
+def identity(values):
+    """The bits that tell float32 values apart. All NaNs are one."""
+    return np.where(np.isnan(values), np.uint32(0x7FC00000), values.view(np.uint32))
+
+
 def same_bits(actual, expected, what="values"):
-    """Any NaN matches any NaN."""
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert actual.shape == expected.shape, f"{what}: shape {actual.shape}, not {expected.shape}"
-    differ = (actual.view("u4") != expected.view("u4")) & ~(np.isnan(actual) & np.isnan(expected))
+    differ = identity(actual) != identity(expected)
     assert not differ.any(), (
         f"{what}: {differ.sum()} of {differ.size} differ; {np.argwhere(differ)[0].tolist()} is "
         f"{actual[differ][0]!s}, not {expected[differ][0]!s}"

@@ -1,16 +1,18 @@
 """All that the fuzzer knows of recir's insides."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import pkgutil
 from unittest import mock
 
-import llvmlite.binding as llvm
 import numpy as np
 
 import recir
 from recir import frontend, ir
+from recir.backends.numba.target import Target, host
+from recir.engine.check.expected import FUNCTIONS
 from recir.reference import primitives
 
 ALLOCATOR = "recir.formats.arrays._on_cache_line"
@@ -38,13 +40,15 @@ THRESHOLDS = {
     "recir.engine.kernels._CACHES": ((64, 2**17), (16, 64), (16, 2**11)),
     "recir.passes.planner._CACHED_SCRATCH": (256, 2**16),
 }
-_OF_DIALECT = ("sin", "cos", "log1p")
-_FORMULAS = {
-    **{name: f"{name}(a[i])" for name in ("exp", "log", "tanh", "erf", "sigmoid")},
-    **{name: f"{name}(a[i])" for name in _OF_DIALECT},
-    "pow": "a[i] ^ b[i]",
+# CPUs to plan for. The code is for this one, less the features that each lacks.
+MACHINES = {
+    "this": {},
+    "sse2": {"without": ("avx", "sse3", "ssse3", "sse4", "fma", "f16c", "vaes", "vpclmul")},
+    "avx": {"without": ("avx2", "avx512", "avxvnni", "avx10", "f16c", "vaes", "vpclmul")},
+    "avx512": {"vector_width": 16, "register_file": 32, "stores_masked": True},
+    "zen4": {"vector_width": 16, "register_file": 32, "costly_broadcast": True},
+    "neon": {"vector_width": 4, "register_file": 32},
 }
-_ROW = 16
 
 
 def missing():
@@ -66,34 +70,30 @@ def patched(values):
         yield
 
 
-@contextlib.contextmanager
-def without_optimiser():
-    """Kernels run as recir wrote them."""
-    tuning, machine = llvm.create_pipeline_tuning_options, llvm.Target.create_target_machine
-    with (
-        mock.patch.object(llvm, "create_pipeline_tuning_options", lambda **_: tuning(0)),
-        mock.patch.object(
-            llvm.Target, "create_target_machine", lambda t, **o: machine(t, **o | {"opt": 0})
-        ),
-    ):
-        yield
+def on_machine(name, optimised):
+    """Kernels are planned for one of `MACHINES`, and perhaps run as recir wrote them."""
+    facts, target = dict(MACHINES[name]), host()
+    fields = dataclasses.asdict(target) | {"speed_level": 2 * optimised}
+    if (lacking := facts.pop("without", None)) and target.is_x86:
+        kept = (f"+{feature}" for feature in target.features if not feature.startswith(lacking))
+        fields |= {"cpu": "x86-64", "feature_flags": ",".join(sorted(kept))}
+    return mock.patch("recir.engine.kernels.host", lambda: type(name, (Target,), facts)(**fields))
 
 
 def with_recirs_functions():
-    """Makes the reference round exp and its kin as the kernels do, so that all bits compare.
+    """Makes the reference round exp and its kin as the kernels do, so that all bits compare."""
 
-    Each function comes from a node that does nothing else, and has its own tests.
-    """
+    def apply(name, exact, *operands):
+        return (FUNCTIONS[name] if operands[0].dtype == np.float32 else exact)(*operands)
+
+    values = primitives.VALUES
     return mock.patch.dict(
-        primitives.VALUES,
-        {name: functools.partial(_apply, name, primitives.VALUES[name]) for name in _FORMULAS},
+        values, {name: functools.partial(apply, name, values[name]) for name in ir.ROUNDING_OPS}
     )
 
 
 def warm_up():
-    """Compiles the functions, and has numba load and type what most kernels need."""
-    for name in _FORMULAS:
-        _apply(name, None, np.float32(1))
+    """Has numba load and type what most kernels need."""
     rec = recir.compile(recir.cells.gru(input_size=19, hidden_size=19), cache=False)
     layer = rec.bind({weight.tensor: np.zeros(weight.shape) for weight in rec.weights})
     layer.step(layer.init(), np.zeros(19))
@@ -108,24 +108,3 @@ def work(node):
         for assignment in frontend.build(node).assignments
         for expr in ir.postorder(assignment.body)
     ) + sum(tensor.numel for tensor in frontend.build(node).tensors.values())
-
-
-def _apply(name, exact, *operands):
-    if operands[0].dtype != np.float32:
-        return exact(*operands)
-    a, b = np.broadcast_arrays(operands[0], operands[-1])
-    layer, rows = _layer(name), (-(-a.size // _ROW), _ROW)
-    found = layer.run(layer.init(), np.resize(a, rows), np.resize(b, rows))
-    return found.ravel()[: a.size].reshape(a.shape)
-
-
-@functools.cache
-def _layer(name):
-    node = {
-        "in": ["a", "b"],
-        "index": {"i": _ROW},
-        "inputs": ["a[i]", "b[i]"],
-        "update": ["h[i] = b[i]"],
-        "readout": f"y[i] = {_FORMULAS[name]}",
-    }
-    return recir.compile(node | ({"dialect": "recir-1"} if name in _OF_DIALECT else {})).bind()

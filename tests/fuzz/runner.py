@@ -14,7 +14,7 @@ from .trial import trial_of
 CHECKS = {
     check.__name__: check
     for check in (
-        *(checks.run, checks.batch, checks.states, checks.trace, checks.buffers),
+        *(checks.run, checks.advance, checks.batch, checks.states, checks.trace, checks.buffers),
         *(sequences.sequences, gradients.vjp, checks.c, checks.chain),
     )
 }
@@ -23,6 +23,7 @@ _PATIENCE = 300  # seconds
 
 def check(case):
     with warnings.catch_warnings(action="ignore", category=recir.RecirWarning):
+        warnings.filterwarnings("error", ".*failed recir's own check")
         for name in case.checks:
             with trial_of(case) as trial:
                 CHECKS[name](trial)

@@ -11,7 +11,7 @@ import numpy as np
 
 import recir
 
-from . import internals
+from . import hashing, internals
 from .data import draw, same_bits, same_tensors, stored
 from .guards import Guards
 
@@ -30,7 +30,8 @@ def trial_of(case):
         np.errstate(all="ignore"),
         internals.with_recirs_functions(),
         internals.patched(lowered if case.lowered else {}),
-        contextlib.nullcontext() if case.optimised else internals.without_optimiser(),
+        internals.on_machine(case.machine, case.optimised),
+        hashing.hashing() if case.hashed else contextlib.nullcontext(),
     ):
         trial = Trial(case, rng, guards, Path(folder))
         with internals.patched({internals.ALLOCATOR: guards.on_cache_line}):
@@ -56,7 +57,7 @@ class Trial:
     def draw(self, name, shape):
         """By name, so that a tensor keeps its values while the rest of a node shrinks."""
         rng = np.random.default_rng([self.case.seed, zlib.crc32(name.encode())])
-        return draw(rng, shape, self.case.special)
+        return hashing.draw(rng, shape) if self.case.hashed else draw(rng, shape, self.case.special)
 
     @functools.cached_property
     def rec(self):

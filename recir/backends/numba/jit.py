@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -24,10 +25,17 @@ from recir.backends.numba.target import Target
 from recir.errors import RecirError
 from recir.fpmode import ieee_mode
 
+
+class MachineCode(NamedTuple):
+    address: int
+    digest: str
+    engine: llvm.ExecutionEngine  # owns the memory
+
+
 counts: Counter[str] = Counter()  # of kernels "compiled", and "loaded" from disk, by this process
 
 _lock = threading.RLock()
-_loaded: dict[str, tuple[int, llvm.ExecutionEngine]] = {}
+_loaded: dict[str, MachineCode] = {}
 
 if hasattr(os, "register_at_fork"):
     # A child must not inherit a half-finished compile, or the locks that it holds.
@@ -38,29 +46,38 @@ if hasattr(os, "register_at_fork"):
 
 def address_of(source: str, name: str, target: Target, use_disk: bool, framed: bool = True) -> int:
     """The C entry point of the kernel `name`; see `compiler.to_llvm`."""
-    return address_for(cache_key(source, target), lambda: source, name, target, use_disk, framed)
+    key = cache_key(source, target)
+    return code_for(key, lambda: source, name, target, use_disk, framed).address
 
 
-def address_for(
+def code_for(
     key: str,
     source: Callable[[], str],
     name: str,
     target: Target,
     use_disk: bool,
     framed: bool = True,
-) -> int:
+) -> MachineCode:
     """The same for a source whose `cache_key` is known. It is asked for only if it is needed."""
     with _lock:
         if key not in _loaded:
             _check_executable_memory()
-            code = disk.read(key) if use_disk else None
+            code = (disk.read(key) or None) if use_disk else None
             counts["compiled" if code is None else "loaded"] += framed  # not the launcher
             if code is None:
                 code = target.machine().emit_object(optimised(source(), name, target, framed))
                 if use_disk:
                     disk.write(key, code)
             _loaded[key] = _load(code, target)
-        return _loaded[key][0]
+        return _loaded[key]
+
+
+def discard(key: str, use_disk: bool) -> None:
+    """Forgets code that has failed, so that its source is compiled anew."""
+    with _lock:
+        _loaded.pop(key, None)
+        if use_disk:
+            disk.write(key, b"")
 
 
 def cache_key(source: str, target: Target) -> str:
@@ -80,7 +97,7 @@ def optimised(source: str, name: str, target: Target, framed: bool = True) -> ll
         module = llvm.parse_assembly(to_llvm(source, name, target, framed))
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options = llvm.create_pipeline_tuning_options(speed_level=target.speed_level)
         # The plan has made these choices already.
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
@@ -105,13 +122,15 @@ def _check_executable_memory() -> None:
         )
 
 
-def _load(code: bytes, target: Target) -> tuple[int, llvm.ExecutionEngine]:
+def _load(code: bytes, target: Target) -> MachineCode:
     empty = llvm.parse_assembly("")
     empty.triple = target.triple
     engine = llvm.create_mcjit_compiler(empty, target.machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return engine.get_function_address("entry"), engine
+    return MachineCode(
+        engine.get_function_address("entry"), hashlib.sha256(code).hexdigest(), engine
+    )
 
 
 @cache

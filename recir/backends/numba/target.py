@@ -14,6 +14,7 @@ class Target:
     triple: str
     cpu: str
     feature_flags: str
+    speed_level: int = 2  # of LLVM's optimiser
 
     @cached_property
     def features(self) -> frozenset[str]:
@@ -55,7 +56,7 @@ class Target:
         return llvm.Target.from_triple(self.triple).create_target_machine(
             cpu=self.cpu,
             features=self.feature_flags,
-            opt=2,
+            opt=self.speed_level,
             reloc="static" if self.is_x86 else "default",
             codemodel="jitdefault",
             jit=True,

@@ -86,7 +86,9 @@ class Walkers:
 
     def _walker(self, kernel: Kernel) -> _Walker:
         if kernel not in self._made:
-            self._made.setdefault(kernel, _Walker(self._bound, kernel, self._costs))
+            self._made.setdefault(
+                kernel, _Walker(self._bound, self._bound.passed(kernel), self._costs)
+            )
         return self._made[kernel]
 
 

@@ -172,6 +172,8 @@ class Iterations:
             with builder.loop(start, whole, hint=hint) as trip:
                 yield copies(trip * loop.jam + ahead for ahead in range(loop.jam))
         with builder.loop(whole * loop.jam, stop, last, reverse=loop.reverse, hint=hint) as first:
+            if first.most >= index.size:  # its linear form has lost the range
+                first = builder.integer(first, 0, index.size - 1)
             yield copies([first, *(least(first + ahead, stop - 1) for ahead in range(1, last))])
 
     def _token_vectors(self, loop: Loop) -> Copies:

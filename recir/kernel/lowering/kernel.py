@@ -21,7 +21,6 @@ from recir.kernel.signature import Parameter, Purpose, Signature
 from recir.kernel.values import BF16, F16, F32, I8, INTEGER, UNBOUNDED, Array, Value
 from recir.passes.buffers import Element, Role
 from recir.passes.plan import Item, Plan, walk
-from recir.passes.verify import is_verifying
 
 _ELEMENTS = {
     Element.F32: F32,
@@ -42,8 +41,7 @@ _ROWS = (Purpose.INPUT, Purpose.OUTPUT)
 @without_collection()
 def lower(plan: Plan) -> Kernel:
     kernel = [*stages(plan)][-1][1]
-    if is_verifying():
-        check_kernel(kernel)
+    check_kernel(kernel)
     return kernel
 
 

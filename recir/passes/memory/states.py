@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from recir.ir import Node
 from recir.lazy import lazy
 from recir.passes.buffers import Box, Buffer, Ring
 from recir.passes.layout import Layout
@@ -52,6 +54,27 @@ class StateLayout:
             b for b in buffers.values() if b.name in layouts or (b.box and b.storage in layouts)
         )
         return cls(layouts, starts, size, tuple(map(part, held)))
+
+    @classmethod
+    def row_major(cls, node: Node) -> StateLayout:
+        """Each of a node's states whole and in its declared order."""
+        starts, size, parts = dict[str, int](), 0, []
+        for tensor in node.states:
+            box = Box(tensor.name, tensor.shape, (0,) * len(tensor.shape))
+            parts.append(Part(box, tensor.shape, size, Layout.row_major(tensor.shape)))
+            starts[tensor.name], size = size, size + whole_lines(tensor.numel)
+        return cls({part.box.tensor: part.layout for part in parts}, starts, size, tuple(parts))
+
+    def followed_by(self, other: StateLayout) -> StateLayout:
+        starts = {name: self.size + start for name, start in other.starts.items()}
+        parts = (*self.parts, *(replace(p, start=self.size + p.start) for p in other.parts))
+        size = self.size + other.size
+        return StateLayout(self.layouts | other.layouts, self.starts | starts, size, parts)
+
+    @property
+    def tensors(self) -> dict[str, int]:
+        """The number of elements of each."""
+        return {part.box.tensor: math.prod(part.box.whole) for part in self.parts}
 
     @property
     def moves(self) -> bool:

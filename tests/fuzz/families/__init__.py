@@ -2,7 +2,7 @@
 
 from .aimed import Big, Deep, Heads, Matvec, Merge, Shift, Tails, Twins
 from .cell import Cell
-from .dialect import Delay, Dialect, Network, Scan
+from .dialect import Delay, Dialect, Far, Network, Scan
 from .history import History
 from .product import Product
 from .stencil import Stencil
@@ -13,6 +13,6 @@ FAMILIES = {
     for family in (
         *(Cell, Wild, Shift, Twins, Merge, Matvec, Big, Heads, Deep, Tails),
         *(History, Stencil, Product),
-        *(Dialect, Scan, Delay, Network),
+        *(Dialect, Far, Scan, Delay, Network),
     )
 }

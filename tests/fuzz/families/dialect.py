@@ -84,6 +84,49 @@ class Dialect(Speaker, Aimed):
         return rng.choice(forms)
 
 
+class Far(Dialect):
+    """Subscripts with large constants, and lookups far out of range."""
+
+    COMPUTED = 0.45
+
+    def large(self, bits=48):
+        power = 2 ** self.rng.choice([n for n in (16, 24, 28, 29, 30, 31, 32, 33, 48) if n <= bits])
+        return self.rng.choice((power, power, power - 1, power + 1, self.rng.randrange(1, power)))
+
+    def looked_up(self, value, size):
+        # A power of two times a multiple of another is 0 in 32 bits, and so in range.
+        scale = self.rng.choice((3, 2**8, 2**22, 2**28, 2**29, 2**31))
+        place, factor = f"at({scale} * floor(2 * {value}))", self.large(28)
+        forms = [f"{n} * {place}" for n in (1, 16, 768, factor, -factor)]
+        forms += [f"({factor} * {place}) % {size}", f"{place} / {factor}", f"{place} % {factor}"]
+        return self.rng.choice([*forms, super().looked_up(value, size)])
+
+    def subscript(self, own, scope):
+        if not scope or not self.chance(self.computed):
+            return super().subscript(own, scope)
+        rng, size, a, b = self.rng, self.sizes[own], self.large(), self.large()
+        i, j = own if own in scope and self.chance(0.7) else rng.choice(scope), rng.choice(scope)
+        value = rng.choice(self.pool)
+        place = self.looked_up(self.at(value, **dict.fromkeys(self.indices[value], 0)), size)
+        forms = [
+            f"({a} * {i}) % {size}",
+            f"({a} * {i} - {b} * {j}) % {size + 1}",
+            f"({a} * {i} + {j}) % {b} % {size}",
+            f"({a} * {i} - {b}) / {a}",
+            f"{a} * {i} / {b}",
+            f"({i} - {j}) / {a} + {i}",
+            f"({i} - 2) % {a} / {b}",
+            f"{a} * {i} + {j}",
+            f"{a} * ({i} / 2) - {a} * ({j} / 2) + {i}",
+            f"{a} * ({i} % 3) + {j}",
+            f"{place} + {i}",
+            f"{place} + 9 * {i}",
+            f"{place} - {i}",
+            f"({place} + {i}) / 2",
+        ]
+        return rng.choice(forms)
+
+
 class Scan(Dialect):
     """Inner recurrences, one after another and one inside another."""
 

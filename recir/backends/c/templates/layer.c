@@ -56,17 +56,20 @@ int ${name}_write_state(void *state, size_t tensor, const float *values) {
   }
 }
 
-/* One step and then a run, on generated inputs. The rows' CRC-32 must be the one that recir got. */
-int ${name}_selftest_in(void *memory) {
+/* One step and then a run, on inputs that are generated from `seed`. They are fractions, and some
+   are replaced by the first `kinds` of the special values. Returns the CRC-32 of the rows. */
+RC_APART rc_u32 rc_trial(void *memory, rc_u32 seed, rc_u32 kinds) {
+  static const rc_u32 special[] = {$special};
   const float *inputs[${NAME}_INPUTS + 1];
   float *out = (float *)memory + ${NAME}_STATE_BYTES / 4, *next = out + $tokens * ${NAME}_OUT_WIDTH;
-  const int rule = rc_check_rules();
-  rc_word drawn = 0, crc = ~0u;
-  if (rule) return rule;
+  rc_u32 crc = ~0u;
   for (size_t k = 0; k != ${NAME}_INPUTS; k++) {
     inputs[k] = next;
-    for (size_t left = $tokens * ${name}_inputs[k].size; left; left--)
-      *next++ = (float)(int)(++drawn * ${multiplier}u >> 8) / 16777216.0f;
+    for (size_t left = $tokens * ${name}_inputs[k].size; left; left--, next++) {
+      const rc_u32 drawn = ++seed * ${multiplier}u, pick = drawn * (drawn >> 15 | 1) >> 16;
+      *next = (float)(int)(drawn >> 8) / 16777216.0f;
+      if (kinds && pick & 3) *(rc_word *)(void *)next = special[(pick >> 2) % kinds];
+    }
   }
   ${name}_init(memory);
   ${name}_step(memory, inputs, out);
@@ -77,7 +80,17 @@ int ${name}_selftest_in(void *memory) {
     crc ^= bits << 1 > 0xFF000000 ? 0x7FC00000 : bits; /* CPUs differ in their NaNs */
     for (int bit = 0; bit < 32; bit++) crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320 : 0);
   }
-  return ~crc == $checksum ? 0 : 8;
+  return ~crc;
+}
+
+/* Each trial has to give the checksum that recir's reference interpreter got. */
+int ${name}_selftest_in(void *memory) {
+  static const rc_u32 trials[][3] = {$trials{0, 0, 0}};
+  const int rule = rc_check_rules();
+  if (rule) return rule;
+  for (size_t k = 0; k + 1 != sizeof trials / sizeof *trials; k++)
+    if (rc_trial(memory, trials[k][0], trials[k][1]) != trials[k][2]) return 8;
+  return 0;
 }
 
 int ${name}_selftest(void) {

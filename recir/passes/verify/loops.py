@@ -1,9 +1,8 @@
-"""Checks a plan, and names the pass that left it wrong. RECIR_VERIFY=1 runs it after every pass."""
+"""What has to hold of a plan's loops: they keep the order of every dependence."""
 
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterator
 
 from recir.ir import Index
@@ -11,56 +10,25 @@ from recir.ir.text import spell
 from recir.passes.analysis import dependence
 from recir.passes.buffers import Role
 from recir.passes.plan import Loop, Path, Plan, walk
-from recir.passes.program import Program, Statement, Tokens, dimension_of
+from recir.passes.program import REDUCTIONS, Kind, Program, Statement, Tokens, dimension_of
 
 
-class PassError(AssertionError):
-    """A fault of the compiler, never of a node."""
-
-
-def is_verifying() -> bool:
-    return bool(os.environ.get("RECIR_VERIFY"))
-
-
-def verify(plan: Plan, after: str) -> None:
-    checks = [_writers(plan.program)]
-    checks += [_loops(plan), _order(plan)] if plan.nests else []
-    checks += [_overlaps(plan)] if plan.scratch else []
-    checks += [_races(plan)] if plan.parts > 1 else []
-    for fault in itertools.chain(*checks):
-        raise PassError(f"after the pass '{after}': {fault}")
-
-
-def _writers(program: Program) -> Iterator[str]:
-    buffers, written = program.buffers, set[str]()
-    for statement in program.statements:
-        name = statement.name
-        for access in statement.accesses:
-            if access.tensor not in buffers:
-                yield f"{name} uses {access.tensor}, which is no buffer"
-            if len(access.subscripts) != len(buffers[access.tensor].shape):
-                yield f"{spell(access)} has the wrong rank"
-        if name in written or buffers[name].role in (Role.INPUT, Role.WEIGHT, Role.STATE):
-            yield f"{name} is written twice, or may not be written"
-        if stray := statement.body.free - {*statement.loops}:
-            yield f"{name} uses {min(stray).name}, which is none of its indices"
-        for read in statement.reads:
-            buffer = buffers[read.tensor]
-            is_made = buffer.role in (Role.TEMP, Role.OUTPUT) and buffer.view is None
-            if is_made and read.tensor not in written and read is not statement.carried:
-                yield f"{name} reads {read.tensor} before it is written"
-        written.add(name)
-    yield from (f"{after} is never written" for after in {*program.updates.values()} - written)
-
-
-def _loops(plan: Plan) -> Iterator[str]:
-    placed = list(walk(plan.nests))
+def nesting(plan: Plan) -> Iterator[str]:
+    placed, program = list(walk(plan.nests)), plan.program
     if sorted(s.name for s, _ in placed) != sorted(s.name for s in plan.program.statements):
         yield "the nests do not hold each statement once"
     for statement, path in placed:
         indices = [index for loop in path for index in (loop.along, *loop.merged)]
         if sorted(indices) != sorted(statement.loops):
             yield f"the loops around {statement.name} are not those of its indices"
+        if statement.kind in REDUCTIONS and (not path or path[-1].along != statement.over):
+            yield f"the innermost loop of {statement.name} is not the one that it runs over"
+        if statement.kind is Kind.FOLD and statement.lane != statement.over:
+            yield f"the fold {statement.name} does not run along its lanes"
+        rows = (program.buffers[access.tensor].role for access in statement.accesses)
+        takes_rows = plan.spec.picked and {Role.INPUT, Role.OUTPUT} & {*rows}
+        if takes_rows and plan.time in (statement.lane, statement.across):
+            yield f"{statement.name} takes picked rows in one vector"
         for loop, index in ((each, i) for each in path for i in (each.along, *each.merged)):
             if bool(loop.blocks) != (index in (statement.lane, statement.across)):
                 yield f"the loop over {index.name} does not suit the lanes of {statement.name}"
@@ -76,7 +44,7 @@ def _runs(loop: Loop, descending: bool) -> bool:
     return is_single and loop.reverse == descending
 
 
-def _order(plan: Plan) -> Iterator[str]:
+def order(plan: Plan) -> Iterator[str]:
     program = plan.program
     where = {statement: (at, path) for at, (statement, path) in enumerate(walk(plan.nests))}
     for link in dependence.dependences(program, program.statements):
@@ -109,28 +77,7 @@ def _common(path: Path, other: Path) -> Iterator[Loop]:
     return (loop for loop, _ in pairs)
 
 
-def _overlaps(plan: Plan) -> Iterator[str]:
-    """A temporary lives from the first nest that touches it to the last."""
-    buffers, nests = plan.program.buffers, dict[str, list[int]]()
-    for at, nest in enumerate(plan.nests):
-        for access in (access for statement, _ in walk([nest]) for access in statement.accesses):
-            nests.setdefault(buffers[access.tensor].storage, []).append(at)
-    live: dict[tuple[int, bool], list[tuple[int, int, str]]] = {}
-    for name, start in plan.scratch.items():
-        uses = nests[name] if buffers[name].role is Role.TEMP else [0, len(plan.nests) - 1]
-        for at in range(uses[0], uses[-1] + 1):
-            span = (start, start + plan.layouts[name].size, name)
-            live.setdefault((at, name in plan.private), []).append(span)
-    for (_, is_private), spans in live.items():
-        spans.sort()
-        for (_, end, name), (start, _, other) in itertools.pairwise(spans):
-            if start < end:
-                yield f"{name} and {other} overlap in the scratch while both are in use"
-        if spans[-1][1] > (plan.private_size if is_private else plan.scratch_size):
-            yield f"{spans[-1][2]} lies beyond the scratch"
-
-
-def _races(plan: Plan) -> Iterator[str]:
+def races(plan: Plan) -> Iterator[str]:
     """Within a shared nest, no trip may touch what another one writes."""
     program, nests = plan.program, dict[Statement, Loop]()
     outside: dict[Loop, list[Index]] = {}
