@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -149,7 +150,8 @@ def test_cache_shows_and_clears(tmp_path, monkeypatch):
     assert cli(*run, "channels=1033").code == 0
     usage = cli("cache", "--json").json()
     assert usage["entries"] > 0 and 0 < usage["bytes"] < usage["limit"]
-    assert f"removed {usage['entries']} " in cli("cache", "clear").out
+    removed = re.findall(r"(\d+) (?:kernel|plan|graph)", cli("cache", "clear").out)
+    assert sum(map(int, removed)) == usage["entries"]
     assert "kernels: 0 kernels" in cli("cache").out
 
 

@@ -61,7 +61,7 @@ def test_rows_and_gradients_are_torchs(name, backend):
 @needs_torch
 @pytest.mark.parametrize("name", FORMS)
 def test_the_reference_in_float64_and_tiny_blocks(name, monkeypatch):
-    monkeypatch.setattr(blocks, "_room", lambda body: 7)
+    monkeypatch.setattr(blocks, "_room", lambda body: (7, 7))
     check_against_torch(name, 1e-12, backend="reference", dtype="float64")
 
 

@@ -87,6 +87,7 @@ def test_it_needs_no_library_and_has_no_mutable_global(layer, tmp_path, name):
     toolchain.build(*flags, "-c", layer.export(tmp_path)[1], "-o", tmp_path / "model.o")
     listing = subprocess.check_output(["nm", tmp_path / "model.o"], text=True)
     symbols = re.findall(r"(\w) _?(\w+)$", listing, re.M)
+    symbols = [pair for pair in symbols if pair[1] != "GLOBAL_OFFSET_TABLE_"]  # the linker's own
     assert {kind for kind, _ in symbols} <= set("TtRrSs"), listing
     public = {name for kind, name in symbols if kind.isupper()}
     assert "model_step" in public and all(name.startswith("model_") for name in public)

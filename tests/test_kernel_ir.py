@@ -237,7 +237,7 @@ def test_cleanups_hoist_share_forward_and_drop():
 
 
 def test_a_load_stays_in_a_loop_that_may_not_run_unless_it_cannot_fault():
-    for size, outside in [(None, 0), (3, 0), (4, 1)]:
+    for size, outside in [(None, 0), (4, 1)]:
         sketch = Sketch()
         out, x = sketch.array(), sketch.array(size=size)
         with sketch.loop(0, sketch.number(0, 9)) as at:
@@ -257,6 +257,7 @@ def test_a_load_stays_in_a_loop_that_may_not_run_unless_it_cannot_fault():
         (lambda s, x: s.store(x, Value(Type(F32), "stray")), "stray is out of scope"),
         (lambda s, x: s.store(s.array(F16), s.load(x)), "read-only"),
         (lambda s, x: s.load(Address(Array("lost"), Int())), "lost is unknown"),
+        (lambda s, x: s.load(s.array(size=3), 4), "may reach outside"),
     ],
 )
 def test_the_checker_names_each_fault(fault, message):

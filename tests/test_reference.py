@@ -58,7 +58,7 @@ def check_op_case(case):
 @pytest.fixture(params=[None, 5], ids=["whole", "tiny_blocks"])
 def block_size(request, monkeypatch):
     if request.param:
-        monkeypatch.setattr(blocks, "_room", lambda body: request.param)
+        monkeypatch.setattr(blocks, "_room", lambda body: (request.param,) * 2)
 
 
 @pytest.mark.filterwarnings("error")

@@ -31,7 +31,7 @@ def test_nothing_is_compiled_after_warm(cell, sizes, most, threads, monkeypatch)
     native._walker_address.cache_clear()
     layer, _ = example(cell, sizes=sizes)
     layer.warm(batch=most, threads=threads)
-    monkeypatch.setattr(jit, "address_for", lambda *given: pytest.fail(f"compiles {given[2]}"))
+    monkeypatch.setattr(jit, "code_for", lambda *given: pytest.fail(f"compiles {given[2]}"))
     monkeypatch.setattr(Kernels, "recall", lambda _, name, find: pytest.fail(f"plans {name}"))
     batches = dict.fromkeys([None, 1, *([2, most] if most else [])])
     for batch, tokens, count in itertools.product(batches, (2, 2000), range(1, threads + 1)):

@@ -134,7 +134,7 @@ class CompiledBound(Bound):
         for kernel in forms(kernels.run, self.batch_kernel(streams), advance):
             self.call_of(kernel)
         for kernel in [] if runs_only else forms(kernels.step):
-            self.table_of(kernel, None, timed=False)
+            self.table_of(self.passed(kernel), None, timed=False)
 
     @contextmanager
     def unmoving(self, block: np.ndarray) -> Iterator[tuple[CompiledBound, np.ndarray]]:

@@ -128,7 +128,10 @@ class Kernel:
             return planner.prepare(self.plan.spec.work) if program and program.statements else None
 
         found = self.owner.optional((self._name, "prepare"), plan)
-        return found and found._trusted(self.flushes)
+        if found is None:
+            return None
+        found._is_trusted = True
+        return found if found.flushes == self.flushes else found._trusted(self.flushes)
 
     @property
     def threaded(self) -> Kernel | None:

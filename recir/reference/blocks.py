@@ -13,7 +13,7 @@ import numpy as np
 from recir import ir
 from recir.reference.primitives import Array
 
-_MAX_POINTS = 1 << 17
+_MAX_POINTS = 1 << 18
 _MAX_VALUES = 1 << 23
 _TERMS = 256  # of a long sum at a time, so that a block takes whole lines of a matrix
 

@@ -37,7 +37,7 @@ from .runner import check
 
 _CHECKS = ("run", "run", "advance", "batch", "trace", "vjp", "buffers", "sequences")
 _OTHER_OP = {"add": "sub", "sub": "add", "mul": "add", "div": "mul", "max": "min", "min": "max"}
-_PATIENCE = 60  # seconds
+_PATIENCE = 20  # seconds
 
 
 def _in_statement(plan, rng, changes):

@@ -22,7 +22,7 @@ from recir.passes.memory.states import StateLayout
 
 # Whatever a kernel should not read holds this. A zero or a NaN would often go unnoticed.
 _JUNK = np.float32(0.7390851)
-_MARGIN = 256  # floats on each side of an array
+_MARGIN = 1024  # floats on each side of an array
 _THREADS = 2
 
 
@@ -31,8 +31,10 @@ class Harness:
 
     def __init__(self, kernel: Kernel, weights: Arrays) -> None:
         self.kernel, outline, plan = kernel, kernel.outline, kernel.plan
-        own = StateLayout.row_major(kernel.owner.node) if plan.spec.is_row_major else None
-        self.forward = own or kernel.owner.states
+        self.forward = kernel.owner.states
+        if plan.spec.is_row_major:
+            tensors = () if plan.spec.work.init else kernel.owner.node.states
+            self.forward = StateLayout.row_major(tensors)
         self.states = self.forward.followed_by(outline.carried)
         # The rows are given last to first, if a list picks them.
         self._picked = np.zeros(2 * outline.tokens + 9, np.int64) if plan.spec.picked else None
@@ -58,6 +60,10 @@ class Harness:
 
     def read(self, block: np.ndarray) -> Arrays:
         return {name: packing.read_state(self.states, block, name) for name in self.states.tensors}
+
+    def read_carried(self, block: np.ndarray) -> Arrays:
+        names = self.kernel.outline.carried.tensors
+        return {name: packing.read_state(self.states, block, name) for name in names}
 
     def call(self, block: np.ndarray, inputs: Arrays, spans: Sequence[range]) -> Arrays:
         """Advances `block` by one call for each span of the `[streams, tokens, width]` inputs."""

@@ -16,14 +16,12 @@ import numpy as np
 
 from recir import ir, reference
 from recir.engine.base import Arrays
-from recir.engine.calls import call_once
 from recir.engine.check import expected
 from recir.engine.check.data import Data
 from recir.engine.check.harness import Harness
 from recir.engine.kernels import Kernel, Kernels
 from recir.engine.weights import Weights
 from recir.errors import CompilerError
-from recir.kernel.signature import Purpose
 from recir.reference.forward import quiet_ieee
 
 _LARGE = 2**20  # weights, beyond which generating and packing a second set would take too long
@@ -94,13 +92,15 @@ class Trials:
         node = replace(node, weights=tuple(w for w in node.weights if w.name in read))
         for gain in _GAINS:
             given = {name: w.values() for name, w in self._weights(node.weights, gain).items()}
-            for seed in kernel.signature.having(Purpose.INPUT):
-                given[seed.name] = self._data.values(rng, seed.name, seed.numel, 0)
+            harness = Harness(kernel, given)
+            for name, width in harness.inputs.items():
+                given[name] = self._data.values(rng, name, width, 0).reshape(1, 1, width)
             if kernel.plan.derivative is None:
                 wanted = reference.init(node, given, functions=expected.FUNCTIONS)
             else:
                 wanted = expected.backward(kernel.plan.derivative, given)
-            found = call_once(kernel, given)
+            block = np.zeros((1, harness.states.size), np.float32)
+            found = harness.call(block, given, [range(1)]) | harness.read_carried(block)
             _compare(_checksums(found), _checksums(wanted), "the interpreter")
             if _is_finite(found):
                 return
@@ -149,7 +149,7 @@ class Trials:
     def _sequences(self, harness: Harness) -> bool:
         """The same tokens, cut into calls in several ways, from several places in the rings."""
         kernel = harness.kernel
-        if not kernel.plan.time and not harness.states.moves:
+        if not kernel.plan.time and not any(part.ring for part in harness.states.parts):
             return True
         singles, *ways = self._cuts(kernel)
         tokens, is_grouped = singles[-1], kernel.signature.group > 1
@@ -220,8 +220,7 @@ def _follow(
         for span in reversed(spans):
             block[:, :size] = starts.pop()
             parts.insert(0, harness.call(block, inputs, [span]))
-        carried = harness.kernel.outline.carried.tensors
-        found |= {(name, cuts[-1]): x for name, x in harness.read(block).items() if name in carried}
+        found |= {(name, cuts[-1]): x for name, x in harness.read_carried(block).items()}
     return found | {(n, 0): np.concatenate([part[n] for part in parts], 1) for n in harness.outputs}
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from recir.ir import Node
+from recir.ir import Tensor
 from recir.lazy import lazy
 from recir.passes.buffers import Box, Buffer, Ring
 from recir.passes.layout import Layout
@@ -56,10 +56,10 @@ class StateLayout:
         return cls(layouts, starts, size, tuple(map(part, held)))
 
     @classmethod
-    def row_major(cls, node: Node) -> StateLayout:
-        """Each of a node's states whole and in its declared order."""
+    def row_major(cls, tensors: Iterable[Tensor]) -> StateLayout:
+        """Each tensor whole and in its declared order."""
         starts, size, parts = dict[str, int](), 0, []
-        for tensor in node.states:
+        for tensor in tensors:
             box = Box(tensor.name, tensor.shape, (0,) * len(tensor.shape))
             parts.append(Part(box, tensor.shape, size, Layout.row_major(tensor.shape)))
             starts[tensor.name], size = size, size + whole_lines(tensor.numel)
