@@ -60,10 +60,10 @@ def stages(name):
 
 
 def load_here(name):
-    from recir.backends.numba import jit
-    from recir.engine.check import Checker
-    from recir.kernel.lowering import kernel
-    from recir.passes import planner
+    from recir.compiler import planner
+    from recir.compiler.kernel.lowering import kernel
+    from recir.runtime import jit
+    from recir.runtime.check import Checker
 
     checks = Stopwatch()
     checks.watch(Checker, "_try")

@@ -11,10 +11,10 @@ import numba
 import numpy as np
 from llvmlite import binding, ir
 
-from recir.backends.numba import target as cpus
-from recir.backends.numba.emitter import Emitter
-from recir.backends.numba.vectors import Pieces
-from recir.kernel.values import F32, Type
+from recir.codegen.numba import target as cpus
+from recir.codegen.numba.emitter import Emitter
+from recir.codegen.numba.vectors import SplitVector
+from recir.compiler.kernel.values import F32, Type
 
 ULP_BOUNDS = {"exp": 1, "log": 1, "tanh": 2, "erf": 2, "pow": 2, "sin": 1, "cos": 1, "log1p": 2}
 
@@ -57,7 +57,9 @@ def _loop(name: str, target: Target, lanes: int) -> ir.Module:
     at = builder.phi(size)
     values = [builder.load(builder.gep(argument, [at]), align=4) for argument in arguments]
     kind, emitter = Type(F32, lanes), Emitter(cpus.Target(target.triple, "", target.flags))
-    result = emitter.instruction(builder, "math", [Pieces(kind, [x]) for x in values], kind, name)
+    result = emitter.instruction(
+        builder, "math", [SplitVector(kind, [x]) for x in values], kind, name
+    )
     builder.store(result.parts[0], builder.gep(out, [at]), align=4)
     following = builder.add(at, size(1))
     at.add_incoming(size(0), entry)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from recir.chaining import chain
     from recir.checkpoint import load_checkpoint
     from recir.documents import Document, Model, load, load_model
-    from recir.tuning import tune
+    from recir.tools.tuning import tune
 
 __all__ = [
     "CheckpointError",
@@ -66,7 +66,7 @@ _LAZY_NAMES = {
     "load": "documents",
     "load_checkpoint": "checkpoint",
     "load_model": "documents",
-    "tune": "tuning",
+    "tune": "tools.tuning",
 }
 
 

@@ -11,11 +11,11 @@ from recir.api.internal import core_of, stored_weights
 from recir.api.layer import Layer
 from recir.api.options import Options
 from recir.api.recurrence import Recurrence
-from recir.engine.base import Given
 from recir.errors import UsageError
 from recir.formats.tensors import fill
-from recir.frontend.joining import Link, joined
-from recir.frontend.warnings import QUIET_KEY
+from recir.frontends.language.joining import Link, joined
+from recir.frontends.language.warnings import QUIET_KEY
+from recir.runtime.base import Given
 from recir.schedule import Schedule
 
 

@@ -90,7 +90,7 @@ _SECTIONS: dict[int | str, str] = {
 }
 
 
-def breach(
+def violation(
     rule: int | str,
     text: str,
     where: str | None = None,

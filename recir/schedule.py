@@ -11,7 +11,7 @@ from typing import Any
 
 from recir.errors import UsageError
 from recir.formats.atomic import atomic_file
-from recir.frontend import parse_json, read_json
+from recir.frontends.language import parse_json, read_json
 
 _FORMAT = "recir-schedule"
 _VERSION = 1

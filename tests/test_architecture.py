@@ -12,9 +12,9 @@ import recir
 PACKAGE = Path(recir.__file__).parent
 # A part may import the parts before it.
 LAYERS = (
-    "_version errors inputs resources lazy garbage fpmode machine target ir reference frontend "
-    "formats schedule passes kernel backends engine export api checkpoint chaining cells njit "
-    "documents conformance bench onnx tuning adapter torch dask cli __init__ __main__"
+    "_version errors inputs resources lazy garbage fpmode ir reference frontends.language formats "
+    "schedule compiler codegen runtime codegen.c.export api checkpoint chaining cells njit "
+    "documents frontends.onnx onnx tools frontends torch dask cli __init__ __main__"
 )
 ORDER = LAYERS.split()
 
@@ -35,8 +35,14 @@ def imports_of(path):
             yield from ([*base, *module, alias.name] for alias in item.names)
 
 
+def part_named(names):
+    """The longest of the parts that a module's name, less `recir`, starts with."""
+    prefixes = (".".join(names[:length]) for length in range(len(names), 0, -1))
+    return next((prefix for prefix in prefixes if prefix in ORDER), None)
+
+
 def part_of(path):
-    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+    return part_named(path.relative_to(PACKAGE).with_suffix("").parts)
 
 
 @pytest.fixture(scope="module")
@@ -47,12 +53,10 @@ def edges():
 
 
 def test_imports_point_one_way(edges):
-    inner = {
-        (part, name[1])
-        for part, name in edges
-        if name[0] == "recir" and set(name[1:2]) & set(ORDER)
+    inner = {(part, part_named(name[1:])) for part, name in edges if name[0] == "recir"}
+    upwards = {
+        (part, used) for part, used in inner if used and ORDER.index(used) > ORDER.index(part)
     }
-    upwards = {(part, used) for part, used in inner if ORDER.index(used) > ORDER.index(part)}
     assert not upwards
 
 
@@ -89,7 +93,7 @@ def test_features_leave_the_private_fields_of_the_api_alone():
 
 def test_only_the_jit_imports_numba_or_llvm(edges):
     parts = {part for part, name in edges if name[0] in ("numba", "llvmlite")}
-    assert parts <= {"backends", "njit"}
+    assert parts <= {"codegen", "runtime", "njit"}
 
 
 def test_the_reference_shares_no_code_with_the_compiler(edges):

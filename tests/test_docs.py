@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from recir.cli import main
-from recir.engine.listings import KERNEL_NAMES, STAGE_NAMES
+from recir.runtime.dumps import KERNEL_NAMES, STAGE_NAMES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recir.engine.base import Arrays, Tokens
-from recir.errors import LimitError, SpecError, UsageError, breach
+from recir.errors import LimitError, SpecError, UsageError, violation
 from recir.formats.arrays import as_floats, as_whole, writable_view
 from recir.ir import Index, Node, Tensor
+from recir.runtime.base import Arrays, Tokens
 
 MAX_THREADS = 256
 
@@ -161,7 +161,7 @@ def token_rows(
             f"{problem}: `step` takes one token and `run` a sequence, "
             "after one more axis if the state was made with `batch=`"
         )
-    raise SpecError(breach(34, problem, f"inputs[{position}]"))
+    raise SpecError(violation(34, problem, f"inputs[{position}]"))
 
 
 def stream_lengths(lengths: Any, streams: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from recir.api import arguments
 from recir.api.core import Core
 from recir.api.preconditions import entries_of, require_weights
 from recir.api.weights import source_for
-from recir.errors import SpecError, UsageError, breach
+from recir.errors import SpecError, UsageError, violation
 from recir.formats.arrays import as_floats, writable_view
 from recir.formats.tensors import fill
 
@@ -95,7 +95,7 @@ class Buffers:
             array = as_floats(value, f"weight {tensor}", self._engine.dtype)
             if array.size != tensor.numel:
                 problem = f"{tensor} declares {tensor.numel} elements, but got {array.size}"
-                raise SpecError(breach(34, problem, "weights"))
+                raise SpecError(violation(34, problem, "weights"))
             arrays.append(array.ravel())
         return arrays
 

@@ -6,9 +6,9 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from recir import frontend
 from recir.api.options import Options
 from recir.api.preconditions import input_ranges
+from recir.frontends import language
 from recir.lazy import lazy
 
 
@@ -17,8 +17,8 @@ class Core:
 
     def __init__(self, json: dict[str, Any], options: Options) -> None:
         self.json, self.options = json, options
-        self.node = frontend.build(json)
-        self.fingerprint = frontend.fingerprint(self.node)
+        self.node = language.build(json)
+        self.fingerprint = language.fingerprint(self.node)
         self.input_ranges = input_ranges(json, self.node)
         self.engine = options.engine_for(self.node, self.fingerprint)
 

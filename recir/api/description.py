@@ -7,8 +7,8 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
-from recir import frontend
 from recir.api.core import Core
+from recir.frontends import language
 from recir.ir import Output, Tensor
 from recir.schedule import Schedule
 
@@ -127,4 +127,4 @@ class Description:
 
     def slot_errors(self, slot: Any) -> list[str]:
         """Why a document's state slot does not fit this node; empty when it does."""
-        return [found.message for found in frontend.slot_diagnostics(self._core.node, slot)]
+        return [found.message for found in language.slot_diagnostics(self._core.node, slot)]

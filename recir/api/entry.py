@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from recir import frontend
 from recir.api import arguments
 from recir.api.options import Options
 from recir.api.recurrence import Recurrence
 from recir.errors import Diagnostic, LimitError, SpecError
 from recir.formats.tensors import Rename, open_tensors, stored_names
+from recir.frontends import language
 from recir.schedule import Schedule
 
 
@@ -29,14 +29,14 @@ def compile(
     `sizes` fills open indices. `dtype="float64"` is a mode of `backend="reference"`.
     """
     options = Options.checked(backend, schedule, cache, flush_subnormals, dtype)
-    raw = frontend.read_json(node)
-    return Recurrence(raw if sizes is None else frontend.fill_sizes(raw, sizes), options)
+    raw = language.read_json(node)
+    return Recurrence(raw if sizes is None else language.fill_sizes(raw, sizes), options)
 
 
 def check(node: Any, *, sizes: Mapping[str, int] | None = None) -> list[Diagnostic]:
     """Every independent fault of a node, lowest rule first, then warnings. Compiles nothing."""
     try:
-        return frontend.diagnose(frontend.read_json(node), sizes)
+        return language.diagnose(language.read_json(node), sizes)
     except SpecError as error:
         return [error.diagnostic]
     except LimitError as error:
@@ -50,15 +50,15 @@ def infer_sizes(
 
     The keywords say what the node's tensors are called there, as for `bind`.
     """
-    raw = frontend.read_json(node)
+    raw = language.read_json(node)
     if not isinstance(shapes, Mapping):
         source = open_tensors(shapes)
         shapes = {name: source.shape(name) for name in source.names}
     application = arguments.whole_number(application, "application", 0)
     if application or not isinstance(prefix, str | None) or prefix or rename is not None:
-        tensors = frontend.listed_names(raw, "weights")
+        tensors = language.listed_names(raw, "weights")
         stored = stored_names(tensors, application, prefix, rename)
-        values = frontend.listed_names(raw, "in")
+        values = language.listed_names(raw, "in")
         wanted = {**dict(zip(values, values, strict=True)), **stored}
         shapes = {name: shapes[held] for name, held in wanted.items() if held in shapes}
-    return frontend.infer_sizes(raw, shapes)
+    return language.infer_sizes(raw, shapes)

@@ -8,14 +8,14 @@ from typing import Any
 
 from recir.api.core import core_of
 from recir.api.description import Description
+from recir.compiler.analysis.products import shares_weights
+from recir.compiler.dump import index_name, outline, plain
+from recir.compiler.plan import Loop, Plan, walk
+from recir.compiler.planner import Planner
+from recir.compiler.program import Statement
+from recir.compiler.schedule.parallel import shared_loops
 from recir.ir import Assignment, Expr, Index, Node, Op, Reduction, postorder, reads_of
 from recir.ir.text import spell
-from recir.passes.analysis.products import shares_weights
-from recir.passes.dump import index_name, outline, plain
-from recir.passes.loops.threads import shared_loops
-from recir.passes.plan import Loop, Plan, walk
-from recir.passes.planner import Planner
-from recir.passes.program import Statement
 
 LEGEND = "x#1 is a part of x, s' is s after the token, s'' its copy back to s"
 

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from recir.api.core import Core
-from recir.engine.courses.variants import rebound
 from recir.errors import UsageError
+from recir.runtime.masks.variants import rebound
 
 
 def layer_files(
     core: Core, bound: Any, folder: str | os.PathLike[str], name: str
 ) -> tuple[Path, Path]:
-    from recir.export import export_layer
+    from recir.codegen.c.export import export_layer
 
     engine = _compiled(core)
     if engine is not core.engine:
@@ -24,7 +24,7 @@ def layer_files(
 
 
 def recurrence_files(core: Core, folder: str | os.PathLike[str], name: str) -> tuple[Path, Path]:
-    from recir.export import export_recurrence
+    from recir.codegen.c.export import export_recurrence
 
     return export_recurrence(_compiled(core), folder, name)
 

@@ -11,11 +11,11 @@ import xxhash
 from recir.api import arguments, sequences
 from recir.api.core import Core
 from recir.api.state import State
-from recir.engine.base import Adjoints, Arrays, Pullback
 from recir.errors import UsageError
 from recir.formats.arrays import as_floats
 from recir.formats.tensors import fill
 from recir.fpmode import ieee_mode
+from recir.runtime.base import Adjoints, Arrays, Pullback
 
 
 class Gradients(NamedTuple):

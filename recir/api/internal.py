@@ -16,9 +16,9 @@ from recir.api.core import Core, HasCore, core_of
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.api.state import State
-from recir.engine.base import Bound, Given, Tokens, Workspace
 from recir.formats.tensors import Rename
 from recir.ir import Node
+from recir.runtime.base import Bound, Given, Tokens, Workspace
 
 __all__ = [
     "Core",

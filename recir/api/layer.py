@@ -17,13 +17,13 @@ from recir.api.core import Maker, core_of
 from recir.api.sequences import Selection
 from recir.api.state import State
 from recir.api.weights import Weights
-from recir.engine.base import Given, Stepper, Tokens
-from recir.engine.courses import backward
-from recir.engine.courses.course import Course
-from recir.engine.courses.forward import Follower
 from recir.errors import UsageError
 from recir.formats.arrays import aligned_empty, is_pandas
 from recir.ir import HIDDEN
+from recir.runtime.base import Given, Stepper, Tokens
+from recir.runtime.masks import backward
+from recir.runtime.masks.course import Course
+from recir.runtime.masks.forward import Follower
 
 _LAYERS_PER_STATE = 8  # steppers that a state keeps; each holds its layer's weights alive
 _WORTH_ALIGNING = 4096  # elements

@@ -14,10 +14,10 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from recir import frontend
-from recir.engine.base import Arrays
 from recir.errors import RecirError
 from recir.formats.checkpoint_file import Checkpoint
+from recir.frontends import language
+from recir.runtime.base import Arrays
 
 Json = dict[str, Any]
 
@@ -61,7 +61,7 @@ def migrated(saved: Checkpoint, node: Json, fingerprint: str) -> Checkpoint:
 def _fingerprint(node: Json) -> str:
     """It is empty for JSON that is no valid node."""
     try:
-        return frontend.fingerprint(frontend.build(node))
+        return language.fingerprint(language.build(node))
     except RecirError:
         return ""
 

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from recir.api import arguments
-from recir.engine.base import Engine
-from recir.engine.interpreted import InterpretedEngine
 from recir.errors import RecirWarning, UsageError
 from recir.ir import Node
+from recir.runtime.base import Engine
+from recir.runtime.interpreted import InterpretedEngine
 from recir.schedule import Schedule
 
 if TYPE_CHECKING:
-    from recir.engine.kernels import Kernels
+    from recir.runtime.kernels import Kernels
 
 BACKENDS = ("numba", "reference")
 
@@ -60,12 +60,12 @@ class Options:
         self._check_schedule(node, fingerprint)
         if self.backend == "reference":
             return InterpretedEngine(node, np.dtype(self.dtype))
-        from recir.engine.compiled import CompiledEngine
+        from recir.runtime.compiled import CompiledEngine
 
         return CompiledEngine(self.kernels_for(node))
 
     def kernels_for(self, node: Node) -> Kernels:
-        from recir.engine.kernels import Kernels
+        from recir.runtime.kernels import Kernels
 
         return Kernels(node, self.schedule, self.cache, self.flush_subnormals)
 

@@ -18,7 +18,7 @@ from recir.errors import UsageError
 from recir.formats.leftovers import leftovers
 from recir.formats.source import TensorSource
 from recir.formats.tensors import fill
-from recir.frontend.warnings import QUIET_KEY, is_regrouping
+from recir.frontends.language.warnings import QUIET_KEY, is_regrouping
 
 KEY = "_preconditions"
 SIZE = "size"  # the check of an index, and not of a tensor

@@ -10,10 +10,10 @@ from recir.api.explain import nest_title
 from recir.api.internal import bound_of, check_state, memory_of, node_of, tokens_for
 from recir.api.layer import Layer
 from recir.api.state import State
-from recir.engine.compiled import CompiledBound
+from recir.compiler.plan import Loop
+from recir.compiler.program import Statement
 from recir.errors import UsageError
-from recir.passes.plan import Loop
-from recir.passes.program import Statement
+from recir.runtime.compiled import CompiledBound
 
 
 def profile(layer: Layer, state: State, *rows: Any, repeats: int = 200) -> list[tuple[str, float]]:

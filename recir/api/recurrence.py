@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from recir import frontend
 from recir.api import arguments, exporting, preconditions
 from recir.api.buffers import Buffers
 from recir.api.core import Core
@@ -19,6 +18,7 @@ from recir.api.options import Options
 from recir.api.weights import source_for
 from recir.errors import UsageError, warn
 from recir.formats.tensors import Rename, fill, select_stored, stored_names
+from recir.frontends import language
 
 
 class Recurrence(Description):
@@ -35,15 +35,15 @@ class Recurrence(Description):
 
         With `after`, it is that kernel or the step as the named pass leaves it, for people to read.
         """
-        from recir.engine import listings
+        from recir.runtime import dumps
 
         for name, given in ("kernel", kernel), ("after", after):
             if not isinstance(given, str | None):
                 raise UsageError(f"{name} must be the name of one, not {type(given).__name__}")
         kernels = self._core.options.kernels_for(self._core.node)
         if after is None:
-            return listings.module(kernels, kernel)
-        return listings.after(kernels, after, kernel or "step")
+            return dumps.module(kernels, kernel)
+        return dumps.after(kernels, after, kernel or "step")
 
     def explain(self) -> str:
         """Shapes, class, costs and the schedule, in words."""
@@ -93,7 +93,7 @@ class Recurrence(Description):
         stored = stored_names([t.tensor for t in node.weights], application, prefix, rename)
         preconditions.require_weights(core.json, node, source, stored, application, elsewhere)
         shapes = {t.name: found[fill(t.tensor, application)].shape for t in node.weights}
-        for warning in frontend.stored_shape_warnings(node, shapes, core.json):
+        for warning in language.stored_shape_warnings(node, shapes, core.json):
             warn(warning.message)
         return Layer(self, found, application)
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from recir.api.core import Core
 from recir.api.migrations import migrated
-from recir.engine.base import Arrays
 from recir.errors import CheckpointError
 from recir.formats.checkpoint_file import Checkpoint, write_checkpoint
 from recir.formats.tensors import fill
+from recir.runtime.base import Arrays
 
 
 class LoadReport(NamedTuple):

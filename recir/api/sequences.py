@@ -9,10 +9,10 @@ import numpy as np
 
 from recir.api import arguments
 from recir.api.core import Core
-from recir.engine.base import Tokens
-from recir.engine.courses.course import Course, ranges
 from recir.errors import UsageError
 from recir.formats.arrays import as_whole
+from recir.runtime.base import Tokens
+from recir.runtime.masks.course import Course, ranges
 
 
 class Selection(NamedTuple):

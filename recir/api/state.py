@@ -11,10 +11,10 @@ import numpy as np
 
 from recir.api import arguments, saving
 from recir.api.core import Maker, core_of
-from recir.engine.base import Arrays, Runner, Stepper, Workspace
 from recir.errors import LimitError, UsageError
 from recir.formats.arrays import as_whole
 from recir.formats.checkpoint_file import read_checkpoint
+from recir.runtime.base import Arrays, Runner, Stepper, Workspace
 
 MAX_BATCH_ELEMENTS = 2**32
 # A call keeps a copy of the state, to undo itself if it is interrupted, where that costs little.

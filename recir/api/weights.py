@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from recir.api.core import Core
-from recir.engine.base import Given
 from recir.formats.arrays import as_floats
 from recir.formats.source import MappingSource, TensorSource
 from recir.formats.stored import as_stored
 from recir.formats.tensors import fill, open_tensors
+from recir.runtime.base import Given
 
 
 def source_for(core: Core, weights: Any) -> TensorSource:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from recir import frontend
 from recir.api.arguments import whole_number
 from recir.cells._cell import REGISTRY, as_node, definition, is_size, sized
 from recir.errors import LimitError, UsageError
+from recir.frontends import language
 
 _MOST_INPUT_ELEMENTS = 2**30
 
@@ -52,7 +52,7 @@ def example_data(
     leading: tuple[int, ...] = (whole_number(tokens, "tokens", least=0),)
     if batch is not None:
         leading = (whole_number(batch, "batch", least=1), *leading)
-    node = frontend.build(as_node(name, parts))
+    node = language.build(as_node(name, parts))
     if math.prod(leading) * sum(value.numel for value in node.inputs) > _MOST_INPUT_ELEMENTS:
         raise LimitError(f"example inputs are limited to {_MOST_INPUT_ELEMENTS} elements in all")
 

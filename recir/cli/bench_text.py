@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from recir.api.explain import LEGEND
-from recir.bench.measurement import Measurement
-from recir.bench.whole_token import TokenMeasurement
 from recir.cli.output import counted, figure, print_table, settings
+from recir.tools.bench.measurement import Measurement
+from recir.tools.bench.whole_token import TokenMeasurement
 
 _MOST_PARTS = 40
 _MARKS = re.compile(r"\((let|update|readout)")  # of a nest's title, and not of a label

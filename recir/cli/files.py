@@ -16,7 +16,7 @@ from recir.formats.paths import expanded
 from recir.formats.source import TensorSource
 from recir.formats.stored import Shape
 from recir.formats.tensors import fill, open_tensors, reader_for, stored_names
-from recir.frontend import listed_names
+from recir.frontends.language import listed_names
 
 
 class Files:

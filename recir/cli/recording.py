@@ -9,13 +9,13 @@ import numpy as np
 
 from recir.api.internal import core_of, node_of
 from recir.api.layer import Layer
-from recir.bench.workload import Workload
 from recir.errors import UsageError
 from recir.formats import sample_rates
 from recir.formats.audio import AudioSource
 from recir.formats.source import TensorSource
 from recir.formats.stored import as_stored
 from recir.ir import Input
+from recir.tools.bench.workload import Workload
 
 
 class Recording:

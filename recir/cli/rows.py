@@ -11,7 +11,6 @@ import numpy as np
 from numpy.lib import format as npy
 
 from recir.api.internal import node_of
-from recir.bench.workload import Feed, rows_shape
 from recir.cli.files import Files
 from recir.cli.recording import Recording
 from recir.errors import MissingExtraError, UsageError
@@ -22,6 +21,7 @@ from recir.formats.audio import audio_format, audio_writer
 from recir.formats.csv_numbers import is_number
 from recir.formats.tensors import writable_suffix, write_tensors
 from recir.formats.text import spreadsheet_cell
+from recir.tools.bench.workload import Feed, rows_shape
 
 Sink = Callable[[int, np.ndarray], None]  # takes a piece's first token and its rows, in order
 

@@ -9,11 +9,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from recir import cells, frontend
+from recir import cells
 from recir.cli.files import Files
 from recir.cli.sources import Source
 from recir.errors import RecirError, SpecError, UsageError
 from recir.formats.stored import Shape
+from recir.frontends import language
 from recir.ir import Node, Tensor
 
 _Shapes = Callable[[dict[str, Any]], dict[str, Shape]]
@@ -42,11 +43,11 @@ def _sized(
     if source.is_cell:
         sizes = cells.default_sizes(source.name) | _cell_sizes(source.name, given, shapes_for)
         return cells.get(source.name, **sizes), sizes
-    node, sizes = frontend.fill_sizes(source.content, given), dict(given)
+    node, sizes = language.fill_sizes(source.content, given), dict(given)
     index = node.get("index")
     if isinstance(index, dict) and None in index.values() and (shapes := shapes_for(node)):
-        sizes |= frontend.infer_sizes(node, shapes)
-    return frontend.fill_sizes(node, sizes), sizes
+        sizes |= language.infer_sizes(node, shapes)
+    return language.fill_sizes(node, sizes), sizes
 
 
 def _stored_options(cell: str, files: Files) -> dict[str, Any]:
@@ -77,7 +78,7 @@ def _cell_sizes(cell: str, given: Mapping[str, Any], shapes_for: _Shapes) -> dic
     shapes = shapes_for(node)
     if not shapes:
         return dict(given)
-    checked = frontend.build(node)
+    checked = language.build(node)
     tensors = _declarations(checked, shapes)
     visible = {index.name for tensor, _ in tensors for index in tensor.indices}
     defaults = cells.default_sizes(cell)
@@ -90,7 +91,7 @@ def _cell_sizes(cell: str, given: Mapping[str, Any], shapes_for: _Shapes) -> dic
         if index in visible
     }
     try:
-        solved = frontend.infer_sizes(
+        solved = language.infer_sizes(
             node | {"index": node["index"] | dict.fromkeys(owners)}, shapes
         )
     except SpecError as error:

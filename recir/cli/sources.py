@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from recir import cells, documents, frontend
+from recir import cells, documents
 from recir.cli import options, streams
-from recir.conformance.refusals import is_document_refusal, refused_document
 from recir.errors import UsageError
 from recir.formats.checkpoint_file import is_checkpoint, read_checkpoint
 from recir.formats.paths import expanded
 from recir.formats.source import first_bytes
 from recir.formats.tensors import reader_for
-from recir.frontend.limits import MAX_JSON_BYTES
+from recir.frontends import language
+from recir.frontends.language.limits import MAX_JSON_BYTES
+from recir.tools.conformance.refusals import is_document_refusal, refused_document
 
 _ONNX_START = b"\x08"  # protobuf's tag of ir_version, the first field
 
@@ -55,7 +56,7 @@ def open_source(argument: str, args: Namespace | None = None) -> Source:
     """A file comes before a cell of the same name. `args` has the options of a graph."""
     path, graph = Path(expanded(argument)), {} if args is None else options.graph_options(args)
     if argument != "-" and os.path.isfile(path) and _is_graph(path):
-        from recir import onnx
+        from recir.frontends import onnx
 
         node, weights = onnx.lower(path, **graph, cache=not getattr(args, "no_cache", False))
         return Source(path.stem, node, is_written=False, weights=weights)
@@ -76,7 +77,7 @@ def _is_graph(path: Path) -> bool:
 def _other_source(argument: str, path: Path) -> Source:
     if argument == "-":
         text = streams.stdin().read(MAX_JSON_BYTES + 1)
-        return _of_json("stdin", frontend.parse_json(text, "stdin"))
+        return _of_json("stdin", language.parse_json(text, "stdin"))
     if argument in cells.names() and not os.path.isfile(path):
         return Source(argument, is_cell=True)
     if not os.path.exists(path):
@@ -91,7 +92,7 @@ def _other_source(argument: str, path: Path) -> Source:
         return Source(path.resolve().name if path.is_dir() else path.stem, path, is_model=True)
     if is_weights:
         return Source(path.stem, path)
-    return _of_json(path.stem.removesuffix(".ir"), frontend.read_json(path))
+    return _of_json(path.stem.removesuffix(".ir"), language.read_json(path))
 
 
 def _of_checkpoint(path: Path) -> Source:
@@ -114,7 +115,7 @@ def _of_json(name: str, raw: Any) -> Source:
     if is_document_refusal(raw):
         raw = refused_document(raw)
     if not isinstance(raw, dict):  # a string would be read once more, as a path
-        frontend.build(raw)
+        language.build(raw)
     if "cases" in raw:
         raise UsageError(f"{name} holds cases, not a node; `recir conformance` runs them")
     return Source(name, raw)

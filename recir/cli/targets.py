@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from recir import cells, documents, frontend
+from recir import cells, documents
 from recir.api.entry import compile
 from recir.api.internal import core_of, stored_weights
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
-from recir.bench.workload import Feed, Workload, generated, token_count
 from recir.cli import models, options
 from recir.cli.files import Files
 from recir.cli.recording import Recording
@@ -23,6 +22,8 @@ from recir.cli.sizing import sized
 from recir.cli.sources import Source, open_source
 from recir.errors import RecirWarning, UsageError
 from recir.formats.audio import AudioSource
+from recir.frontends import language
+from recir.tools.bench.workload import Feed, Workload, generated, token_count
 
 
 @dataclass(frozen=True)
@@ -146,8 +147,8 @@ def targets(source: Source, sizes: Mapping[str, Any], args: Namespace) -> list[T
     else:
         found = [Target(source, *sized(source, sizes, files), files, chosen)]
     for target in found if source.is_written else ():
-        frontend.build(target.node)
-        for warning in frontend.diagnose(target.node):
+        language.build(target.node)
+        for warning in language.diagnose(target.node):
             warnings.warn(warning.message, RecirWarning, stacklevel=1)
     return found
 

@@ -21,10 +21,10 @@ from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.api.state import State
 from recir.dask._pacing import Pacer
-from recir.engine.base import Arrays
 from recir.errors import UsageError
 from recir.formats.arrays import as_floats
 from recir.ir import Tensor
+from recir.runtime.base import Arrays
 
 _READ_AHEAD = 3  # chunks of time that may be in memory for one chunk of streams
 

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from recir import frontend
 from recir.api.arguments import unknown_name, whole_number
 from recir.api.entry import compile
 from recir.api.internal import bind_beside
@@ -19,6 +18,7 @@ from recir.formats.gguf_file import DOCUMENT_KEY, GgufSource, open_gguf
 from recir.formats.paths import expanded
 from recir.formats.source import TensorSource
 from recir.formats.tensors import open_tensors, reader_for, stored_names
+from recir.frontends import language
 
 
 class UnknownSlotError(UsageError, KeyError):
@@ -118,7 +118,7 @@ def _open(source: Any, weights: Any) -> tuple[Outline, TensorSource | None]:
     source = expanded(source) if is_file else source
     reader = reader_for(source) if is_file else None
     if reader is None:
-        raw = frontend.read_json(source)
+        raw = language.read_json(source)
     elif reader is GgufSource:
         file = open_gguf(source)
         if file.document is None:
@@ -126,7 +126,7 @@ def _open(source: Any, weights: Any) -> tuple[Outline, TensorSource | None]:
                 f"{file.label} has no {DOCUMENT_KEY!r} string, and so no document; "
                 "use `recir.load_model`, or load an .ir.json with this file as its weights"
             )
-        raw = frontend.parse_json(file.document, f"the document in {file.label}")
+        raw = language.parse_json(file.document, f"the document in {file.label}")
         weights = file if weights is None else weights
     else:
         raise UsageError(

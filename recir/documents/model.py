@@ -15,13 +15,13 @@ from recir.api.layer import Layer
 from recir.api.preconditions import require_weights
 from recir.api.state import State
 from recir.documents import token_ids
-from recir.documents.judgement import judge
 from recir.documents.lowering import POSITION_BASE, POSITION_STATES, lower_model, slot_values
 from recir.documents.lowering.writer import SlotTensor
 from recir.documents.outline import MAX_POSITIONS
 from recir.documents.sampling import Sampler
 from recir.documents.sources import ModelSource, open_model
 from recir.documents.steps import Unrolled
+from recir.documents.validation import judge
 from recir.errors import SpecError, UsageError
 from recir.formats.source import TensorSource
 from recir.formats.tensors import fill, open_tensors

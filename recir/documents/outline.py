@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from recir.errors import LimitError, SpecError, UsageError, breach
+from recir.errors import LimitError, SpecError, UsageError, violation
 
 MAX_POSITIONS = 1 << 47  # what a model's state can count
 
@@ -87,7 +87,7 @@ def outline_of(raw: Any) -> Outline:
     version = raw.get("ir_version")
     if not is_count(version, least=0) or version > 1:
         found = f"is {version!r:.40}" if "ir_version" in raw else "is missing"
-        raise SpecError(breach(2, f"must be 0 or 1, and {found}", "ir_version"))
+        raise SpecError(violation(2, f"must be 0 or 1, and {found}", "ir_version"))
     block, model = raw.get("block"), raw.get("model")
     if not isinstance(block, dict) or "nodes" not in block:
         raise MalformedDocumentError('the document needs a "block" object with "nodes"')

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from recir import frontend, ir
+from recir import ir
 from recir.documents.outline import Outline, Placed, is_count
 from recir.documents.widths import width_faults
-from recir.errors import Diagnostic, LimitError, breach
+from recir.errors import Diagnostic, LimitError, violation
 from recir.formats.source import TensorSource
 from recir.formats.tensors import fill, open_tensors, weight_fault
+from recir.frontends import language
 
 
 def findings(outline: Outline, tensors: TensorSource | None) -> list[Diagnostic]:
@@ -24,17 +25,17 @@ def findings(outline: Outline, tensors: TensorSource | None) -> list[Diagnostic]
     found = [*numbering, *_misplaced(outline), *_slot_use_faults(outline)]
     nodes = {}
     for node in outline.recurrences:
-        own = frontend.diagnose(node.raw, weight_index=outline.has_weight_index, strict=True)
+        own = language.diagnose(node.raw, weight_index=outline.has_weight_index, strict=True)
         broken = {finding.rule for finding in own if finding.severity == "error"}
         if not broken:
-            nodes[node.place] = checked = frontend.build(node.bare)
+            nodes[node.place] = checked = language.build(node.bare)
             found += _slot_faults(outline, checked)
             if tensors is not None:
                 own += _tensor_findings(outline, node, checked, tensors)
         elif broken == {34}:
             # A slot's rule 33 comes first, and does not depend on the names that clash.
             with suppress(LimitError):
-                found += _slot_faults(outline, frontend.build(_without_shared_names(node.bare)))
+                found += _slot_faults(outline, language.build(_without_shared_names(node.bare)))
         found += [_at(node, finding) for finding in (*_missing_keys(node), *own)]
     if numbering:
         outline = dataclasses.replace(outline, has_weight_index=False)
@@ -47,25 +48,29 @@ def _weight_index_faults(outline: Outline) -> Iterator[Diagnostic]:
         return
     numbers, where = outline.weight_index, "block.weight_index"
     if not isinstance(numbers, list) or not all(is_count(number, 0) for number in numbers):
-        yield breach(18, 'must be {"per_layer": [...]}, with integers from 0 up', where)
+        yield violation(18, 'must be {"per_layer": [...]}, with integers from 0 up', where)
     elif len(numbers) != outline.repeat:
-        yield breach(18, f"has {len(numbers)} entries, but block.repeat is {outline.repeat}", where)
+        yield violation(
+            18, f"has {len(numbers)} entries, but block.repeat is {outline.repeat}", where
+        )
     elif skipped := set(range(len(set(numbers)))) - set(numbers):
-        yield breach(18, f"skips {min(skipped)}, below its largest number {max(numbers)}", where)
+        yield violation(18, f"skips {min(skipped)}, below its largest number {max(numbers)}", where)
 
 
 def _misplaced(outline: Outline) -> Iterator[Diagnostic]:
     for node in (*outline.embed, *outline.head):
         if node.is_recurrence:
-            yield breach(11, "a recurrence needs a slot, and so must be in the block", node.place)
+            yield violation(
+                11, "a recurrence needs a slot, and so must be in the block", node.place
+            )
 
 
 def _missing_keys(node: Placed) -> Iterator[Diagnostic]:
     """What only a bare node may leave out."""
     if "state" not in node.raw:
-        yield breach(11, 'a recurrence in a document needs "state", the name of its slot')
+        yield violation(11, 'a recurrence in a document needs "state", the name of its slot')
     if "out" not in node.raw:
-        yield breach(31, 'a recurrence in a document needs "out", the name of its output')
+        yield violation(31, 'a recurrence in a document needs "out", the name of its output')
 
 
 def _without_shared_names(node: dict[str, Any]) -> dict[str, Any]:
@@ -75,7 +80,7 @@ def _without_shared_names(node: dict[str, Any]) -> dict[str, Any]:
 
 def _slot_faults(outline: Outline, node: ir.Node) -> Iterator[Diagnostic]:
     for slot in _slots_named(outline, node.slot)[:1]:
-        yield from (_at(slot, fault) for fault in frontend.slot_diagnostics(node, slot.raw))
+        yield from (_at(slot, fault) for fault in language.slot_diagnostics(node, slot.raw))
 
 
 def _slot_use_faults(outline: Outline) -> Iterator[Diagnostic]:
@@ -91,15 +96,15 @@ def _slot_use_faults(outline: Outline) -> Iterator[Diagnostic]:
         if not slots:
             known = ", ".join(repr(slot.raw.get("name")) for slot in outline.slots) or "none"
             text = f"slot {name!r} is not declared; block.state has {known}"
-            yield breach(11, text, first.place)
+            yield violation(11, text, first.place)
         for twin in slots[1:]:
-            yield breach(11, f"slot {name!r} is declared at {slots[0].place} too", twin.place)
+            yield violation(11, f"slot {name!r} is declared at {slots[0].place} too", twin.place)
         for other in others:
-            yield breach(33, f"slot {name!r} is read by {first.place} too", other.place)
+            yield violation(33, f"slot {name!r} is read by {first.place} too", other.place)
     for slot in outline.slots:
         declared = slot.raw.get("name")
         if slot.is_recurrence and not (isinstance(declared, str) and declared in readers):
-            yield breach(11, f"no node reads slot {declared!r}", slot.place)
+            yield violation(11, f"no node reads slot {declared!r}", slot.place)
 
 
 def _slots_named(outline: Outline, name: Any) -> list[Placed]:
@@ -120,7 +125,7 @@ def _tensor_findings(
     if faults:
         return faults
     shapes = {weight.name: tensors.shape(fill(weight.tensor, 0)) for weight in checked.weights}
-    return frontend.stored_shape_warnings(checked, shapes, node.bare)
+    return language.stored_shape_warnings(checked, shapes, node.bare)
 
 
 def _at(owner: Placed, finding: Diagnostic) -> Diagnostic:

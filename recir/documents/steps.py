@@ -9,14 +9,15 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from recir import frontend, ir
+from recir import ir
 from recir.documents import signatures
 from recir.documents.checks.shapes import MisfitError, Width, output_widths
 from recir.documents.outline import Outline, Placed
-from recir.errors import Diagnostic, breach
+from recir.errors import Diagnostic, violation
 from recir.formats.source import TensorSource
 from recir.formats.tensors import fill, near_names
-from recir.frontend.limits import enforce
+from recir.frontends import language
+from recir.frontends.language.limits import enforce
 
 MAX_STEPS = 1 << 16  # nodes of the block, times its applications
 
@@ -57,7 +58,7 @@ def unroll(
     flow = Flow(model, tensors)
     embed = flow.section(outline.embed)
     if "x" not in flow.widths:
-        flow.add(breach(36, 'no node writes "x"', "embed", section="3.5"))
+        flow.add(violation(36, 'no node writes "x"', "embed", section="3.5"))
         flow.widths["x"] = None
     applications = [
         [
@@ -69,10 +70,10 @@ def unroll(
     ]
     head = flow.section(outline.head)
     if not any("logits" in node.outputs for node in outline.head):
-        flow.add(breach(36, 'no node writes "logits"', "head", section="3.4"))
+        flow.add(violation(36, 'no node writes "logits"', "head", section="3.4"))
     elif flow.widths["logits"] not in (None, model["vocab"]):
         text = f"the logits have the width {flow.widths['logits']}, but model.vocab is "
-        flow.add(breach(37, text + str(model["vocab"]), "head", section="3.4"))
+        flow.add(violation(37, text + str(model["vocab"]), "head", section="3.4"))
     return Unrolled(embed, applications, head), list(flow.faults.values())
 
 
@@ -97,7 +98,7 @@ class Flow:
         for name in node.inputs:
             if name not in self.widths:
                 text = f"nothing has written {name!r}{when}"
-                self.add(breach(36, text, node.place, section="3.5"))
+                self.add(violation(36, text, node.place, section="3.5"))
         widths = tuple(self.widths.get(name) for name in node.inputs)
         attributes: dict[str, Any] = {}
         results: list[Width] = [None] * len(node.outputs)
@@ -115,12 +116,12 @@ class Flow:
 
     def _recurrence(self, node: Placed, widths: tuple[Width, ...], when: str) -> ir.Node:
         if node.place not in self._recurrences:
-            self._recurrences[node.place] = frontend.build(node.bare)
+            self._recurrences[node.place] = language.build(node.bare)
         recurrence = self._recurrences[node.place]
         for position, (declared, width) in enumerate(zip(recurrence.inputs, widths, strict=True)):
             if width not in (None, declared.numel):
                 text = f"{declared} has width {declared.numel}, but {declared.value!r} has {width}"
-                self.add(breach(34, text + when, f"{node.place}.inputs[{position}]"))
+                self.add(violation(34, text + when, f"{node.place}.inputs[{position}]"))
         return recurrence
 
     def _name_tensors(self, attributes: dict[str, Any], number: int) -> None:
@@ -142,10 +143,10 @@ class Flow:
                 stored[key] = tensors.shape(name)
             elif node.place not in self.faults:  # the search for near names is slow
                 text = f"needs tensor {name!r}, which {tensors.label} lacks"
-                self.add(breach(25, f"{text}; {near_names(name, tensors)}", node.place))
+                self.add(violation(25, f"{text}; {near_names(name, tensors)}", node.place))
         try:
             return output_widths(op, attributes, widths, stored, self._model)
         except MisfitError as misfit:
             section = signatures.SIGNATURES[op].section
-            self.add(breach(37, f"{op}{when}: {misfit}", node.place, section=section))
+            self.add(violation(37, f"{op}{when}: {misfit}", node.place, section=section))
             return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from recir import ir
 from recir.documents.outline import Outline, Placed, is_count
-from recir.errors import Diagnostic, breach
+from recir.errors import Diagnostic, violation
 from recir.formats.source import TensorSource
 from recir.formats.tensors import fill
 
@@ -41,7 +41,7 @@ def width_faults(
                         f"{declared} has width {declared.numel}, but {writer} gives "
                         f"{declared.value!r} the width {width} in application {application}"
                     )
-                    faults.setdefault(where, breach(34, text, where))
+                    faults.setdefault(where, violation(34, text, where))
             flow.run(node, outline.tensor_number(node, application))
     return list(faults.values())
 

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from recir import frontend, inputs
+from recir import inputs
 from recir.errors import CheckpointError, SpecError, UsageError
 from recir.formats.atomic import atomic_file, writable_path
 from recir.formats.paths import expanded
@@ -25,6 +25,7 @@ from recir.formats.safetensors_file import (
 )
 from recir.formats.source import unreadable
 from recir.formats.tensors import reader_for
+from recir.frontends import language
 
 FORMAT = "recir.checkpoint"
 VERSION = 1
@@ -97,7 +98,7 @@ def layer_in(path: str | os.PathLike[str], fingerprint: str) -> Checkpoint | Non
     saved = read_checkpoint(path)
     with suppress(SpecError):
         # The recir that wrote the file may have computed fingerprints in another way.
-        if fingerprint in (saved.fingerprint, frontend.fingerprint(frontend.build(saved.node))):
+        if fingerprint in (saved.fingerprint, language.fingerprint(language.build(saved.node))):
             return saved
     raise CheckpointError(
         f"{path} holds the layer of another node, whose weights a state would replace; "

@@ -21,7 +21,7 @@ from recir.formats.atomic import atomic_file
 from recir.formats.csv_numbers import decimal_mark, is_missing, is_number, numbers
 from recir.formats.paths import expanded
 from recir.formats.source import first_bytes, unreadable
-from recir.frontend.decoding import decoded
+from recir.frontends.language.decoding import decoded
 from recir.garbage import without_collection
 
 SUFFIXES = (".csv", ".tsv")

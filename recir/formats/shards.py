@@ -12,7 +12,7 @@ from typing import TypeVar
 from recir.errors import UsageError
 from recir.formats.source import TensorSource, unreadable
 from recir.formats.stored import Shape, StoredTensor
-from recir.frontend.decoding import decoded
+from recir.frontends.language.decoding import decoded
 
 Source = TypeVar("Source", bound=TensorSource)
 

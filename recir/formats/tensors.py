@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from recir import ir
-from recir.errors import Diagnostic, SpecError, UsageError, breach
+from recir.errors import Diagnostic, SpecError, UsageError, violation
 from recir.formats.atomic import atomic_file
 from recir.formats.gguf_file import GgufSource, open_gguf
 from recir.formats.leftovers import lacks_only_biases, leftovers
@@ -181,11 +181,11 @@ def weight_fault(weight: ir.Weight, source: TensorSource, name: str) -> Diagnost
     if name not in source.names:
         source.require_whole()
         text = f"{weight} needs tensor {name!r}, which {source.label} lacks"
-        return breach(25, f"{text}; {near_names(name, source)}", "weights")
+        return violation(25, f"{text}; {near_names(name, source)}", "weights")
     shape = source.shape(name)
     if math.prod(shape) == weight.numel:
         return None
-    return breach(
+    return violation(
         34,
         f"{weight} is {list(weight.shape)}, {weight.numel} elements, but tensor {name!r} of "
         f"{source.label} is {list(shape)}, {math.prod(shape)} elements",

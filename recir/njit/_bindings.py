@@ -11,8 +11,8 @@ import numpy as np
 from recir.api.internal import bound_of, check_state, core_of, memory_of, node_of
 from recir.api.layer import Layer
 from recir.api.state import State
-from recir.backends.numba.launch import without_python
 from recir.njit._direct import record_of
+from recir.runtime.native.launch import without_python
 
 METHODS = ("step", "run")
 # A state's directory has a row for each of the last few layers and methods that it met.

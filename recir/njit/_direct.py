@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from recir.backends.numba import abi
-from recir.backends.numba.system import claim_guard, read_float_mode, release_guard
-from recir.backends.numba.target import host
-from recir.backends.numba.vectors import INT
+from recir.codegen.numba.target import host
+from recir.codegen.numba.vectors import INT
+from recir.runtime.native import abi
+from recir.runtime.native.system import claim_guard, read_float_mode, release_guard
 
 # Then, for each array, the address of its word in the table's frame, and its length.
 _KERNEL, _ARGUMENTS, _MODE, _MODE_MASK, _GUARD, _ARRAYS, _FIRST = range(7)

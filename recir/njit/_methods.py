@@ -20,7 +20,7 @@ from numba.core import cgutils, errors, types
 from numba.core.typing.templates import AttributeTemplate, bound_function, signature
 from numba.extending import infer_getattr, lower_builtin
 
-from recir.backends.numba.vectors import INT
+from recir.codegen.numba.vectors import INT
 from recir.njit._bindings import KEY, LAUNCHER, METHODS, RECORD, ROW_WORDS, ROWS, TABLE
 from recir.njit._direct import Flat, try_call, word
 from recir.njit._types import LayerType, StateType, call_binding

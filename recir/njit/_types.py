@@ -10,8 +10,8 @@ from numba.extending import NativeValue, box, models, register_model, typeof_imp
 
 from recir.api.layer import Layer
 from recir.api.state import State
-from recir.backends.numba.jit import toolchain
 from recir.njit import _bindings
+from recir.runtime.jit import toolchain
 
 
 class Handle(types.Type):

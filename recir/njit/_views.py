@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from recir.backends.numba import abi
-from recir.backends.numba.launch import float_modes
-from recir.backends.numba.system import read_float_mode
-from recir.backends.numba.target import host
-from recir.backends.numba.vectors import INT
+from recir.codegen.numba.target import host
+from recir.codegen.numba.vectors import INT
+from recir.runtime.native import abi
+from recir.runtime.native.launch import float_modes
+from recir.runtime.native.system import read_float_mode
 
 _EXACT_BELOW = 2.0**24  # Python refuses an integer that would be rounded, and an overflow
 

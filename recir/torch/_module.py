@@ -12,14 +12,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from recir import frontend
 from recir.api import arguments, entry, recurrence
 from recir.api.internal import core_of, node_of
 from recir.api.preconditions import require_weights
 from recir.api.sequences import Selection
-from recir.errors import SpecError, UsageError, breach, warn
+from recir.errors import SpecError, UsageError, violation, warn
 from recir.formats.arrays import as_float32
 from recir.formats.tensors import Rename, fill, open_tensors
+from recir.frontends import language
 from recir.torch import _calls, _exporters
 from recir.torch._calls import checked
 from recir.torch._initial import initial_weights
@@ -141,7 +141,7 @@ class Recurrence(nn.Module):
             weight = checked(self._weight(name, rebuilt=True), f"the parameter '{name}'")
             if weight.numel() != size:
                 problem = f"the parameter '{name}' has {weight.numel()} elements, not {size}"
-                raise SpecError(breach(34, problem, "weights"))
+                raise SpecError(violation(34, problem, "weights"))
             weights.append(weight)
         if state is None:
             return [*rows, *weights]
@@ -172,7 +172,7 @@ class Recurrence(nn.Module):
                     problem += f"[{', '.join(axes)}, {width}], not {list(x.shape)}"
                     if x.shape[-1:] == (width,):
                         raise UsageError(problem)
-                    raise SpecError(breach(34, problem, f"inputs[{position}]"))
+                    raise SpecError(violation(34, problem, f"inputs[{position}]"))
                 x = x.flatten(count)
             rows.append(x)
             if x.shape[:count] != rows[0].shape[:count]:
@@ -269,5 +269,5 @@ class Recurrence(nn.Module):
             require_weights(core.json, core.node, source, {n: n for n in loaded}, application)
         names = {weight.name: fill(weight.tensor, application) for weight in core.node.weights}
         shapes = {decl: loaded[name].shape for decl, name in names.items() if name in loaded}
-        for warning in frontend.stored_shape_warnings(core.node, shapes, core.json):
+        for warning in language.stored_shape_warnings(core.node, shapes, core.json):
             warn(warning.message)

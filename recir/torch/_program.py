@@ -22,7 +22,7 @@ from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.api.sequences import Selection
 from recir.api.state import State
-from recir.errors import SpecError, UsageError, breach
+from recir.errors import SpecError, UsageError, violation
 from recir.formats.tensors import fill
 from recir.schedule import Schedule
 
@@ -150,5 +150,5 @@ class Program:
                 problem = (
                     f"{record.tensor} needs {record.numel} elements, and its parameter has {size}"
                 )
-                raise SpecError(breach(34, problem, "weights"))
+                raise SpecError(violation(34, problem, "weights"))
         return dict(zip(self.tensors, weights, strict=True))

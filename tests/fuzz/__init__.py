@@ -8,4 +8,5 @@ the reference interpreter.
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1]))  # the tests' helpers, as under pytest
+_TESTS = Path(__file__).parents[1]
+sys.path += str(_TESTS), str(_TESTS / "support")  # as under pytest

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, replace
 
-from recir import frontend
+from recir.frontends import language
 
 from .data import STORED_TYPES
 from .families import FAMILIES
@@ -52,7 +52,7 @@ class Case:
 
 
 def _is_free(name, raw):
-    node = frontend.build(raw)
+    node = language.build(raw)
     targets = (a.target for a in (*node.lets, *node.updates, *(node.parts or [node.readout])))
     return any(index.name == name for target in targets for index in target.indices)
 

@@ -3,10 +3,10 @@
 import contextlib
 from unittest import mock
 
-from recir.kernel.lowering import kernel
-from recir.passes.buffers import Element
-from recir.passes.plan import walk
-from recir.passes.program import Kind, Tokens
+from recir.compiler.buffers import StoredType
+from recir.compiler.kernel.lowering import kernel
+from recir.compiler.plan import walk
+from recir.compiler.program import Kind, Tokens
 
 _OF_LOOPS = {
     "jam": lambda loop: loop.jam > 1,
@@ -23,9 +23,9 @@ _OF_BUFFERS = {
     "history": lambda buffer: buffer.ring and buffer.ring.axis is not None,
     "slots": lambda buffer: buffer.ring and buffer.ring.axis is None,
     "pieces": lambda buffer: buffer.box and buffer.box.tensor != buffer.name,
-    "F16": lambda buffer: buffer.element is Element.F16,
-    "BF16": lambda buffer: buffer.element is Element.BF16,
-    "Q8_0": lambda buffer: buffer.element is Element.QUANT,
+    "F16": lambda buffer: buffer.element is StoredType.F16,
+    "BF16": lambda buffer: buffer.element is StoredType.BF16,
+    "Q8_0": lambda buffer: buffer.element is StoredType.QUANT,
 }
 _OF_PLANS = {
     "half panels": lambda plan: any(
@@ -39,7 +39,7 @@ _OF_PLANS = {
         and plan.program.tokens
         and plan.program.tokens not in s.loops
         for s in plan.program.statements
-        if any(plan.program.buffers[read.tensor].element is Element.QUANT for read in s.reads)
+        if any(plan.program.buffers[read.tensor].element is StoredType.QUANT for read in s.reads)
     ),
     "stream lanes": lambda plan: plan.spec.stream_lanes,
     "stream groups": lambda plan: plan.spec.streams and not plan.spec.stream_lanes,

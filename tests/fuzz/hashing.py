@@ -13,15 +13,16 @@ from unittest import mock
 import numpy as np
 
 from recir import ir
-from recir.backends.numba import emitter, jit
-from recir.engine.check import Checker
-from recir.kernel import math
-from recir.kernel.builder import Builder
-from recir.kernel.code import ARITHMETIC, Function
-from recir.kernel.math.evaluate import interpret
-from recir.kernel.math.lanes import Lanes
-from recir.kernel.values import F32, Type, Value
+from recir.codegen.numba import emitter
+from recir.compiler.kernel import math
+from recir.compiler.kernel.builder import KernelBuilder
+from recir.compiler.kernel.code import ARITHMETIC, Function
+from recir.compiler.kernel.math.evaluate import interpret
+from recir.compiler.kernel.math.lanes import Lanes
+from recir.compiler.kernel.values import F32, Type, Value
 from recir.reference import forward, primitives
+from recir.runtime import jit
+from recir.runtime.check import Checker
 
 from . import data
 
@@ -64,7 +65,7 @@ def _hashed(name, *args):
 @functools.cache
 def _function(name, arity, lanes):
     """Both sides run this one definition."""
-    builder, parameters = Builder(), tuple(Value(Type(F32, lanes)) for _ in range(arity))
+    builder, parameters = KernelBuilder(), tuple(Value(Type(F32, lanes)) for _ in range(arity))
     result = _hashed(name, *(Lanes(builder, lanes, x) for x in parameters))
     return Function(name, parameters, builder.finished(), result.value)
 
@@ -94,7 +95,7 @@ def _parts(self, builder, op, args, made, detail, real=emitter.Emitter._parts):
     if not is_ours or emitter._type_of(args[0]).element is not F32 or vars(self).get("is_inside"):
         return real(self, builder, op, args, made, detail)
     self.is_inside, kind = True, Type(F32, made.lanes)
-    given = [emitter.Pieces(kind, emitter.parts_of(builder, x, made.lanes)) for x in args]
+    given = [emitter.SplitVector(kind, emitter.parts_of(builder, x, made.lanes)) for x in args]
     result = emitter._Body(self, builder, _function(name, len(args), made.lanes), given).result()
     self.is_inside = False
     return result.parts

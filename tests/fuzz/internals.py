@@ -10,35 +10,36 @@ from unittest import mock
 import numpy as np
 
 import recir
-from recir import frontend, ir
-from recir.backends.numba.target import Target, host
-from recir.engine.check.expected import FUNCTIONS
+from recir import ir
+from recir.codegen.numba.target import Target, host
+from recir.frontends import language
 from recir.reference import primitives
+from recir.runtime.check.expected import FUNCTIONS
 
 ALLOCATOR = "recir.formats.arrays._on_cache_line"
 # Values at which small nodes take the paths that are meant for large ones.
 THRESHOLDS = {
-    "recir.engine.sequences._WORTH_A_THREAD": (1,),
-    "recir.engine.sequences._PIECE": (10**5, 10**9),
-    "recir.kernel.cleanups.sections.LONGEST_WHOLE": (20,),
-    "recir.kernel.cleanups.sections.SECTION": (12, 40),
-    "recir.passes.loops.alternate._PIECE": (2,),
-    "recir.passes.loops.threads._PART": (1, 30),
-    "recir.passes.gradient.sums._MANY": (1, 16),
-    "recir.passes.gradient.sums._MOST_TRIES": (0, 4, 64),
-    "recir.passes.statements.inline._LARGE": (4,),
-    "recir.passes.statements.rotate._LARGE": (2,),
-    "recir.passes.statements.history._SHORTEST": (2,),
-    "recir.passes.statements.history._LONG_BLOCK": (8, 32),
-    "recir.passes.statements.pieces._WORTH_A_PIECE": (1,),
-    "recir.passes.statements.chop.LONGEST": (4,),
-    "recir.passes.statements.pad._REUSE": (1,),
-    "recir.passes.loops.jam._LEAST_WORK": (1,),
-    "recir.passes.loops.peel._WORTH_A_COPY": (0.01,),
-    "recir.passes.loops.widen._LEAST_TOKENS": (1,),
-    "recir.passes.loops.fusion._STRETCH": (5,),
-    "recir.engine.kernels._CACHES": ((64, 2**17), (16, 64), (16, 2**11)),
-    "recir.passes.planner._CACHED_SCRATCH": (256, 2**16),
+    "recir.runtime.sequences._WORTH_A_THREAD": (1,),
+    "recir.runtime.sequences._PIECE": (10**5, 10**9),
+    "recir.compiler.kernel.cleanups.outlining.LONGEST_WHOLE": (20,),
+    "recir.compiler.kernel.cleanups.outlining.SECTION": (12, 40),
+    "recir.compiler.schedule.alternate._PIECE": (2,),
+    "recir.compiler.schedule.parallel._PART": (1, 30),
+    "recir.compiler.autodiff.sums._MANY": (1, 16),
+    "recir.compiler.autodiff.sums._MOST_TRIES": (0, 4, 64),
+    "recir.compiler.simplify.inline._LARGE": (4,),
+    "recir.compiler.state.multibuffering._LARGE": (2,),
+    "recir.compiler.state.circular_buffers._SHORTEST": (2,),
+    "recir.compiler.state.circular_buffers._LONG_BLOCK": (8, 32),
+    "recir.compiler.state.partition._WORTH_A_PIECE": (1,),
+    "recir.compiler.simplify.chop.LONGEST": (4,),
+    "recir.compiler.simplify.pad._REUSE": (1,),
+    "recir.compiler.schedule.unroll_and_jam._LEAST_WORK": (1,),
+    "recir.compiler.schedule.index_set_splitting._WORTH_A_COPY": (0.01,),
+    "recir.compiler.schedule.widen._LEAST_TOKENS": (1,),
+    "recir.compiler.schedule.fusion._STRETCH": (5,),
+    "recir.runtime.kernels._CACHES": ((64, 2**17), (16, 64), (16, 2**11)),
+    "recir.compiler.planner._CACHED_SCRATCH": (256, 2**16),
 }
 # CPUs to plan for. The code is for this one, less the features that each lacks.
 MACHINES = {
@@ -77,7 +78,7 @@ def on_machine(name, optimised):
     if (lacking := facts.pop("without", None)) and target.is_x86:
         kept = (f"+{feature}" for feature in target.features if not feature.startswith(lacking))
         fields |= {"cpu": "x86-64", "feature_flags": ",".join(sorted(kept))}
-    return mock.patch("recir.engine.kernels.host", lambda: type(name, (Target,), facts)(**fields))
+    return mock.patch("recir.runtime.kernels.host", lambda: type(name, (Target,), facts)(**fields))
 
 
 def with_recirs_functions():
@@ -105,6 +106,6 @@ def work(node):
     """About the operations in one token."""
     return sum(
         math.prod(index.size for index in expr.free)
-        for assignment in frontend.build(node).assignments
+        for assignment in language.build(node).assignments
         for expr in ir.postorder(assignment.body)
-    ) + sum(tensor.numel for tensor in frontend.build(node).tensors.values())
+    ) + sum(tensor.numel for tensor in language.build(node).tensors.values())

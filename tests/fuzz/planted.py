@@ -20,16 +20,16 @@ from pathlib import Path
 from unittest import mock
 
 from recir import ir
-from recir.backends.numba import compiler
-from recir.engine.check import Checker
+from recir.codegen.numba import compiler
+from recir.compiler import planner
+from recir.compiler.buffers import Role
+from recir.compiler.kernel import code
+from recir.compiler.kernel.lowering import kernel as lowering
+from recir.compiler.kernel.values import F32, Constant
+from recir.compiler.plan import Loop
+from recir.compiler.program import Kind
 from recir.errors import CompilerError
-from recir.kernel import code
-from recir.kernel.lowering import kernel as lowering
-from recir.kernel.values import F32, Constant
-from recir.passes import planner
-from recir.passes.buffers import Role
-from recir.passes.plan import Loop
-from recir.passes.program import Kind
+from recir.runtime.check import Checker
 
 from . import internals
 from .case import random_case
@@ -125,7 +125,7 @@ def changed_constant(item, rng):
 
 
 def short_loop(item, rng):
-    return isinstance(item, code.Loop) and item._replace(stop=item.stop - 1)
+    return isinstance(item, code.For) and item._replace(stop=item.stop - 1)
 
 
 def _in_block(block, rng, fault):

@@ -11,7 +11,9 @@ import sys
 from functools import partial
 from pathlib import Path
 
-sys.path.extend(map(str, Path(__file__).absolute().parents[1:3]))
+sys.path.extend(
+    str(Path(__file__).absolute().parents[2] / f) for f in ("tests/support", "tests", "")
+)
 
 import digests
 import numpy as np

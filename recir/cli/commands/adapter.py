@@ -6,8 +6,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
 
-from recir.adapter import serve
 from recir.cli import options, streams
+from recir.tools.adapter import serve
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -9,11 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from recir.bench import report, timing
-from recir.bench.chart import Chart
-from recir.bench.measurement import Measurement, Plan, measure
-from recir.bench.progress import progress_bar
-from recir.bench.whole_token import TokenMeasurement, measure_token
 from recir.cli import bench_text, options, output
 from recir.cli.files import Files
 from recir.cli.models import ids_for, load_model
@@ -22,6 +17,11 @@ from recir.cli.targets import Target, is_whole, targets
 from recir.documents import Model
 from recir.errors import LimitError, RecirError, UsageError
 from recir.formats.atomic import all_or_none, atomic_file
+from recir.tools.bench import report, timing
+from recir.tools.bench.chart import Chart
+from recir.tools.bench.measurement import Measurement, Plan, measure
+from recir.tools.bench.progress import progress_bar
+from recir.tools.bench.whole_token import TokenMeasurement, measure_token
 
 _MAX_POINTS = 1000
 _WRITERS = {".json": report.as_json, ".csv": report.as_csv}

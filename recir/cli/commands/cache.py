@@ -16,7 +16,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from recir.backends.numba import cache
+    from recir.runtime import cache
 
     def in_words(counts: Mapping[str, int]) -> str:
         return ", ".join(output.counted(counts[kind], kind) for kind in cache.KINDS)

@@ -7,17 +7,18 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from recir import documents, frontend
+from recir import documents
 from recir.api.preconditions import weight_faults
 from recir.cli import options, output
 from recir.cli.files import Files
 from recir.cli.sizing import sized
 from recir.cli.sources import Source, open_source
 from recir.cli.targets import refuse_node_options
-from recir.documents.judgement import judge
 from recir.documents.sources import open_model
+from recir.documents.validation import judge
 from recir.errors import Diagnostic, RecirError, SpecError
 from recir.formats.tensors import fill, stored_names, weight_fault
+from recir.frontends import language
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -85,10 +86,10 @@ def _findings(source: Source, args: Namespace, files: Files) -> tuple[list[Diagn
 
 def _node_findings(source: Source, sizes: dict[str, int], files: Files) -> list[Diagnostic]:
     raw = sized(source, sizes, files)[0]
-    findings = frontend.diagnose(raw)
+    findings = language.diagnose(raw)
     if files.weights is None or any(finding.severity == "error" for finding in findings):
         return findings
-    node, number = frontend.build(raw), files.application
+    node, number = language.build(raw), files.application
     stored = stored_names([weight.tensor for weight in node.weights], number, **files.naming)
     names = {weight: stored[fill(weight.tensor, number)] for weight in node.weights}
     faults = [weight_fault(weight, files.weights, name) for weight, name in names.items()]
@@ -100,7 +101,7 @@ def _node_findings(source: Source, sizes: dict[str, int], files: Files) -> list[
     return [
         *errors,
         *findings,
-        *([] if errors else frontend.stored_shape_warnings(node, shapes, raw)),
+        *([] if errors else language.stored_shape_warnings(node, shapes, raw)),
     ]
 
 

@@ -6,7 +6,7 @@ import textwrap
 from argparse import ArgumentParser, Namespace
 
 from recir.cli import options, output
-from recir.conformance import Verdict, case_files, verdicts
+from recir.tools.conformance import Verdict, case_files, verdicts
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -22,7 +22,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from recir import onnx
+    from recir.frontends import onnx
 
     model = Path(expanded(args.model))
     node, weights = onnx.lower(model, **options.graph_options(args))

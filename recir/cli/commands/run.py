@@ -13,8 +13,6 @@ from recir import inputs
 from recir.api import arguments
 from recir.api.internal import node_of
 from recir.api.recurrence import Recurrence
-from recir.bench.watched_run import WatchedRun
-from recir.bench.workload import rows_shape
 from recir.cli import models, options, output, states, tables
 from recir.cli.files import Files
 from recir.cli.rows import into, is_audio_name, rows_file
@@ -23,6 +21,8 @@ from recir.errors import UsageError
 from recir.formats.atomic import all_or_none
 from recir.formats.csv_file import is_table_name
 from recir.formats.tensors import writable_suffix, write_tensors
+from recir.tools.bench.watched_run import WatchedRun
+from recir.tools.bench.workload import rows_shape
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -8,9 +8,9 @@ from collections import Counter
 
 from recir.cli import options, output
 from recir.cli.targets import one_target
-from recir.tuning.candidates import EVALUATORS
-from recir.tuning.search import Outcome
-from recir.tuning.tuner import DEFAULT_BUDGET, check_request, search_schedules
+from recir.tools.tuning.candidates import EVALUATORS
+from recir.tools.tuning.search import Outcome
+from recir.tools.tuning.tuner import DEFAULT_BUDGET, check_request, search_schedules
 
 _MICROSECONDS = 1e6
 

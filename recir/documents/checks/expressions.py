@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from recir.documents.signatures import EXPR_LETTERS
-from recir.errors import Diagnostic, breach
-from recir.frontend import literals, syntax
-from recir.frontend.bodies import MAX_DEPTH
-from recir.frontend.limits import enforce
-from recir.frontend.report import counted, excerpt, listed, shown
-from recir.frontend.vocabulary import ROW_FUNCTIONS, STRICT
+from recir.errors import Diagnostic, violation
+from recir.frontends.language import literals, syntax
+from recir.frontends.language.bodies import MAX_DEPTH
+from recir.frontends.language.limits import enforce
+from recir.frontends.language.report import counted, excerpt, listed, shown
+from recir.frontends.language.vocabulary import ROW_FUNCTIONS, STRICT
 
 _MAX_LENGTH = 1 << 16
 _ARITY = {**STRICT.functions, **dict.fromkeys(ROW_FUNCTIONS, 1)}
@@ -24,7 +24,7 @@ def expression_faults(text: str, input_count: int, where: str) -> Iterator[Diagn
     if faults:
         position, reason = min(faults)
         column = position - len(_TARGET)
-        yield breach(9, reason + excerpt(text, column), where, column, section="5.19")
+        yield violation(9, reason + excerpt(text, column), where, column, section="5.19")
 
 
 def _faults(text: str, letters: str) -> Iterator[tuple[int, str]]:

@@ -10,9 +10,9 @@ from recir.documents.checks.expressions import expression_faults
 from recir.documents.checks.structure import key_faults, mistyped
 from recir.documents.outline import Placed, is_count
 from recir.documents.signatures import DECLINED, SIGNATURES, Signature, is_per_layer
-from recir.errors import Diagnostic, breach
-from recir.frontend.report import counted, shown, suggestion
-from recir.frontend.source import without_prose
+from recir.errors import Diagnostic, violation
+from recir.frontends.language.report import counted, shown, suggestion
+from recir.frontends.language.source import without_prose
 
 _OPS = (*SIGNATURES, "recurrence", *DECLINED)
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least that rounds to infinity
@@ -39,7 +39,7 @@ def node_faults(node: Placed, repeat: int | None, has_weight_index: bool) -> Ite
         elif op == "attention":
             yield from _unknown_attributes(node, signatures.ATTENTION_ATTRIBUTES)
         if "state" in members and repeat is None:
-            yield breach(11, f"{op} needs a slot, and so must be in the block", node.place)
+            yield violation(11, f"{op} needs a slot, and so must be in the block", node.place)
 
 
 def per_layer_faults(
@@ -58,7 +58,7 @@ def per_layer_faults(
         else:
             yield from key_faults(value, where, ("per_layer",))
             continue
-        yield breach(6, text, where, section="3.8")
+        yield violation(6, text, where, section="3.8")
 
 
 def _at(node: Placed, key: str) -> str:
@@ -78,7 +78,7 @@ def _is_names(value: Any) -> TypeGuard[list[str]]:
 
 
 def _missing(node: Placed, key: str) -> Diagnostic:
-    return breach(8, f"{shown(key)} is missing", node.place, section="3.5")
+    return violation(8, f"{shown(key)} is missing", node.place, section="3.5")
 
 
 def _unknown_op(node: Placed) -> Diagnostic:
@@ -87,7 +87,7 @@ def _unknown_op(node: Placed) -> Diagnostic:
     op = node.raw["op"]
     if not isinstance(op, str):
         return mistyped(op, "a string", _at(node, "op"))
-    return breach(4, f"there is no op {shown(op)}{suggestion(op, _OPS)}", node.place)
+    return violation(4, f"there is no op {shown(op)}{suggestion(op, _OPS)}", node.place)
 
 
 def _wiring_faults(node: Placed) -> Iterator[Diagnostic]:
@@ -103,10 +103,10 @@ def _wiring_faults(node: Placed) -> Iterator[Diagnostic]:
             (1, f"1 to {most} inputs") if op == "expr" else (most, counted(most, "input"))
         )
         if "in" in node.raw and not least <= len(inputs) <= most:
-            yield breach(7, f"{op} takes {wanted}, not {len(inputs)}", node.place, section="3.5")
+            yield violation(7, f"{op} takes {wanted}, not {len(inputs)}", node.place, section="3.5")
         if "out" in node.raw and isinstance(out, list) != (op == "split"):
             wanted = "a list of names" if op == "split" else "one name"
-            yield breach(7, f'"out" of {op} must be {wanted}', node.place, section="3.5")
+            yield violation(7, f'"out" of {op} must be {wanted}', node.place, section="3.5")
 
 
 def _given_value_faults(node: Placed) -> Iterator[Diagnostic]:
@@ -119,10 +119,10 @@ def _given_value_faults(node: Placed) -> Iterator[Diagnostic]:
             text = f"{shown(name)} holds integers, which {node.raw['op']} cannot read here"
         else:
             continue
-        yield breach("17a", text, f"{node.place}.in[{position}]", section="3.5")
+        yield violation("17a", text, f"{node.place}.in[{position}]", section="3.5")
     for name in node.outputs:
         if name in signatures.GIVEN_VALUES:
-            yield breach("17a", f"no node may write {shown(name)}", node.place, section="3.5")
+            yield violation("17a", f"no node may write {shown(name)}", node.place, section="3.5")
 
 
 def _apply_faults(node: Placed, repeat: int | None) -> Iterator[Diagnostic]:
@@ -130,11 +130,11 @@ def _apply_faults(node: Placed, repeat: int | None) -> Iterator[Diagnostic]:
         return
     where = _at(node, "apply")
     if repeat is None:
-        yield breach(43, "is allowed in the block only", where, section="3.8")
+        yield violation(43, "is allowed in the block only", where, section="3.8")
     elif "state" in node.raw:
-        yield breach(4, "a node with a slot runs in every application", where)
+        yield violation(4, "a node with a slot runs in every application", where)
     elif not all(isinstance(entry, bool) for entry in _entries(node.raw["apply"])):
-        yield breach(43, "must be true, false or per_layer booleans", where, section="3.8")
+        yield violation(43, "must be true, false or per_layer booleans", where, section="3.8")
 
 
 def _tensor_index_faults(
@@ -144,11 +144,11 @@ def _tensor_index_faults(
         return
     value, where = node.raw["tensor_index"], _at(node, "tensor_index")
     if node.raw["op"] not in signatures.TAKE_TENSOR_INDEX:
-        yield breach(4, f"{node.raw['op']} has no such attribute", where)
+        yield violation(4, f"{node.raw['op']} has no such attribute", where)
     elif value != "application":
-        yield breach(5, f'must be "application", not {shown(value)}', where)
+        yield violation(5, f'must be "application", not {shown(value)}', where)
     elif repeat is None or not has_weight_index:
-        yield breach(19, "is allowed only in a block with weight_index", where)
+        yield violation(19, "is allowed only in a block with weight_index", where)
 
 
 def _attribute_faults(
@@ -167,7 +167,7 @@ def _unknown_attributes(node: Placed, known: tuple[str, ...]) -> Iterator[Diagno
     for key in without_prose(node.raw):
         if key not in (*known, "op", "in", "out", "apply", "tensor_index"):
             text = f"{node.raw['op']} has no attribute {shown(key)}{suggestion(key, known)}"
-            yield breach(4, text, node.place)
+            yield violation(4, text, node.place)
 
 
 def _value_faults(node: Placed, key: str, value: Any, in_block: bool) -> Iterator[Diagnostic]:
@@ -184,12 +184,12 @@ def _value_faults(node: Placed, key: str, value: Any, in_block: bool) -> Iterato
             yield mistyped(value, "an integer", where)
         elif value < signatures.LEAST[key]:
             text = f"must be at least {signatures.LEAST[key]}, not {shown(value)}"
-            yield breach(10, text, where, section=section)
+            yield violation(10, text, where, section=section)
     elif key in ("causal", "dt_softplus"):
         if not isinstance(value, bool):
             yield mistyped(value, "true or false", where)
         elif key == "causal" and not value:
-            yield breach(14, "must be true", where, section=section)
+            yield violation(14, "must be true", where, section=section)
     elif key == "sizes":
         yield from _sizes_faults(value, node.raw.get("out"), where)
     elif not isinstance(value, str):
@@ -199,7 +199,7 @@ def _value_faults(node: Placed, key: str, value: Any, in_block: bool) -> Iterato
         yield from expression_faults(value, len(inputs) if _is_names(inputs) else 1, where)
     elif value not in signatures.CHOICES.get(key, (value,)):
         choices = " or ".join(map(shown, signatures.CHOICES[key]))
-        yield breach(5, f"must be {choices}, not {shown(value)}", where, section=section)
+        yield violation(5, f"must be {choices}, not {shown(value)}", where, section=section)
 
 
 def _tensor_name_faults(name: Any, where: str, in_block: bool) -> Iterator[Diagnostic]:
@@ -207,14 +207,14 @@ def _tensor_name_faults(name: Any, where: str, in_block: bool) -> Iterator[Diagn
         yield mistyped(name, "a tensor name", where)
     elif name.count("{i}") > in_block:
         text = "may hold {i} only once" if in_block else "may hold {i} in the block only"
-        yield breach("17a", f"{shown(name)} {text}", where)
+        yield violation("17a", f"{shown(name)} {text}", where)
 
 
 def _sizes_faults(sizes: Any, out: Any, where: str) -> Iterator[Diagnostic]:
     if not isinstance(sizes, list) or not all(type(size) is int for size in sizes):
         yield mistyped(sizes, "a list of integers", where)
     elif not sizes or not all(map(is_count, sizes)):
-        yield breach(10, f"must list positive sizes, not {shown(sizes)}", where, section="5.5")
+        yield violation(10, f"must list positive sizes, not {shown(sizes)}", where, section="5.5")
     elif isinstance(out, list) and len(out) != len(sizes):
         text = f"lists {counted(len(sizes), 'size')} for {counted(len(out), 'output')}"
-        yield breach(10, text, where, section="5.5")
+        yield violation(10, text, where, section="5.5")

@@ -8,8 +8,8 @@ from recir.documents.checks.nodes import per_layer_faults
 from recir.documents.checks.structure import key_faults, mistyped
 from recir.documents.outline import Outline, Placed
 from recir.documents.signatures import SIGNATURES, attributes_of, is_per_layer, slot_shapes
-from recir.errors import Diagnostic, breach
-from recir.frontend.report import shown
+from recir.errors import Diagnostic, violation
+from recir.frontends.language.report import shown
 
 _KEYS = ("name", "kind", "op", "dtype", "tensors")
 _STRUCTURAL = (*_KEYS, "evict", "kv_rows")
@@ -25,12 +25,12 @@ def declaration_faults(slot: Placed, repeat: int) -> Iterator[Diagnostic]:
     if not isinstance(name, str):
         yield mistyped(name, "a string", f"{slot.place}.name")
     if kind not in ("kv", "recurrent"):
-        yield breach(11, f'"kind" must be "kv" or "recurrent", not {shown(kind)}', slot.place)
+        yield violation(11, f'"kind" must be "kv" or "recurrent", not {shown(kind)}', slot.place)
     if kind != "recurrent":
         return
     yield from key_faults(slot.raw, slot.place, (), _KEYS)
     if op not in _RECURRENT_OPS:
-        yield breach(13, f"{shown(op)} is not a recurrent op", slot.place)
+        yield violation(13, f"{shown(op)} is not a recurrent op", slot.place)
     tensors = slot.raw.get("tensors")
     for number, tensor in enumerate(tensors if isinstance(tensors, list) else ()):
         where = f"{slot.place}.tensors[{number}]"
@@ -43,16 +43,16 @@ def use_faults(outline: Outline) -> Iterator[Diagnostic]:
     for slot in outline.slots:
         name = slot.raw["name"]
         if (first := slots.setdefault(name, slot)) is not slot:
-            yield breach(11, f"slot {name!r} is declared at {first.place} too", slot.place)
+            yield violation(11, f"slot {name!r} is declared at {first.place} too", slot.place)
     readers = [node for node in outline.block if isinstance(node.raw.get("state"), str)]
     read = {node.raw["state"] for node in readers}
     for name, slot in slots.items():
         if name not in read:
-            yield breach(11, f"no node reads slot {name!r}", slot.place)
+            yield violation(11, f"no node reads slot {name!r}", slot.place)
     for node in readers:
         name = node.raw["state"]
         if name not in slots:
-            yield breach(11, f"slot {name!r} is not declared", node.place)
+            yield violation(11, f"slot {name!r} is not declared", node.place)
         elif not node.is_recurrence:
             yield from reader_faults(node, slots[name], outline.repeat)
 
@@ -61,10 +61,10 @@ def reader_faults(node: Placed, slot: Placed, repeat: int) -> Iterator[Diagnosti
     op = node.raw["op"]
     kind = "recurrent" if op in SIGNATURES else "kv"
     if slot.raw.get("kind") != kind:
-        yield breach(11, f'{node.place} ({op}) needs a slot of the kind "{kind}"', slot.place)
+        yield violation(11, f'{node.place} ({op}) needs a slot of the kind "{kind}"', slot.place)
     elif kind == "recurrent":
         for text in _misfits(node, slot, repeat):
-            yield breach(13, text, slot.place)
+            yield violation(13, text, slot.place)
 
 
 def _misfits(node: Placed, slot: Placed, repeat: int) -> Iterator[str]:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from recir.documents.outline import is_count
-from recir.errors import Diagnostic, breach
-from recir.frontend.report import shown, suggestion
-from recir.frontend.source import without_prose
+from recir.errors import Diagnostic, violation
+from recir.frontends.language.report import shown, suggestion
+from recir.frontends.language.source import without_prose
 
 _SIZES = ("vocab", "d", "n_layers", "ctx")
 _REQUIRED = ("ir_version", "family_hint", "model", "embed", "block", "head")
@@ -16,7 +16,7 @@ _OPTIONAL = ("tokenizer", "inputs", "outputs", "modes")
 
 
 def malformed(text: str, where: str | None) -> Diagnostic:
-    return breach(1, text, where, section="3.2")
+    return violation(1, text, where, section="3.2")
 
 
 def mistyped(value: Any, wanted: str, where: str) -> Diagnostic:
@@ -62,7 +62,7 @@ def _model(model: Any, where: str) -> Iterator[Diagnostic]:
         if not is_count(model.get(key)):
             found = shown(model[key]) if key in model else "missing"
             text = f"must be a positive integer, and is {found}"
-            yield breach(3, text, f"model.{key}", section="3.3")
+            yield violation(3, text, f"model.{key}", section="3.3")
     if model.get("dtype", "f32") != "f32":
         yield mistyped(model["dtype"], '"f32"', "model.dtype")
 
@@ -73,7 +73,7 @@ def _repeat_faults(model: Any, block: Any) -> Iterator[Diagnostic]:
     layers = model.get("n_layers") if isinstance(model, dict) else None
     if is_count(layers) and not (is_count(block["repeat"]) and block["repeat"] == layers):
         text = f"is {shown(block['repeat'])}, but model.n_layers is {layers}"
-        yield breach(3, text, "block.repeat", section="3.3")
+        yield violation(3, text, "block.repeat", section="3.3")
 
 
 def _section(section: Any, where: str) -> Iterator[Diagnostic]:

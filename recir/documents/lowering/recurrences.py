@@ -8,7 +8,7 @@ import re
 from recir import ir
 from recir.documents.lowering.site import Site
 from recir.documents.lowering.writer import Tensor, Value
-from recir.frontend.literals import clamped
+from recir.frontends.language.literals import clamped
 
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"

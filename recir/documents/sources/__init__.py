@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from typing import Any, NamedTuple
 
-from recir import frontend
 from recir.documents.outline import is_document
 from recir.documents.sources import hugging_face, llama_cpp
 from recir.errors import UsageError
@@ -13,6 +12,7 @@ from recir.formats.gguf_file import GgufSource
 from recir.formats.paths import expanded
 from recir.formats.source import TensorSource
 from recir.formats.tensors import open_tensors, reader_for
+from recir.frontends import language
 
 
 class ModelSource(NamedTuple):
@@ -62,7 +62,7 @@ def document_in(file: TensorSource, tensors: TensorSource | None = None) -> Any:
             "load a document with this file as its weights"
         )
     if file.document is not None:
-        return frontend.parse_json(file.document, f"the document in {file.label}")
+        return language.parse_json(file.document, f"the document in {file.label}")
     file.require_whole()
     return llama_cpp.document_of(file, tensors or file)
 
@@ -74,7 +74,7 @@ def _document_from(source: Any) -> Any:
         with open(source, "rb") as file:
             if file.read(32).startswith((b"\x80", b"version https://git-lfs")):
                 open_tensors(source)  # says what a pickle or a pointer is
-    raw = frontend.read_json(source)
+    raw = language.read_json(source)
     if isinstance(raw, dict) and not is_document(raw) and ("readout" in raw or "op" in raw):
         raise UsageError("this is a bare node, not a model; it goes to `recir.compile`")
     return raw

@@ -7,14 +7,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from recir import frontend
 from recir.documents.outline import MAX_POSITIONS, DeclinedError
 from recir.documents.sources.mamba import Mamba
 from recir.documents.sources.settings import Settings
 from recir.documents.sources.unread import refuse_unread
 from recir.errors import UsageError
 from recir.formats.source import TensorSource
-from recir.frontend.report import shown
+from recir.frontends import language
+from recir.frontends.language.report import shown
 
 _CONFIG, _ADAPTER = "config.json", "adapter_config.json"
 _DEFAULTS = {
@@ -43,7 +43,7 @@ def config_beside(path: str) -> Path | None:
 
 def read_config(path: Path) -> Settings:
     """Refuses another architecture, before any weights are looked for."""
-    values = frontend.read_json(path)
+    values = language.read_json(path)
     if not isinstance(values, dict):
         raise UsageError(f"{path} must hold a JSON object")
     family = values.get("model_type")

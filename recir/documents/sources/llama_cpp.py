@@ -11,7 +11,7 @@ from recir.documents.sources.unread import refuse_unread
 from recir.errors import UsageError
 from recir.formats.gguf_file import DOCUMENT_KEY, GgufSource
 from recir.formats.source import TensorSource
-from recir.frontend.report import shown
+from recir.frontends.language.report import shown
 
 _TENSORS = {
     "embedding": "token_embd.weight",

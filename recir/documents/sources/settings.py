@@ -8,7 +8,7 @@ from typing import Any
 
 from recir.documents.outline import is_count
 from recir.errors import UsageError
-from recir.frontend.report import shown
+from recir.frontends.language.report import shown
 
 
 class Settings:

@@ -1,1 +1,0 @@
-"""Printers of the kernel IR, and what each needs to run."""

@@ -1,0 +1,1 @@
+"""The two printers of the kernel IR."""

@@ -1,0 +1,90 @@
+"""What a header says of a node: its formulas, and its tensors as macros and as tables."""
+
+from __future__ import annotations
+
+import math
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from recir.codegen.c.text import encoded, remark, string
+from recir.ir import Node
+
+_MOST_FORMULAS = 24
+_LONGEST_FORMULA = 400
+
+
+class _Entry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    key: str = ""
+    offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def fields(node: Node, name: str, has_weights: bool) -> dict[str, object]:
+    tables = {
+        "input": [_Entry(t.name, t.shape, t.value) for t in node.inputs],
+        "weight": [_Entry(t.name, t.shape, t.tensor) for t in node.weights],
+        "state": [_Entry(t.name, t.shape) for t in node.states],
+        "output": list(_outputs(node)),
+    }
+    if not has_weights:
+        del tables["weight"]
+    entries = [entry for table in tables.values() for entry in table]
+    return {
+        "formulas": "\n".join(_formulas(node)),
+        "out_width": node.readout.target.numel,
+        "most_rank": max(1, *(len(entry.shape) for entry in entries)),
+        "name_bytes": 1 + max(len(encoded(entry.name)) for entry in entries),
+        "key_bytes": 1 + max(len(encoded(entry.key)) for entry in entries),
+        "tables": "\n\n".join("\n".join(_declared(name, *table)) for table in tables.items()),
+        "definitions": "\n".join("\n".join(_defined(name, *table)) for table in tables.items()),
+    }
+
+
+def _outputs(node: Node) -> Iterator[_Entry]:
+    offset = 0
+    for part in node.outputs or (node.readout.target,):
+        yield _Entry(part.name, part.shape, offset=offset)
+        offset += math.prod(part.shape)
+
+
+def _formulas(node: Node) -> Iterator[str]:
+    formulas = [assignment.text for assignment in node.assignments if assignment.text]
+    for formula in formulas[:_MOST_FORMULAS]:
+        shown = remark(formula[:_LONGEST_FORMULA]) + " ..." * (len(formula) > _LONGEST_FORMULA)
+        yield from textwrap.wrap(shown, 100, initial_indent=" " * 5, subsequent_indent=" " * 9)
+    if len(formulas) > _MOST_FORMULAS:
+        yield f"     and {len(formulas) - _MOST_FORMULAS} more"
+
+
+def _declared(name: str, kind: str, entries: Sequence[_Entry]) -> Iterator[str]:
+    """A tensor's name comes last in its macros, so that those of two tensors cannot be alike."""
+    stem = f"{name}_{kind}".upper()
+    yield f"#define {stem}S {len(entries)}"
+    yield f"extern const {name}_tensor {name}_{kind}s[{stem}S + 1];"
+    spellings = [re.sub("[^A-Za-z0-9_]", "_", entry.name) for entry in entries]
+    taken: set[str] = set()
+    for number, (entry, spelled) in enumerate(zip(entries, spellings, strict=True)):
+        while spelled in taken:  # an imported graph's names may differ in their punctuation alone
+            spelled += f"_{number}"
+        taken.add(spelled)
+        yield f"#define {stem}_INDEX_{spelled} {number}"
+        about = f"{list(entry.shape)} {entry.key}"
+        yield f"#define {stem}_SIZE_{spelled} {entry.size} /* {remark(about)} */"
+        if kind == "output":
+            yield f"#define {stem}_OFFSET_{spelled} {entry.offset}"
+
+
+def _defined(name: str, kind: str, entries: Sequence[_Entry]) -> Iterator[str]:
+    yield f"const {name}_tensor {name}_{kind}s[{f'{name}_{kind}s'.upper()} + 1] = {{"
+    for entry in entries:
+        shape = ", ".join(map(str, entry.shape or [0]))
+        numbers = f"{entry.size}, {entry.offset}, {len(entry.shape)}, {{{shape}}}"
+        yield f"  {{{numbers}, {string(entry.name)}, {string(entry.key)}}},"
+    yield '  {0, 0, 0, {0}, "", ""}};\n'

@@ -1,0 +1,44 @@
+"""The export for an engine that owns row-major weights and states."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from recir.codegen.c.export.calls import Arguments, call, listed
+from recir.codegen.c.export.files import Destination
+from recir.codegen.c.unit import Unit
+from recir.compiler.kernel.signature import Purpose
+from recir.compiler.machine import whole_lines
+from recir.runtime.compiled import CompiledEngine
+
+_MOST_STACK = 2**20  # bytes, for `init`
+
+
+def export_recurrence(
+    engine: CompiledEngine, folder: str | os.PathLike[str], name: str
+) -> tuple[Path, Path]:
+    destination = Destination(folder, name)
+    node, kernels = engine.node, engine.kernels
+    init, step = engine.passed(kernels.init), engine.passed(kernels.buffers)
+    unit = Unit(kernels.flush_subnormals)
+    arguments: Arguments = {
+        Purpose.INPUT: listed("inputs", node.inputs),
+        Purpose.WEIGHT: listed("weights", node.weights),
+        Purpose.STATE: listed("state", node.states),
+        Purpose.OUTPUT: "out",
+        Purpose.SCRATCH: "(float *)scratch",
+    }
+    init_bytes, step_bytes = (
+        4 * whole_lines(max(1, kernel.signature.scratch_size)) for kernel in (init, step)
+    )
+    return destination.write(
+        node,
+        unit,
+        "op",
+        init=call(unit, init, {**arguments, Purpose.OUTPUT: arguments[Purpose.STATE]}),
+        step=call(unit, step, arguments),
+        init_bytes=init_bytes,
+        scratch_bytes=max(init_bytes, step_bytes),
+        most_stack=_MOST_STACK,
+    )

@@ -1,0 +1,164 @@
+"""How C spells types, numbers, integer forms and the operations on one register."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from recir.codegen.c.library import most_lanes
+from recir.compiler.kernel.integers import Atom, Int
+from recir.compiler.kernel.values import BOOL, F32, I32, I64, Constant, Element, Type, Value
+
+_INFIX = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shl": "<<",
+    "shr": ">>",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+}
+_WRAPPING = ("add", "sub", "mul", "shl")  # C leaves them undefined where signed integers overflow
+_TERMS = {
+    "mul": "({}) * ({})",
+    "div": "rc_div({}, {})",
+    "mod": "rc_mod({}, {})",
+    "min": "rc_min({}, {})",
+    "max": "rc_max({}, {})",
+    "less": "({} < {})",
+    "equal": "({} == {})",
+    "inside": "rc_inside({}, {})",
+    "select": "(({}) != 0 ? {} : {})",
+}
+
+
+class Register(NamedTuple):
+    """The type of each register of a vector. A vector's truths are 32 ones or 32 zeros."""
+
+    element: Element
+    lanes: int  # at most
+
+    @classmethod
+    def of(cls, type: Type) -> Register:
+        return cls(type.element, most_lanes(type.lanes))
+
+    @property
+    def suffix(self) -> str:
+        return f"{I32 if self.element is BOOL else self.element}x{self.lanes}"
+
+    @property
+    def integers(self) -> Register:
+        return self._replace(element=I64 if self.element.bytes == 8 else I32)
+
+    def __str__(self) -> str:
+        return f"rc_{self.suffix}" if self.lanes > 1 else f"rc_{self.element}"
+
+
+def number(constant: Constant) -> str:
+    """One lane of it."""
+    element, value = constant.type.element, constant.number
+    if not element.is_float:
+        suffix = "LL" * (element is I64)
+        if value == -(2 ** (8 * element.bytes - 1)):  # its size alone does not fit the type
+            return f"({value + 1}{suffix} - 1)"
+        return f"{value}{suffix}" if value >= 0 else f"({value}{suffix})"
+    if math.isnan(value):
+        return f'__builtin_nan{"f" * (element is F32)}("")'
+    if math.isinf(value):
+        size = f"__builtin_inf{'f' * (element is F32)}()"
+    elif element is not F32:
+        size = repr(abs(value))
+    else:
+        size = f"{np.float32(abs(value)) if abs(value) >= 2.0**-126 else abs(value)!s}f"
+    return f"(-{size})" if math.copysign(1, value) < 0 else size
+
+
+def integer(form: Int, name_of: Callable[[Value], str]) -> str:
+    def spelled(atom: Atom) -> str:
+        if isinstance(atom, Value):
+            return name_of(atom)
+        text = _TERMS[atom.op]
+        if atom.op in ("div", "mod") and atom.args[0].least < 0:
+            text = text.replace("rc_", "rc_signed_")
+        return text.format(*(integer(arg, name_of) for arg in atom.args))
+
+    parts = [
+        (factor, spelled(atom) + f" * {abs(factor)}" * (abs(factor) != 1))
+        for atom, factor in sorted(form.terms, key=lambda term: -term[1])
+    ]
+    if form.constant or not parts:
+        parts.append((form.constant, str(abs(form.constant))))
+    text = "".join(f" {'-' if sign < 0 else '+'} {size}" for sign, size in parts)
+    return text[3:] if text[1] == "+" else f"-{text[3:]}"
+
+
+def splat(scalar: str, register: Register) -> str:
+    if register.lanes == 1:
+        return scalar
+    return f"rc_splat_{register.suffix}({'-' * (register.element is BOOL)}{scalar})"
+
+
+def operation(op: str, args: Sequence[str], given: Register, result: Register) -> str:
+    """`given` is the type of the last operand. Operands and result bind as tightly as a cast."""
+    is_vector = result.lanes > 1
+    if op in _WRAPPING and given.element.is_integer:
+        unsigned = str(given).replace("_i", "_u")
+        right = args[1] if op == "shl" else f"({unsigned}){args[1]}"
+        return f"({given})(({unsigned}){args[0]} {_INFIX[op]} {right})"
+    if op in _INFIX:
+        text = f"({args[0]} {_INFIX[op]} {args[1]})"
+        if result.element is BOOL and is_vector and given.element.bytes == 8:
+            return f"__builtin_convertvector({text}, {result})"
+        return text
+    return _OTHERS[op](*args, given, result)
+
+
+def _select(mask: str, a: str, b: str, given: Register, result: Register) -> str:
+    if result.lanes == 1:
+        return f"({mask} ? {a} : {b})"
+    if result.element.bytes == 8:
+        mask = f"__builtin_convertvector({mask}, {result.integers})"
+    return f"RC_SELECT({result}, {result.integers}, {mask}, {a}, {b})"
+
+
+def _absolute(x: str, given: Register, result: Register) -> str:
+    if result.lanes == 1:
+        return f"__builtin_fabs{'f' * (result.element is F32)}({x})"
+    rest = "0x7FFFFFFF" if result.element is F32 else "0x7FFFFFFFFFFFFFFFLL"
+    return f"({result})(({result.integers}){x} & {rest})"
+
+
+def _convert(x: str, given: Register, result: Register) -> str:
+    if result.element is BOOL:
+        return operation("not", [operation("eq", [x, "0"], given, result)], result, result)
+    if result.lanes == 1:
+        return f"({result}){x}"
+    return f"__builtin_convertvector({'-' * (given.element is BOOL)}{x}, {result})"
+
+
+def _bitcast(x: str, given: Register, result: Register) -> str:
+    if result.lanes == 1 and given != result:
+        return f"{result}_of_bits({x})"
+    return f"({result}){x}"
+
+
+_OTHERS: dict[str, Callable[..., str]] = {
+    "select": _select,
+    "abs": _absolute,
+    "convert": _convert,
+    "bitcast": _bitcast,
+    "copy": lambda x, *_: x,
+    "neg": lambda x, *_: f"(-{x})",
+    "not": lambda x, given, _: f"({'!' if given == Register(BOOL, 1) else '~'}{x})",
+    "fence": lambda x, given, _: f"rc_fence_x{given.lanes}({x})",
+    "sqrt": lambda x, given, _: f"rc_sqrt_x{given.lanes}({x})",
+}
+OPERATIONS = frozenset([*_INFIX, *_OTHERS])

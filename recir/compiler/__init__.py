@@ -1,0 +1,1 @@
+"""From the IR to kernels: passes that make a plan, and its lowering to the kernel IR."""

@@ -1,0 +1,74 @@
+"""A schedule with its open fields filled in for one CPU, and the vector blocks that follow."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from recir.compiler.machine import Machine
+from recir.compiler.program import PARTIALS
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """How a lane index is cut: `full` vectors of `width` lanes, and one of `rest` elements."""
+
+    width: int
+    full: int
+    rest: int
+    rest_width: int
+
+    @property
+    def count(self) -> int:
+        return self.full + bool(self.rest)
+
+    @property
+    def extent(self) -> int:
+        """The lanes of all blocks, padding included."""
+        return self.full * self.width + self.rest_width
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The fields of `Schedule`. Those that stay None are decided for each node by their pass."""
+
+    machine: Machine = field(default_factory=Machine)  # with the schedule's vector width
+    moving: bool = True  # whether states may be cut into pieces and held in rings
+    narrows: bool = True  # whether the step may take fewer `registers`
+    registers: int = 4
+    unroll: int = 4
+    fuse: bool = True
+    inline: bool = True
+    in_place: bool = True
+    alternate: bool = True
+    lane: str | None = None
+    jam: int | None = None
+    time_block: int | None = None
+    tile_time: bool | None = None
+    batch_lanes: bool | None = None
+
+    @property
+    def vector_width(self) -> int:
+        return self.machine.vector_width
+
+    def plain(self) -> Choices:
+        """Without the transformations that leave the layout of the states alone."""
+        unused = dict.fromkeys(["fuse", "in_place", "alternate", "tile_time"], False)
+        return replace(self, unroll=1, jam=1, **unused)  # type: ignore[arg-type]
+
+    def blocks(self, size: int) -> Blocks:
+        """Even blocks of about `registers` registers, so that no short tail runs on its own."""
+        wanted = max(self.registers * self.vector_width, PARTIALS)
+        if self._padded(size) <= wanted * 3 // 2:
+            width = self._padded(size)
+        else:
+            # Whole groups of PARTIALS lanes keep a fold's order apart from the width.
+            groups = -(-size // PARTIALS)
+            pieces = -(-groups // (wanted // PARTIALS))
+            width = -(-groups // pieces) * PARTIALS
+        full, rest = divmod(size, width)
+        return Blocks(width, full, rest, self._padded(rest) if rest else 0)
+
+    def _padded(self, size: int) -> int:
+        if size < self.vector_width:
+            return 1 << (size - 1).bit_length()
+        return -(-size // self.vector_width) * self.vector_width

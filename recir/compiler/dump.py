@@ -1,0 +1,83 @@
+"""A plan as text, at any stage."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from recir.compiler.buffers import Buffer, StoredType
+from recir.compiler.plan import Nests, Plan
+from recir.compiler.program import Kind, Statement, Streams, Tokens
+from recir.ir import Index
+from recir.ir.text import spell
+
+_AXES: dict[type, str] = {Tokens: "token", Streams: "stream"}
+_SIGNS = {Kind.SUM: "+=", Kind.FOLD: "+=", Kind.MAX: "max=", Kind.MIN: "min="}
+
+
+def dump(plan: Plan) -> str:
+    program = plan.program
+    lines = [_buffer(plan, buffer) for buffer in program.buffers.values()]
+    if plan.nests:
+        return "\n".join([*lines, "", *outline(plan.nests), ""])
+    return "\n".join([*lines, "", *map(_with_indices, program.statements), ""])
+
+
+def outline(nests: Nests, indent: str = "") -> Iterator[str]:
+    for item in nests:
+        if isinstance(item, Statement):
+            yield indent + _statement(item)
+            continue
+        remarks = [
+            item.blocks and f"in vectors of {item.narrowed or item.blocks.width}",
+            item.jam > 1 and f"{item.jam} at a time",
+            item.unrolled and not item.blocks and "unrolled",
+            item.cuts and f"in {len(item.cuts) + 1} stretches",
+            item.strip and f"in strips of {item.strip}",
+            item.reverse and "backwards",
+            item.alternates and "backwards on every other token",
+            item.sharing and f"with threads along {index_name(item.sharing.along)}",
+        ]
+        names = ", ".join(map(index_name, (item.along, *item.merged)))
+        yield f"{indent}for {', '.join([names, *(r for r in remarks if isinstance(r, str))])}:"
+        yield from outline(item.body, f"{indent}  ")
+
+
+def plain(text: str) -> str:
+    """Without what tells a weight's packings apart, and without the axis of tokens."""
+    return re.sub(r"@\d+|#t\b,?", "", text)
+
+
+def index_name(index: Index) -> str:
+    return _AXES.get(type(index), index.name)
+
+
+def _statement(statement: Statement) -> str:
+    how = {Kind.TRANSPOSE: " (transposed)", Kind.TOTAL: " (totalled)"}.get(statement.kind, "")
+    sign = _SIGNS.get(statement.kind, "=")
+    return f"{spell(statement.target)} {sign} {spell(statement.body)}{how}"
+
+
+def _with_indices(statement: Statement) -> str:
+    remarks = [
+        statement.over and f"over {statement.over.name}",
+        statement.lane and f"lanes {index_name(statement.lane)}",
+        *(f"in the recurrence over {scan.over.name}" for scan in statement.scans),
+    ]
+    return "  # ".join([_statement(statement), *filter(None, [", ".join(filter(None, remarks))])])
+
+
+def _buffer(plan: Plan, buffer: Buffer) -> str:
+    layout = plan.layouts.get(buffer.name)
+    remarks = [
+        buffer.element is not StoredType.F32 and buffer.element.value,
+        buffer.home and f"in {buffer.home}",
+        buffer.ring and f"a ring of {buffer.ring.capacity} rows",
+        buffer.minor is not None and not layout and f"along dimension {buffer.minor}",
+        layout and f"strides {list(layout.strides)}",
+        layout and layout.block and f"blocks of {layout.block}, {layout.block_stride} apart",
+        buffer.name in plan.scratch and f"at {plan.scratch[buffer.name]} in the scratch",
+        buffer.name in plan.private and "of each thread",
+    ]
+    head = f"{buffer.role.name.lower()} {buffer.name}{list(buffer.shape)}"
+    return ", ".join([head, *(remark for remark in remarks if isinstance(remark, str))])

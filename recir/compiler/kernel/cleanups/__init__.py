@@ -1,0 +1,19 @@
+"""Passes from a block to one that does the same with less. Each takes linear time."""
+
+from collections.abc import Callable
+
+from recir.compiler.kernel.cleanups.cse import reuse
+from recir.compiler.kernel.cleanups.dead import remove_dead
+from recir.compiler.kernel.cleanups.licm import hoist
+from recir.compiler.kernel.cleanups.outlining import cut, outline
+from recir.compiler.kernel.code import Block
+
+__all__ = ["CLEANUPS"]
+
+CLEANUPS: dict[str, Callable[[Block], Block]] = {
+    "sections": cut,
+    "invariants": hoist,
+    "reuse": reuse,
+    "unused": remove_dead,
+    "functions": outline,
+}

@@ -1,0 +1,253 @@
+"""Plans a node's kernels: gives each its spec, and runs the passes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from recir.compiler.analysis.costs import cost_along_streams, program_cost, waiting_cost
+from recir.compiler.analysis.footprint import weight_floats
+from recir.compiler.analysis.products import shares_weights
+from recir.compiler.buffers import Role
+from recir.compiler.choices import Choices
+from recir.compiler.grouping import GAIN, LANE_GROUP, Grouping
+from recir.compiler.memory.planning import within_limit
+from recir.compiler.memory.states import StateLayout
+from recir.compiler.pipeline import (
+    LOOP_PASSES,
+    STATEMENT_PASSES,
+    THREAD_PASSES,
+    VECTOR_PASSES,
+    Pass,
+)
+from recir.compiler.plan import Plan, walk
+from recir.compiler.schedule.blocks import has_large_weights, longest_block
+from recir.compiler.schedule.prefetch import prefetch_next_rows
+from recir.compiler.simplify.lower import init_program, token_program
+from recir.compiler.spec import Spec, Work
+from recir.compiler.verify import verify
+from recir.errors import LimitError
+from recir.garbage import without_collection
+from recir.ir import Node
+from recir.lazy import lazy
+
+_STEP = Spec("step", Work())
+_GROUP = 64  # streams, where they share weights
+_BATCH_BLOCK = _BACKWARD_BLOCK = 16
+_LONG_BACKWARD_BLOCK = 64
+_CACHED_SCRATCH = 2**16  # elements that a block of tokens may keep, so that they stay in the cache
+_LARGE_SCRATCH = 2**24
+
+
+class Planner:
+    """All of its kernels use the state layout that the step chooses with float32 weights."""
+
+    def __init__(self, node: Node, choices: Choices) -> None:
+        self.node, self.choices, self._stored = node, choices, _STEP.stored
+        self._simplified: dict[Work, Plan] = {}
+        self._vectorised: dict[Spec, Plan] = {}
+        self._plans: dict[Spec, Plan] = {}
+        self._is_plain = False
+
+    def storing(self, types: Mapping[str, str]) -> Planner:
+        """For weights that are held in these types."""
+        return self._with(tuple(sorted(types.items())), self._is_plain)
+
+    def plain(self) -> Planner:
+        """For kernels with the same state layout and as few loop transformations as can be."""
+        return self._with(self._stored, True)
+
+    def canonical(self) -> Planner:
+        return Planner(self.node, replace(self.choices, moving=False)).storing(dict(self._stored))
+
+    @lazy
+    def states(self) -> StateLayout:
+        step = self._plan(_STEP)
+        return StateLayout.of(step, step.program.updates)
+
+    @lazy
+    def step(self) -> Plan:
+        return self._one_token(replace(_STEP, stored=self._stored))
+
+    @lazy
+    def run(self) -> Plan:
+        return self._sequence(Spec("run", Work()))
+
+    @lazy
+    def advance(self) -> Plan:
+        """A run that writes no rows."""
+        return self._sequence(Spec("advance", Work(), silent=True))
+
+    @lazy
+    def picked(self) -> Plan | None:
+        """The run on rows that a list names. None if it takes several tokens' rows in a vector."""
+        run = self.run
+        program, rows = run.program, (Role.INPUT, Role.OUTPUT)
+        for statement in program.statements:
+            roles = (program.buffers[access.tensor].role for access in statement.accesses)
+            if program.tokens in (statement.lane, statement.across) and {*roles} & {*rows}:
+                return None
+        return prefetch_next_rows(replace(run, spec=replace(run.spec, name="picked", picked=True)))
+
+    @lazy
+    def buffers(self) -> Plan:
+        return self._one_token(Spec("buffers", Work(row_major=True)))
+
+    @lazy
+    def init(self) -> Plan:
+        return self._one_token(Spec("init", Work(init=True, row_major=True)))
+
+    def prepare(self, work: Work) -> Plan:
+        return self._one_token(Spec("prepare", work, prepares=True))
+
+    def trace(self, names: Iterable[str]) -> Plan:
+        """Like `backward`, it needs states that do not move."""
+        return self._sequence(Spec("trace", Work(outputs=tuple(names))))
+
+    def backward(self, wanted: frozenset[str]) -> Plan:
+        """One block of tokens forwards from a saved state, and then backwards."""
+        spec = Spec("backward", Work(wanted=wanted))
+        # Each block walks the weights and their gradients, and keeps a state for each token.
+        is_light = weight_floats(self.step.program) > _LONG_BACKWARD_BLOCK * self.states.size
+        most = _LONG_BACKWARD_BLOCK if is_light else _BACKWARD_BLOCK
+        return self._sequence(spec, most, _LARGE_SCRATCH)
+
+    def init_backward(self, wanted: frozenset[str]) -> Plan:
+        work = Work(init=True, wanted=wanted, row_major=True)
+        return self._one_token(Spec("init_backward", work))
+
+    @lazy
+    def grouping(self) -> Grouping | None:
+        """None if a kernel for a group of streams would never be faster."""
+        single, machine, forced = self.step.program, self.choices.machine, self.choices.batch_lanes
+        held = sum(b.numel for b in single.buffers.values() if b.role is not Role.WEIGHT)
+        can_fill_lanes = not self.states.moves
+        if forced and can_fill_lanes:
+            return Grouping(per_token=1e-9)
+        if forced is None and can_fill_lanes and held * LANE_GROUP <= machine.second_level:
+            costs = cost_along_streams(self._statements(Work()).program, LANE_GROUP, machine)
+            alone = max(program_cost(single, machine), waiting_cost(single, machine), 1)
+            per_token, per_call = (cost / alone for cost in costs)
+            if per_token < GAIN * LANE_GROUP:
+                return Grouping(per_token, per_call)
+        weights = weight_floats(single)
+        is_large = weights > machine.first_level
+        if not (is_large and any(shares_weights(single, s) for s in single.statements)):
+            return None
+        # A tile of half vectors saves two streams only loads, which a near cache makes cheap.
+        is_near = weights <= machine.second_level
+        fewest = 2 + (is_near and machine.halves_tiles(self.choices.registers))
+        return Grouping(recurrent=_recurrent_share(self.run) > 0.2, fewest=fewest)
+
+    @lazy
+    def batch(self) -> Plan | None:
+        if self.grouping is None:
+            return None
+        lanes = self.grouping.per_token > 0
+        spec = Spec("batch", Work(), streams=LANE_GROUP if lanes else _GROUP, stream_lanes=lanes)
+        try:
+            plan = self._sequence(spec, _BATCH_BLOCK)
+        except LimitError:
+            return None
+        return plan if plan.scratch_size <= _LARGE_SCRATCH else None
+
+    def threaded(self, plan: Plan) -> Plan | None:
+        """The same kernel for several threads; None if they would gain too little."""
+        shared = _after(plan, THREAD_PASSES)
+        return shared if shared.parts > 1 else None
+
+    def stages(self, spec: Spec) -> Iterator[tuple[str, Plan]]:
+        """The plan as it is lowered from the node, and after each pass."""
+        yield "lower", self._lowered(spec.work)
+        yield from _stages(self._lowered(spec.work), STATEMENT_PASSES)
+        yield from (vectors := list(_stages(self._entered(spec), VECTOR_PASSES)))
+        yield from (loops := list(_stages(self._with_weights(vectors[-1][1], spec), LOOP_PASSES)))
+        yield "threads", self.threaded(loops[-1][1]) or loops[-1][1]
+
+    def _with(self, stored: tuple[tuple[str, str], ...], is_plain: bool) -> Planner:
+        other = Planner(self.node, self.choices)
+        other._stored, other._is_plain = stored, is_plain
+        other._simplified, other._vectorised = self._simplified, self._vectorised
+        other._plans = self._plans
+        return other
+
+    def _one_token(self, spec: Spec) -> Plan:
+        return within_limit(self._plan(replace(spec, plain=self._is_plain)))
+
+    def _sequence(self, spec: Spec, most: int = 2**16, room: int = _CACHED_SCRATCH) -> Plan:
+        """A kernel over blocks of up to `most` tokens, fewer if their scratch exceeds `room`."""
+        if self._is_plain:
+            return self._one_token(replace(spec, stored=self._stored, tokens=1))
+        front = self._statements(spec.work)
+        tokens = self.choices.time_block or min(most, longest_block(front))
+        if has_large_weights(front):
+            room = _LARGE_SCRATCH // 4 if spec.work.wanted is None else room
+        spec = replace(spec, stored=self._stored, tokens=tokens)
+        plan = self._plan(spec)
+        if plan.scratch_size > room and not self.choices.time_block:
+            least = 1 if plan.scratch_size > min(64 * room, _LARGE_SCRATCH) else 8
+            fewer = 1 << max(0, (tokens * room // plan.scratch_size).bit_length() - 1)
+            plan = self._plan(replace(spec, tokens=min(tokens, max(least, fewer))))
+        return within_limit(plan)
+
+    def _plan(self, spec: Spec) -> Plan:
+        if spec not in self._plans:
+            key = replace(spec, stored=(), tokens=bool(spec.tokens), streams=bool(spec.streams))
+            if key not in self._vectorised:
+                self._vectorised[key] = _after(self._entered(spec), VECTOR_PASSES)
+            self._plans[spec] = _after(self._with_weights(self._vectorised[key], spec), LOOP_PASSES)
+        return self._plans[spec]
+
+    def _lowered(self, work: Work) -> Plan:
+        program = init_program(self.node) if work.init else token_program(self.node, work.outputs)
+        moving = self.choices.moving and work == Work()
+        return Plan(Spec("", work), replace(self.choices, moving=moving), program)
+
+    def _statements(self, work: Work) -> Plan:
+        if work not in self._simplified:
+            self._simplified[work] = _after(self._lowered(work), STATEMENT_PASSES)
+        return self._simplified[work]
+
+    def _entered(self, spec: Spec) -> Plan:
+        """The plan that the passes on vectors start from."""
+        plan = replace(self._statements(spec.work), spec=spec)
+        if spec.plain:
+            plan = replace(plan, choices=plan.choices.plain())
+        if spec.prepares:
+            assert plan.prepare is not None
+            return replace(plan, program=plan.prepare, prepare=None)
+        if not spec.tokens:
+            return plan
+        step = self._plan(_STEP)
+        packed = {n: s for n, s in step.layouts.items() if step.program.buffers[n].source}
+        return replace(plan, given=packed | self.states.layouts)
+
+    def _with_weights(self, plan: Plan, spec: Spec) -> Plan:
+        """The plan that the passes on loops start from."""
+        if spec == _STEP or spec.is_row_major:
+            return replace(plan, spec=spec)
+        given = {**(self.step.layouts if spec.tokens else {}), **self.states.layouts}
+        choices = replace(
+            plan.choices, narrows=False, registers=self._plan(_STEP).choices.registers
+        )
+        return replace(plan, spec=spec, choices=choices, given=given, state_size=self.states.size)
+
+
+def _stages(plan: Plan, passes: Sequence[Pass]) -> Iterator[tuple[str, Plan]]:
+    for each in passes:
+        if each.applies(plan):
+            before, plan = plan, each.run(plan)
+            verify(plan, each.name, before)
+        yield each.name, plan
+
+
+@without_collection()
+def _after(plan: Plan, passes: Sequence[Pass]) -> Plan:
+    return [*_stages(plan, passes)][-1][1]
+
+
+def _recurrent_share(run: Plan) -> float:
+    """Of the products' work, that which takes one token at a time."""
+    placed = [(s, path) for s, path in walk(run.nests) if shares_weights(run.program, s)]
+    alone = (s for s, path in placed if all(loop.jam == 1 for loop in path))
+    return sum(s.work for s in alone) / max(1, sum(s.work for s, _ in placed))

@@ -1,0 +1,1 @@
+"""Passes that choose the vectors and loops of a program."""

@@ -1,0 +1,85 @@
+"""Cuts a loop where its range checks and index tests change, so that each part has none.
+
+A loop whose index is divided by a constant becomes two, which takes the division out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from recir.compiler.analysis.ranges import index_test
+from recir.compiler.plan import Item, Loop, Nests, code_length
+from recir.compiler.program import Kind, Program, Statement
+from recir.ir import Index, Quotient, Remainder, Subscript
+
+_LONGEST = 1200  # operations and reads in a loop and its copies
+_MOST_CUTS = 4
+_SLIGHT = 16  # a statement with less than this part of a loop's work may keep its tests
+_WORTH_A_COPY = 32  # times that the work must exceed the code
+
+
+def peel(program: Program, nests: Nests) -> Nests:
+    def visit(item: Item) -> Item:
+        if isinstance(item, Statement):
+            return item
+        loop = replace(item, body=tuple(map(visit, item.body)))
+        if loop.is_dynamic or loop.unrolled or loop.merged:
+            return loop
+        if strip := _strip(loop):
+            return replace(loop, strip=strip)
+        cut = replace(loop, cuts=_cuts(program, loop))
+        length, work = code_length(cut), sum(statement.work for statement in loop.statements)
+        pays = len(cut.cuts) <= _MOST_CUTS and length <= min(_LONGEST, work // _WORTH_A_COPY)
+        return cut if pays else loop
+
+    return tuple(map(visit, nests))
+
+
+def _strip(loop: Loop) -> int:
+    if loop.step > 1 or loop.reverse:
+        return 0
+    subscripts = (s for statement in loop.statements for r in statement.reads for s in r.subscripts)
+    divisors = (
+        atom.by
+        for subscript in subscripts
+        for atom, _ in subscript.terms
+        if isinstance(atom, Quotient | Remainder) and atom.of == Subscript(loop.along)
+    )
+    return max((by for by in divisors if loop.trips % by == 0), default=0)
+
+
+def _cuts(program: Program, loop: Loop) -> tuple[int, ...]:
+    index, step = loop.along, loop.step
+    first, stop, cuts = 0, index.size, set[int]()
+    least = sum(statement.work for statement in loop.statements) // _SLIGHT
+    for statement in (s for s in loop.statements if s.work >= least):
+        for read in statement.reads:
+            shape = program.buffers[read.tensor].shape
+            for low, high in _in_range(index, read.subscripts, shape):
+                first, stop = max(first, low), min(stop, high)
+        if statement.over == index and statement.kind in (Kind.MAX, Kind.MIN):
+            cuts.add(1)  # the first term wins without a comparison
+        for test in filter(None, map(index_test, statement.exprs)):
+            changes = test[2] if test[0] == index else ()
+            cuts.update(trip for at in changes for trip in (at // step, -(-at // step)))
+    if -(-first // step) < stop // step:
+        cuts.update((-(-first // step), stop // step))
+    return tuple(sorted(trip for trip in cuts if 0 < trip < index.size // step))
+
+
+def _in_range(
+    index: Index, subscripts: tuple[Subscript, ...], shape: tuple[int, ...]
+) -> Iterator[tuple[int, int]]:
+    """The values of `index` for which each subscript is, unless those are less than half."""
+    for subscript, size in zip(subscripts, shape, strict=True):
+        factor = dict(subscript.summands).get(index)
+        if factor is None or (subscript.first >= 0 and subscript.last < size):
+            continue
+        rest = subscript.plus(Subscript(index).times(-factor))
+        if factor > 0:
+            low, high = -(rest.first // factor), (size - 1 - rest.last) // factor + 1
+        else:
+            low, high = -((size - 1 - rest.last) // -factor), rest.first // -factor + 1
+        if 2 * (min(high, index.size) - max(low, 0)) >= index.size:
+            yield low, high

@@ -1,0 +1,171 @@
+"""Runs several iterations of an outer loop side by side, which makes a tile of registers.
+
+They share what they load, and each has its own sums, so that none waits for its last addition. The
+vectors may be narrowed to make room. Every sum keeps its order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from recir.compiler.buffers import StoredType
+from recir.compiler.choices import Choices
+from recir.compiler.machine import op_cost
+from recir.compiler.plan import Item, Loop, Nests, code_length, walk
+from recir.compiler.program import REDUCTIONS, Kind, Program, Statement, Tokens, count, own
+from recir.ir import Expr, Index, Read
+
+_MOST = 8  # iterations
+_GAIN = 0.85  # of the time, for longer code to be worth it
+_LEAST_WORK = 1024  # for each token
+_LONGEST = 640  # operations and reads, in all copies
+_WIDENING = {StoredType.F32: 0, StoredType.QUANT: 2}  # instructions; the others take one
+_NEVER = float("inf")
+
+
+class _Tile(NamedTuple):
+    along: Index | None = None
+    jam: int = 1
+    lanes: int = 0  # the most in a vector, or 0 for a whole block
+
+
+def jam(program: Program, nests: Nests, choices: Choices) -> Nests:
+    jammer = _Jammer(program, choices)
+    return tuple(jammer.best(item, None) for item in nests)
+
+
+class _Jammer:
+    def __init__(self, program: Program, choices: Choices) -> None:
+        self._program, self._choices, self._machine = program, choices, choices.machine
+
+    def best(self, item: Item, vectors: Loop | None) -> Item:
+        """`vectors` is the loop around it that steps by vectors."""
+        if isinstance(item, Statement):
+            return item
+        inside = item if item.blocks else vectors
+        kept = replace(item, body=tuple(self.best(inner, inside) for inner in item.body))
+        tiles = list(self._tiles(item, vectors))
+        if not tiles:
+            return kept
+        least, plain = (self._cycles(loop, _Tile(), vectors) for loop in (kept, item))
+        for tile in tiles:
+            cycles = self._cycles(item, tile, vectors)
+            if self._choices.jam or cycles < min(least, _GAIN * plain):
+                least, kept = cycles, _tiled(item, tile)
+        return kept
+
+    def _tiles(self, loop: Loop, vectors: Loop | None) -> Iterator[_Tile]:
+        # A loop over vectors tries the tiles of the one inside it, since it may have to narrow.
+        inner = loop.body[-1] if loop.blocks and _has_one_job(loop) else loop
+        while loop.blocks and isinstance(inner, Loop) and inner.is_dynamic and len(inner.body) == 1:
+            deeper = inner.body[0]
+            if not (isinstance(deeper, Loop) and deeper.is_dynamic):
+                break
+            inner = deeper
+        if not isinstance(inner, Loop) or not self._may_jam(inner):
+            return
+        most = min(_MOST, inner.trips, _LONGEST // code_length(inner))
+        jams = [min(self._choices.jam, inner.trips)] if self._choices.jam else range(2, most + 1)
+        width = self._choices.vector_width
+        narrower = [] if vectors or self._choices.jam else range(width, 4 * width + 1, width)
+        for lanes in (0, *narrower):
+            yield from (_Tile(inner.along, number, lanes) for number in jams)
+
+    def _may_jam(self, loop: Loop) -> bool:
+        if loop.blocks or loop.unrolled or loop.merged:
+            return False
+        statements = loop.statements
+        if any(s.kind not in (Kind.ASSIGN, Kind.CARRY, *REDUCTIONS) for s in statements):
+            return False
+        if loop.is_dynamic:
+            # Past the end, the last token or stream is computed again.
+            return all(s.name not in self._program.state_of for s in statements) and any(
+                s.over for s in statements
+            )
+        work = sum(count(own(s.loops)) * s.cost for s in statements)
+        return loop.is_independent and work >= _LEAST_WORK and any(map(_waits, loop.body))
+
+    def _cycles(self, loop: Loop, tile: _Tile, vectors: Loop | None, copies: int = 1) -> float:
+        """Of a whole loop, in a body that is there `copies` times."""
+        if loop.jam > 1 and tile.along is None:
+            tile = tile._replace(along=loop.along, jam=loop.jam)
+        if loop.blocks:
+            lanes = loop.narrowed or _narrowed(loop, tile.lanes)
+            tile = tile._replace(lanes=lanes)
+            trips = loop.blocks.extent / (lanes or loop.blocks.width)
+            return trips * self._trip(loop, tile, loop, copies)
+        if loop.along != tile.along:
+            return loop.trips * self._trip(loop, tile, vectors, copies)
+        full, rest = divmod(loop.trips, tile.jam)
+        if loop.is_dynamic:  # most blocks are whole, but a call's last one is not
+            return (loop.trips / tile.jam + 0.25) * self._trip(loop, tile, vectors, tile.jam)
+        last = self._trip(loop, tile, vectors, rest) if rest else 0
+        return full * self._trip(loop, tile, vectors, tile.jam) + last
+
+    def _trip(self, loop: Loop, tile: _Tile, vectors: Loop | None, copies: int) -> float:
+        machine, lane = self._machine, vectors and vectors.along
+        width = (tile.lanes or vectors.blocks.width) if vectors and vectors.blocks else 1
+        registers = machine.registers(width)
+
+        def times(expr: Expr) -> int:
+            return (registers if lane in expr.free else 1) * (
+                copies if tile.along in expr.free else 1
+            )
+
+        statements = [item for item in loop.body if isinstance(item, Statement)]
+        inner = [item for item in loop.body if isinstance(item, Loop)]
+        held = [s for s in statements if s.over == loop.along or self._stays(s, loop)]
+        sums = sum(times(s.target) * (2 if s.over and s.joins else 1) for s in held)
+        if held and copies > 1 and sums + min(registers, copies) + 2 > machine.register_file:
+            return _NEVER
+        written = {self._program.buffers[s.name].storage for s in loop.statements}
+        exprs = {e for s in statements for e in s.exprs if loop.along in e.free}
+        operations = sum(op_cost(e) * times(e) for e in exprs)
+        operations += sum(times(s.target) for s in statements if s.over)
+        loads = 0.0
+        for read in (e for e in exprs if isinstance(e, Read)):
+            buffer = self._program.buffers[read.tensor]
+            if buffer.storage not in written:
+                reach = count(own(read.free)) * buffer.element.bytes // 4
+                loads += times(read) * (machine.load_cost(reach) if lane in read.free else 1)
+                operations += times(read) * _WIDENING.get(buffer.element, 1)
+        waits = bool(held) or any(s.kind is Kind.CARRY for s in statements)
+        own_cycles = machine.cycles(operations, loads, waits and not loop.unrolled)
+        return own_cycles + sum(self._cycles(item, tile, vectors, copies) for item in inner)
+
+    def _stays(self, statement: Statement, loop: Loop) -> bool:
+        """Whether it updates a state that can stay in registers from token to token."""
+        return isinstance(loop.along, Tokens) and statement.name in self._program.state_of
+
+
+def _has_one_job(loop: Loop) -> bool:
+    """Whether it holds one item, apart from what it makes ready for all tokens or streams."""
+    *before, last = loop.body
+    if isinstance(last, Loop) and last.is_dynamic:
+        return all(last.along not in statement.loops for statement, _ in walk(before))
+    return not before
+
+
+def _waits(item: Item) -> bool:
+    """Whether it holds a loop whose trips wait for each other."""
+    if isinstance(item, Statement):
+        return False
+    return (not item.is_independent and not item.unrolled) or any(map(_waits, item.body))
+
+
+def _narrowed(loop: Loop, lanes: int) -> int:
+    """Only what divides a block, or else the rest of each would need code of its own."""
+    assert loop.blocks is not None
+    width, is_alone = loop.blocks.width, loop.blocks.count == 1
+    fits = 0 < lanes < width and (is_alone or width % lanes == 0) and not loop.is_dynamic
+    return lanes if fits else 0
+
+
+def _tiled(loop: Loop, tile: _Tile) -> Loop:
+    body = tuple(_tiled(item, tile) if isinstance(item, Loop) else item for item in loop.body)
+    if loop.blocks:
+        lanes = _narrowed(loop, tile.lanes)
+        return replace(loop, body=body, narrowed=lanes, unrolled=loop.unrolled and not lanes)
+    return replace(loop, body=body, jam=tile.jam if loop.along == tile.along else 1)

@@ -1,0 +1,1 @@
+"""Passes that rewrite a program's statements, before there are loops."""

@@ -1,0 +1,1 @@
+"""Passes that decide how a state is held from one token to the next."""

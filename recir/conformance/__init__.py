@@ -1,5 +1,0 @@
-"""Runs case files against a backend."""
-
-from recir.conformance.suite import Verdict, case_files, verdicts
-
-__all__ = ["Verdict", "case_files", "verdicts"]

@@ -1,1 +1,0 @@
-"""The backends behind the API. They take arguments that are already checked."""

@@ -1,6 +1,0 @@
-"""A layer, or a recurrence without its weights, as one header and one C file."""
-
-from recir.export.layer import export_layer
-from recir.export.recurrence import export_recurrence
-
-__all__ = ["export_layer", "export_recurrence"]

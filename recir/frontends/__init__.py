@@ -1,0 +1,1 @@
+"""The front ends, which turn what users have into the IR."""

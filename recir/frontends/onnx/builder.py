@@ -1,0 +1,329 @@
+"""The few kinds of statement that every op is lowered to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeGuard
+
+import numpy as np
+
+from recir.frontends.onnx import reads
+from recir.frontends.onnx.program import (
+    Program,
+    Role,
+    Scope,
+    Shape,
+    Statement,
+    Tensor,
+    Value,
+    compact,
+    constant,
+    content_of,
+    is_constant,
+)
+
+_LANES = 16
+_LONG_SUM = 64
+_LARGE = 1024  # elements
+_EMPTY = {"sum": 0.0, "maxof": -math.inf, "minof": math.inf, "argmax": 0.0}
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.program = Program()
+        self.label = ""  # the graph's name for what is being built
+        self._scope = self.program.token
+        self._known: dict[tuple, Tensor] = {}
+
+    def ids(self, value: Value) -> Value:
+        """The value as ids, so that it can be mixed with others."""
+        if not is_constant(value):
+            return value
+        values = compact(value)
+        if not values.any():
+            return np.zeros(value.shape, np.int64)
+        tensor = self.program.tensor("constant", values.shape, self.label)
+        tensor.values = values
+        return np.broadcast_to(tensor.ids(), value.shape)
+
+    def joined(self, values: Sequence[Value], axis: int = 0) -> Value:
+        if not all(map(is_constant, values)):
+            values = [self.ids(value) for value in values]
+        return np.concatenate(values, axis)
+
+    def map(self, formula: str, *operands: Value) -> Value:
+        """Element by element, with broadcasting."""
+        shape, aligned = _aligned(operands)
+        if not math.prod(shape):
+            return np.zeros(shape, np.int64)
+        own = np.broadcast_shapes(*(operand.shape for operand in aligned))
+        aligned = [self.untangled(operand) for operand in aligned]
+        dims, _, aligned = self._factored(aligned, len(shape), ())
+        return np.broadcast_to(self._let(dims, formula, aligned).reshape(own), shape)
+
+    def add(self, first: Value, second: Value | None) -> Value:
+        if second is None:
+            return first
+        if is_constant(first) and is_constant(second):
+            return constant(first + second)
+        if is_constant(second) and not second.any():
+            return np.broadcast_to(first, np.broadcast_shapes(first.shape, second.shape))
+        return self.map("{0} + {1}", first, second)
+
+    def copy(self, value: Value, whole: Collection[int] = ()) -> Value:
+        """The value in a tensor of its own, which has every axis of it that is longer than 1."""
+        if not value.size:
+            return value
+        whole = range(value.ndim) if self._interleaves(value) else whole
+        dims, _, operands = self._factored([value], value.ndim, whole)
+        return self._let(dims, "{0}", operands).reshape(value.shape)
+
+    def untangled(self, value: Value) -> Value:
+        """A copy if the value is interleaved, since whatever read it would run in short pieces."""
+        return self.copy(value) if self._interleaves(value) else value
+
+    def dot(self, first: Value, second: Value, axes: int = 1) -> Value:
+        """The sum of products over the last axes, without the terms that are all padding."""
+        shape, operands = _aligned((first, second))
+        for axis in range(len(shape) - axes, len(shape)):
+            for operand in [o for o in operands if not is_constant(o) and o.shape[axis] > 1]:
+                used = np.flatnonzero(np.moveaxis(operand, axis, 0).reshape(shape[axis], -1).any(1))
+                if used.size and operand.shape[axis] == shape[axis]:
+                    span = (slice(None),) * axis + (slice(used[0], used[-1] + 1),)
+                    operands = [o[span] if o.shape[axis] > 1 else o for o in operands]
+                    shape = (*shape[:axis], used[-1] + 1 - used[0], *shape[axis + 1 :])
+                    break
+        return self.reduce("sum", "{0} * {1}", [np.broadcast_to(o, shape) for o in operands], axes)
+
+    def reduce(self, reducer: str, formula: str, operands: Sequence[Value], axes: int) -> Value:
+        """Runs `reducer` over the last axes of the formula. `argmax` takes one axis."""
+        shape, aligned = _aligned(operands)
+        free = len(shape) - axes
+        if not math.prod(shape):
+            return np.full(shape[:free], _EMPTY[reducer], np.float32)
+        own = np.broadcast_shapes(*(operand.shape[:free] for operand in aligned))
+        whole = [free] if reducer == "argmax" else []
+        for operand in (o for o in aligned if not is_constant(o)):
+            # Joining the results costs less than joining a large operand, such as cached keys.
+            if operand.size < max(_LARGE, 2 * math.prod(own)):
+                continue
+            join = reads.fit(self.program, operand)
+            if _is_cut(join) and join.position.axis < free and reads.is_plain(join):
+                halves = _halves(aligned, join, shape)
+                parts = [self.reduce(reducer, formula, half, axes) for half in halves]
+                return np.broadcast_to(self.joined(parts, join.position.axis), shape[:free])
+        aligned = [
+            o if self._is_simple(o, free if reducer == "sum" else o.ndim) else self.copy(o, whole)
+            for o in aligned
+        ]
+        dims, reduced, aligned = self._factored(aligned, free, whole, shape[free:])
+        if not reduced:
+            found = self._let(dims, "0" if reducer == "argmax" else formula, aligned)
+        else:
+            found = self._reduced(reducer, formula, aligned, dims, reduced)
+        return np.broadcast_to(found.reshape(own), shape[:free])
+
+    def viewed(
+        self, value: Value, view: Callable[[Value], Value], axes: int, whole: Collection[int]
+    ) -> Value:
+        """`view(value)`, for a sum over its last axes; of a copy, if that is simpler to read."""
+        found = view(value)
+        if self._is_simple(found, found.ndim - axes):
+            return found
+        # A dilated window takes a few rows of a long cache, and the others need no copy.
+        seen = np.isin(value, compact(found))
+        others = ({*range(value.ndim)} - {axis} for axis in range(value.ndim))
+        part = np.ix_(*(seen.any(tuple(rest)) for rest in others))
+        if 2 * value[part].size <= value.size:
+            sparse = np.zeros_like(value)
+            sparse[part] = self.copy(value[part], whole)
+            if self._is_simple(found := view(sparse), found.ndim - axes):
+                return found
+        return view(self.copy(value, whole))
+
+    def paddable(self, value: Value, axes: Collection[int]) -> Value:
+        """The value, or a copy of it, such that zeros around `axes` are reads out of range."""
+        long = [axis for axis in axes if value.shape[axis] > 1]
+        padded = np.pad(value, [(int(axis in long),) * 2 for axis in range(value.ndim)])
+        parts = reads.parts_of(reads.fit(self.program, padded))
+        if any(isinstance(part, reads.Join) and part.position.axis in long for part in parts):
+            return self.copy(value, long)
+        return value
+
+    def lookup(self, table: Value, rows: Value) -> Value:
+        """`table[rows]`, and +0 for a row that is out of range."""
+        tensor = self.program.tensor("table", table.shape, self.label)
+        if is_constant(table):
+            tensor.values = table
+        else:
+            tensor.role = "let"
+            self._define(tensor, "{0}", [table])
+        shape = (*rows.shape, *table.shape[1:])
+        first = tensor.ids()[0].reshape((1,) * rows.ndim + table.shape[1:])
+        operands = [first, rows.reshape(rows.shape + (1,) * (table.ndim - 1))]
+        return self._let(shape, "{0}", operands, "at")
+
+    def state(self, shape: Shape, start: Value | None = None) -> Tensor:
+        """A state of the token. `start` is a constant."""
+        tensor = self.program.tensor("state", shape, self.label)
+        if start is not None and start.any():
+            tensor.start = self._statement(tensor, "{0}", [start], self.program.token)
+        self.program.token.states.append(tensor)
+        return tensor
+
+    def assign(self, tensor: Tensor, value: Value) -> None:
+        """Gives a state its update, or an output its value."""
+        fitted = value.reshape(tensor.dims)
+        tensor.definition = self._statement(tensor, "{0}", [fitted], self._scope)
+
+    @contextmanager
+    def inner(self, length: int, starts: Sequence[Value]) -> Iterator[list[Tensor]]:
+        """Opens an inner recurrence, and yields its states."""
+        outer, known = self._scope, self._known
+        scope = Scope((*outer.lengths, length))
+        for start in starts:
+            tensor = self._tensor("carried", start.shape)
+            tensor.start = self._statement(tensor, "{0}", [start.reshape(tensor.dims)], outer)
+            scope.states.append(tensor)
+        self._scope, self._known = scope, dict(known)
+        try:
+            yield scope.states
+        finally:
+            self._scope, self._known = outer, known
+        outer.lets.append(scope)
+
+    def at_step(self, sequence: Value) -> Value:
+        """The row of `sequence` for the current step of the inner recurrence."""
+        tensor = self._tensor("let", sequence.shape[1:])
+        self._define(tensor, "{0}", [sequence.reshape(len(sequence), *tensor.dims)])
+        return tensor.ids().reshape(sequence.shape[1:])
+
+    def recorded(self, value: Value) -> Tensor:
+        """A let of the current step that holds `value`, for `steps`."""
+        tensor = self._tensor("let", value.shape)
+        self._define(tensor, "{0}", [value.reshape(tensor.dims)])
+        return tensor
+
+    def steps(self, inner: Tensor, length: int, shape: Shape) -> Value:
+        """What a tensor of a finished inner recurrence held after each step."""
+        tensor = self.program.tensor("steps", (length, *inner.dims), inner.label)
+        tensor.inner = inner
+        return tensor.ids().reshape(length, *shape)
+
+    def _reduced(
+        self, reducer: str, formula: str, operands: list[Value], dims: Shape, reduced: Shape
+    ) -> Value:
+        free = len(dims)
+        for piece in (reads.fit(self.program, o) for o in operands if not is_constant(o)):
+            if reducer == "sum" and _is_cut(piece) and piece.position.axis >= free:
+                halves = _halves(operands, piece, (*dims, *reduced))
+                return self.add(*(self.reduce("sum", formula, h, len(reduced)) for h in halves))
+        # Few long sums would wait for each addition, so lanes take partial sums first.
+        if reducer != "argmax" and math.prod(dims) < _LANES / 2 and math.prod(reduced) >= _LONG_SUM:
+            lanes = max(n for n in range(1, _LANES + 1) if reduced[-1] % n == 0)
+            if lanes > math.prod(dims):
+                full = [np.broadcast_to(o, (*o.shape[:-1], reduced[-1])) for o in operands]
+                folded = [np.moveaxis(o.reshape(*o.shape[:-1], -1, lanes), -1, free) for o in full]
+                rest = (*reduced[:-1], reduced[-1] // lanes)
+                partial = self._let((*dims, lanes), formula, folded, reducer, rest)
+                return self._let(dims, "{0}", [partial], reducer, (lanes,))
+        return self._let(dims, formula, operands, reducer, reduced)
+
+    def _interleaves(self, value: Value) -> bool:
+        return (
+            not is_constant(value)
+            and bool(value.size)
+            and reads.interleaves(reads.fit(self.program, value))
+        )
+
+    def _is_simple(self, value: Value, free: int) -> bool:
+        """Whether it is one read, or two that a sum over the axes from `free` on takes in turn."""
+        if is_constant(value) or not value.size:
+            return True
+        piece = reads.fit(self.program, value)
+        if isinstance(piece, reads.Join):
+            return reads.is_plain(piece) and piece.position.axis >= free
+        return not isinstance(piece, reads.Overlay)
+
+    def _factored(
+        self, operands: list[Value], free: int, whole: Collection[int], reduced: Shape = ()
+    ) -> tuple[Shape, Shape, list[Value]]:
+        """The free and the reduced loops that read the operands most plainly, and the operands."""
+        shape = (*np.broadcast_shapes(*(o.shape[:free] for o in operands)), *reduced)
+        pieces = [reads.fit(self.program, o) for o in operands if not is_constant(o)]
+        groups = [
+            [] if size == 1 else [size] if axis in whole else reads.factors(pieces, axis, size)
+            for axis, size in enumerate(shape)
+        ]
+        reshaped = [
+            o.reshape([min(n, own) for own, ns in zip(o.shape, groups, strict=True) for n in ns])
+            for o in operands
+        ]
+        dims, rest = (
+            tuple(n for ns in part for n in ns) for part in (groups[:free], groups[free:])
+        )
+        return dims, rest, reshaped
+
+    def _tensor(self, role: Role, shape: Shape) -> Tensor:
+        return self.program.tensor(role, tuple(size for size in shape if size != 1), self.label)
+
+    def _let(
+        self,
+        dims: Shape,
+        formula: str,
+        operands: list[Value],
+        reducer: str = "",
+        reduced: Shape = (),
+    ) -> Value:
+        key = (dims, formula, reducer, reduced, *map(content_of, operands))
+        if key not in self._known:
+            self._known[key] = tensor = self.program.tensor("let", dims, self.label)
+            self._define(tensor, formula, operands, reducer, reduced)
+        return self._known[key].ids()
+
+    def _define(
+        self,
+        tensor: Tensor,
+        formula: str,
+        operands: list[Value],
+        reducer: str = "",
+        reduced: Shape = (),
+    ) -> None:
+        tensor.definition = self._statement(
+            tensor, formula, operands, self._scope, reducer, reduced
+        )
+        self._scope.lets.append(tensor)
+
+    def _statement(
+        self,
+        tensor: Tensor,
+        formula: str,
+        operands: list[Value],
+        scope: Scope,
+        reducer: str = "",
+        reduced: Shape = (),
+    ) -> Statement:
+        rank = len(scope.lengths) + len(tensor.dims) + len(reduced)
+        for operand in operands:
+            self.program.afford(operand.shape)
+        ranked = [o.reshape((1,) * (rank - o.ndim) + o.shape) for o in operands]
+        return Statement(tensor, formula, ranked, scope, reducer, reduced)
+
+
+def _aligned(operands: Sequence[Value]) -> tuple[Shape, list[Value]]:
+    """Their common shape, and the operands at its rank, each as small as broadcasting allows."""
+    shape = np.broadcast_shapes(*(np.shape(operand) for operand in operands))
+    ranked = (np.asarray(o).reshape((1,) * (len(shape) - o.ndim) + o.shape) for o in operands)
+    return shape, [compact(operand) for operand in ranked]
+
+
+def _is_cut(piece: reads.Piece) -> TypeGuard[reads.Join]:
+    return isinstance(piece, reads.Join) and not piece.position.steps
+
+
+def _halves(operands: list[Value], join: reads.Join, shape: Shape) -> Iterator[tuple[Value, ...]]:
+    """The operands on each side of the join, at the full shape."""
+    spread = (np.broadcast_to(operand, shape) for operand in operands)
+    return zip(*(np.split(o, [join.cut], join.position.axis) for o in spread), strict=True)

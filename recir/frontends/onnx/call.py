@@ -1,0 +1,125 @@
+"""One node of a graph with its operands, as the lowering of its op sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+
+from recir.frontends.onnx.builder import Builder
+from recir.frontends.onnx.program import Shape, Value, constant
+
+
+@dataclass(frozen=True)
+class Live:
+    """A tensor of the graph that is known only at run time. Any type is computed in float32."""
+
+    ids: Value
+    dtype: np.dtype
+    # In a sequence graph, what makes this depend on where the sequence ends.
+    final: str = ""
+
+    @property
+    def shape(self) -> Shape:
+        return self.ids.shape
+
+
+class Unsupported(Exception):
+    """A form of an op that recir lacks. The message completes the op's name: `with dropout`."""
+
+
+class Refused(Exception):
+    """A node that cannot be lowered as it stands. The message completes the node's name."""
+
+    def __init__(self, message: str, culprit: str = "") -> None:
+        super().__init__(message)
+        self.culprit = culprit  # an earlier node, if that is the one to name
+
+
+@dataclass
+class Call:
+    """An operand is a `Live`, a constant array, a list of these, or None if it is left out."""
+
+    builder: Builder
+    node: onnx.NodeProto
+    opset: int
+    operands: list[Any]
+    attributes: dict[str, Any]  # with the defaults of the op's schema
+    shapes: list[Shape | None] = field(default_factory=list)  # of the results, by inference
+    dtypes: list[np.dtype | None] = field(default_factory=list)
+
+    @property
+    def op(self) -> str:
+        return self.node.op_type
+
+    @property
+    def shape(self) -> Shape:
+        """That of the first result."""
+        if self.shapes[0] is None:
+            raise Unsupported("with a shape that depends on the data")
+        return self.shapes[0]
+
+    def operand(self, place: int) -> Any:
+        return self.operands[place] if place < len(self.operands) else None
+
+    def value(self, place: int) -> Value:
+        return value_of(self.operands[place])
+
+    def optional(self, place: int) -> Value | None:
+        return None if self.operand(place) is None else self.value(place)
+
+    def fixed(self, place: int) -> np.ndarray | None:
+        """An operand that has to be a constant."""
+        found = self.operand(place)
+        if found is not None and not isinstance(found, np.ndarray):
+            raise Unsupported(f"with operand {place} known only at run time")
+        return found
+
+    def integers(self, name: str, place: int) -> list[int] | None:
+        """What is an attribute in early opsets and an operand in later ones."""
+        found = self.attributes.get(name, self.fixed(place))
+        return None if found is None else [int(number) for number in np.ravel(found)]
+
+    def axis(self, name: str = "axis") -> int:
+        return axis_of(self.attributes[name], len(self.operands[0].shape))
+
+    def wants(self, place: int) -> bool:
+        return place < len(self.node.output) and bool(self.node.output[place])
+
+
+Lowering = Callable[[Call], Value | Sequence[Value | None]]
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(*ops: str) -> Callable[[Lowering], Lowering]:
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(ops, lowering))
+        return lowering
+
+    return register
+
+
+def value_of(operand: Live | np.ndarray) -> Value:
+    return operand.ids if isinstance(operand, Live) else constant(operand)
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """What follows from a node that could not be lowered. It lets the walk find further faults."""
+
+    live: bool
+
+
+def is_fixed(operand: Any) -> bool:
+    if isinstance(operand, list):
+        return all(map(is_fixed, operand))
+    return operand is None or isinstance(operand, np.ndarray)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise Refused(f"names axis {axis} of a tensor with {rank} dimensions")
+    return axis % rank

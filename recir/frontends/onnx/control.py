@@ -1,0 +1,170 @@
+"""If, Loop and Scan."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from recir.frontends.onnx import library
+from recir.frontends.onnx.builder import Builder
+from recir.frontends.onnx.call import Live, Refused, Unknown, Unsupported, axis_of, value_of
+from recir.frontends.onnx.sequences.streams import Clock, Stream, follows_time
+
+Names = MutableMapping[str, Any]
+
+
+class Walker(Protocol):
+    builder: Builder
+    opset: int
+    clock: Clock
+
+    def graph(self, graph: onnx.GraphProto, given: Names, outer: Names | None = None) -> list: ...
+
+    def apply(self, node: onnx.NodeProto, operands: Sequence[Any]) -> list[Any]: ...
+
+
+def apply(walk: Walker, op: str, *operands: Any, **attributes: Any) -> Any:
+    return walk.apply(helper.make_node(op, [], ["result"], **attributes), operands)[0]
+
+
+def stacked(walk: Walker, items: Sequence[Any], axis: int) -> Any:
+    """The items along a new axis."""
+    axis = axis_of(axis, len(items[0].shape) + 1)
+    if walk.opset < 13:
+        raised = [apply(walk, "Unsqueeze", item, axes=[axis]) for item in items]
+    else:
+        raised = [apply(walk, "Unsqueeze", item, np.array([axis], np.int64)) for item in items]
+    return apply(walk, "Concat", *raised, axis=axis)
+
+
+def _run(walk: Walker, body: onnx.GraphProto, operands: Sequence[Any], names: Names) -> list[Any]:
+    if len(body.input) != len(operands):
+        raise Refused(f"gives {len(operands)} operands to a body that takes {len(body.input)}")
+    label, title = walk.builder.label, walk.clock.node
+    results = walk.graph(
+        body, {i.name: o for i, o in zip(body.input, operands, strict=True)}, names
+    )
+    walk.builder.label, walk.clock.node = label, title
+    if any(isinstance(result, Unknown) for result in results):
+        raise Refused("has a body that cannot be lowered")  # the cause has been noted before this
+    return results
+
+
+def _if(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names) -> list[Any]:
+    given, (condition,) = library.attributes_of(node, walk.opset), operands
+    if isinstance(condition, np.ndarray):
+        return _run(walk, given["then_branch" if condition.item() else "else_branch"], [], names)
+    if not isinstance(condition, Live):
+        raise Refused("chooses by the whole sequence")
+    results = []
+    branches = (_run(walk, given[name], [], names) for name in ("then_branch", "else_branch"))
+    for first, second in zip(*branches, strict=True):
+        if isinstance(first, list) or first.shape != second.shape:
+            raise Unsupported("with a condition known only at run time and branches that differ")
+        scalar = replace(condition, ids=condition.ids.reshape(()))
+        results.append(apply(walk, "Where", scalar, first, second))
+    return results
+
+
+def _loop(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names) -> list[Any]:
+    """Written out, pass by pass."""
+    body, (count, going, *carried) = library.attributes_of(node, walk.opset)["body"], operands
+    rows, heeded = [], going is not None
+    going = going if heeded else np.array(True)
+    for number in itertools.count():
+        if not isinstance(count, np.ndarray | None) or not isinstance(going, np.ndarray):
+            raise Unsupported("with a number of passes that is known only at run time")
+        if not going.item() or (count is not None and number >= count.item()):
+            break
+        walk.builder.program.spend(2**17)  # so that a loop with no end meets the limit
+        more, *results = _run(walk, body, [np.array(number, np.int64), going, *carried], names)
+        going, carried = more if heeded else going, results[: len(carried)]
+        rows.append(results[len(carried) :])
+    if not rows and len(node.output) > len(carried):
+        raise Unsupported("with no passes")
+    return [*carried, *(stacked(walk, column, 0) for column in zip(*rows, strict=True))]
+
+
+def _scan(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names) -> list[Any]:
+    given = library.attributes_of(node, walk.opset)
+    body, held = given["body"], len(operands) - given["num_scan_inputs"]
+    starts, sequences, made = operands[:held], operands[held:], len(body.output) - held
+    axes, backwards = (given.get(f"scan_input_{k}", [0] * len(sequences)) for k in _KEYS)
+    places, reversed_rows = (given.get(f"scan_output_{k}", [0] * made) for k in _KEYS)
+    axes = [axis_of(axis, len(s.shape)) for axis, s in zip(axes, sequences, strict=True)]
+
+    def step(states: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = _run(walk, body, [*states, *rows], names)
+        if any(map(follows_time, results)):
+            raise Refused("reads the whole sequence in its body")
+        if [result.shape for result in results[:held]] != [state.shape for state in states]:
+            raise Refused("changes the shape of a state")
+        return results[:held], results[held:]
+
+    if any(map(follows_time, operands)):
+        if any([*backwards, *reversed_rows]):
+            raise Refused("runs backwards, so it looks ahead in time")
+        finals, rows = _scan_in_time(walk.clock, step, starts, sequences, axes)
+        spots = (axis_of(p, len(row.shape)) for p, row in zip(places, rows, strict=True))
+        return [*finals, *(row.with_axis_at(s) for s, row in zip(spots, rows, strict=True))]
+    ordered = [
+        Live(walk.builder.ids(np.moveaxis(value_of(s), axis, 0))[:: -1 if back else 1], s.dtype)
+        for s, axis, back in zip(sequences, axes, backwards, strict=True)
+    ]
+    final = next((o.final for o in operands if isinstance(o, Live) and o.final), "")
+    ends, steps = _inner_scan(walk.builder, step, starts, ordered, final)
+    for row, place, back in zip(steps, places, reversed_rows, strict=True):
+        ids = np.moveaxis(row.ids[:: -1 if back else 1], 0, axis_of(place, row.ids.ndim))
+        ends.append(replace(row, ids=ids))
+    return ends
+
+
+_KEYS = ("axes", "directions")
+_Step = Callable[[list[Any], list[Any]], tuple[list[Any], list[Any]]]
+
+
+def _inner_scan(
+    builder: Builder, step: _Step, starts: list[Any], sequences: list[Live], final: str
+) -> tuple[list[Live], list[Live]]:
+    lengths = {len(sequence.ids) for sequence in sequences}
+    if len(lengths) != 1 or 0 in lengths:
+        raise Refused(f"scans sequences of the lengths {sorted(lengths)}")
+    (length,) = lengths
+    with builder.inner(length, [value_of(start) for start in starts]) as carried:
+        pairs = zip(carried, starts, strict=True)
+        states = [Live(tensor.ids().reshape(start.shape), start.dtype) for tensor, start in pairs]
+        states, rows = step(states, [Live(builder.at_step(s.ids), s.dtype) for s in sequences])
+        for tensor, state in zip(carried, states, strict=True):
+            builder.assign(tensor, value_of(state))
+        recorded = [builder.recorded(value_of(row)) for row in rows]
+    final = next((r.final for r in (*states, *rows) if isinstance(r, Live) and r.final), final)
+    histories = [
+        Live(builder.steps(tensor, length, result.shape), result.dtype, final)
+        for tensor, result in zip([*carried, *recorded], [*states, *rows], strict=True)
+    ]
+    finals = [replace(history, ids=history.ids[-1, ...]) for history in histories[: len(starts)]]
+    return finals, histories[len(starts) :]
+
+
+def _scan_in_time(
+    clock: Clock, step: _Step, starts: list[Any], sequences: list[Any], axes: list[int]
+) -> tuple[list[Any], list[Stream]]:
+    pairs = list(zip(sequences, axes, strict=True))
+    if any(isinstance(s, Stream) and s.axis != axis for s, axis in pairs):
+        raise Unsupported("along another axis of a sequence than time")
+    streams = clock.from_the_start([clock.as_stream(sequence, axis) for sequence, axis in pairs])
+    carried = [clock.carried(start) for start in starts]
+    states, rows = step([each.value for each in carried], [s.squeezed() for s in streams])
+    if any(isinstance(result, Live) and result.final for result in (*states, *rows)):
+        raise Refused("reads a value from the end of the sequence in its body")
+    finals = [each.advance(state, streams[0]) for each, state in zip(carried, states, strict=True)]
+    return finals, [streams[0].of_row(row) for row in rows]
+
+
+FORMS = {"If": _if, "Loop": _loop, "Scan": _scan}

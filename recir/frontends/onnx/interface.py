@@ -1,0 +1,223 @@
+"""What a graph's inputs and outputs are to the layer: rows, states or constants."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from recir.api.arguments import unknown_name
+from recir.errors import UsageError
+from recir.formats.arrays import as_float32
+from recir.frontends.onnx.library import dtype_of
+from recir.frontends.onnx.program import Shape
+from recir.frontends.onnx.sequences.streams import PROBES
+
+_Dims = list[int | str]  # a name stands for an open size, and may be empty
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: np.dtype
+    shape: Shape  # with 1 for time
+    time: int | None
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: list[Input]  # states included
+    state: dict[str, str]
+    constants: dict[str, np.ndarray]
+    lengths: tuple[int, ...]  # of the sequence, or () for a step graph
+
+
+def interface_of(
+    graph: onnx.GraphProto,
+    state: Any = None,
+    time: Any = None,
+    shapes: Any = None,
+    constants: Any = None,
+) -> Interface:
+    declared = {value.name: value for value in graph.input}
+    pairs, axes, sizes, values = (
+        _by_input(option, given, declared)
+        for option, given in (
+            ("state", state),
+            ("time", time),
+            ("shapes", shapes),
+            ("constants", constants),
+        )
+    )
+    outputs = [output.name for output in graph.output]
+    for name, output in pairs.items():
+        if output not in outputs:
+            raise unknown_name(output, "an output of the graph", outputs)
+        if name in axes or name in values:
+            raise UsageError(f"{name!r} is a state, so it cannot be in time= or constants= too")
+    if both := axes.keys() & values.keys():
+        raise UsageError(f"{min(both)!r} is a constant, so it cannot have a time axis")
+    # Old exporters list the weights among the inputs.
+    stored = {tensor.name for tensor in graph.initializer} - {*pairs, *axes, *sizes}
+    fed = [value for name, value in declared.items() if name not in values and name not in stored]
+    if state is None and not axes:
+        _propose_states(fed, list(graph.output))
+    if not {value.name for value in fed} - set(pairs):
+        raise UsageError("the graph has no input that is neither a state nor a constant")
+    if not set(outputs) - set(pairs.values()):
+        raise UsageError("the graph has no output that is not a state")
+    inputs, lengths = _sized(fed, axes, sizes)
+    fixed = {name: _constant(declared[name], value) for name, value in values.items()}
+    return Interface(inputs, pairs, fixed, lengths)
+
+
+def _by_input(option: str, given: Any, declared: Iterable[str]) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise UsageError(
+            f"{option} must map the names of inputs, and not be a {type(given).__name__}"
+        )
+    for name in given or ():
+        if name not in declared:
+            raise unknown_name(name, "an input of the graph", list(declared))
+    return dict(given or {})
+
+
+def _dims(value: onnx.ValueInfoProto) -> _Dims | None:
+    tensor = value.type.tensor_type
+    if not tensor.HasField("shape"):
+        return None
+    dims = tensor.shape.dim
+    return [
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in dims
+    ]
+
+
+def _dtype(value: onnx.ValueInfoProto) -> np.dtype:
+    dtype = dtype_of(value.type.tensor_type)
+    if dtype is None:
+        raise UsageError(f"the input {value.name!r} is not a tensor of a known type")
+    return dtype
+
+
+def _agree(first: Iterable[Any] | None, second: Iterable[Any] | None) -> bool:
+    if first is None or second is None or len(first := list(first)) != len(second := list(second)):
+        return False
+    pairs = zip(first, second, strict=True)
+    return all(a == b or isinstance(a, str) or isinstance(b, str) for a, b in pairs)
+
+
+def _shown(dims: _Dims) -> str:
+    return f"[{', '.join(str(size) or '?' for size in dims)}]"
+
+
+def _propose_states(inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]) -> None:
+    """States tend to come last and in one order, and a layer needs an input and an output."""
+    pairs: dict[str, str] = {}
+    for value in inputs[::-1]:
+        for output in outputs[::-1]:
+            same_type = value.type.tensor_type.elem_type == output.type.tensor_type.elem_type
+            room = len(pairs) + 1 < min(len(inputs), len(outputs))
+            free = value.name not in pairs and output.name not in pairs.values()
+            if room and free and same_type and _agree(_dims(value), _dims(output)):
+                pairs = {value.name: output.name} | pairs
+    if pairs:
+        flags = " ".join(f"--state {name}={output}" for name, output in pairs.items())
+        raise UsageError(
+            f"say which outputs feed back into inputs; the shapes suggest state={pairs!r} "
+            f"({flags}). Give state={{}} for a graph with no state, or time= for a sequence graph"
+        )
+
+
+def _sized(
+    fed: list[onnx.ValueInfoProto], axes: dict[str, Any], sizes: dict[str, Any]
+) -> tuple[list[Input], tuple[int, ...]]:
+    """A size that `shapes=` gives to a name holds wherever that name stands."""
+    named: dict[int | str, int | str] = {}
+    found, lengths = [], set()
+    for value in fed:
+        dims = given = _dims(value)
+        if value.name in sizes:
+            given = _given_shape(value.name, sizes[value.name])
+            if dims is not None and not _agree(dims, given):
+                shown = f"{_shown(dims)}, which {_shown(given)} does not fit"
+                raise UsageError(f"the input {value.name!r} has the shape {shown}")
+            named |= {
+                a: b
+                for a, b in zip(dims or [], given, strict=False)
+                if a and isinstance(a, str) and b != ""
+            }
+        if given is None:
+            raise UsageError(f"the input {value.name!r} has no shape: give it in shapes=")
+        dims = dims or [""] * len(given)
+        axis = _time_axis(value.name, axes[value.name], len(dims)) if value.name in axes else None
+        lengths |= {dims[axis]} if axis is not None else set()
+        found.append((value, [a if b == "" else b for a, b in zip(dims, given, strict=True)], axis))
+    inputs = []
+    for value, dims, axis in found:
+        shape = [1 if k == axis else named.get(size, size) for k, size in enumerate(dims)]
+        if not all(isinstance(size, int) for size in shape):
+            example = tuple(1 if isinstance(size, str) else size for size in shape)
+            raise UsageError(
+                f"the input {value.name!r} has a size that is left open, in {_shown(dims)}: "
+                f"give it, as in shapes={{{value.name!r}: {example}}} "
+                f"(--shape {value.name}={','.join(map(str, example))})"
+            )
+        if 0 in shape:
+            raise UsageError(f"the input {value.name!r} is empty")
+        inputs.append(Input(value.name, _dtype(value), tuple(map(int, shape)), axis))
+    return inputs, _lengths(lengths)
+
+
+def _lengths(declared: set[int | str]) -> tuple[int, ...]:
+    fixed = sorted(length for length in declared if isinstance(length, int))
+    if len(fixed) > 1:
+        raise UsageError(f"the time axes have different lengths in the file: {fixed}")
+    if fixed and fixed[0] < 2:
+        raise UsageError(
+            f"the file fixes the time axis at {fixed[0]}, which hides what reaches along it: "
+            "export it with a longer or an open one, or load it as a step graph"
+        )
+    return (fixed[0], fixed[0]) if fixed else PROBES if declared else ()
+
+
+def _given_shape(name: str, given: Any) -> _Dims:
+    try:
+        dims: _Dims = ["" if size in (None, -1) else operator.index(size) for size in given]
+    except (TypeError, ValueError):
+        dims = [0]
+    if any(isinstance(size, int) and size < 1 for size in dims):
+        raise UsageError(
+            f"the shape of {name!r} must be a list of positive integers, not {given!r}"
+        )
+    return dims
+
+
+def _time_axis(name: str, axis: Any, rank: int) -> int:
+    if isinstance(axis, bool) or not isinstance(axis, int | np.integer) or not -rank <= axis < rank:
+        raise UsageError(f"{name!r} has {rank} axes, so its time axis cannot be {axis!r}")
+    return int(axis) % rank
+
+
+def _constant(value: onnx.ValueInfoProto, given: Any) -> np.ndarray:
+    dtype, dims = _dtype(value), _dims(value)
+    try:
+        array = np.asarray(given)
+        with np.errstate(all="ignore"):
+            found = array.astype(dtype)
+        fits = array.dtype.kind in "biufV" and (dtype.kind not in "biu" or (found == array).all())
+    except (TypeError, ValueError, OverflowError):
+        fits = False
+    if not fits:
+        raise UsageError(f"the constant {value.name!r} must be of the type {dtype}, not {given!r}")
+    if dtype.kind == "f" and array.dtype.kind in "iuf":
+        as_float32(array, f"the constant {value.name!r}")  # refuses what the layer cannot hold
+    if dims is not None and found.size == 1:
+        found = found.reshape([1] * len(dims))
+    if dims is not None and not _agree(dims, found.shape):
+        shown = f"{_shown(dims)}, not {list(found.shape)}"
+        raise UsageError(f"the constant {value.name!r} must have the shape {shown}")
+    return found

@@ -1,0 +1,92 @@
+"""One node on the operands of one token: folded if they are constants, else lowered."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from recir.api.entry import compile
+from recir.frontends.onnx import library
+from recir.frontends.onnx.builder import Builder
+from recir.frontends.onnx.call import LOWERINGS, Call, Live, Refused, Unsupported, is_fixed
+from recir.frontends.onnx.ops import elementwise, movement
+from recir.frontends.onnx.program import Value, is_constant
+from recir.frontends.onnx.writer import written
+
+
+def call_of(builder: Builder, node: onnx.NodeProto, opset: int, operands: Sequence[Any]) -> Call:
+    """Checks the node, and that its results are small enough to make."""
+    call = Call(builder, node, opset, list(operands), library.attributes_of(node, opset))
+    for dtype, shape in library.inferred(node, opset, operands):
+        if shape is not None and min(shape, default=0) < 0:
+            raise Refused(f"would give a tensor of shape {list(shape)}")
+        builder.program.afford(shape or ())
+        call.dtypes.append(dtype)
+        call.shapes.append(shape)
+    return call
+
+
+def applied(
+    builder: Builder, node: onnx.NodeProto, opset: int, operands: Sequence[Any]
+) -> list[Any]:
+    call = call_of(builder, node, opset, operands)
+    if all(map(is_fixed, operands)):
+        if _rounds(call):
+            with contextlib.suppress(Unsupported):
+                return _interpreted(call)
+        try:
+            return library.evaluated(node, opset, operands)
+        except NotImplementedError:
+            raise Unsupported("") from None
+    if call.op not in LOWERINGS:
+        raise Unsupported("")
+    with np.errstate(all="ignore"):
+        found = LOWERINGS[call.op](call)
+    return results_of(call, found if isinstance(found, Sequence) else [found])
+
+
+def _rounds(call: Call) -> bool:
+    """Whether it is float arithmetic, where the onnx package's evaluator has faults, and where its
+    bits differ between machines."""
+    if call.op not in LOWERINGS or call.op in elementwise.EXACT or call.op in movement.MOVEMENT:
+        return False
+    return call.operands[0].dtype == np.float32 and call.operands[0].size > 0
+
+
+def _interpreted(call: Call) -> list[Any]:
+    """The results of a node on constants, from its own lowering."""
+    call.builder.program.spend(2**19)
+    builder, (first, *rest) = Builder(), call.operands
+    program = builder.program
+    program.inputs.append(given := program.tensor("input", first.shape, "x"))
+    results = applied(builder, call.node, call.opset, [Live(given.ids(), first.dtype), *rest])
+    live = {k: r for k, r in enumerate(results) if isinstance(r, Live)}
+    for result in (result for result in live.values() if result.ids.size):
+        program.outputs.append(tensor := program.tensor("output", result.shape, "y"))
+        builder.assign(tensor, result.ids)
+    row = np.zeros(0, np.float32)
+    if program.outputs:
+        node, weights = written(program)
+        layer = compile(node, backend="reference").bind(weights)
+        row = layer.step(layer.init(), first.ravel())
+    for place, result in live.items():
+        own, row = np.split(row, [result.ids.size])
+        results[place] = own.reshape(result.shape).astype(result.dtype)
+    return results
+
+
+def results_of(call: Call, values: Sequence[Value | None]) -> list[Any]:
+    final = next((o.final for o in call.operands if isinstance(o, Live) and o.final), "")
+    results: list[Any] = []
+    for dtype, value in zip(call.dtypes, values, strict=False):
+        if value is None:
+            results.append(None)
+        elif is_constant(value):
+            results.append(np.asarray(value).astype(dtype))
+        else:
+            results.append(Live(np.asarray(value), dtype or call.operands[0].dtype, final))
+    return results

@@ -1,0 +1,141 @@
+"""Ops that only move data. They run at import, on the ids of their operands."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from recir.frontends.onnx.call import (
+    LOWERINGS,
+    Call,
+    Live,
+    Refused,
+    Unsupported,
+    axis_of,
+    lowers,
+    value_of,
+)
+from recir.frontends.onnx.library import evaluated
+from recir.frontends.onnx.program import Value, constant
+
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_MOVES = ["Compress", "DepthToSpace", "GatherElements", "GatherND", "ReverseSequence", "Slice"]
+_MOVES += ["SpaceToDepth", "Split", "Tile", "Transpose", "Trilu"]
+_COMBINATIONS = {
+    "add": "{0} + {1}",
+    "mul": "{0} * {1}",
+    "max": "max({0}, {1})",
+    "min": "min({0}, {1})",
+}
+
+
+@lowers(*_MOVES)
+def _moved(call: Call) -> list[Value]:
+    """The first operand is the data. The others steer, and have to be constants."""
+    operands = [call.builder.ids(call.value(0)), *map(call.fixed, range(1, len(call.operands)))]
+    results = [ids.astype(np.int64) for ids in evaluated(call.node, call.opset, operands)]
+    if any(shape not in (None, ids.shape) for shape, ids in zip(call.shapes, results, strict=True)):
+        raise Refused("has operands that do not fit")
+    return results
+
+
+@lowers("Scatter", "ScatterElements", "ScatterND")
+def _scatter(call: Call) -> Value:
+    builder, where, reduction = (
+        call.builder,
+        call.fixed(1),
+        call.attributes.get("reduction", "none"),
+    )
+    assert where is not None
+    result, updates = builder.ids(call.value(0)).copy(), builder.ids(call.value(2))
+    if call.op == "ScatterND":
+        places = list(np.moveaxis(where, -1, 0))
+    else:
+        places = list(np.indices(where.shape, sparse=True))
+        places[call.axis()] = where
+    targets = np.arange(result.size).reshape(result.shape)[tuple(places)]
+    if targets.shape != updates.shape:
+        raise Refused("has updates that do not fit its indices")
+    targets, updates, flat = targets.ravel(), updates.ravel(), result.reshape(-1)
+    if reduction == "none":
+        flat[targets] = updates
+        return result
+    if reduction not in _COMBINATIONS:
+        raise Unsupported(f"with the reduction {reduction!r}")
+    while targets.size:  # each round takes one update for each element
+        builder.program.afford(targets.shape)
+        met, first = np.unique(targets, return_index=True)
+        flat[met] = builder.map(_COMBINATIONS[reduction], flat[met], updates[first])
+        targets, updates = np.delete(targets, first), np.delete(updates, first)
+    return result
+
+
+@lowers(*RESHAPES)
+def _reshape(call: Call) -> Value:
+    call.fixed(1)
+    return call.builder.untangled(call.value(0).reshape(call.shape))
+
+
+@lowers("Expand")
+def _expand(call: Call) -> Value:
+    call.fixed(1)
+    return np.broadcast_to(call.value(0), call.shape)
+
+
+@lowers("Concat")
+def _concat(call: Call) -> Value:
+    return call.builder.joined([value_of(operand) for operand in call.operands], call.axis())
+
+
+@lowers("Gather")
+def _gather(call: Call) -> Value:
+    data, axis, rows = call.value(0), call.axis(), call.operands[1]
+    if not isinstance(rows, Live):
+        return np.asarray(np.take(data, rows, axis))
+    from_start = call.builder.map(f"where(-{{0}}, {{0}} + {data.shape[axis]}, {{0}})", rows.ids)
+    found = call.builder.lookup(np.moveaxis(data, axis, 0), from_start)
+    picked = range(len(rows.shape))
+    return np.moveaxis(found, picked, [axis + k for k in picked])
+
+
+@lowers("OneHot")
+def _one_hot(call: Call) -> Value:
+    call.fixed(1)
+    axis, (off, on) = axis_of(call.attributes["axis"], len(call.shape)), call.value(2).reshape(2, 1)
+    depth, each = call.shape[axis], call.builder.map
+    which = each(f"where(-{{0}}, {depth} - floor(-{{0}}), floor({{0}}))", call.value(0))
+    test = "where(atleast({0}, {1}) * atleast({1}, {0}), {2}, {3})"
+    return np.moveaxis(each(test, which[..., None], constant(np.arange(depth)), on, off), -1, axis)
+
+
+def pads_of(call: Call) -> list[tuple[int, int]]:
+    """What `Pad` adds before and after each axis."""
+    rank, pads = len(call.operands[0].shape), call.integers("pads", 1) or []
+    axes = [axis_of(axis, rank) for axis in call.integers("axes", 3) or range(rank)]
+    given = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
+    return [given.get(axis, (0, 0)) for axis in range(rank)]
+
+
+def fill_of(call: Call) -> Value:
+    fill = call.optional(2)
+    return constant(call.attributes.get("value", 0)) if fill is None else fill.reshape(())
+
+
+@lowers("Pad")
+def _pad(call: Call) -> Value:
+    builder, pads, mode = call.builder, pads_of(call), call.attributes["mode"]
+    if mode not in ("constant", "reflect", "edge", "wrap"):
+        raise Unsupported(f"with mode {mode!r}")
+    x = builder.ids(call.value(0))
+    sized = zip(pads, x.shape, strict=True)
+    x = x[tuple(slice(max(-before, 0), size + min(after, 0)) for (before, after), size in sized)]
+    widths = [(max(before, 0), max(after, 0)) for before, after in pads]
+    if mode != "constant":
+        return np.pad(x, widths, mode)
+    fill = builder.ids(fill_of(call))
+    padded = [axis for axis, width in enumerate(widths) if any(width)]
+    if padded and not fill:
+        x = builder.paddable(x, padded)
+    return np.pad(x, widths, constant_values=fill) if padded else x
+
+
+MOVEMENT = frozenset(op for op, how in LOWERINGS.items() if how.__module__ == __name__)

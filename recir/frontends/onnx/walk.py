@@ -1,0 +1,256 @@
+"""The walk over a graph's nodes. It goes on after a fault, so that one error can list them all."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap, Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from recir.errors import LimitError, RecirError, UsageError
+from recir.frontends.onnx import control, fused, library, lists
+from recir.frontends.onnx.builder import Builder
+from recir.frontends.onnx.call import LOWERINGS, Live, Refused, Unknown, Unsupported, is_fixed
+from recir.frontends.onnx.lowering import applied, call_of, results_of
+from recir.frontends.onnx.model import constant_of
+from recir.frontends.onnx.ops import recurrent
+from recir.frontends.onnx.sequences.rules import lowered_in_time
+from recir.frontends.onnx.sequences.streams import Clock, FixedLength, Stream, follows_time
+
+Names = MutableMapping[str, Any]
+
+TYPES = ("float32", "float16", "bfloat16", "bool", "int32", "int64")
+_MOST_NODES = 100_000  # with each pass of a Loop counted
+_RANDOM = ("Random", "Multinomial", "Bernoulli")
+_SHAPE_OPS = ("Shape", "Size")
+_OWN_OPS = {*_SHAPE_OPS, "Constant", "Identity", "CastLike"}
+_OWN_OPS |= {*control.FORMS, *fused.FORMS, *lists.FORMS}
+
+
+def label_of(node: onnx.NodeProto) -> str:
+    name = node.name or next(filter(None, node.output), "")
+    return name if node.op_type.lower() in name.lower() else f"{name} {node.op_type}"
+
+
+def subgraphs_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+class Walk:
+    def __init__(
+        self, builder: Builder, opset: int, clock: Clock, on_node: Callable[[], None]
+    ) -> None:
+        self.builder, self.opset, self.clock, self._on_node = builder, opset, clock, on_node
+        self._missing: Counter[str] = Counter()
+        self._refusal: RecirError | None = None
+        self._visited = self._expanding = 0
+
+    def graph(self, graph: onnx.GraphProto, given: Names, outer: Names | None = None) -> list[Any]:
+        """The outputs. `given` has the inputs, and `outer` what a subgraph may capture."""
+        own = {tensor.name: constant_of(tensor) for tensor in graph.initializer}
+        names = ChainMap({**own, **given}, outer or {})
+        return self._nodes(graph.node, names, [output.name for output in graph.output])
+
+    def check_type(self, value: Any) -> None:
+        if isinstance(value, Live | Stream) and (dtype := value.dtype).name not in TYPES:
+            self._missing[f"the type {'string' if dtype.kind == 'O' else dtype.name}"] += 1
+
+    def raise_faults(self) -> None:
+        if self._missing:
+            listed = ", ".join(f"{what} ({count})" for what, count in self._missing.most_common())
+            raise UsageError(f"the graph uses what recir does not support: {listed}")
+        if self._refusal:
+            raise self._refusal
+
+    def _nodes(self, nodes: Iterable[onnx.NodeProto], names: ChainMap, wanted: list[str]) -> list:
+        waiting = _needed(list(fused.with_counts(list(nodes))), wanted)
+        while waiting:
+            later = []
+            # Small recurrent cells wait until nothing else can run, and then run side by side.
+            kin: dict[Any, list[onnx.NodeProto]] = defaultdict(list)
+            for node, reads in waiting:
+                if not all(name in names for name in reads):
+                    later.append((node, reads))
+                elif key := self._kinship(node, names):
+                    kin[key].append(node)
+                else:
+                    self._visit([node], names)
+            for group in kin.values():
+                self._visit(group, names)
+            if len(later) == len(waiting):
+                wanted = sorted(later[0][1])
+                break
+            waiting = later
+        for name in wanted:
+            if name not in names:
+                raise UsageError(f"the graph is damaged: it reads {name!r}, which nothing gives")
+        return [names[name] for name in wanted]
+
+    def _kinship(self, node: onnx.NodeProto, names: Names) -> Any:
+        operands = _operands(node, names)
+        plain = all(isinstance(operand, Live | np.ndarray | None) for operand in operands)
+        if _op_of(node) in recurrent.CELLS and plain and not is_fixed(operands):
+            return recurrent.kinship(node, operands)
+        return None
+
+    def _visit(self, group: list[onnx.NodeProto], names: ChainMap) -> None:
+        self._visited += len(group)
+        if self._visited > _MOST_NODES:
+            raise LimitError(f"the graph has more than {_MOST_NODES:,} nodes to run")
+        if not self._expanding:
+            self.builder.label = " + ".join(map(label_of, group))
+        node, operands = group[0], _operands(group[0], names)
+        live = any(not is_fixed(o) and o != Unknown(False) for o in _flat(operands))
+        unknown = Unknown((live or any(subgraphs_of(node))) and node.op_type not in _SHAPE_OPS)
+        results: list[list[Any]] = [[unknown] * len(each.output) for each in group]
+        with self._judging(group):
+            if any(isinstance(operand, Unknown) for operand in _flat(operands)):
+                self._survey([node], live)
+            elif len(group) > 1:
+                calls = [call_of(self.builder, n, self.opset, _operands(n, names)) for n in group]
+                results = list(map(results_of, calls, recurrent.side_by_side(calls)))
+            else:
+                results = [self._lowered(node, operands, names)]
+        for each, values in zip(group, results, strict=True):
+            for name, value in zip(each.output, values, strict=False):
+                if name in names.maps[0]:
+                    raise UsageError(f"the graph is damaged: it defines {name!r} twice")
+                if name:
+                    self.check_type(value)
+                    names[name] = value
+            self._on_node()
+
+    @contextmanager
+    def _judging(self, group: list[onnx.NodeProto]) -> Iterator[None]:
+        """Notes what goes wrong with a node. In a function's body, that is the caller's fault."""
+        node = group[0]
+        title = f"{_op_of(node)} node {node.name or next(filter(None, node.output), '')!r}"
+        if self._expanding:
+            yield
+            return
+        self.clock.node = title
+        try:
+            yield
+        except Unsupported as fault:
+            self._missing[f"{_op_of(node)} {fault}".strip()] += len(group)
+        except Refused as fault:
+            self._refusal = self._refusal or UsageError(f"{fault.culprit or title} {fault}")
+        except LimitError as error:
+            raise LimitError(f"{title}: {error}") from None
+        except (RecirError, FixedLength):
+            raise
+        except Exception as error:  # onnx and NumPy raise many kinds for operands that do not fit
+            found = UsageError(f"{title} is not valid: {str(error).strip() or repr(error)}")
+            found.__cause__ = error
+            self._refusal = self._refusal or found
+
+    def _survey(self, nodes: Iterable[onnx.NodeProto], live: bool) -> None:
+        """Counts the unsupported ops among nodes that cannot be lowered."""
+        for node in nodes:
+            op = _op_of(node)
+            known = op in LOWERINGS or op in _OWN_OPS or _is_composite(op, self.opset)
+            if not known and (live or library.schema_of(op, self.opset) is None):
+                self._missing[op] += 1
+            for graph in subgraphs_of(node):
+                self._survey(graph.node, False)
+
+    def _lowered(self, node: onnx.NodeProto, operands: list[Any], names: Names) -> list[Any]:
+        op = _op_of(node)
+        if op in fused.FORMS:
+            return [fused.FORMS[op](self, library.attributes_of(node, self.opset), operands)]
+        if library.schema_of(op, self.opset) is None or op.startswith(_RANDOM):
+            raise Unsupported("")
+        if op == "Constant" and [a.name for a in node.attribute] == ["value"]:
+            return [constant_of(node.attribute[0].t)]
+        if op == "Identity":
+            return operands
+        if op == "CastLike":
+            to = helper.np_dtype_to_tensor_dtype(operands[1].dtype)
+            node, operands = helper.make_node("Cast", [], node.output, to=to), operands[:1]
+        elif op == "Range":  # runtimes take a list of one number for a scalar
+            operands = [o.reshape(()) if isinstance(o, np.ndarray) else o for o in operands]
+        elif op in _SHAPE_OPS:
+            return [self._measured(node, operands[0])]
+        elif op in control.FORMS:
+            return control.FORMS[op](self, node, operands, names)
+        elif op in lists.FORMS:
+            return [lists.FORMS[op](self, library.attributes_of(node, self.opset), operands)]
+        elif not is_fixed(operands) and _is_composite(op, self.opset):
+            return self._expanded(node, operands)
+        return self.apply(node, operands)
+
+    def apply(self, node: onnx.NodeProto, operands: Sequence[Any]) -> list[Any]:
+        if any(map(follows_time, operands)):
+            return lowered_in_time(self.clock, node, self.opset, list(operands))
+        return applied(self.builder, node, self.opset, operands)
+
+    def _measured(self, node: onnx.NodeProto, operand: Any) -> Any:
+        given = library.attributes_of(node, self.opset)
+        span = slice(given.get("start"), given.get("end"))
+        return self.clock.measured(
+            operand, math.prod if node.op_type == "Size" else lambda shape: shape[span]
+        )
+
+    def _expanded(self, node: onnx.NodeProto, operands: list[Any]) -> list[Any]:
+        library.inferred(node, self.opset, operands)
+        function, opset = library.function_of(node, self.opset, operands)
+        given = dict.fromkeys(function.input) | dict(zip(function.input, operands, strict=False))
+        pairs = zip(function.output, node.output, strict=False)
+        wanted = [inner for inner, outer in pairs if outer]
+        self.opset, opset, self._expanding = opset, self.opset, self._expanding + 1
+        try:
+            found = iter(self._nodes(function.node, ChainMap(given), wanted))
+        except (Unsupported, onnx.shape_inference.InferenceError):
+            raise Unsupported("") from None
+        finally:
+            self.opset, self._expanding = opset, self._expanding - 1
+        return [next(found) if name else None for name in node.output]
+
+
+def _is_composite(op: str, opset: int) -> bool:
+    """Whether the op is lowered as the function that the standard defines it by."""
+    return op not in LOWERINGS and op != "Range" and library.has_function(op, opset)
+
+
+def _op_of(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def _operands(node: onnx.NodeProto, names: Names) -> list[Any]:
+    return [names[name] if name else None for name in node.input]
+
+
+def _flat(operands: list[Any]) -> Iterator[Any]:
+    return (item for o in operands for item in (o if isinstance(o, list) else [o]))
+
+
+def _reads(node: onnx.NodeProto) -> set[str]:
+    """Its operands, and what its subgraphs capture."""
+    found = set(node.input)
+    for graph in subgraphs_of(node):
+        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        found |= {output.name for output in graph.output}.union(*map(_reads, graph.node)) - own
+    return found - {""}
+
+
+def _needed(
+    nodes: list[onnx.NodeProto], wanted: list[str]
+) -> list[tuple[onnx.NodeProto, set[str]]]:
+    """The nodes that the outputs depend on, in order, each with the names that it reads."""
+    makers = defaultdict(list)
+    for place, node in enumerate(nodes):
+        for name in node.output:
+            makers[name].append(place)
+    found: dict[int, set[str]] = {}
+    waiting = list(wanted)
+    while waiting:
+        for place in makers.pop(waiting.pop(), ()):
+            found[place] = _reads(nodes[place])
+            waiting += found[place]
+    return [(nodes[place], found[place]) for place in sorted(found)]

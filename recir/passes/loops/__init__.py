@@ -1,1 +1,0 @@
-"""Passes that build and mark the loop nests."""

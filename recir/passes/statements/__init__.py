@@ -1,1 +1,0 @@
-"""Passes on a list of statements."""

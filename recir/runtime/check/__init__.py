@@ -1,0 +1,39 @@
+"""The kernel check: before a kernel is used, its machine code has to give the reference's bits."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from recir.errors import CompilerError
+from recir.runtime.kernels import Kernel
+from recir.runtime.weights import Weights
+
+if TYPE_CHECKING:
+    from recir.runtime.check.trials import Trials
+
+
+class Checker:
+    """Hands out kernels that have passed. A pass is cached with the digest of the machine code."""
+
+    def __init__(self, weights: Weights | None = None) -> None:
+        """`weights` are a layer's own, which serve where generated ones would be too large."""
+        self._weights = weights
+        self._passed: dict[Kernel, Kernel] = {}
+        self._trials: Trials | None = None
+
+    def passed(self, kernel: Kernel) -> Kernel:
+        """`kernel`, or else a plainer one for the same job, whose interface may differ."""
+        found = self._passed.get(kernel)
+        if found is None:
+            try:
+                found = kernel.certified(self._try)
+            except CompilerError as fault:
+                found = self.passed(kernel.fallback(fault))
+            self._passed[kernel] = self._passed[found] = found
+        return found
+
+    def _try(self, kernel: Kernel) -> None:
+        from recir.runtime.check.trials import Trials  # a warm start does not import it
+
+        self._trials = self._trials or Trials(kernel.owner, self._weights)
+        self._trials.run(kernel)

@@ -1,0 +1,149 @@
+"""The reference interpreter as a backend."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from recir import reference
+from recir.ir import Node, Tensor
+from recir.runtime.base import (
+    Adjoints,
+    Arrays,
+    Bound,
+    Engine,
+    Given,
+    Pullback,
+    Ranges,
+    Tokens,
+    Workspace,
+)
+
+
+class InterpretedEngine(Engine):
+    """A block's row is the state tensors one after another."""
+
+    def __init__(self, node: Node, dtype: np.dtype) -> None:
+        self.node, self.dtype = node, dtype
+        ends = list(itertools.accumulate(tensor.numel for tensor in node.states))
+        self._spans = {
+            tensor.name: slice(end - tensor.numel, end)
+            for tensor, end in zip(node.states, ends, strict=True)
+        }
+        self.state_size = ends[-1] if ends else 0
+        self.state_format = ("reference", dtype.name, *self._spans)
+
+    def read_state(self, block: np.ndarray, tensor: Tensor) -> np.ndarray:
+        return block[:, self._spans[tensor.name]].reshape((len(block), *tensor.shape)).copy()
+
+    def column_of(self, scalar: str) -> int:
+        return self._spans[scalar].start
+
+    def write_state(self, block: np.ndarray, tensor: Tensor, value: np.ndarray) -> None:
+        block[:, self._spans[tensor.name]] = value.reshape(len(value), tensor.numel)
+
+    def unpacked(self, row: np.ndarray) -> Arrays:
+        return {t.name: row[self._spans[t.name]].reshape(t.shape).copy() for t in self.node.states}
+
+    def packed(self, values: Arrays) -> np.ndarray:
+        return np.concatenate(
+            [np.empty(0, self.dtype), *(np.ravel(values[n]) for n in self._spans)]
+        )
+
+    def initial(self, weights: Arrays) -> np.ndarray:
+        return self.packed(reference.init(self.node, weights, self.dtype))[None]
+
+    def bind(self, weights: Mapping[str, Given]) -> Bound:
+        copies = {name: np.array(given, self.dtype, order="C") for name, given in weights.items()}
+        for array in copies.values():
+            array.flags.writeable = False
+        return _InterpretedBound(self, copies)
+
+    def try_step_buffers(self, arrays: tuple[object, ...], out: object, ranges: Ranges) -> bool:
+        return False
+
+    def step_buffers(self, arrays: Sequence[np.ndarray], out: np.ndarray) -> None:
+        node = self.node
+        tensors = (*node.inputs, *node.weights, *node.states)
+        views = {t.name: a.reshape(t.shape) for t, a in zip(tensors, arrays, strict=True)}
+        weights = {tensor.name: views[tensor.name] for tensor in node.weights}
+        state = {tensor.name: views[tensor.name].copy() for tensor in node.states}
+        values = reference.step(node, weights, state, arrays[: len(node.inputs)], self.dtype)
+        for name in state:
+            views[name][...] = values[name]
+        out[:] = np.ravel(values[node.readout.target.name])
+
+
+class _InterpretedBound(Bound):
+    engine: InterpretedEngine
+
+    def __init__(self, engine: InterpretedEngine, weights: Arrays) -> None:
+        self.engine, self._node, self.weights = engine, engine.node, weights
+
+    def stored(self, name: str) -> Given:
+        return self.weights[name]
+
+    def initial(self) -> np.ndarray:
+        return self.engine.initial(self.weights)
+
+    def run(self, block: np.ndarray, tokens: Tokens, out: np.ndarray, workspace: Workspace) -> None:
+        self.trace(block, tokens, {self._node.readout.target.name: out}, workspace)
+
+    def trace(self, block: np.ndarray, tokens: Tokens, outs: Arrays, workspace: Workspace) -> None:
+        engine = self.engine
+        for token in range(max(tokens.lengths, default=0)):
+            results = {
+                stream: reference.step(
+                    self._node,
+                    self.weights,
+                    engine.unpacked(block[stream]),
+                    [rows[stream, token] for rows in tokens.rows],
+                    engine.dtype,
+                )
+                for stream, length in enumerate(tokens.lengths)
+                if token < length
+            }
+            for stream, values in results.items():
+                for name, out in outs.items():
+                    out[stream, token] = np.ravel(values[name])
+                block[stream] = engine.packed(values)
+
+    def vjp(
+        self,
+        block: np.ndarray,
+        tokens: Tokens,
+        out: np.ndarray,
+        wanted: frozenset[str],
+        through_init: bool,
+    ) -> Pullback:
+        node, engine = self._node, self.engine
+        starts = [None if through_init else engine.unpacked(row) for row in block]
+        self.run(block, tokens, out, Workspace())
+
+        def pullback(dy: np.ndarray, dstate: Arrays) -> Adjoints:
+            found = Adjoints(
+                {t.name: np.zeros_like(r) for t, r in zip(node.inputs, tokens.rows, strict=True)},
+                {t.name: np.zeros(t.shape, engine.dtype) for t in node.weights},
+                {t.name: np.zeros((len(starts), *t.shape), engine.dtype) for t in node.states},
+            )
+            for stream, length in enumerate(tokens.lengths):
+                inputs, weights, state = reference.vjp(
+                    node,
+                    self.weights,
+                    starts[stream],
+                    [rows[stream, :length] for rows in tokens.rows],
+                    dy[stream, :length],
+                    {name: value[stream] for name, value in dstate.items()},
+                    engine.dtype,
+                )
+                for total, gradient in zip(found.inputs.values(), inputs, strict=True):
+                    total[stream, :length] = gradient
+                for name, gradient in weights.items():
+                    found.weights[name] += gradient
+                for name, gradient in state.items():
+                    found.state[name][stream] = gradient
+            return found
+
+        return pullback

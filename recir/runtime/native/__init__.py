@@ -1,0 +1,1 @@
+"""Native code between Python and the kernels. It is compiled like a kernel."""

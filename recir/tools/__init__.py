@@ -1,0 +1,1 @@
+"""Tools on top of the API: benchmarks, the tuner and conformance."""

@@ -1,0 +1,88 @@
+"""A run in pieces, between which it shows progress and looks for NaN and infinity."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from recir.api.internal import node_of
+from recir.api.state import State
+from recir.errors import LimitError, UsageError
+from recir.tools.bench.non_finite import NonFinite, locate, spoiled_streams
+from recir.tools.bench.progress import progress_bar
+from recir.tools.bench.workload import Feed, Workload, rows_shape
+
+MAX_TRACE_ELEMENTS = 2**30
+_ELEMENTS_A_PIECE = 2**27  # touched by its tokens; some tens of milliseconds
+_FEWEST_TOKENS = 64  # so that looking at the state stays a small part of the work
+_MOST_TOKENS = {"numba": 2**16, "reference": _FEWEST_TOKENS}
+
+
+class WatchedRun:
+    def __init__(
+        self,
+        feed: Feed,
+        state: State,
+        lengths: Sequence[int] | None,
+        threads: int,
+        traced: Sequence[str],
+    ) -> None:
+        self._feed, self._state, self._threads = feed, state, threads
+        self._lengths = _checked_lengths(feed, lengths)
+        self._node = node_of(feed.layer)
+        leading = rows_shape(feed)[:-1]
+        declared = {each.target.name: each.target.shape for each in self._node.assignments}
+        shapes = {name: (*leading, *declared[name]) for name in traced}
+        if (size := sum(map(math.prod, shapes.values()))) > MAX_TRACE_ELEMENTS:
+            raise LimitError(
+                f"the trace has {size} values, and the limit is {MAX_TRACE_ELEMENTS}; "
+                "pick tensors with --trace-names, or fewer tokens with --tokens"
+            )
+        self.trace = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+        self.non_finite: NonFinite | None = None
+
+    def finish(self, sink: Callable[[int, np.ndarray], None], show_progress: bool | None) -> None:
+        """`sink` gets the first token and the rows of each piece."""
+        total, size = self._feed.tokens, self._piece_size()
+        with progress_bar("running", total, show_progress if total > size else False) as advance:
+            for start in range(0, total, size):
+                stop = min(start + size, total)
+                before = self._state.copy() if self.non_finite is None else None
+                piece, lengths = self._feed.between(start, stop), self._lengths - start
+                rows = self._piece(piece, start, stop)
+                if before is not None and spoiled_streams(before, self._state, rows).any():
+                    self.non_finite = locate(piece, before, lengths, start)
+                sink(start, rows)
+                advance(stop)
+
+    def _piece_size(self) -> int:
+        touched = sum(tensor.numel for tensor in self._node.tensors.values())
+        tokens = _ELEMENTS_A_PIECE // (touched * (self._feed.batch or 1))
+        most = _MOST_TOKENS[self._feed.layer.recurrence.backend]
+        return max(_FEWEST_TOKENS, min(tokens, most))
+
+    def _piece(self, piece: Workload, start: int, stop: int) -> np.ndarray:
+        layer, inputs = piece.layer, piece.inputs
+        lengths = np.clip(self._lengths - start, 0, stop - start)
+        if not self.trace:
+            return layer.run(self._state, *inputs, lengths=lengths, threads=self._threads)
+        parts = [part.target for part in self._node.parts or (self._node.readout,)]
+        names = dict.fromkeys([*self.trace, *(part.name for part in parts)])
+        values = layer.trace(self._state, *inputs, names=names, lengths=lengths)
+        leading = rows_shape(piece)[:-1]
+        for name, whole in self.trace.items():
+            whole[(*[slice(None)] * (len(leading) - 1), slice(start, stop))] = values[name]
+        return np.concatenate([values[p.name].reshape(*leading, p.numel) for p in parts], axis=-1)
+
+
+def _checked_lengths(feed: Feed, lengths: Sequence[int] | None) -> np.ndarray:
+    streams = 1 if feed.batch is None else feed.batch
+    if lengths is None:
+        return np.full(streams, feed.tokens, np.int64)
+    if len(lengths) != streams:
+        raise UsageError(f"--lengths has {len(lengths)} entries for {streams} streams")
+    if max(lengths) > feed.tokens:
+        raise UsageError(f"each of --lengths must be between 0 and the {feed.tokens} tokens given")
+    return np.array(lengths, np.int64)

@@ -1,5 +1,0 @@
-"""Searching for a node's fastest schedule."""
-
-from recir.tuning.tuner import tune
-
-__all__ = ["tune"]

@@ -1,0 +1,289 @@
+"""The export's files, names and C functions. test_export_bits.py has the toolchains."""
+
+import ctypes
+import json
+import subprocess
+
+import numpy as np
+import pytest
+from command_line import SUMS, W, X, cli
+from exported import TOOLCHAINS, BuildError, needed, run_layer
+from nodes import DECAY, DECAY_WEIGHTS, node_of
+
+import recir
+from recir.codegen.c import text
+from recir.codegen.c.export import layer as layer_export
+
+PLAIN = TOOLCHAINS["gcc-baseline"].with_flags("-O0")
+
+
+@pytest.fixture(scope="module")
+def decay():
+    return recir.compile(DECAY).bind(DECAY_WEIGHTS)
+
+
+@pytest.fixture(scope="module")
+def sums():
+    return recir.compile(SUMS).bind({"blk.0.w": W})
+
+
+def loaded(source, toolchain=PLAIN):
+    needed(toolchain).build("-shared", "-fPIC", source, "-o", source.with_suffix(".so"))
+    return ctypes.CDLL(str(source.with_suffix(".so")))
+
+
+def at(array):
+    return ctypes.c_void_p(array.ctypes.data)
+
+
+def started(library):
+    state = np.empty(library.model_state_bytes(), np.uint8)
+    library.model_init(at(state))
+    return state
+
+
+def output_of(folder, program, *sources, toolchain=PLAIN):
+    (folder / "main.c").write_text(program)
+    needed(toolchain).build(folder / "main.c", *sources, "-o", folder / "main")
+    return subprocess.run(folder / "main", capture_output=True, check=True).stdout
+
+
+def test_a_state_crosses_to_python_and_back(decay, tmp_path):
+    library = loaded(decay.export(tmp_path)[1])
+    state, values, first = started(library), np.empty((2, 3), "f4"), ctypes.c_size_t(0)
+    assert library.model_read_state(at(state), first, at(values)) == 0
+    assert values.tolist() == [[4, 4, 4]] * 2
+
+    values[:] = [[1, 2, 3], [4, 5, 6]]
+    assert library.model_write_state(at(state), first, at(values)) == 0
+    x, g, row = np.ones(6, "f4"), np.zeros(3, "f4"), np.empty(6, "f4")
+    library.model_step(at(state), (ctypes.c_void_p * 2)(at(x), at(g)), at(row))
+    library.model_read_state(at(state), first, at(values))
+    assert row.tolist() == values.ravel().tolist() == [1.5, 3, 7, 3, 6, 13]
+    assert decay.step(decay.init({"s": values}), x, g).tolist() == [1.75, 4, 15, 2.5, 7, 27]
+    for copy in (library.model_read_state, library.model_write_state):
+        assert copy(at(state), ctypes.c_size_t(1), at(values)) == -1
+
+
+def test_the_output_may_overwrite_an_input(tmp_path):
+    node = node_of({"i": 40}, ["x[i]"], ["s[i] = s[i] + x[i]"], "y[i] = s[i] + x[i - 1]")
+    library = loaded(recir.compile(node).bind().export(tmp_path)[1])
+    rows = np.arange(20 * 40, dtype="f4").reshape(20, 40)
+    expected = rows.cumsum(0) + np.pad(rows, [(0, 0), (1, 0)])[:, :-1]
+    state = started(library)
+    library.model_step(at(state), ctypes.byref(at(rows)), at(rows))
+    for tokens in (0, 19):
+        library.model_run(
+            at(state), ctypes.byref(at(rows[1])), at(rows[1]), ctypes.c_size_t(tokens)
+        )
+    assert np.array_equal(rows, expected)
+
+
+@pytest.mark.parametrize("flush", [False, True])
+@pytest.mark.parametrize("toolchain", ["gcc-O0", "aarch64-gcc"])
+def test_subnormals(toolchain, flush):
+    node = node_of({"c": 1}, ["x[c]"], ["m[c] = 0.5 * m[c] + x[c]"], "y[c] = m[c]")
+    layer = recir.compile(node, flush_subnormals=flush).bind()
+    result = run_layer(layer, [np.eye(131, 1)], needed(TOOLCHAINS[toolchain]))
+    assert result.selftest == 0
+    assert [rows[-1, 0] for rows, _ in result.passes] == [0 if flush else 2.0**-130] * 2
+
+
+def test_webassembly_refuses_to_flush():
+    layer = recir.compile(SUMS, flush_subnormals=True).bind({"blk.0.w": W})
+    with pytest.raises(BuildError, match="cannot flush subnormals"):
+        run_layer(layer, [X], needed(TOOLCHAINS["wasm"]))
+
+
+@pytest.mark.parametrize("flags", ["-ffast-math", "-Ofast", "-ffinite-math-only"])
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_fast_math_is_a_compile_error(sums, tmp_path, compiler, flags):
+    with pytest.raises(BuildError, match="-fno-fast-math"):
+        needed(TOOLCHAINS[compiler]).build(flags, "-fsyntax-only", sums.export(tmp_path)[1])
+
+
+@pytest.mark.parametrize(
+    ("compiler", "flags", "rule"),
+    [
+        ("aarch64-clang", "-ffp-contract=fast", 1),
+        ("clang", "-fassociative-math -fno-signed-zeros -fno-trapping-math", 2),
+        ("clang", "-freciprocal-math", 3),
+        ("clang", "-fno-signed-zeros", 4),
+        ("gcc", "-fsingle-precision-constant", 7),
+        ("gcc", "-ffp-contract=fast", 0),
+    ],
+)
+def test_the_self_test_names_a_broken_rule(sums, compiler, flags, rule):
+    toolchain = needed(TOOLCHAINS[compiler]).with_flags(flags)
+    assert run_layer(sums, [X], toolchain).selftest == rule
+
+
+def test_the_self_test_runs_the_model(sums, tmp_path):
+    _, source = sums.export(tmp_path)
+    program = source.read_text()
+    three = r"\0\0@\300"  # the weight -3
+    assert program.count(three) == 1
+    source.write_text(program.replace(three, r"\1\0@\300"))
+    assert loaded(source).model_selftest() == 8
+
+
+def test_two_exports_link_into_one_program(sums, decay, tmp_path):
+    sources = [sums.export(tmp_path, "rc")[1], decay.recurrence.export(tmp_path, "Other_2")[1]]
+    program = r"""
+        #include <stdio.h>
+        #include "rc.h"
+        #include "Other_2.h"
+        int main(void) {
+          const Other_2_tensor *weight = &Other_2_weights[OTHER_2_WEIGHT_INDEX_s0];
+          printf("%d %d ", rc_selftest(), Other_2_selftest());
+          printf("%d %d ", RC_OUT_WIDTH, OTHER_2_INPUT_SIZE_g);
+          printf("%s %s %zu %zu %zu", weight->name, weight->key, weight->rank, weight->shape[1],
+                 Other_2_weights[OTHER_2_WEIGHTS].size);
+        }
+    """
+    assert output_of(tmp_path, program, *sources) == b"0 0 3 3 s0 start 2 3 0"
+
+
+def test_a_header_of_another_export_is_a_compile_error(sums, decay, tmp_path):
+    header, _ = decay.export(tmp_path)
+    older = header.read_bytes()
+    _, source = sums.export(tmp_path)
+    header.write_bytes(older)
+    with pytest.raises(BuildError, match="from another export"):
+        loaded(source)
+
+
+def test_a_nodes_text_stays_text(tmp_path):
+    key = '*/ #error x /* "??/\n\\\r\0\x007 é\u202e $name %s \\'
+    node = node_of(
+        {"r": 3},
+        ["int[r]"],
+        ["RC_LANES[r] = RC_LANES[r]\t* rc_exp_x16[r] + int[r]"],
+        "result[r] = RC_LANES[r]",
+        weights={"rc_exp_x16[r]": key},
+    )
+    rec = recir.compile(node | {"in": [key]})
+    assert run_layer(rec.bind({key: W}), [X], needed(PLAIN)).selftest == 0
+    _, source = rec.export(tmp_path)
+    program = """
+        #include <stdio.h>
+        #include "op.h"
+        int main(void) { fwrite(op_weights[0].key, 1, sizeof op_weights[0].key, stdout); }
+    """
+    assert output_of(tmp_path, program, source) == key.encode() + b"\0"
+    assert all(path.read_bytes().isascii() for path in tmp_path.glob("op.[ch]"))
+
+
+@pytest.mark.parametrize("given", ["*/", "**//", "/*/", "*\\\n/", "*??/\n/", "/ */*"])
+def test_a_remark_cannot_open_or_close_a_comment(given):
+    assert not any(mark in text.remark(given) for mark in ("*/", "/*", "\\", "??", "\n"))
+
+
+def test_every_pair_of_bytes_is_embedded_exactly(tmp_path):
+    pairs = np.arange(2**16 - 3, dtype=np.uint16)
+    program = b"".join(text.data("held", pairs)).decode() + (
+        "#include <stdio.h>\nint main(void) { fwrite(held, 1, sizeof held - 1, stdout); }\n"
+    )
+    toolchain = PLAIN.with_flags("-Wno-overlength-strings")
+    assert output_of(tmp_path, program, toolchain=toolchain) == pairs.tobytes()
+
+
+@pytest.mark.parametrize(
+    "name", ["", "2x", "a-b", "a b", "../a", "a\n", "é", "int", "__x", "stddef", "a" * 300, 5, None]
+)
+def test_a_bad_name_is_refused(sums, tmp_path, name):
+    for exported in (sums, sums.recurrence):
+        with pytest.raises(recir.UsageError, match="the name"):
+            exported.export(tmp_path / "out", name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_bad_folder_is_refused(sums, tmp_path):
+    (tmp_path / "file").write_text("kept")
+    for folder in (tmp_path / "file", tmp_path / "file" / "below", "", "a\0b", None):
+        with pytest.raises(recir.UsageError):
+            sums.export(folder)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
+
+
+@pytest.mark.parametrize("suffix", [".c", ".h"])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda generated: b"/* mine */",
+        lambda generated: generated + b"int mine;\n",
+        lambda generated: generated.replace(b"#if", b"# if", 1),
+    ],
+    ids=["own", "added to", "changed"],
+)
+def test_a_users_work_is_not_replaced(sums, decay, tmp_path, suffix, edit):
+    mine = sums.export(tmp_path)[0].with_suffix(suffix)
+    mine.write_bytes(edit(mine.read_bytes()))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for exporter in (decay, decay.recurrence):
+        with pytest.raises(recir.UsageError, match=f"model{suffix}: that file was not written by"):
+            exporter.export(tmp_path, "model")
+    assert cli("export", "ema", "--example", "-o", tmp_path).code == 1
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_an_earlier_export_is_replaced(sums, decay, tmp_path):
+    expected = [path.read_bytes() for path in decay.export(tmp_path)]
+    header, source = sums.export(tmp_path)
+    header.write_bytes(header.read_bytes().replace(b"\n", b"\r\n"))
+    source.write_text("/* Generated by recir 0.1.0. model.h says how to use it. */\n")
+    assert [path.read_bytes() for path in decay.export(tmp_path)] == expected
+
+
+def test_a_failed_write_leaves_both_old_files(sums, decay, tmp_path, monkeypatch):
+    before = {path: path.read_bytes() for path in sums.export(tmp_path)}
+
+    def full_disk(name, array):
+        yield b"some"
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(text, "data", full_disk)
+    with pytest.raises(recir.UsageError, match="No space left"):
+        decay.export(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_more_than_64_mib_of_weights_are_refused(tmp_path):
+    index, weights = {"i": 4096, "j": 4097}, {"W[i,j]": "W"}
+    node = node_of(
+        index, ["x[j]"], ["s[i] = sum(j, W[i,j] * x[j])"], "y[i] = s[i]", weights=weights
+    )
+    layer = recir.compile(node).bind({"W": np.zeros((4096, 4097), "f4")})
+    with pytest.raises(recir.LimitError, match="64 MiB"):
+        layer.export(tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_initial_state_counts_towards_the_limit(decay, tmp_path, monkeypatch):
+    monkeypatch.setattr(layer_export, "MAX_EMBEDDED", 20)  # the decays fit, the state does not
+    with pytest.raises(recir.LimitError):
+        decay.export(tmp_path)
+
+
+def test_the_reference_backend_exports_the_same_files(decay, tmp_path):
+    reference = recir.compile(DECAY, "reference").bind(DECAY_WEIGHTS)
+    ours, theirs = decay.export(tmp_path / "a"), reference.export(tmp_path / "b")
+    assert [path.read_bytes() for path in ours] == [path.read_bytes() for path in theirs]
+    with pytest.raises(recir.UsageError, match="float32"):
+        recir.compile(DECAY, "reference", dtype="float64").export(tmp_path)
+
+
+def test_the_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sums.json").write_text(json.dumps(SUMS))
+    np.savez("w.npz", **{"blk.0.w": W})
+    refused = cli("export", "sums.json")
+    assert refused.code == 1 and "--weights FILE" in refused.err
+    assert "no C identifier" in cli("export", "sums.json", "--example", "--name", "a-b").err
+    assert cli("export", "sums.json", "--no-weights").out == "wrote op.h\nwrote op.c\n"
+
+    assert cli("export", "sums.json", "-w", "w.npz", "-o", "a/b").code == 0
+    library = loaded(tmp_path / "a" / "b" / "model.c")
+    state, row = started(library), np.empty(3, "f4")
+    library.model_step(at(state), ctypes.byref(at(X[1])), at(row))
+    assert row.tolist() == [3, 8, -15]

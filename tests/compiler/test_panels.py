@@ -1,0 +1,62 @@
+"""Large products give the reference's bits, however their weights are cut into panels."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from agreement import by_run, by_step, same_bits, same_results
+from fuzz.data import draw, stored
+from nodes import node_of, product_node
+
+import recir
+from recir.api.internal import core_of
+from recir.compiler import pipeline
+
+HALVED = recir.Schedule(registers=8, vector_width=8)  # too wide for a tile on any CPU
+
+
+def check(node, kind, folder):
+    rng, rec = np.random.default_rng(0), recir.compile(node, schedule=HALVED)
+    given, values = stored({"W": draw(rng, rec.weights[0].shape)}, kind, folder)
+    layer, xs = rec.bind(given), draw(rng, (3, 20, node["index"]["j"]))
+    reference = recir.compile(node, "reference").bind(values)
+    same_bits(layer.weights["W"], values["W"].reshape(layer.weights["W"].shape))
+    same_results(by_step(layer, [xs[0]]), by_run(reference, [xs[0]]))
+    same_results(by_run(layer, [xs[0]]), by_run(reference, [xs[0]]))
+    same_results(by_run(layer, [xs], 3), by_run(reference, [xs], 3))
+    return core_of(rec).engine.kernels.planner.step
+
+
+@pytest.mark.parametrize(
+    ("rows", "kind"), [(257, "F32"), (289, "Q8_0"), (321, "F16"), (383, "BF16"), (384, "Q8_0")]
+)
+def test_half_panels_with_any_rest(rows, kind, tmp_path):
+    step = check(product_node(rows, 64) | {"_quiet": ["W"]}, kind, tmp_path)
+    assert 2 * step.layouts["W@0"].block == step.choices.blocks(rows).width
+
+
+def test_a_gradient_transposes_across_half_panels():
+    """It reads too little of the weight for a second packing."""
+    update = ["s[i] = s[i] / 2 + sum(j, W[5,i,j] * x[j])"]
+    node = product_node(200, 40) | {"update": update, "weights": {"W[n,i,j]": "W"}}
+    node["index"]["n"], rng = 70, np.random.default_rng(0)
+    weights, xs, ys = {"W": draw(rng, (70, 200, 40))}, draw(rng, (1, 40)), draw(rng, (1, 200))
+    layer = recir.compile(node, schedule=HALVED).bind(weights)
+    *_, pullback = layer.vjp(None, xs)
+    (actual,) = pullback(ys).inputs
+    np.testing.assert_allclose(actual, ys @ weights["W"][5], atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [31, 32])
+def test_narrowed_vectors_keep_the_direction_of_a_shift_in_place(size, monkeypatch):
+    def narrowed(program, nests, choices):
+        return tuple(replace(n, narrowed=8, unrolled=False) if n.reverse else n for n in nests)
+
+    monkeypatch.setattr(pipeline, "jam", narrowed)
+    node = node_of({"k": size}, ["x[k]"], ["s[k] = s[k - 8] / 2 + x[k]"], "y[k] = s[k]")
+    xs = draw(np.random.default_rng(0), (3, size))
+    rec = recir.compile(node, schedule=recir.Schedule(registers=8), cache=False)
+    assert any(nest.narrowed for nest in core_of(rec).engine.kernels.planner.step.nests)
+    same_results(
+        by_step(rec.bind({}), [xs]), by_run(recir.compile(node, "reference").bind({}), [xs])
+    )

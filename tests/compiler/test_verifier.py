@@ -1,0 +1,108 @@
+"""A fault is planted in one pass, and the verifier names that pass."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from nodes import node_of
+
+import recir
+from recir.compiler import pipeline
+from recir.compiler.choices import Choices
+from recir.compiler.planner import Planner
+from recir.compiler.state import partition
+from recir.errors import CompilerError
+from recir.frontends import language
+from recir.runtime.dumps import STAGE_NAMES
+
+NODE = node_of(
+    {"i": 100},
+    ["x[i]"],
+    ["s[i] = s[i - 1] * b[i - 1] + a[i + 1]"],
+    "y[i] = s[i + 1]",
+    let=["a[i] = exp(x[i])", "b[i] = a[i - 1] * 2"],
+)
+
+
+def forwards(plan):
+    return replace(plan, nests=tuple(replace(nest, reverse=False) for nest in plan.nests))
+
+
+def overlapping(plan):
+    return replace(plan, scratch=dict.fromkeys(plan.scratch, min(plan.scratch.values())))
+
+
+def last_nest_first(plan):
+    return replace(plan, nests=plan.nests[::-1])
+
+
+def fused_anyway(plan):
+    first, second, *rest = plan.nests
+    return replace(plan, nests=(replace(first, body=first.body + second.body), *rest))
+
+
+def without_a_let(plan):
+    return replace(plan, program=plan.program.changed(plan.program.statements[1:]))
+
+
+def with_layout(name, **fields):
+    def fault(plan):
+        return replace(plan, layouts=plan.layouts | {name: replace(plan.layouts[name], **fields)})
+
+    return fault
+
+
+def writing_past_the_end(plan):
+    shorter = replace(plan.program.buffers["a"], shape=(99,))
+    return replace(plan, program=plan.program.changed(plan.program.statements, [shorter]))
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "message"),
+    [
+        ("unroll", forwards, "the loop over i must run backwards for s'"),
+        ("scratch", overlapping, "a and b overlap in the scratch"),
+        ("jam", last_nest_first, "b runs before a"),
+        ("fusion", fused_anyway, "a and b may not share a loop over i"),
+        ("dead", without_a_let, "b reads a before it is written"),
+        ("dead", writing_past_the_end, r"a\[i\] is written out of bounds"),
+        ("arrange", with_layout("a", size=99), "a reaches past the end of its memory"),
+        ("arrange", with_layout("a", blocked=0, block=32), "dimension 0 of a is contracted"),
+        ("arrange", with_layout("a", blocked=0, block=32, block_stride=16), "two elements of a"),
+    ],
+)
+def test_a_planted_fault_is_named_with_its_pass(monkeypatch, name, fault, message):
+    assert Planner(language.build(NODE), Choices()).step.nests
+    for group in ("STATEMENT_PASSES", "LOOP_PASSES"):
+        spoiled = [
+            each._replace(run=lambda plan, run=each.run: fault(run(plan)))
+            if each.name == name
+            else each
+            for each in getattr(pipeline, group)
+        ]
+        monkeypatch.setattr(f"recir.compiler.planner.{group}", spoiled)
+    with pytest.raises(CompilerError, match=f"after the pass '{name}': {message}"):
+        assert Planner(language.build(NODE), Choices()).step
+
+
+def test_a_short_ring_is_found_and_a_plainer_plan_stands_in(monkeypatch):
+    def short(*args, real=partition.ring_for):
+        return replace(ring := real(*args), capacity=ring.length + 2)
+
+    monkeypatch.setattr(partition, "ring_for", short)
+    delay = node_of(
+        {"k": 50, "i": 1}, ["x[i]"], ["h[k] = where(k, h[k - 1], x[0])"], "y[i] = h[49]"
+    )
+    layer, x = recir.compile(delay, cache=False).bind(), np.arange(1, 201.0)[:, None]
+    with pytest.warns(recir.RecirWarning, match="the ring of h is too short"):
+        assert layer.run(layer.init(), x).ravel().tolist() == [0] * 49 + [*range(1, 152)]
+
+
+def test_there_is_a_dump_after_each_pass():
+    rec = recir.compile(NODE)
+    dumps = {name: rec.source("run", after=name) for name in STAGE_NAMES}
+    assert all("exp" in text for text in dumps.values())
+    assert "lanes i" in dumps["lanes"] and "lanes i" not in dumps["hoist"]
+    assert "for i, in vectors" in dumps["fusion"] and "in the scratch" in dumps["scratch"]
+    with pytest.raises(recir.UsageError, match="there are: lower, merge"):
+        rec.source("run", after="nothing")

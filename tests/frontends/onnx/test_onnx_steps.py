@@ -1,0 +1,276 @@
+"""Step graphs, held to ONNX Runtime."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+
+pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+
+import mutate_graphs
+import onnx
+from numpy.testing import assert_array_equal
+from onnx_graphs import check_steps, graph, is_close, onnxruntime, stepped
+from processes import in_another_process
+
+import recir
+import recir.onnx
+from recir.frontends.onnx import importer
+
+CELL = """(float[1, 3] x, float[1, 4] h) => (float[1, 2] y, float[1, 4] next, float[1, 3] echo) {
+    both = Concat<axis = 1>(x, h)  sums = Gemm<transB = 1>(both, w, b)  next = Tanh(sums)
+    y = MatMul(next, v)  echo = Neg(x)
+}"""
+STATE = {"h": "next"}
+
+
+def cell(opset=17):
+    return graph(CELL, opset, w=(4, 7), b=(4,), v=(4, 2))
+
+
+def rows_of(source, **options):
+    layer = recir.onnx.load(source, state=STATE, backend="reference", **options)
+    return layer.run(layer.init(), np.arange(12, dtype=np.float32).reshape(4, 3) / 9)
+
+
+def test_the_layer_has_the_graphs_names_and_order():
+    rec = check_steps(cell(), STATE, "numba").recurrence
+    assert [(part.name, part.shape) for part in rec.outputs] == [("y", (1, 2)), ("echo", (1, 3))]
+    assert [(tensor.name, tensor.shape) for tensor in rec.state] == [("h", (1, 4))]
+    assert tuple(rec.input_widths) == (3,)
+
+
+@pytest.mark.parametrize("opset", [7, 9, 11, 13, 21])
+def test_opsets(opset):
+    check_steps(cell(opset), STATE)
+
+
+@pytest.mark.parametrize("name", ["_x", "__metadata__", "sum", "i4", "9", "a/b:0", "{i}", "é\n"])
+def test_any_name_will_do(name):
+    for old in ("x", "h", "y", "sums"):
+        model = cell()
+        for value in (*model.graph.input, *model.graph.output):
+            value.name = name if value.name == old else value.name
+        model.graph.node[1].name = name
+        for node in model.graph.node:
+            for names in (node.input, node.output):
+                names[:] = [name if each == old else each for each in names]
+        check_steps(model, {name if old == "h" else "h": "next"}, tokens=2)
+
+
+def test_shape_arithmetic_and_a_constant_if_leave_nothing():
+    text = """(float[batch, n] x, int64 rate) => (y) {
+        wide = Equal(rate, high)
+        y = If(wide) <then_branch = one () => (p) {
+            shape = Shape(x)  size = Gather(shape, last)  half = Div(size, two)
+            wanted = Concat<axis = 0>(two, half)  folded = Reshape(x, wanted)  p = Transpose(folded)
+        }, else_branch = other () => (q) { q = Det(x) }>
+    }"""
+    options = {"shapes": {"x": (1, 6)}, "constants": {"rate": 16000}, "backend": "reference"}
+    layer = recir.onnx.load(graph(text, high=16000, last=[1], two=[2]), **options)
+    assert layer.step(layer.init(), np.arange(6.0)).tolist() == [0, 3, 1, 4, 2, 5]
+    assert "let" not in layer.recurrence.node
+
+
+def test_a_cache_that_is_shifted_by_slice_and_scatter_is_never_copied():
+    text = """(float[1, 1, 16] x, float[2, 9, 16] cache) => (y, kept) {
+        old = Slice(cache, one, two)  line = Concat<axis = 1>(old, x)
+        y = Conv(line, w)
+        recent = Slice(line, one, ten, one)  kept = ScatterND(cache, place, recent)
+    }"""
+    model = graph(text, w=(2, 10, 3), one=[1], two=[2], ten=[10], place=[[1]])
+    node = check_steps(model, {"cache": "kept"}, "numba", tokens=12).recurrence.node
+    assert all("sum(" in let for let in node["let"])
+
+
+def largest_let(layer):
+    node = layer.recurrence.node
+    targets = (re.search(r"\[(.*?)\]", let)[1].split(",") for let in node["let"])
+    return max(math.prod(node["index"].get(index, 1) for index in each) for each in targets)
+
+
+def test_a_dilated_window_copies_only_the_rows_that_it_takes():
+    text = """(float[1, 2, 1] x, float[1, 4, 6] past) => (y, next) {
+        t = Tanh(x)  new = Concat<axis = 1>(x, t)  all = Concat<axis = 2>(past, new)
+        y = Conv<dilations = [6]>(all, w)  next = Slice(all, one, end, two)
+    }"""
+    model = graph(text, w=(3, 4, 2), one=[1], two=[2], end=[7])
+    assert largest_let(check_steps(model, {"past": "next"}, tokens=9)) == 4 * 2
+
+
+@pytest.mark.parametrize("use", ["MatMul(all, q)", "ArgMax<axis = 1>(all)"])
+def test_cached_keys_are_read_where_they_lie(use):
+    text = f"""(float[1, 400] k, float[400] q, float[3, 400] past) => (y, next) {{
+        all = Concat<axis = 0>(past, k)  y = {use}  next = Slice(all, one, end)
+    }}"""
+    assert largest_let(check_steps(graph(text, one=[1], end=[4]), {"past": "next"})) < 400
+
+
+@pytest.mark.parametrize("opset", [10, 17])
+def test_a_graph_that_onnx_runtime_has_optimised(opset, tmp_path):
+    clip = "Clip(c, low, high)" if opset > 10 else "Clip<min = -0.1, max = 0.2>(c)"
+    text = f"""(float[1, 2, 5] x) => (y) {{
+        c = Conv(x, w, b)  a = {clip}  d = Conv<pads = [1, 1]>(a, w)
+        e = HardSigmoid<alpha = 0.4, beta = 0.3>(d)  f = Flatten(e)  g = Gemm(f, v, b)
+        h = LeakyRelu<alpha = 0.3>(g)  s = Sigmoid(h)  u = Mul(h, s)  t = Transpose(u)
+        p = MatMul(t, g2)  y = Mul(p, high)
+    }}"""
+    bounds = {"low": np.float32(-0.1), "high": np.float32(0.2)}
+    model = graph(text, opset, w=(2, 2, 3), b=(2,), v=(6, 2), g2=(1, 3), **bounds)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = path = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    fused = onnx.load(path)
+    assert {node.op_type for node in fused.graph.node} >= {"FusedConv", "FusedGemm", "FusedMatMul"}
+    check_steps(fused, {})
+
+
+@pytest.mark.parametrize("flag", ["transA", "transB", "transBatchA", "transBatchB"])
+def test_a_fused_product(flag):
+    body = f"y = com.microsoft.FusedMatMul<{flag} = 1, alpha = 0.5>(x, w)"
+    model = graph(f"(float[3, 3, 3] x) => (y) {{ {body} }}", w=(3, 3, 3))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    check_steps(model, {})
+
+
+def test_nonzero_may_count():
+    text = "(float[2, 3] x) => (y) { r = Relu(x)  places = NonZero(r)  y = Shape(places) }"
+    check_steps(graph(text), {})
+
+
+def test_an_output_may_be_a_state_or_an_input_as_it_came():
+    text = """(float[2] x, float[2] a, float[2] b) => (float[2] x, float[2] a, sum, moved) {
+        sum = Add(a, x)  moved = Identity(a)
+    }"""
+    check_steps(graph(text), {"a": "sum", "b": "moved"})
+
+
+def test_a_state_may_count_in_integers_and_steer_a_gather():
+    text = """(float[5] x, int64[1] count) => (y, later) {
+        place = Mod(count, five)  y = Gather(x, place)  later = Add(count, three)
+    }"""
+    model = graph(text, five=[5], three=[3])
+    layer = recir.onnx.load(model, state={"count": "later"}, backend="reference")
+    rows = layer.run(layer.init(), np.tile(np.float32([10, 11, 12, 13, 14]), (6, 1)))
+    assert rows.ravel().tolist() == [10, 13, 11, 14, 12, 10]
+
+
+def test_a_condition_known_at_run_time_chooses_between_both_branches():
+    text = """(float[3] x) => (y) {
+        total = ReduceSum<keepdims = 0>(x)  loud = Greater(total, zero)
+        y = If(loud) <then_branch = one () => (p) { p = Exp(x) },
+                      else_branch = other () => (q) { q = Abs(x) }>
+    }"""
+    check_steps(graph(text, zero=np.float32(0)), {}, tokens=12)
+
+
+@pytest.mark.parametrize("text", ["CONTROL", "SIGNALS"])
+def test_control_flow_and_signals(text):
+    check_steps(*mutate_graphs.written_graph(getattr(mutate_graphs, text)))
+
+
+@pytest.mark.parametrize(
+    ("op", "opset"),
+    [
+        ("ConvTranspose<group = 2>(c, w, b)", 17),
+        ("BatchNormalization(c, two, two, two, two)", 9),
+        ("Softmax<axis = 1>(c)", 11),
+    ],
+)
+def test_ops_on_constants_are_folded_as_they_would_run(op, opset):
+    stored = {"c": (1, 2, 3), "w": (2, 3, 2), "b": (6,), "two": np.float32([1, 2])}
+    model = graph(f"(float[1] x) => (y) {{ z = {op}  y = Add(x, z) }}", opset, **stored)
+    assert "let" not in check_steps(model, {}).recurrence.node
+
+
+def test_external_data(tmp_path):
+    path = tmp_path / "model.onnx"
+    onnx.save(cell(), path, save_as_external_data=True, location="weights", size_threshold=0)
+    assert_array_equal(rows_of(path), rows_of(cell()))
+    stored = np.fromfile(tmp_path / "weights", np.float32)
+    (stored * 2).tofile(tmp_path / "weights")
+    assert not np.array_equal(rows_of(path), rows_of(cell()))  # the cache notices
+
+
+def test_float16_initializers():
+    text = "(float[4] x) => (y) { wide = Cast<to = 1>(w)  y = MatMul(x, wide) }"
+    check_steps(graph(text, w=np.linspace(-1, 1, 12, dtype=np.float16).reshape(4, 3)), {})
+
+
+def test_a_float16_graph_is_computed_in_float32():
+    model = graph("(float16[1] x) => (float16[1] y) { y = Add(x, w) }", w=np.float16([2048]))
+    layer = recir.onnx.load(model, backend="reference")
+    assert layer.step(layer.init(), np.float16([1])).tolist() == [2049]
+
+
+def test_weights_that_are_listed_as_inputs_stay_weights():
+    model = cell()
+    model.graph.input.append(onnx.helper.make_tensor_value_info("b", onnx.TensorProto.FLOAT, [4]))
+    assert_array_equal(rows_of(model), rows_of(cell()))
+
+
+def test_a_second_load_reads_the_cache(monkeypatch):
+    first = rows_of(cell())
+    monkeypatch.setattr(importer, "imported", lambda *_: pytest.fail("imported again"))
+    assert_array_equal(rows_of(cell()), first)
+    with pytest.raises(pytest.fail.Exception):
+        rows_of(cell(), cache=False)
+
+
+def test_a_cached_file_loads_without_importing_onnx(tmp_path):
+    onnx.save(cell(), path := tmp_path / "model.onnx")
+    rows_of(path)
+    load = f"recir.onnx.load({str(path)!r}, state={STATE}, backend='reference')"
+    assert "False" in in_another_process(
+        f"import sys, recir.onnx; {load}; print('onnx' in sys.modules)"
+    )
+
+
+def test_the_cache_sees_other_external_data_and_other_constants(tmp_path):
+    path, weights = tmp_path / "model.onnx", tmp_path / "weights"
+    onnx.save(cell(), path, save_as_external_data=True, location="weights", size_threshold=0)
+    assert rows_of(path)[:, :2].any()
+    weights.write_bytes(bytes(weights.stat().st_size))
+    assert not rows_of(path)[:, :2].any()
+    onnx.save(graph("(float[1] x, float[2000] c) => (y) { y = Add(x, c) }"), path)
+    for c in np.eye(2000, dtype=np.float32)[900:902]:
+        layer = recir.onnx.load(path, state={}, constants={"c": c}, backend="reference")
+        assert_array_equal(layer.step(layer.init(), np.float32([0])), c)
+
+
+def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    rows_of(cell())
+    assert "loading" in capsys.readouterr().err
+
+
+def test_a_saved_layer_opens_without_onnx(tmp_path):
+    (inputs,), wanted = stepped(cell(), STATE)
+    np.save(tmp_path / "x.npy", inputs)
+    recir.onnx.load(cell(), state=STATE, backend="reference").save(tmp_path / "m.safetensors")
+    code = f"""
+import os, sys; sys.modules["onnx"] = None
+import numpy as np, recir
+os.chdir({str(tmp_path)!r})
+layer, _ = recir.load_checkpoint("m.safetensors", backend="reference")
+np.save("y.npy", layer.run(layer.init(), np.load("x.npy")))
+try:
+    import recir.onnx
+except recir.RecirError as error:
+    print(error)
+"""
+    assert "pip install onnx" in in_another_process(code)
+    assert is_close(np.load(tmp_path / "y.npy"), wanted)
+
+
+def test_random_and_damaged_graphs():
+    outcomes = {mutate_graphs.outcome(seed) for seed in range(160)}
+    assert outcomes >= {"step ran", "sequence ran", "damaged ran", "damaged UsageError"}
+
+
+@pytest.mark.parametrize("seed", range(0, 16, 4))
+def test_random_graphs_compile(seed):
+    assert mutate_graphs.outcome(seed, "numba") == "step ran"

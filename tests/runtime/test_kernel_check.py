@@ -1,0 +1,188 @@
+"""A fault on a kernel's way into LLVM never reaches a result."""
+
+import warnings
+
+import numpy as np
+import pytest
+from fuzz.data import same_bits
+from nodes import node_of, product_node
+
+import recir
+from recir.api.internal import bound_of
+from recir.codegen.numba import compiler
+from recir.formats.stored import of_rows
+from recir.frontends.language import build
+from recir.runtime import jit
+from recir.runtime.check import Checker, expected
+from recir.runtime.check.data import Data
+from recir.runtime.weights import Weights
+
+NODE = node_of(
+    {"i": 24, "k": 40},
+    ["x[i]"],
+    ["h[k,i] = where(k, h[k - 1,i], x[i])", "s[i] = s[i] * w[i] + h[39,i]"],
+    "y[i] = s[i] + x[i]",
+    weights={"w[i]": "w"},
+    init=["s[i] = w[i] + 2"],
+)
+SMALL = node_of({"i": 2}, ["x[i]"], ["s[i] = s[i] * w[i] + x[i]"], "y[i] = s[i]")
+SMALL |= {"weights": {"w[i]": "w"}}
+FALLS_BACK = "failed recir's own check.*please report it"
+
+
+def draw(*shape):
+    return np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
+
+
+def layer_of(node, **options):
+    rec = recir.compile(node, **options)
+    return rec.bind({weight.tensor: draw(*weight.shape) for weight in rec.weights})
+
+
+@pytest.fixture
+def spoil(monkeypatch, tmp_path):
+    """Turns the additions of a kernel into products, the first so many times it compiles."""
+    monkeypatch.setenv("RECIR_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(jit, "toolchain", lambda: str(tmp_path))
+
+    def plant(kernel, times=1, marked="", real=compiler.to_llvm):
+        left = [None] * times
+
+        def to_llvm(source, name, *others):
+            text = real(source, name, *others)
+            if name == kernel and marked in source and left:
+                left.pop()
+                return text.replace("= fadd ", "= fmul ")
+            return text
+
+        monkeypatch.setattr(compiler, "to_llvm", to_llvm)
+
+    return plant
+
+
+def stepped(layer, x, **options):
+    state = layer.init()
+    return np.array([layer.step(state, row, **options) for row in x])
+
+
+def advanced(layer, x):
+    layer.advance(state := layer.init(), x)
+    return state.to_dict()["s"]
+
+
+def on_buffers(layer, x):
+    state, out = [draw(*tensor.shape) for tensor in layer.recurrence.state], draw(24)
+    return layer.recurrence.step([x[0]], [draw(24)], state, out)
+
+
+def gradient(layer, x):
+    rows, _, pullback = layer.vjp(layer.init(), x)
+    return pullback(np.ones_like(rows)).inputs[0]
+
+
+USES = {
+    "init": (NODE, lambda layer, x: layer.init().to_dict()["s"]),
+    "step": (NODE, stepped),
+    "run": (NODE, lambda layer, x: layer.run(layer.init(), x)),
+    "advance": (NODE, advanced),
+    "trace": (NODE, lambda layer, x: layer.trace(layer.init(), x)["s"]),
+    "picked": (NODE, lambda layer, x: layer.run(layer.init(), x, reverse=True)),
+    "buffers": (NODE, on_buffers),
+    "batch": (SMALL, lambda layer, x: layer.run(layer.init(batch=40), np.stack([x] * 40))),
+    "backward": (SMALL, gradient),
+}
+
+
+@pytest.mark.parametrize("kernel", USES)
+def test_a_plainer_kernel_stands_in(spoil, kernel):
+    node, use = USES[kernel]
+    x = draw(90, node["index"]["i"])
+    wanted = use(layer_of(node, backend="reference"), x)
+    spoil(kernel)
+    with pytest.warns(recir.RecirWarning, match=f"the {kernel} kernel {FALLS_BACK}"):
+        found = use(layer_of(node), x)
+    same_bits(found, wanted)
+
+
+def test_one_thread_stands_in_for_several(spoil):
+    node, x = product_node(1024, 512), draw(2, 512)
+    spoil("step", marked="shared_by_threads")
+    with pytest.warns(recir.RecirWarning, match=f"for threads {FALLS_BACK}"):
+        found = stepped(layer_of(node), x, threads=2)
+    same_bits(found, stepped(layer_of(node, backend="reference"), x))
+
+
+def test_the_last_resort_is_not_optimised(spoil):
+    spoil("step", times=2)
+    layer, x = layer_of(NODE), draw(50, 24)
+    with pytest.warns(recir.RecirWarning, match=FALLS_BACK):
+        same_bits(stepped(layer, x), stepped(layer_of(NODE, backend="reference"), x))
+    assert bound_of(layer).passed(bound_of(layer).kernels.step).owner.target.speed_level == 0
+
+
+def test_if_none_passes_nothing_runs(spoil):
+    spoil("step", times=3)
+    layer = layer_of(NODE)
+    state = layer.init()
+    before = state.to_dict()
+    with warnings.catch_warnings(action="ignore"), pytest.raises(recir.RecirError, match="wrong"):
+        layer.step(state, draw(24))
+    same_bits(state.to_dict()["s"], before["s"])
+
+
+def test_a_kernel_cannot_be_called_unchecked():
+    with pytest.raises(AssertionError, match="has not been checked"):
+        assert bound_of(layer_of(NODE)).kernels.run.address
+
+
+def test_a_pass_is_cached_with_the_code_and_a_failure_is_not(spoil, monkeypatch):
+    tried, real = [], Checker._try
+    monkeypatch.setattr(Checker, "_try", lambda s, k: tried.append(k) or real(s, k))
+    spoil("step")
+    with pytest.warns(recir.RecirWarning, match=FALLS_BACK):
+        stepped(layer_of(SMALL), draw(1, 2))
+    for _ in range(2):
+        stepped(layer_of(SMALL), draw(1, 2))
+    assert [kernel.plan.spec.plain for kernel in tried] == [False, True, False]
+
+
+def test_weights_of_zero_hide_nothing(spoil):
+    rec = recir.compile(product_node(1100, 1000))
+    layer = rec.bind({"W": np.zeros((1100, 1000), np.float32)})
+    spoil("step")
+    with pytest.warns(recir.RecirWarning, match=FALLS_BACK):
+        layer.step(layer.init(), draw(1000))
+
+
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0"])
+def test_large_weights_are_read_from_their_packs_box_by_box(kind):
+    node = product_node(650, 480)
+    (weight,) = build(node).weights
+    stored = Data(build(node)).weight(np.random.default_rng(0), weight, kind, 1.0)
+    if kind == "F16":
+        raw = stored.rows().copy()
+        raw[0, :3] = np.inf, np.nan, 1e-7
+        stored = of_rows(stored.shape, kind, raw)
+    kernels = bound_of(recir.compile(node).bind({"W": stored})).kernels
+    sliceable = Weights({"W": stored}, kernels.step).sliceable()["W"]
+    for box in np.s_[0:650, 0:480], np.s_[5:6, 31:97], np.s_[630:650, 479:480]:
+        same_bits(sliceable[box], stored.values()[box])
+
+
+def test_data_keeps_roots_real_and_lookups_in_range():
+    node = build(
+        {
+            "dialect": "recir-1",
+            "in": ["id"],
+            "index": {"i": 64, "n": 5000},
+            "inputs": ["id[]"],
+            "weights": {"E[n,i]": "E", "variance[i]": "variance"},
+            "let": ["place[] = 2 * id[] - 9000"],
+            "readout": "y[i] = E[at(place[]), i] / sqrt(variance[i] + 1e-5)",
+        }
+    )
+    data, rng = Data(node), np.random.default_rng(0)
+    weights = {w.name: data.weight(rng, w, "F32", 1.0).values() for w in node.weights}
+    for _ in range(20):
+        row = expected.token(node, weights, {"id": data.values(rng, "id", 1, 0)})["y"]
+        assert np.isfinite(row).all() and len(set(row)) > 60

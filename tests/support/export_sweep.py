@@ -1,0 +1,91 @@
+"""Checks that exported C gives the JIT's bits, on cells, kinds of kernel and random nodes."""
+
+import argparse
+import sys
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+
+sys.path.extend(map(str, Path(__file__).absolute().parents[1:3]))
+
+import numpy as np
+from exported import TOOLCHAINS, drive
+from fuzz.case import random_case
+from fuzz.data import draw, same_bits, same_tensors, stored
+from fuzz.families import FAMILIES
+from kernel_kinds import KINDS
+
+import recir
+
+_CELL_TOKENS = 55  # after the first third, a whole block of `run` and an odd rest
+
+
+def check(layer, inputs, toolchains, owned=False):
+    """With `owned`, it is the export without weights that is checked."""
+    rec, state = layer.recurrence, layer.init()
+    rows, final = layer.run(state, *inputs), state.to_dict()
+    weights = [layer.weights[w.tensor.replace("{i}", "0")] for w in rec.weights] if owned else None
+    with tempfile.TemporaryDirectory() as folder:
+        _, source = rec.export(folder) if owned else layer.export(folder)
+        for name, toolchain in toolchains.items():
+            result = drive(source, toolchain, rec, inputs, weights)
+            for way, (found, tensors) in zip(("step", "run"), result.passes, strict=False):
+                same_bits(found, rows, f"{name}: {way}")
+                same_tensors(tensors, final, f"{name}: the state after {way}")
+            assert result.selftest == 0, f"{name}: the self-test gives {result.selftest}"
+
+
+def cell(name):
+    weights, inputs = recir.cells.example_data(name, tokens=_CELL_TOKENS)
+    return recir.compile(recir.cells.get(name)).bind(weights), inputs
+
+
+def random_node(seed):
+    family = list(FAMILIES)[seed % len(FAMILIES)]  # each in turn, the dialect's too
+    case, rng = random_case(seed, [family]), np.random.default_rng(seed)
+    rec = recir.compile(case.node, schedule=recir.Schedule(**case.schedule), cache=False)
+    weights = {w.tensor: draw(rng, w.shape, case.special) for w in rec.weights}
+    inputs = [draw(rng, (case.tokens, x.numel), case.special) for x in rec.inputs]
+    with tempfile.TemporaryDirectory() as folder, np.errstate(over="ignore"):
+        return rec.bind(stored(weights, case.stored, Path(folder))[0]), inputs
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, cells = parser.add_argument, recir.cells.names()
+    add("--cells", nargs="*", choices=cells, default=cells, metavar="CELL", help="default: all")
+    add("--kinds", nargs="*", choices=KINDS, default=KINDS, metavar="KIND", help="default: all")
+    add("--first", type=int, default=0, help="the first seed (default: 0)")
+    add("--count", type=int, default=300, help="the number of seeds (default: 300)")
+    add("--toolchains", nargs="+", choices=[*TOOLCHAINS, "all"], default=["gcc", "clang"])
+    add("--in-turn", action="store_true", help="give each case just one of the toolchains")
+    options = parser.parse_args()
+    names = list(TOOLCHAINS) if "all" in options.toolchains else options.toolchains
+    if lacking := {TOOLCHAINS[name].lacks for name in names} - {None}:
+        return f"this needs {', '.join(sorted(lacking))}"
+
+    warnings.simplefilter("ignore", recir.RecirWarning)
+    seeds, failed = range(options.first, options.first + options.count), 0
+    cases = [
+        *((f"cell {name}", partial(cell, name), True) for name in options.cells),
+        *((f"kind {name}", KINDS[name], True) for name in options.kinds),
+        *((f"seed {seed}", partial(random_node, seed), seed % 4 == 0) for seed in seeds),
+    ]
+    for number, (case, make, also_owned) in enumerate(cases):
+        chosen = [names[number % len(names)]] if options.in_turn else names
+        toolchains = {name: TOOLCHAINS[name] for name in chosen}
+        try:
+            layer, inputs = make()
+            check(layer, inputs, toolchains)
+            if also_owned:
+                check(layer, inputs, toolchains, owned=True)
+        except Exception as error:
+            failed += 1
+            print(f"{case}: {type(error).__name__}: {error}", flush=True)
+    print(f"{failed} of {len(cases)} cases failed")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,106 @@
+"""Small layers whose files in `data/released/` an earlier release of recir wrote.
+
+To add files, run this script with that release installed, and name the layers to write.
+"""
+
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+from sample_documents import small
+
+import recir
+
+FOLDER = Path(__file__).parents[1] / "data" / "released"
+TAKEN = 5  # of the ten tokens of `signal`, before a file was saved
+
+# The smoothed inputs, their running sum along the row, and the place of the largest.
+DIALECT = {
+    "dialect": "recir-1",
+    "in": ["x"],
+    "index": {"c": 3},
+    "inputs": ["x[c]"],
+    "weights": {"a[]": "decay"},
+    "let": [{"over": "c", "update": ["total[] = total[] + x[c]"]}],
+    "update": ["h[c] = a[] * h[c] + total[c]"],
+    "readout": ["y[c] = h[c]", "best[] = argmax(c, h[c])"],
+}
+GRAPH = """
+<ir_version: 8, opset_import: ["" : 17]>
+model (float[1, 3] x, float[1, 3] h) => (float[1, 3] y, float[1, 3] next)
+<float[3, 3] W = {0.5, -0.25, 0, 0.125, 0.5, -0.5, 0.25, 0, 0.5}> {
+    mixed = MatMul(h, W)
+    summed = Add(mixed, x)
+    next = Tanh(summed)
+    y = Mul(next, x)
+}
+"""
+
+
+def cell(name, **sizes):
+    weights, _ = recir.cells.example_data(name, **sizes)
+    return recir.compile(recir.cells.get(name, **sizes), "reference").bind(weights)
+
+
+def graph():
+    import onnx.parser
+
+    model = onnx.parser.parse_model(GRAPH)
+    return recir.onnx.load(model, state={"h": "next"}, backend="reference")
+
+
+def chain():
+    first, last = cell("biquad", channels=3), cell("rls", taps=2)
+    filters = cell("iir", channels=3, order=2), cell("biquad_cascade", channels=3, sections=2)
+    return recir.chain([first, *filters, first, last, cell("ema", channels=1)])
+
+
+def model():
+    return recir.load_model(*small(), backend="reference").layer
+
+
+# Their files hold a state alone. That of rg_lru is by 4dc1e0e, and the others are by f9502e3.
+STATES = {
+    "biquad": lambda: cell("biquad", channels=2),
+    "biquad_cascade": lambda: cell("biquad_cascade", channels=2, sections=2),
+    "chain": chain,
+    "graph": graph,
+    "iir": lambda: cell("iir", channels=2, order=2),
+    "model": model,
+    "model_chain": lambda: recir.chain([model(), cell("ema", channels=11)]),
+    "rg_lru": lambda: cell("rg_lru", blocks=1, block_size=4),
+    "rls": lambda: cell("rls", taps=3),
+}
+# Theirs hold the layer too, as a checkpoint and as a pickle, by f9502e3.
+LAYERS = {
+    "dialect": lambda: recir.compile(DIALECT, "reference").bind({"decay": 0.5}),
+    "overshoot": lambda: recir.compile(recir.cells.ema(channels=1), "reference").bind(
+        {"alpha": [1.5]}
+    ),
+    "rls_layer": STATES["rls"],
+}
+
+
+def signal(layer):
+    """Ten tokens of small whole numbers for each input, which serve as token ids too."""
+    return [
+        ((np.arange(10 * width) * 7 + number) % 5).reshape(10, width)
+        for number, width in enumerate(layer.recurrence.input_widths)
+    ]
+
+
+def advanced(layer):
+    state = layer.init()
+    layer.run(state, *(rows[:TAKEN] for rows in signal(layer)))
+    return state
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        layer = (STATES | LAYERS)[name]()
+        if name in STATES:
+            advanced(layer).save(FOLDER / f"{name}.safetensors")
+        else:
+            layer.save(FOLDER / f"{name}.safetensors", advanced(layer))
+            (FOLDER / f"{name}.pkl").write_bytes(pickle.dumps((layer, advanced(layer))))
