@@ -8,9 +8,9 @@ import numpy as np
 
 from recir.compiler.kernel.signature import Purpose
 from recir.compiler.memory.states import StateLayout
-from recir.formats.arrays import aligned_empty, aligned_zeros
 from recir.ir import Input, Node, Tensor, Weight
 from recir.runtime.base import Arrays
+from recir.runtime.canaries import Padded, require_intact
 from recir.runtime.kernels import Kernel
 from recir.runtime.native import abi
 from recir.runtime.native.launch import Launch, LaunchTable, Slot
@@ -34,16 +34,15 @@ def fixed_slots(arrays: Arrays) -> dict[str, Slot]:
 def call_once(kernel: Kernel, arrays: Mapping[str, np.ndarray]) -> Arrays:
     """Runs a row-major kernel. Returns its outputs, and its states, which start at zero."""
     signature = kernel.signature
-    made = {
-        p.name: (aligned_empty if p.purpose is Purpose.OUTPUT else aligned_zeros)(p.numel).reshape(
-            p.shape
-        )
-        for p in signature.having(Purpose.OUTPUT, Purpose.STATE)
-    }
+    padded = {p.name: Padded(p.shape) for p in signature.having(Purpose.OUTPUT, Purpose.STATE)}
+    made, scratch = {name: x.array for name, x in padded.items()}, Padded((signature.scratch_size,))
+    for state in signature.having(Purpose.STATE):
+        made[state.name][...] = 0
     given = {p.name: arrays[p.tensor] for p in signature.having(Purpose.INPUT, Purpose.WEIGHT)}
     slots = kernel_arguments(kernel, fixed_slots(given | made), {Purpose.SCRATCH: Slot(abi.SHARED)})
     launch = kernel.table([Slot(abi.CONSTANT, 1)], slots, 0).launch()
-    launch((), aligned_zeros(signature.scratch_size))
+    launch((), scratch.array)
+    require_intact(scratch, *padded.values())
     return made
 
 

@@ -122,6 +122,11 @@ class Kernel:
         return self._machine_code.address
 
     @property
+    def digest(self) -> str:
+        """Of the machine code."""
+        return self._machine_code.digest
+
+    @property
     def prepare(self) -> Kernel | None:
         """The kernel that computes this one's derived weights, and is checked along with it."""
 
@@ -155,7 +160,7 @@ class Kernel:
     def certified(self, check: Callable[[Kernel], None]) -> Kernel:
         """Lets it be called, once `check` has accepted its machine code, now or before."""
         kernels = [kernel for kernel in (self, self.prepare) if kernel]
-        verdict = (self._name, "passed", *(kernel._machine_code.digest for kernel in kernels))
+        verdict = (self._name, "passed", *(kernel.digest for kernel in kernels))
         try:
             # The reference cannot flush subnormals, and the machine code is the same either way.
             self.owner.recall(verdict, lambda: check(self._trusted(flushes=False)))

@@ -29,6 +29,9 @@ _DTYPES: dict[StoredType, np.dtype] = {
 }
 _SMALL = 2**18  # elements
 
+# A weight's name, what derived it if anything did, and how it is held.
+_Key = tuple[str, Hashable, StoredType, Layout]
+
 
 class _Pack(NamedTuple):
     memory: np.ndarray
@@ -75,12 +78,12 @@ class Weights:
     def __init__(self, given: Mapping[str, StoredTensor], step: Kernel) -> None:
         """`given` is only borrowed."""
         self.stored = dict(given)
-        self._packs: dict[tuple[str, Hashable, StoredType, Layout], np.ndarray] = {}
-        packed = self.packed_for(step)
+        self._packs: dict[_Key, np.ndarray] = {}
         held = self._held = dict[str, dict[StoredType, _Pack]]()
         for buffer, layout in step.interface.weights:
-            pack = _Pack(packed[buffer.name], layout)
-            held.setdefault(buffer.source or buffer.name, {}).setdefault(buffer.element, pack)
+            if (name := buffer.source or buffer.name) in given:
+                memory = self._pack(given[name], (name, None, buffer.element, layout))
+                held.setdefault(name, {}).setdefault(buffer.element, _Pack(memory, layout))
         self.stored = {
             name: _behind(held[name], tensor) if name in held and tensor.shape else _copied(tensor)
             for name, tensor in given.items()
@@ -102,7 +105,7 @@ class Weights:
     def packed_for(self, kernel: Kernel) -> Arrays:
         """The kernel's weights, derived and packed once for all kernels that want them alike."""
         found, prepare = {}, kernel.prepare
-        recipe = (prepare.key, prepare.signature, prepare.flushes) if prepare else None
+        recipe = (prepare.digest, prepare.signature, prepare.flushes) if prepare else None
         derived: Arrays = {}
         for buffer, layout in kernel.interface.weights:
             name = buffer.source or buffer.name
@@ -111,10 +114,14 @@ class Weights:
                 if name not in self.stored and not derived:
                     assert prepare is not None
                     derived = call_once(prepare, self.values_for(prepare))
-                tensor = self.stored.get(name) or as_stored(derived[name], name)
-                self._packs.setdefault(key, _packed(tensor, buffer.element, layout))
+                self._pack(self.stored.get(name) or as_stored(derived[name], name), key)
             found[buffer.name] = self._packs[key]
         return found
+
+    def _pack(self, tensor: StoredTensor, key: _Key) -> np.ndarray:
+        if key not in self._packs:
+            self._packs.setdefault(key, _packed(tensor, *key[2:]))
+        return self._packs[key]
 
 
 def _widened_halves(halves: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ import os
 
 import numpy as np
 
+PROTECTS = os.name == "posix"
 _PAGE = mmap.PAGESIZE
 _MARK = 0xFE
 _CACHE_LINE = 64
@@ -31,7 +32,7 @@ class Guards:
     def _placed(self, array, at_end):
         room = (array.nbytes // _PAGE + 1) * _PAGE
         whole = np.frombuffer(mmap.mmap(-1, room + 2 * _PAGE), np.uint8)
-        if os.name == "posix":
+        if PROTECTS:
             for page in whole.ctypes.data, whole.ctypes.data + _PAGE + room:
                 refused = ctypes.CDLL(None).mprotect(
                     ctypes.c_void_p(page), ctypes.c_size_t(_PAGE), 0

@@ -31,7 +31,7 @@ from recir.compiler.program import Kind
 from recir.errors import CompilerError
 from recir.runtime.check import Checker
 
-from . import internals
+from . import guards, internals
 from .case import random_case
 from .runner import check
 
@@ -216,6 +216,7 @@ def _child(seed, writer):
     case = random_case(seed, _FAMILIES.get(fault, ()), [rng.choice(_CHECKS)])
     with (
         _planting(fault, rng, report),
+        mock.patch.object(guards, "PROTECTS", False),  # a stray read alone changes no result
         _watched(planner, "verify", "a verifier", report),
         _watched(lowering, "check_kernel", "a verifier", report),
         _watched(Checker, "_try", "the kernel check", report),

@@ -104,6 +104,13 @@ def test_a_plainer_kernel_stands_in(spoil, kernel):
     same_bits(found, wanted)
 
 
+def test_weights_that_a_wrong_kernel_has_derived_are_not_kept(spoil):
+    node, x = SMALL | {"update": ["s[i] = s[i] * (w[i] + 0.25) + x[i]"]}, draw(5, 2)
+    spoil("prepare")
+    with pytest.warns(recir.RecirWarning, match=FALLS_BACK):
+        same_bits(stepped(layer_of(node), x), stepped(layer_of(node, backend="reference"), x))
+
+
 def test_one_thread_stands_in_for_several(spoil):
     node, x = product_node(1024, 512), draw(2, 512)
     spoil("step", marked="shared_by_threads")

@@ -16,6 +16,8 @@ from recir.formats.stored import Q8_0_BLOCK, RAW_DTYPES, StoredTensor, as_stored
 
 Interval = tuple[float, float]
 
+LARGE = 7  # the style of values in the tens
+
 _POSITIVE = (0.5, 1.5)
 _KEEP_THEIR_OPERANDS = ("floor", "detach", "max", "min", "add")
 _ZEROS = (0.0, -0.0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -11,18 +10,14 @@ import numpy as np
 from recir.compiler.buffers import Ring
 from recir.compiler.kernel.signature import Purpose
 from recir.compiler.memory.states import StateLayout
-from recir.errors import CompilerError
-from recir.formats.arrays import aligned_empty
 from recir.runtime import packing
 from recir.runtime.base import Arrays
 from recir.runtime.calls import SequenceCall
+from recir.runtime.canaries import JUNK, Padded, require_intact
 from recir.runtime.kernels import Kernel
 from recir.runtime.native import abi
 from recir.runtime.native.launch import Slot
 
-# Whatever a kernel should not read holds this. A zero or a NaN would often go unnoticed.
-_JUNK = np.float32(0.7390851)
-_MARGIN = 1024  # floats on each side of an array
 _THREADS = 2
 
 
@@ -47,11 +42,11 @@ class Harness:
             {p.tensor: p.numel // rows for p in kernel.signature.having(purpose)}
             for purpose in (Purpose.INPUT, Purpose.OUTPUT)
         )
-        self._scratch = _Fenced((kernel.signature.scratch_size,))
+        self._scratch = Padded((kernel.signature.scratch_size,))
 
     def block(self, streams: Sequence[Arrays], phases: Sequence[int]) -> np.ndarray:
         """Each stream's state, with the origins of its rings where its phase puts them."""
-        block = np.full((len(streams), self.states.size), _JUNK)
+        block = np.full((len(streams), self.states.size), JUNK)
         for number, (values, phase) in enumerate(zip(streams, phases, strict=True)):
             for name in self.states.tensors:
                 row, origin = block[number : number + 1], partial(_origin, phase=phase)
@@ -68,39 +63,25 @@ class Harness:
     def call(self, block: np.ndarray, inputs: Arrays, spans: Sequence[range]) -> Arrays:
         """Advances `block` by one call for each span of the `[streams, tokens, width]` inputs."""
         streams, first, stop = len(block), spans[0].start, spans[-1].stop
-        state = _Fenced(block.shape)
+        state = Padded(block.shape)
         state.array[...] = block
-        outs = {n: _Fenced((streams, stop - first, width)) for n, width in self.outputs.items()}
-        given = {name: _Fenced((streams, stop - first, w)) for name, w in self.inputs.items()}
+        outs = {n: Padded((streams, stop - first, width)) for n, width in self.outputs.items()}
+        given = {name: Padded((streams, stop - first, w)) for name, w in self.inputs.items()}
         order = slice(None, None, 1 if self._picked is None else -1)
         for name, rows in given.items():
             rows.array[:, order] = inputs[name][:, first:stop]
         arrays = [(given | outs)[parameter.tensor].array for parameter in self._call.rows]
         blocks = [state.array] * len(self._call.states)
-        self._scratch.array[1:] = _JUNK  # the first word tells a step which way to turn
+        self._scratch.array[1:] = JUNK  # the first word tells a step which way to turn
         for span in spans:
             tokens = slice(span.start - first, span.stop - first)
             if self._picked is not None:
                 self._picked[: len(span)] = [stop - 1 - token for token in span]
                 tokens = slice(0, len(span))
             self._call(arrays, blocks, self._scratch.array, slice(0, streams), tokens, _THREADS)
-        if not all(fenced.is_intact for fenced in (state, self._scratch, *outs.values())):
-            raise CompilerError("it writes outside its arrays")
+        require_intact(state, self._scratch, *outs.values())
         block[...] = state.array
         return {name: rows.array[:, order] for name, rows in outs.items()}
-
-
-class _Fenced:
-    """An array of junk with more junk on each side."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self._whole = aligned_empty(math.prod(shape) + 2 * _MARGIN)
-        self._whole[...] = _JUNK
-        self.array = self._whole[_MARGIN:-_MARGIN].reshape(shape)
-
-    @property
-    def is_intact(self) -> bool:
-        return bool(((self._whole[:_MARGIN] == _JUNK) & (self._whole[-_MARGIN:] == _JUNK)).all())
 
 
 def _origin(ring: Ring, phase: int) -> int:

@@ -19,17 +19,19 @@ from recir.errors import CompilerError
 from recir.reference.forward import quiet_ieee
 from recir.runtime.base import Arrays
 from recir.runtime.check import expected
-from recir.runtime.check.data import Data
+from recir.runtime.check.data import LARGE, Data
 from recir.runtime.check.harness import Harness
 from recir.runtime.kernels import Kernel, Kernels
 from recir.runtime.weights import Weights
 
 _LARGE = 2**20  # weights, beyond which generating and packing a second set would take too long
 _HUGE = 2**24
-_GAINS = (1.0, 0.25, 0.02)
+_SMALL = 2**12
+_GAINS = (1.0, 0.25, 0.02, 1.1, 0.9)
 # In about a microsecond each. Compiling takes some 500 for an expression.
 _BUDGET, _PER_EXPRESSION = 5000, 40
 _MOST_TOKENS = 32
+_MANY_CALLS = 500
 _REMAINDER = 7
 _SEQUENCES = 3  # that the streams of a group repeat
 
@@ -51,6 +53,7 @@ class Trials:
         node = self._node = kernels.node
         self._own, self._types, self._data = own, kernels.types, Data(node)
         self._checksums: dict[tuple[float | None, int], dict[str, int]] = {}
+        self._size = sum(weight.numel for weight in node.weights)
         self._budget = _BUDGET + _PER_EXPRESSION * len(node.expressions)
         self._interpreting = 250 + sum(
             5 * sum(1 for _ in ir.postorder(a.body)) * np.prod([s.over.size for s in a.scans])
@@ -62,17 +65,26 @@ class Trials:
         with quiet_ieee():
             if kernel.plan.spec.work.init:
                 return self._init(kernel)
+            is_telling = False  # NaNs and infinities may hide a fault
             for draw in self._draws(kernel):
                 harness = Harness(kernel, draw.packed)
-                if all([self._tokens(harness, draw), self._sequences(harness)]):
-                    return None  # otherwise, NaNs and infinities may have hidden a fault
+                if is_telling:
+                    self._tokens(harness, draw, most=1)
+                else:
+                    is_telling = all([self._tokens(harness, draw), self._sequences(harness, 0)])
+                    if self._calls(kernel) > _MANY_CALLS:
+                        self._sequences(harness, LARGE)  # for the math functions' slow paths
+                # What is derived from weights alone sees only one set of data in each draw.
+                if is_telling and not (kernel.prepare and self._size < _SMALL):
+                    return None
 
     def _draws(self, kernel: Kernel) -> Iterator[_Draw]:
-        size, own = sum(weight.numel for weight in self._node.weights), self._own
+        size, own = self._size, self._own
         has_own = own is not None and size > 0 and _is_varied(own.packed_for(kernel))
         gains: list[float | None] = [*_GAINS] if size else [1.0]
         if has_own:
-            gains = [None] if size > _HUGE else [None, *gains] if size > _LARGE else [*gains, None]
+            gains.insert(size <= _LARGE, None)
+            gains = gains[:1] if size > _HUGE else gains
         for gain in gains:
             if gain is None:
                 assert own is not None
@@ -83,7 +95,7 @@ class Trials:
                 yield _Draw(gain, Weights(stored, kernel).packed_for(kernel), values)
 
     def _weights(self, weights: Sequence[ir.Weight], gain: float) -> dict[str, Any]:
-        rng, draw = np.random.default_rng(0), self._data.weight
+        rng, draw = np.random.default_rng(_GAINS.index(gain)), self._data.weight
         return {w.name: draw(rng, w, self._types.get(w.name, "F32"), gain) for w in weights}
 
     def _init(self, kernel: Kernel) -> None:
@@ -116,10 +128,10 @@ class Trials:
         }
         return given | {name: given[name].reshape(1, tokens, -1) for name in harness.inputs}
 
-    def _tokens(self, harness: Harness, draw: _Draw) -> bool:
+    def _tokens(self, harness: Harness, draw: _Draw, most: int = _MOST_TOKENS) -> bool:
         """Single tokens from unrelated states. Returns whether the results told enough."""
         cost = self._interpreting + harness.kernel.interface.work / 1000 + harness.states.size / 50
-        count = int(min(_MOST_TOKENS, max(1 if cost > 50 * _BUDGET else 2, self._budget / cost)))
+        count = int(min(most, max(1 if cost > 50 * _BUDGET else 2, self._budget / cost)))
         is_telling = False
         for number in range(count):
             given = self._given(harness, number, 1, number)
@@ -146,7 +158,7 @@ class Trials:
         names = {*harness.outputs, *derivative.updates}
         return {n: known[n] if n in known else expected.checksum(values[n]) for n in names}
 
-    def _sequences(self, harness: Harness) -> bool:
+    def _sequences(self, harness: Harness, style: int) -> bool:
         """The same tokens, cut into calls in several ways, from several places in the rings."""
         kernel = harness.kernel
         if not kernel.plan.time and not any(part.ring for part in harness.states.parts):
@@ -156,7 +168,9 @@ class Trials:
         trials = self._groups(harness, ways) if is_grouped else [([0], cuts) for cuts in ways]
         # Without rows, only the states can show what the early tokens did.
         watched = {n for _, cuts in trials for n in (cuts[-1:] if harness.outputs else cuts)}
-        given = [self._given(harness, n, tokens, 0) for n in range(_SEQUENCES if is_grouped else 1)]
+        given = [
+            self._given(harness, n, tokens, style) for n in range(_SEQUENCES if is_grouped else 1)
+        ]
         wanted = [_follow(harness, [each], [0], singles, watched) for each in given]
         for number, (streams, cuts) in enumerate(trials):
             phases = [3 + number + stream for stream in streams]
@@ -170,13 +184,16 @@ class Trials:
                 )
         return _is_finite(wanted[0])
 
+    def _calls(self, kernel: Kernel) -> int:
+        """For single tokens, that there is time for."""
+        return max(1, int(2 * self._budget / (10 + kernel.interface.work / 10_000)))
+
     def _cuts(self, kernel: Kernel) -> list[Cuts]:
         """Ways to cut a sequence into calls. The first has as many single tokens as time allows.
 
         The rest of it is one call, whose tokens then lie at other places in their blocks.
         """
-        calls = max(1, int(2 * self._budget / (10 + kernel.interface.work / 10_000)))
-        tokens = kernel.interface.tokens
+        calls, tokens = self._calls(kernel), kernel.interface.tokens
         if not kernel.plan.time:
             return [[*range(min(_REMAINDER, calls + 1) + 1)]] * 3
         if kernel.plan.derivative is None:  # which takes one block at most
