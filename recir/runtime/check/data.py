@@ -16,7 +16,7 @@ from recir.formats.stored import Q8_0_BLOCK, RAW_DTYPES, StoredTensor, as_stored
 
 Interval = tuple[float, float]
 
-LARGE = 7  # the style of values in the tens
+LARGE = 1  # the style of values up to 100
 
 _POSITIVE = (0.5, 1.5)
 _KEEP_THEIR_OPERANDS = ("floor", "detach", "max", "min", "add")
@@ -42,8 +42,8 @@ class Data:
             values = values * np.float32(high - low + 2 * margin) + np.float32(low - margin)
             return np.floor(values) if high - low > 4 and style % 2 == 0 else values
         values -= np.float32(0.5)
-        values *= np.float32((2, 2, 8, 2, 0.25, 2, 2, 100)[style % 8])
-        if style % 8 == 1:
+        values *= np.float32((2, 200, 2, 2, 0.25, 2, 2, 8)[style % 8])
+        if style % 8 == 2:
             ties = [*_ZEROS * len(self._constants), *self._constants]
             _scatter(rng, values, ties, 0.3)
         elif style % 8 == 3:

@@ -131,7 +131,8 @@ class Trials:
     def _tokens(self, harness: Harness, draw: _Draw, most: int = _MOST_TOKENS) -> bool:
         """Single tokens from unrelated states. Returns whether the results told enough."""
         cost = self._interpreting + harness.kernel.interface.work / 1000 + harness.states.size / 50
-        count = int(min(most, max(1 if cost > 50 * _BUDGET else 2, self._budget / cost)))
+        fewest = 4 if cost < self._budget else 2 if cost < 50 * _BUDGET else 1
+        count = int(min(most, max(fewest, self._budget / cost)))
         is_telling = False
         for number in range(count):
             given = self._given(harness, number, 1, number)
