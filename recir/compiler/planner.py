@@ -79,7 +79,7 @@ class Planner:
         return self._sequence(Spec("advance", Work(), silent=True))
 
     @lazy
-    def picked(self) -> Plan | None:
+    def indexed(self) -> Plan | None:
         """The run on rows that a list names. None if it takes several tokens' rows in a vector."""
         run = self.run
         program, rows = run.program, (Role.INPUT, Role.OUTPUT)
@@ -87,7 +87,8 @@ class Planner:
             roles = (program.buffers[access.tensor].role for access in statement.accesses)
             if program.tokens in (statement.lane, statement.across) and {*roles} & {*rows}:
                 return None
-        return prefetch_next_rows(replace(run, spec=replace(run.spec, name="picked", picked=True)))
+        spec = replace(run.spec, name="indexed", indexed=True)
+        return prefetch_next_rows(replace(run, spec=spec))
 
     @lazy
     def buffers(self) -> Plan:

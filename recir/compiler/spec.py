@@ -26,7 +26,7 @@ class Spec:
     streams: int = 0  # in a group, if it takes several
     stream_lanes: bool = False  # rows and states are transposed into scratch, streams along lanes
     clocked: bool = False  # it adds up the time of each of its phases
-    picked: bool = False  # a list gives each token's row, so that rows may be skipped or reversed
+    indexed: bool = False  # a list gives each token's row, so that rows may be skipped or reversed
     plain: bool = False  # it stands in for a kernel that failed, so it does without what it can
 
     @property

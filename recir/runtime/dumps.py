@@ -52,4 +52,6 @@ def _named(kernels: Kernels, name: str) -> Kernel | None:
         node = kernels.node
         wanted = frozenset(t.name for t in (*node.inputs, *node.weights, *node.states))
         return kernels.canonical.backward(wanted)
+    if name == "picked":  # as `recir emit` spells it
+        return kernels.indexed
     return kernels.step.prepare if name == "prepare" else getattr(kernels, name)

@@ -319,8 +319,8 @@ class Kernels:
         return self.optional("batch", lambda planner: planner.batch)
 
     @property
-    def picked(self) -> Kernel | None:
-        return self.optional("picked", lambda planner: planner.picked)
+    def indexed(self) -> Kernel | None:
+        return self.optional("indexed", lambda planner: planner.indexed)
 
     @property
     def buffers(self) -> Kernel:

@@ -86,7 +86,7 @@ USES = {
     "run": (NODE, lambda layer, x: layer.run(layer.init(), x)),
     "advance": (NODE, advanced),
     "trace": (NODE, lambda layer, x: layer.trace(layer.init(), x)["s"]),
-    "picked": (NODE, lambda layer, x: layer.run(layer.init(), x, reverse=True)),
+    "indexed": (NODE, lambda layer, x: layer.run(layer.init(), x, reverse=True)),
     "buffers": (NODE, on_buffers),
     "batch": (SMALL, lambda layer, x: layer.run(layer.init(batch=40), np.stack([x] * 40))),
     "backward": (SMALL, gradient),

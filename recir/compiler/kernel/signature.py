@@ -18,7 +18,7 @@ class Purpose(StrEnum):
     # Other arrays.
     SCRATCH = "scratch"
     CLOCK = "clock"  # an int64 for each phase of the plan
-    PICKED = "picked"  # the int64 number of each token's row, and one more
+    ROW_LIST = "row_list"  # the int64 number of each token's row, and one more
     # Integers.
     TOKENS = "tokens"
     STREAMS = "streams"  # in this group
@@ -36,7 +36,7 @@ class Parameter(NamedTuple):
     @classmethod
     def extra(cls, purpose: Purpose) -> Parameter:
         """One that stands for no tensor."""
-        element = {Purpose.SCRATCH: F32, Purpose.CLOCK: I64, Purpose.PICKED: I64}.get(purpose)
+        element = {Purpose.SCRATCH: F32, Purpose.CLOCK: I64, Purpose.ROW_LIST: I64}.get(purpose)
         return cls(purpose, element=element)
 
     @property
@@ -45,7 +45,7 @@ class Parameter(NamedTuple):
 
     @property
     def is_written(self) -> bool:
-        read = (Purpose.INPUT, Purpose.WEIGHT, Purpose.PICKED)
+        read = (Purpose.INPUT, Purpose.WEIGHT, Purpose.ROW_LIST)
         return self.element is not None and self.purpose not in read
 
 

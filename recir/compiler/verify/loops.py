@@ -26,9 +26,9 @@ def nesting(plan: Plan) -> Iterator[str]:
         if statement.kind is Kind.FOLD and statement.lane != statement.over:
             yield f"the fold {statement.name} does not run along its lanes"
         rows = (program.buffers[access.tensor].role for access in statement.accesses)
-        takes_rows = plan.spec.picked and {Role.INPUT, Role.OUTPUT} & {*rows}
+        takes_rows = plan.spec.indexed and {Role.INPUT, Role.OUTPUT} & {*rows}
         if takes_rows and plan.time in (statement.lane, statement.across):
-            yield f"{statement.name} takes picked rows in one vector"
+            yield f"{statement.name} takes indexed rows in one vector"
         for loop, index in ((each, i) for each in path for i in (each.along, *each.merged)):
             if bool(loop.blocks) != (index in (statement.lane, statement.across)):
                 yield f"the loop over {index.name} does not suit the lanes of {statement.name}"

@@ -10,6 +10,7 @@ import numpy as np
 from recir.compiler.buffers import Ring
 from recir.compiler.kernel.signature import Purpose
 from recir.compiler.memory.states import StateLayout
+from recir.errors import CompilerError
 from recir.runtime import packing
 from recir.runtime.base import Arrays
 from recir.runtime.calls import SequenceCall
@@ -31,10 +32,9 @@ class Harness:
             tensors = () if plan.spec.work.init else kernel.owner.node.states
             self.forward = StateLayout.row_major(tensors)
         self.states = self.forward.followed_by(interface.carried)
-        # The rows are given last to first, if a list picks them.
-        self._picked = np.zeros(2 * interface.tokens + 9, np.int64) if plan.spec.picked else None
+        self._row_list = np.zeros(2 * interface.tokens + 9, np.int64) if plan.spec.indexed else None
         self._clock = np.zeros(len(plan.phases), np.int64)
-        extras = {Purpose.PICKED: self._picked, Purpose.CLOCK: self._clock}
+        extras = {Purpose.ROW_LIST: self._row_list, Purpose.CLOCK: self._clock}
         slots = {p: Slot(abi.CONSTANT, x.ctypes.data) for p, x in extras.items() if x is not None}
         self._call = SequenceCall(kernel, weights, self.states.starts, slots)
         rows = interface.tokens * kernel.signature.group
@@ -65,23 +65,28 @@ class Harness:
         streams, first, stop = len(block), spans[0].start, spans[-1].stop
         state = Padded(block.shape)
         state.array[...] = block
-        outs = {n: Padded((streams, stop - first, width)) for n, width in self.outputs.items()}
-        given = {name: Padded((streams, stop - first, w)) for name, w in self.inputs.items()}
-        order = slice(None, None, 1 if self._picked is None else -1)
-        for name, rows in given.items():
-            rows.array[:, order] = inputs[name][:, first:stop]
+        count, size, rows = stop - first, stop - first, np.arange(stop - first)
+        if self._row_list is not None:  # the tokens lie in any order, among rows of junk
+            size = count + count // 2 + 2
+            rows = np.random.default_rng(count).permutation(size)[:count]
+        outs = {name: Padded((streams, size, width)) for name, width in self.outputs.items()}
+        given = {name: Padded((streams, size, width)) for name, width in self.inputs.items()}
+        for name, padded in given.items():
+            padded.array[:, rows] = inputs[name][:, first:stop]
         arrays = [(given | outs)[parameter.tensor].array for parameter in self._call.rows]
         blocks = [state.array] * len(self._call.states)
         self._scratch.array[1:] = JUNK  # the first word tells a step which way to turn
         for span in spans:
             tokens = slice(span.start - first, span.stop - first)
-            if self._picked is not None:
-                self._picked[: len(span)] = [stop - 1 - token for token in span]
+            if self._row_list is not None:
+                self._row_list[: len(span)] = rows[tokens]
                 tokens = slice(0, len(span))
             self._call(arrays, blocks, self._scratch.array, slice(0, streams), tokens, _THREADS)
         require_intact(state, self._scratch, *outs.values())
+        if size > count and any((np.delete(x.array, rows, 1) != JUNK).any() for x in outs.values()):
+            raise CompilerError("it writes a row that is not in its list")
         block[...] = state.array
-        return {name: rows.array[:, order] for name, rows in outs.items()}
+        return {name: padded.array.take(rows, 1) for name, padded in outs.items()}
 
 
 def _origin(ring: Ring, phase: int) -> int:

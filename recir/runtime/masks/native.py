@@ -74,13 +74,13 @@ class Walkers:
         if grouped and kernels.batch is not None:
             finish(kernels.batch)
         if any(map(len, shares)):
-            picking = not traced and self._costs.pick_rows(course) and kernels.picked
+            picking = not traced and self._costs.pick_rows(course) and kernels.indexed
             finish(kernels.trace(outs) if traced else picking or kernels.run)
 
     def warm(self, streams: int) -> None:
         """Compiles all that `run` can need for up to so many streams, unless it traces."""
         kernels = self._bound.kernels
-        picked = kernels.picked if self._costs.may_pick_rows else None
+        picked = kernels.indexed if self._costs.may_pick_rows else None
         for kernel in filter(None, (kernels.run, self._bound.batch_kernel(streams), picked)):
             self._walker(kernel).launch_for(masked=True, resets=False, initial=False)
 
@@ -106,7 +106,7 @@ class _Walker:
         self._room = tokens * (_STAGED // (width * self._lanes * tokens) | 1)
         self._held = self._lanes * bound.engine.state_size if self._lanes > 1 else 0
         self._staging = self._held + self._lanes * self._room * width
-        self._picks = bool(signature.having(Purpose.PICKED))
+        self._picks = bool(signature.having(Purpose.ROW_LIST))
         if self._picks:
             self._room, self._staging = min(piece_tokens(kernel, 1), _LISTED), 0
         self._scratch = signature.scratch_size
@@ -188,7 +188,7 @@ class _Walker:
         )
         extras = {
             Purpose.SCRATCH: Slot(abi.SHARED, item=_ROWS + len(self._rows)),
-            Purpose.PICKED: Slot(abi.SHARED, item=_PICKED),
+            Purpose.ROW_LIST: Slot(abi.SHARED, item=_PICKED),
             Purpose.TOKENS: unset,
             Purpose.STREAMS: unset,
             Purpose.SPAN: _constant(self._room),

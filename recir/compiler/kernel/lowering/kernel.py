@@ -15,7 +15,7 @@ from recir.compiler.kernel.integers import Int, least, less, select
 from recir.compiler.kernel.lowering.iterations import Counts, Iterations
 from recir.compiler.kernel.lowering.loops import NestWriter
 from recir.compiler.kernel.lowering.memory import Memory
-from recir.compiler.kernel.lowering.places import PICKED, Accesses
+from recir.compiler.kernel.lowering.places import ROW_LIST, Accesses
 from recir.compiler.kernel.signature import Parameter, Purpose, Signature
 from recir.compiler.kernel.values import BF16, F16, F32, I8, INTEGER, UNBOUNDED, Array, Value
 from recir.compiler.plan import Item, Plan, walk
@@ -70,7 +70,7 @@ def signature_of(plan: Plan) -> Signature:
     ]
     extras = [Purpose.SCRATCH, *[Purpose.CLOCK] * plan.spec.clocked]
     extras += [Purpose.TOKENS] * bool(plan.time)
-    extras += [Purpose.PICKED] * plan.spec.picked
+    extras += [Purpose.ROW_LIST] * plan.spec.indexed
     extras += [Purpose.STREAMS, Purpose.SPAN] * bool(plan.streams)
     extras += [Purpose.TEAM] * (plan.parts > 1)
     group = plan.streams.size if plan.streams else 1
@@ -184,8 +184,9 @@ class _KernelWriter:
         self._mirror(Purpose.STATE, True)
         with builder.loop(0, tokens, size, hint="block") as start:
             count = builder.integer(least(size, tokens - start), 1, size)
-            if self._plan.spec.picked:
-                self._starts[PICKED] = self._given(Parameter.extra(Purpose.PICKED)).after(start)
+            if self._plan.spec.indexed:
+                listed = self._given(Parameter.extra(Purpose.ROW_LIST))
+                self._starts[ROW_LIST] = listed.after(start)
             elif not self._plan.spec.stream_lanes:
                 for rows in self._signature.having(*_ROWS):
                     self._starts[rows.name] = self._given(rows).after(start * self._width(rows))

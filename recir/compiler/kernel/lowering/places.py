@@ -18,7 +18,7 @@ from recir.compiler.program import Axis
 from recir.ir import Read
 from recir.lazy import lazy
 
-PICKED = "#picked"  # among the starts: the numbers of the rows of a block's tokens
+ROW_LIST = "#row_list"  # among the starts: the numbers of the rows of a block's tokens
 
 
 @dataclass(frozen=True)
@@ -130,9 +130,9 @@ class Accesses:
             index = access.subscripts[dimension].along
             assert index is not None
             at[dimension] = Coordinate(Int(point[index].copy))
-        if self._plan.spec.picked and buffer.role in (Role.INPUT, Role.OUTPUT):
+        if self._plan.spec.indexed and buffer.role in (Role.INPUT, Role.OUTPUT):
             assert not at[0].varies
-            row = self._builder.load(self._starts[PICKED].after(at[0].at))
+            row = self._builder.load(self._starts[ROW_LIST].after(at[0].at))
             at[0] = Coordinate(self._builder.integer(row, 0, 2**62 // layout.size))
         place = Access(layout, start, at, checked, evaluator, self._span, lanes, valid)
         if buffer.view is not None:
