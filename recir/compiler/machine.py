@@ -21,7 +21,6 @@ _OP_COSTS = {**dict.fromkeys(ROUNDING_OPS, 20), "pow": 80, "div": 8, "sqrt": 8, 
 class Machine:
     vector_width: int = 16  # floats in a register
     register_file: int = 32
-    costly_broadcast: bool = False  # loading a scalar into every lane takes an arithmetic unit
     first_level: int = 2**13  # floats that each cache holds
     second_level: int = 2**17
     third_level: int = 2**23

@@ -15,7 +15,6 @@ from recir.compiler.plan import Nests, Plan
 from recir.compiler.program import Program
 from recir.compiler.schedule.alternate import alternate
 from recir.compiler.schedule.blocks import usual_block
-from recir.compiler.schedule.broadcasts import spread
 from recir.compiler.schedule.fusion import build_nests
 from recir.compiler.schedule.index_set_splitting import peel
 from recir.compiler.schedule.parallel import share_loops
@@ -153,11 +152,6 @@ LOOP_PASSES = (
     Pass("unroll", _nests(lambda p: unroll(p.program, p.nests, p.choices.unroll))),
     Pass("jam", _nests(lambda p: jam(p.program, p.nests, p.choices))),
     Pass("peel", _nests(lambda p: peel(p.program, p.nests)), _optimises),
-    Pass(
-        "spread",
-        _nests(lambda p: spread(p.program, p.nests, p.choices.vector_width)),
-        lambda p: p.choices.machine.costly_broadcast and _optimises(p),
-    ),
     Pass(
         "alternate",
         _nests(lambda p: alternate(p.program, p.nests, p.choices.machine)),

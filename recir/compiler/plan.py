@@ -30,7 +30,6 @@ class Loop:
     alternates: bool = False  # it runs backwards on every other token
     sharing: Sharing | None = None  # threads take it together
     prefetches: tuple[Prefetch | NextPanel, ...] = ()
-    spreads: tuple[Read, ...] = ()  # scalars that each register loads; see `spread`
 
     @lazy
     def statements(self) -> list[Statement]:

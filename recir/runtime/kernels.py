@@ -56,9 +56,7 @@ def choices_for(node: Node, schedule: Schedule, target: Target) -> Choices:
     chosen.pop("node", None)
     chosen["narrows"] = "registers" not in chosen
     width = chosen.pop("vector_width", target.vector_width)
-    return Choices(
-        Machine(width, target.register_file, target.costly_broadcast, *_CACHES), **chosen
-    )
+    return Choices(Machine(width, target.register_file, *_CACHES), **chosen)
 
 
 def schedule_choices(node: Node) -> dict[str, list[Any]]:

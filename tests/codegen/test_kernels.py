@@ -292,39 +292,6 @@ assert numba.njit(lambda x: (x * 2).max() - len(x))(np.ones(3)) == -1
     in_another_process(code)
 
 
-@pytest.mark.parametrize("size", [64, 83, 129])
-def test_spread_scalars_change_no_bit(size, monkeypatch):
-    monkeypatch.setattr(type(host()), "costly_broadcast", True)
-    raw = node_of(
-        {"d": 23, "e": size},
-        ["a[d]", "k[d]", "q[d]"],
-        ["S[d,e] = S[d,e] * a[d] + k[d + 1] * v[e] + k[d]"],
-        "y[e] = sum(d, q[d] * S[d,e])",
-        let=["v[e] = sum(d, W[d,e] * q[d])"],
-        weights={"W[d,e]": "W"},
-    )
-    rng = np.random.default_rng(size)
-    weights, inputs = {"W": rng.random((23, size), "f4")}, rng.random((3, 7, 23), "f4")
-    rec = recir.compile(raw)
-    assert all("spread(" in rec.source(kernel) for kernel in ("step", "run"))
-    expected = by_run(recir.compile(raw, "reference").bind(weights), inputs)
-    same_results(by_step(rec.bind(weights), inputs), expected)
-    same_results(by_run(rec.bind(weights), inputs), expected)
-
-
-@on_x86
-def test_spread_scalars_become_operands_of_the_multiplies():
-    code = (
-        "import recir; from recir.codegen.numba import target; from recir.runtime import jit\n"
-        "source = recir.compile(recir.cells.lru()).source('run')\n"
-        "text = jit.assembly(source, 'run', target.host())\n"
-        "print(source.count('spread('), text.count('{1to16}'))"
-    )
-    printed = in_another_process(code, NUMBA_CPU_NAME="znver4", NUMBA_CPU_FEATURES="+avx512f")
-    spreads, operands = map(int, printed.split())
-    assert operands >= 4 * spreads > 0
-
-
 @on_x86
 def test_without_avx512_the_rest_of_a_vector_is_stored_with_no_mask():
     code = (

@@ -29,7 +29,6 @@ from recir.ir.text import spell
 
 TIME = "#t"
 FEW_REGISTERS = Machine(vector_width=8, register_file=16)
-COSTLY = Machine(costly_broadcast=True)
 
 
 def program_of(raw):
@@ -365,22 +364,6 @@ def test_the_backward_pass_is_vectorised_and_pruned():
     pruned = planner.backward(frozenset("q")).program
     assert [b.name for b in pruned.buffers.values() if b.role is Role.OUTPUT] == ["d.q"]
     assert "d.S" not in pruned.buffers
-
-
-def spread_in(plan):
-    loops = {loop for _, path in walk(plan.nests) for loop in path}
-    return {read.tensor for loop in loops for read in loop.spreads}
-
-
-def test_scalars_are_spread_only_where_broadcasts_cost_and_outnumber_vector_loads():
-    update = ["S[d,e] = S[d,e] * a[d] + k[d] * v[e] * k[d]"]
-    inputs = ["a[d]", "k[d]", "q[d]", "v[e]"]
-    raw = node_of({"d": 64, "e": 64}, inputs, update, "y[e] = sum(d, q[d] * S[d,e])")
-    assert spread_in(planner_of(raw, machine=COSTLY).step) == {"q"}
-    assert not spread_in(planner_of(raw).step)
-    assert not spread_in(planner_of(raw, machine=COSTLY, registers=1).step)
-    matrix = planner_of("elman", machine=COSTLY)
-    assert spread_in(matrix.run) == {"x"} and not spread_in(matrix.step)
 
 
 def test_a_stencil_tests_no_bound_inside_and_copies_no_state():

@@ -47,7 +47,7 @@ MACHINES = {
     "sse2": {"without": ("avx", "sse3", "ssse3", "sse4", "fma", "f16c", "vaes", "vpclmul")},
     "avx": {"without": ("avx2", "avx512", "avxvnni", "avx10", "f16c", "vaes", "vpclmul")},
     "avx512": {"vector_width": 16, "register_file": 32, "stores_masked": True},
-    "zen4": {"vector_width": 16, "register_file": 32, "costly_broadcast": True},
+    "wide": {"vector_width": 16, "register_file": 32},
     "neon": {"vector_width": 4, "register_file": 32},
 }
 

@@ -164,9 +164,6 @@ class Printer:
     def _expression(self, item: Instruction, kind: Type) -> str:
         """For one register of the result."""
         op, register = item.op, Register.of(kind)
-        if op == "spread":
-            scalar = self._access("load", item.args, Type(kind.element))
-            return spelling.splat(scalar, register)
         if op in code.LOADS:
             return self._access(op, item.args, kind)
         if op == "series":

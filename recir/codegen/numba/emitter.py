@@ -98,8 +98,6 @@ class Emitter:
         self, builder: ir.IRBuilder, op: str, args: Sequence[Any], lanes: int
     ) -> list[ir.Value]:
         at, *rest = args
-        if op == "spread":
-            return [memory.spread(builder, self.target, at, size) for _, size in spans(lanes)]
         if op == "gather":
             pairs = zip(*(parts_of(builder, x, lanes) for x in rest), strict=True)
             return [memory.gather(builder, at, offsets, mask) for offsets, mask in pairs]

@@ -68,16 +68,6 @@ def load_part(
     return vectors.joined(builder, parts)
 
 
-def spread(builder: Builder, target: Target, at: TypedPointer, lanes: int) -> Value:
-    """One element in every lane, by a load for each register that LLVM does not merge."""
-    kind, size = ELEMENTS[at.element], min(lanes, target.vector_width)
-    template = f"load volatile {kind}, {{}}, align {at.element.bytes}"
-    loads = (vectors.written(builder, kind, template, at.pointer) for _ in range(0, lanes, size))
-    return vectors.joined(
-        builder, [vectors.broadcast(builder, vectors.single(builder, x), size) for x in loads]
-    )
-
-
 def gather(builder: Builder, at: TypedPointer, offsets: Value, mask: Value) -> Value:
     """A lane outside the mask loads a zero of our own, which spares a branch for each."""
     lanes, element = offsets.type.count, ELEMENTS[at.element]

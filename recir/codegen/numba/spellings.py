@@ -29,7 +29,7 @@ _RENAMED = {
 TERMS = {"min": "least", "max": "greatest", "select": "choose"}
 
 # A call ends with a literal that gives, for these ops:
-LANES = frozenset(["load", "load_part", "spread", "copy"])  # the lanes of the result
+LANES = frozenset(["load", "load_part", "copy"])  # the lanes of the result
 COUNT = frozenset(["store", "store_part", "prefetch"])  # the detail
 ELEMENT = frozenset(["convert", "bitcast"])  # the element of the result
 NUMBERS = frozenset(["series", "shuffle", "lookup"])  # the detail, as a string

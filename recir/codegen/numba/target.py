@@ -47,11 +47,6 @@ class Target:
     def register_file(self) -> int:
         return 16 if self.is_x86 and "avx512f" not in self.features else 32
 
-    @property
-    def costly_broadcast(self) -> bool:
-        """Whether loading a scalar into every lane of a register takes an arithmetic unit."""
-        return self.cpu == "znver4" and "avx512f" in self.features
-
     def machine(self) -> llvm.TargetMachine:
         return llvm.Target.from_triple(self.triple).create_target_machine(
             cpu=self.cpu,

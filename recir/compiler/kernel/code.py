@@ -25,7 +25,6 @@ lane, but for "shuffle". Nothing is fused or reordered, and integers wrap round.
 | math | x, ... | a name | Lane by lane; `math.define` gives the function at any length |
 | load | at | | Neighbouring elements, aligned only as one element is |
 | load_part | at, start, stop | loose | The lanes from `start` to before `stop`; see below |
-| spread | at | | One element in every lane; a hint to load it anew for each register |
 | gather | at, x, mask | | The elements `x` (i32) after `at`; +0 and no access outside the mask |
 | store | at, x | lanes | |
 | store_part | at, x, start, stop | lanes | |
@@ -63,7 +62,7 @@ PURE = (
     | {"select", "all", "convert", "bitcast", "copy", "fence"}
     | {"series", "shuffle", "lookup", "math"}
 )
-LOADS = frozenset(["load", "load_part", "spread", "gather"])
+LOADS = frozenset(["load", "load_part", "gather"])
 STORES = frozenset(["store", "store_part"])
 ASSIGNMENTS = frozenset(["declare", "assign", "accumulate"])
 

@@ -35,7 +35,7 @@ _FORMS = {
     **dict.fromkeys(["and", "or", "xor"], "bb"),
     **dict.fromkeys(["shl", "shr"], "bc"),
     **dict.fromkeys(["convert", "bitcast", "copy"], "x"),
-    **dict.fromkeys(["load", "spread", "prefetch"], "A"),
+    **dict.fromkeys(["load", "prefetch"], "A"),
     **dict.fromkeys(["declare", "assign", "accumulate"], "Vx"),
     **dict.fromkeys(["series", "note", "clock"], ""),
     "not": "b",
@@ -136,7 +136,7 @@ class _Checker:
                 self._require(is_writable, item, f"{array.hint} is read-only")
         made = item.result.type if item.result else None
         self._require(self._is_well_typed(item, made), item, "its types do not agree")
-        if op in ("load", "spread", "store") and (size := args[0].array.size) is not None:
+        if op in ("load", "store") and (size := args[0].array.size) is not None:
             lanes = made.lanes if op == "load" and made else item.detail or 1
             is_inside = args[0].at.least >= 0 and args[0].at.most + lanes <= size
             self._require(is_inside, item, f"it may reach outside {args[0].array.hint}")

@@ -23,7 +23,6 @@ from recir.compiler.program import REDUCTIONS, Kind, Statement
 from recir.ir import Const, Expr, Index, IndexValue, Op, Read, postorder
 
 Total = Variable | Operand  # at one point; an unrolled loop needs no variable
-Spreads = tuple[Read, ...]  # those of the loop around a statement
 
 
 class NestWriter:
@@ -38,11 +37,11 @@ class NestWriter:
         self._builder, self._memory, self._iterations = builder, memory, iterations
         self._around = around
 
-    def write(self, item: Item, points: list[Point], spreads: Spreads = ()) -> None:
+    def write(self, item: Item, points: list[Point]) -> None:
         with self._around(item), self._iterations.entered(item, points[0]):
             if isinstance(item, Statement):
                 for point in points:
-                    self._statement(item, point, spreads)
+                    self._statement(item, point)
                 return
             totals: dict[Statement, list[Total]] = {
                 s: [self._zero(s, point, item.unrolled) for point in points]
@@ -61,32 +60,30 @@ class NestWriter:
                             self._memory.prefetch(wanted, point)
                 for part in item.body:
                     if isinstance(part, Statement) and part in totals:
-                        self._accumulate(part, totals[part], inside, item.spreads)
+                        self._accumulate(part, totals[part], inside)
                     else:
-                        self.write(part, inside, item.spreads)
+                        self.write(part, inside)
             for statement, each in totals.items():
                 for point, total in zip(points, each, strict=True):
                     self._memory.store(statement.target, point, self._read(total), {})
 
-    def _statement(self, statement: Statement, point: Point, spreads: Spreads) -> None:
+    def _statement(self, statement: Statement, point: Point) -> None:
         memory, values = self._memory, dict[Expr, Operand]()
         if statement.kind is Kind.TRANSPOSE:
             memory.transpose(statement, point)
         elif statement.kind is Kind.FOLD:
-            memory.fold(statement, point, self._value(statement, point, spreads, values))
+            memory.fold(statement, point, self._value(statement, point, values))
         elif statement.kind is Kind.TOTAL:
             memory.store(statement.target, point, memory.total(statement, point), values)
         else:
-            value = self._value(statement, point, spreads, values)
+            value = self._value(statement, point, values)
             memory.store(statement.target, point, value, values)
 
-    def _value(
-        self, statement: Statement, point: Point, spreads: Spreads, values: dict[Expr, Operand]
-    ) -> Operand:
-        return [*self._stages(statement, point, spreads, values)][-1]
+    def _value(self, statement: Statement, point: Point, values: dict[Expr, Operand]) -> Operand:
+        return [*self._stages(statement, point, values)][-1]
 
     def _stages(
-        self, statement: Statement, point: Point, spreads: Spreads, values: dict[Expr, Operand]
+        self, statement: Statement, point: Point, values: dict[Expr, Operand]
     ) -> Iterator[Operand]:
         """Writes the body. It pauses at each result that joins others, and at the last."""
         builder = self._builder
@@ -100,15 +97,11 @@ class NestWriter:
                 at, lanes, *_ = point[expr.index]
                 values[expr] = builder.convert(builder.counting(at, lanes) if lanes else at, F32)
             elif isinstance(expr, Read):
-                if expr not in spreads or expr is exprs[-1] or ranges:
-                    values[expr] = self._memory.load(expr, point, values)
+                values[expr] = self._memory.load(expr, point, values)
             elif isinstance(expr, Op) and expr.name == "detach":
                 values[expr] = values[expr.args[0]]
             else:
                 assert isinstance(expr, Op)
-                # Only after the other operand is loaded, or LLVM keeps the load apart.
-                for read in (read for read in spreads if read in expr.args):
-                    values[read] = self._memory.spread(read, point)
                 hint = statement.name if expr is exprs[-1] else "v"
                 make = builder.apply if expr.name in ARITHMETIC else builder.math
                 values[expr] = make(expr.name, *(values[arg] for arg in expr.args), hint=hint)
@@ -125,12 +118,10 @@ class NestWriter:
     def _read(self, total: Total) -> Operand:
         return self._builder.read(total) if isinstance(total, Variable) else total
 
-    def _accumulate(
-        self, statement: Statement, totals: list[Total], points: list[Point], spreads: Spreads
-    ) -> None:
+    def _accumulate(self, statement: Statement, totals: list[Total], points: list[Point]) -> None:
         builder = self._builder
         # Long terms go in step, or all that the points share would have to stay in registers.
-        stages = [self._stages(statement, point, spreads, {}) for point in points]
+        stages = [self._stages(statement, point, {}) for point in points]
         terms: dict[int, Operand] = {}
         for _ in range(statement.joins):
             terms |= {at: v for at, each in enumerate(stages) for v in islice(each, 1)}

@@ -12,7 +12,7 @@ from recir.compiler.kernel.integers import Int, least, select
 from recir.compiler.kernel.lowering.coordinates import Point, Position, Values
 from recir.compiler.kernel.lowering.iterations import Share
 from recir.compiler.kernel.lowering.places import Access, Accesses
-from recir.compiler.kernel.values import F32, I32, Array, Constant, Type
+from recir.compiler.kernel.values import I32, Array, Constant
 from recir.compiler.machine import LINE
 from recir.compiler.plan import NextPanel, Plan, Prefetch
 from recir.compiler.program import PARTIALS, Statement
@@ -50,12 +50,6 @@ class Memory:
         if is_line and max(offsets) - min(offsets) < routines.DENSE_STRIDE * place.valid:
             return self._picked(place, offsets, hint)
         return self._gather(place, hint)
-
-    def spread(self, read: Read, point: Point) -> Operand:
-        """A scalar that is in range, as a vector of the point's lanes."""
-        kind = Type(F32, max(1, *(position.lanes for position in point.values())))
-        address = self._places.of(read, point, {}).address
-        return self._builder.value("spread", kind, address, hint=self._hint(read))
 
     def store(self, target: Read, point: Point, value: Operand, values: Values) -> None:
         builder, place = self._builder, self._places.of(target, point, values)
