@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from recir.compiler.buffers import Buffer, StoredType
-from recir.compiler.plan import Nests, Plan
+from recir.compiler.plan import Bound, Nests, Order, Plan, Range
 from recir.compiler.program import Kind, Statement, Streams, Tokens
 from recir.ir import Index
 from recir.ir.text import spell
@@ -29,17 +29,14 @@ def outline(nests: Nests, indent: str = "") -> Iterator[str]:
             yield indent + _statement(item)
             continue
         remarks = [
-            item.blocks and f"in vectors of {item.narrowed or item.blocks.width}",
+            item.is_vector and f"in vectors of {item.width}",
             item.jam > 1 and f"{item.jam} at a time",
-            item.unrolled and not item.blocks and "unrolled",
-            item.cuts and f"in {len(item.cuts) + 1} stretches",
-            item.strip and f"in strips of {item.strip}",
-            item.reverse and "backwards",
-            item.alternates and "backwards on every other token",
+            item.order is not Order.FORWARD and item.order.value,
             item.sharing and f"with threads along {index_name(item.sharing.along)}",
         ]
         names = ", ".join(map(index_name, (item.along, *item.merged)))
-        yield f"{indent}for {', '.join([names, *(r for r in remarks if isinstance(r, str))])}:"
+        head = f"{names} in {_ranges(item.ranges)}"
+        yield f"{indent}for {', '.join([head, *(r for r in remarks if isinstance(r, str))])}:"
         yield from outline(item.body, f"{indent}  ")
 
 
@@ -50,6 +47,21 @@ def plain(text: str) -> str:
 
 def index_name(index: Index) -> str:
     return _AXES.get(type(index), index.name)
+
+
+def _ranges(ranges: tuple[Range, ...]) -> str:
+    """Such as `0:64:32 64:70:8`, as in slices. `n` is a run-time extent."""
+
+    def bound(at: Bound) -> str:
+        if isinstance(at, int):
+            return str(at)
+        return "n" if at.multiple == 1 else f"n-n%{at.multiple}"
+
+    def text(each: Range) -> str:
+        step, inner = f":{each.step}" * (each.step > 1), _ranges(each.inner)
+        return f"{bound(each.start)}:{bound(each.stop)}{step}" + f"({inner})" * bool(inner)
+
+    return " ".join(map(text, ranges))
 
 
 def _statement(statement: Statement) -> str:

@@ -1,7 +1,5 @@
 """Large products give the reference's bits, however their weights are cut into panels."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from agreement import by_run, by_step, same_bits, same_results
@@ -11,6 +9,7 @@ from nodes import node_of, product_node
 import recir
 from recir.api.internal import core_of
 from recir.compiler import pipeline
+from recir.compiler.schedule.transformations import narrowed
 
 HALVED = recir.Schedule(registers=8, vector_width=8)  # too wide for a tile on any CPU
 
@@ -49,14 +48,14 @@ def test_a_gradient_transposes_across_half_panels():
 
 @pytest.mark.parametrize("size", [31, 32])
 def test_narrowed_vectors_keep_the_direction_of_a_shift_in_place(size, monkeypatch):
-    def narrowed(program, nests, choices):
-        return tuple(replace(n, narrowed=8, unrolled=False) if n.reverse else n for n in nests)
+    def narrowing(program, nests, choices):
+        return tuple(narrowed(nest, 8) if nest.reverse else nest for nest in nests)
 
-    monkeypatch.setattr(pipeline, "jam", narrowed)
+    monkeypatch.setattr(pipeline, "jam", narrowing)
     node = node_of({"k": size}, ["x[k]"], ["s[k] = s[k - 8] / 2 + x[k]"], "y[k] = s[k]")
     xs = draw(np.random.default_rng(0), (3, size))
     rec = recir.compile(node, schedule=recir.Schedule(registers=8), cache=False)
-    assert any(nest.narrowed for nest in core_of(rec).engine.kernels.planner.step.nests)
+    assert any(nest.width < nest.step for nest in core_of(rec).engine.kernels.planner.step.nests)
     same_results(
         by_step(rec.bind({}), [xs]), by_run(recir.compile(node, "reference").bind({}), [xs])
     )

@@ -10,7 +10,7 @@ from recir.compiler.analysis.dependence import sequential_groups
 from recir.compiler.buffers import Role, StoredType
 from recir.compiler.choices import Choices
 from recir.compiler.machine import Machine
-from recir.compiler.plan import Loop, walk
+from recir.compiler.plan import Loop, Order, Range, walk
 from recir.compiler.planner import Planner
 from recir.compiler.program import Kind, Streams
 from recir.compiler.schedule.axes import add_tokens
@@ -247,12 +247,14 @@ def test_blocks_are_even(size, widths):
 
 
 def test_tiny_loops_are_unrolled():
-    assert loops_around(planner_of("conv1d_causal").step, "xx")[-1].unrolled
-    assert not loops_around(planner_of("mamba1").step, "s'")[-1].unrolled
+    assert loops_around(planner_of("conv1d_causal").step, "xx")[-1].is_unrolled
+    assert not loops_around(planner_of("mamba1").step, "s'")[-1].is_unrolled
 
 
 def test_only_independent_loops_alternate():
-    assert [loop.alternates for loop in loops_around(planner_of("gla").step, "S'")] == [
+    assert [
+        loop.order is Order.ALTERNATING for loop in loops_around(planner_of("gla").step, "S'")
+    ] == [
         True,
         True,
         False,
@@ -324,7 +326,7 @@ def test_tiles_of_tokens_share_out_the_prefetch_of_the_next_panel():
 def test_a_panel_is_as_wide_as_a_tile_and_a_step_that_reads_two_asks_for_none(machine, panel, asks):
     planner = large_product(machine=machine)
     path = next(path for s, path in walk(planner.run.nests) if s.over)
-    assert planner.step.layouts["W@0"].block == (path[0].narrowed or path[0].step) == panel
+    assert planner.step.layouts["W@0"].block == path[0].width == panel
     assert len(prefetches_of(planner.step)) == asks
 
 
@@ -369,7 +371,8 @@ def test_the_backward_pass_is_vectorised_and_pruned():
 def test_a_stencil_tests_no_bound_inside_and_copies_no_state():
     update = "u[i,j] = u[i - 1,j] + u[i + 1,j] + u[i,j - 1] + u[i,j + 1] - old[i,j] + x[i]"
     plan = planner_of(vector_node([update, "old[i,j] = u[i,j]"], "y[i] = u[i,0]")).step
-    assert [loop.cuts for loop in loops_around(plan, "u'") if not loop.blocks] == [(1, 199)]
+    (rows,) = (loop for loop in loops_around(plan, "u'") if not loop.is_vector)
+    assert rows.ranges == (Range(0, 1), Range(1, 199), Range(199, 200))
     assert plan.program.buffers["u"].ring.capacity == 2
     assert not {"u''", "old'"} & set(bodies(plan.program))
 

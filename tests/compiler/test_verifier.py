@@ -9,8 +9,10 @@ from nodes import node_of
 import recir
 from recir.compiler import pipeline
 from recir.compiler.choices import Choices
+from recir.compiler.plan import Extent, Order, Range, map_loops
 from recir.compiler.planner import Planner
 from recir.compiler.state import partition
+from recir.compiler.verify import verify
 from recir.errors import CompilerError
 from recir.frontends import language
 from recir.runtime.dumps import STAGE_NAMES
@@ -25,7 +27,7 @@ NODE = node_of(
 
 
 def forwards(plan):
-    return replace(plan, nests=tuple(replace(nest, reverse=False) for nest in plan.nests))
+    return replace(plan, nests=tuple(replace(nest, order=Order.FORWARD) for nest in plan.nests))
 
 
 def overlapping(plan):
@@ -85,6 +87,29 @@ def test_a_planted_fault_is_named_with_its_pass(monkeypatch, name, fault, messag
         assert Planner(language.build(NODE), Choices()).step
 
 
+@pytest.mark.parametrize(
+    ("axis", "ranges"),
+    [
+        ("i", [Range(0, 64, 64)]),
+        ("i", [Range(0, 64, 64), Range(48, 100, 64)]),
+        ("i", [Range(0, 100, 64)]),
+        ("i", [Range(0, 60, 64), Range(60, 100, 48)]),
+        ("i", [Range(0, 100, 50, (Range(0, 48, 16),))]),
+        ("i", [Range(0, Extent(), 4)]),
+        ("#t", [Range(0, 32)]),
+        ("#t", [Range(0, Extent(4))]),
+        ("#t", [Range(0, Extent(3)), Range(Extent(3), Extent(2)), Range(Extent(2), Extent())]),
+    ],
+)
+def test_ranges_that_miss_or_repeat_a_value_are_found(axis, ranges):
+    def change(loop, _):
+        return replace(loop, ranges=tuple(ranges)) if loop.along.name == axis else loop
+
+    plan = Planner(language.build(NODE), Choices()).run
+    with pytest.raises(CompilerError, match=f"the loop over {axis} do not take each value once"):
+        verify(replace(plan, nests=map_loops(plan.nests, change)), "peel")
+
+
 def test_a_short_ring_is_found_and_a_plainer_plan_stands_in(monkeypatch):
     def short(*args, real=partition.ring_for):
         return replace(ring := real(*args), capacity=ring.length + 2)
@@ -103,6 +128,6 @@ def test_there_is_a_dump_after_each_pass():
     dumps = {name: rec.source("run", after=name) for name in STAGE_NAMES}
     assert all("exp" in text for text in dumps.values())
     assert "lanes i" in dumps["lanes"] and "lanes i" not in dumps["hoist"]
-    assert "for i, in vectors" in dumps["fusion"] and "in the scratch" in dumps["scratch"]
+    assert "for token in 0:n:" in dumps["fusion"] and "in the scratch" in dumps["scratch"]
     with pytest.raises(recir.UsageError, match="there are: lower, merge"):
         rec.source("run", after="nothing")

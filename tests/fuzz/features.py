@@ -5,19 +5,19 @@ from unittest import mock
 
 from recir.compiler.buffers import StoredType
 from recir.compiler.kernel.lowering import kernel
-from recir.compiler.plan import walk
+from recir.compiler.plan import Order, walk
 from recir.compiler.program import Kind, Tokens
 
 _OF_LOOPS = {
     "jam": lambda loop: loop.jam > 1,
-    "narrowed": lambda loop: loop.narrowed,
-    "peel": lambda loop: loop.cuts,
-    "strip": lambda loop: loop.strip,
+    "narrowed": lambda loop: loop.is_vector and loop.width < loop.step,
+    "peel": lambda loop: len(loop.ranges) > 2 and not (loop.is_dynamic or loop.is_unrolled),
+    "strip": lambda loop: not loop.is_vector and loop.width < loop.step,
     "merged": lambda loop: loop.merged,
-    "alternate": lambda loop: loop.alternates,
+    "alternate": lambda loop: loop.order is Order.ALTERNATING,
     "threads": lambda loop: loop.sharing,
     "prefetch": lambda loop: loop.prefetches,
-    "token lanes": lambda loop: loop.blocks and isinstance(loop.along, Tokens),
+    "token lanes": lambda loop: loop.is_vector and isinstance(loop.along, Tokens),
 }
 _OF_BUFFERS = {
     "history": lambda buffer: buffer.ring and buffer.ring.axis is not None,

@@ -26,7 +26,7 @@ from recir.compiler.buffers import Role
 from recir.compiler.kernel import code
 from recir.compiler.kernel.lowering import kernel as lowering
 from recir.compiler.kernel.values import F32, Constant
-from recir.compiler.plan import Loop
+from recir.compiler.plan import Order, map_loops
 from recir.compiler.program import Kind
 from recir.errors import CompilerError
 from recir.runtime.check import Checker
@@ -81,12 +81,8 @@ def short_ring(plan, rng):
 
 
 def lost_direction(plan, rng):
-    def forwards(item):
-        if not isinstance(item, Loop):
-            return item
-        return replace(item, reverse=False, body=tuple(map(forwards, item.body)))
-
-    return replace(plan, nests=tuple(map(forwards, plan.nests)))
+    nests = map_loops(plan.nests, lambda loop, _: replace(loop, order=Order.FORWARD))
+    return replace(plan, nests=nests)
 
 
 def wrong_contraction(plan, rng):

@@ -86,10 +86,10 @@ def _contraction(buffer: Buffer, uses: list[_Use]) -> _Contraction:
             if dimension != found.minor and _needs_two_steps(loop, inside, at):
                 found.places[dimension], found.paired = 2, (dimension,)
             break
-        if loop.blocks and transposed and dimension != found.minor:
+        if loop.is_vector and transposed and dimension != found.minor:
             continue
         found.places[dimension] = loop.jam
-        if loop.blocks:
+        if loop.is_vector:
             found.minor, found.lane_loop = dimension, loop
     if found.minor in found.places and not found.lane_loop:
         found.minor = None
@@ -126,7 +126,7 @@ def _layout(buffer: Buffer, uses: list[_Use], choices: Choices) -> Layout:
         if uses[0].statement.kind is Kind.FOLD and buffer.role is Role.TEMP:
             size = extent = PARTIALS
         elif lane_loop:
-            size = lane_loop.narrowed or lane_loop.step
+            size = lane_loop.width
         elif minor != axis and blocks.count > 1 and _keeps_to_blocks(uses, minor, shape[minor]):
             inner = order[order.index(minor) + 1 :]
             if any(places.get(d, shape[d]) > 1 for d in inner):

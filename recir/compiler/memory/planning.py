@@ -12,7 +12,7 @@ from recir.errors import LimitError
 
 MAX_SCRATCH = 2**30  # elements
 
-# The first line is not given out: a step keeps its direction there, see `Loop.alternates`.
+# The first line is not given out: a step keeps its direction there, see `Order.ALTERNATING`.
 _FIRST = LINE
 
 

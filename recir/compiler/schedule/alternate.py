@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from recir.compiler.analysis.footprint import resident
 from recir.compiler.machine import Machine
-from recir.compiler.plan import Loop, Nests, taken_by
-from recir.compiler.program import Program, Statement, Tokens
+from recir.compiler.plan import Loop, Nests, Order, Path, map_loops, taken_by
+from recir.compiler.program import Program, Tokens
 
 _PIECE = 2048  # elements that an iteration must walk forwards, for the prefetcher's sake
 
@@ -21,15 +21,13 @@ def alternate(program: Program, nests: Nests, machine: Machine) -> Nests:
     if sum(resident(program, program.statements, {}).values()) <= machine.first_level:
         return nests
 
-    def visit(item: Loop | Statement, path: tuple[Loop, ...], per_token: bool) -> Loop | Statement:
-        if isinstance(item, Statement):
-            return item
-        path, inside = (*path, item), per_token or isinstance(item.along, Tokens)
-        body = tuple(visit(inner, path, inside) for inner in item.body)
-        plain = not (item.is_dynamic or item.merged or item.unrolled or item.strip)
-        walked = resident(program, item.statements, taken_by(path))
-        moving = sum(size for access, size in walked.items() if item.along in access.free)
-        turns = per_token and item.is_independent and plain and moving >= _PIECE
-        return replace(item, body=body, alternates=turns)
+    def change(loop: Loop, path: Path) -> Loop:
+        per_token = program.tokens is None or any(isinstance(o.along, Tokens) for o in path)
+        if not (per_token and loop.is_independent) or loop.is_dynamic or loop.merged:
+            return loop
+        walked = resident(program, loop.statements, taken_by((*path, loop)))
+        moving = sum(size for access, size in walked.items() if loop.along in access.free)
+        turns = moving >= _PIECE and not loop.is_unrolled
+        return replace(loop, order=Order.ALTERNATING) if turns else loop
 
-    return tuple(visit(item, (), program.tokens is None) for item in nests)
+    return map_loops(nests, change)

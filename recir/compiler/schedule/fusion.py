@@ -10,11 +10,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from recir.compiler.analysis import dependence, graph
-from recir.compiler.choices import Blocks, Choices
-from recir.compiler.plan import Item, Loop, Nests
+from recir.compiler.choices import Choices
+from recir.compiler.plan import Item, Loop, Nests, Order, Range
 from recir.compiler.program import REDUCTIONS, Axis, Program, Statement, Tokens
 from recir.compiler.schedule.candidates import (
     MAX_DEPTH,
@@ -24,6 +25,7 @@ from recir.compiler.schedule.candidates import (
     Component,
     unbound,
 )
+from recir.compiler.schedule.transformations import vectorised
 from recir.ir import Index
 from recir.ir.text import spell
 
@@ -89,16 +91,19 @@ class _Fuser:
             apart = (first.lane, first.across, *(i for i in rest if isinstance(i, Axis)))
             merged = tuple(i for i in rest if i not in apart and not first.descends(i))
         body = self.nest(statements, (*bound, index, *merged))
-        blocks = self._blocks(index, statements) if candidate.by_vectors else None
-        return Loop(index, body, blocks, merged, reverse)
+        loop = Loop(index, body, (), Order.BACKWARD if reverse else Order.FORWARD, merged=merged)
+        loop = replace(loop, ranges=(Range(0, loop.stop),))
+        return self._vectorised(loop) if candidate.by_vectors else loop
 
-    def _blocks(self, index: Index, statements: list[Statement]) -> Blocks:
-        if not isinstance(index, Tokens):
-            return self.choices.blocks(index.size)
+    def _vectorised(self, loop: Loop) -> Loop:
+        choices = self.choices
+        if not isinstance(loop.along, Tokens):
+            blocks = choices.blocks(loop.size)
+            return vectorised(loop, blocks.width, blocks.rest_width)
         # A sum along tokens has nothing else to do while it waits for an addition.
-        registers = self.choices.registers * (1 + any(s.over for s in statements))
-        width = min(registers * self.choices.vector_width, 1 << index.size.bit_length() - 1)
-        return Blocks(width, index.size // width, 0, 0)
+        registers = choices.registers * (1 + any(s.over for s in loop.statements))
+        lanes = min(registers * choices.vector_width, 1 << loop.size.bit_length() - 1)
+        return vectorised(loop, lanes, choices.vector_width)
 
 
 class _Level:

@@ -6,11 +6,11 @@ A loop whose index is divided by a constant becomes two, which takes the divisio
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from recir.compiler.analysis.ranges import index_test
-from recir.compiler.plan import Item, Loop, Nests, code_length
-from recir.compiler.program import Kind, Program, Statement
+from recir.compiler.plan import Loop, Nests, Path, code_length, map_loops
+from recir.compiler.program import Kind, Program
+from recir.compiler.schedule.transformations import split, strip_mined
 from recir.ir import Index, Quotient, Remainder, Subscript
 
 _LONGEST = 1200  # operations and reads in a loop and its copies
@@ -20,20 +20,17 @@ _WORTH_A_COPY = 32  # times that the work must exceed the code
 
 
 def peel(program: Program, nests: Nests) -> Nests:
-    def visit(item: Item) -> Item:
-        if isinstance(item, Statement):
-            return item
-        loop = replace(item, body=tuple(map(visit, item.body)))
-        if loop.is_dynamic or loop.unrolled or loop.merged:
+    def change(loop: Loop, _: Path) -> Loop:
+        if loop.is_dynamic or loop.is_unrolled or loop.merged:
             return loop
         if strip := _strip(loop):
-            return replace(loop, strip=strip)
-        cut = replace(loop, cuts=_cuts(program, loop))
-        length, work = code_length(cut), sum(statement.work for statement in loop.statements)
-        pays = len(cut.cuts) <= _MOST_CUTS and length <= min(_LONGEST, work // _WORTH_A_COPY)
-        return cut if pays else loop
+            return strip_mined(loop, strip)
+        cut = split(loop, _cuts(program, loop))
+        work = sum(statement.work for statement in loop.statements)
+        is_short = code_length(cut) <= min(_LONGEST, work // _WORTH_A_COPY)
+        return cut if is_short and len(cut.ranges) - len(loop.ranges) <= _MOST_CUTS else loop
 
-    return tuple(map(visit, nests))
+    return map_loops(nests, change)
 
 
 def _strip(loop: Loop) -> int:
@@ -49,7 +46,8 @@ def _strip(loop: Loop) -> int:
     return max((by for by in divisors if loop.trips % by == 0), default=0)
 
 
-def _cuts(program: Program, loop: Loop) -> tuple[int, ...]:
+def _cuts(program: Program, loop: Loop) -> set[int]:
+    """The values of its index at which a new range should start."""
     index, step = loop.along, loop.step
     first, stop, cuts = 0, index.size, set[int]()
     least = sum(statement.work for statement in loop.statements) // _SLIGHT
@@ -65,7 +63,7 @@ def _cuts(program: Program, loop: Loop) -> tuple[int, ...]:
             cuts.update(trip for at in changes for trip in (at // step, -(-at // step)))
     if -(-first // step) < stop // step:
         cuts.update((-(-first // step), stop // step))
-    return tuple(sorted(trip for trip in cuts if 0 < trip < index.size // step))
+    return {trip * step for trip in cuts}
 
 
 def _in_range(

@@ -34,7 +34,7 @@ def share_loops(plan: Plan) -> Plan:
         return plan
     nests = tuple(choice.item for choice in choices)
     private = frozenset(name for loop in shared_loops(nests) for name in _reused(plan, loop))
-    parts = max(_trips(loop) for loop in shared_loops(nests))
+    parts = max(loop.trips for loop in shared_loops(nests))
     return replace(plan, nests=nests, private=private, parts=parts)
 
 
@@ -54,22 +54,17 @@ def _best(plan: Plan, item: Item, path: Path) -> _Choice:
     meetings = entries
     for loop in _around_all(item):
         if _may_share(plan.program, item, loop, path):
-            trips = _trips(loop)
-            longest = -(-trips // min(_THREADS, parts)) / trips
+            longest = -(-loop.trips // min(_THREADS, parts)) / loop.trips
             marked = replace(item, sharing=Sharing(loop.along, parts))
             choices.append(_Choice(marked, alone * longest + _MEETING * _PART * meetings))
         if isinstance(loop.along, Tokens) and all(s.over is None for s in item.statements):
             # Threads that stream through parts of the same rows prefetch each other's lines.
             meetings += entries * loop.trips // 2
-    if item.step == 1 and not item.blocks:
+    if item.width == 1 and not item.is_vector:
         inner = [_best(plan, each, (*path, item)) for each in item.body]
         body = tuple(choice.item for choice in inner)
         choices.append(_Choice(replace(item, body=body), sum(choice.time for choice in inner)))
     return min(choices, key=lambda choice: choice.time)
-
-
-def _trips(loop: Loop) -> int:
-    return -(-loop.along.size // loop.step)
 
 
 def _instructions(plan: Plan, item: Item) -> float:

@@ -15,7 +15,7 @@ from recir.compiler.analysis.footprint import weight_floats
 from recir.compiler.buffers import Role, StoredType
 from recir.compiler.layout import Layout
 from recir.compiler.machine import LINE
-from recir.compiler.plan import Item, Loop, NextPanel, Path, Plan, Prefetch, taken_by
+from recir.compiler.plan import Loop, NextPanel, Order, Path, Plan, Prefetch, map_loops, taken_by
 from recir.compiler.program import Axis, Statement, Streams, Tokens, dimension_of
 from recir.ir import Index, Read, Subscript
 
@@ -26,30 +26,23 @@ _AHEAD = 2048  # bytes
 def prefetch(plan: Plan) -> Plan:
     is_large = weight_floats(plan.program) > plan.choices.machine.second_level
 
-    def visit(item: Item, path: Path) -> Item:
-        if isinstance(item, Statement):
-            return item
-        found = list(_of_weights(plan, item, path)) if is_large else []
-        if isinstance(item.along, Tokens) and item.step == 1 and not plan.spec.stream_lanes:
-            found += _of_rows(plan, item, path)
-        body = tuple(visit(inner, (*path, item)) for inner in item.body)
-        return replace(item, body=body, prefetches=tuple(dict.fromkeys(found)))
+    def change(loop: Loop, path: Path) -> Loop:
+        found = list(_of_weights(plan, loop, path)) if is_large else []
+        if isinstance(loop.along, Tokens) and loop.step == 1 and not plan.spec.stream_lanes:
+            found += _of_rows(plan, loop, path)
+        return replace(loop, prefetches=tuple(dict.fromkeys(found)))
 
-    return replace(plan, nests=tuple(visit(item, ()) for item in plan.nests))
+    return replace(plan, nests=map_loops(plan.nests, change))
 
 
 def prefetch_next_rows(plan: Plan) -> Plan:
     """Where a list names the rows, hardware cannot guess the next token's."""
 
-    def visit(item: Item, path: Path) -> Item:
-        if isinstance(item, Statement):
-            return item
-        path = (*path, item)
-        body = tuple(visit(inner, path) for inner in item.body)
-        found = item.prefetches or tuple(dict.fromkeys(_of_next_rows(plan, path)))
-        return replace(item, body=body, prefetches=found)
+    def change(loop: Loop, path: Path) -> Loop:
+        found = loop.prefetches or tuple(dict.fromkeys(_of_next_rows(plan, (*path, loop))))
+        return replace(loop, prefetches=found)
 
-    return replace(plan, nests=tuple(visit(item, ()) for item in plan.nests))
+    return replace(plan, nests=map_loops(plan.nests, change))
 
 
 def _of_next_rows(plan: Plan, path: Path) -> Iterator[Prefetch]:
@@ -62,7 +55,7 @@ def _of_next_rows(plan: Plan, path: Path) -> Iterator[Prefetch]:
 
 
 def _of_weights(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch | NextPanel]:
-    if loop.unrolled:
+    if loop.is_unrolled:
         return
     tiles = next((outer for outer in path if outer.jam > 1 and outer.is_dynamic), None)
     sums = (s for s in loop.body if isinstance(s, Statement) and s.over == loop.along)
@@ -82,8 +75,8 @@ def _of_weights(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch | NextP
         vectors = next(outer for outer in (*path, loop) if outer.along == statement.lane)
         panels = max(1, vectors.step // layout.block) if layout.block else 1
         if tiles is not None:
-            if layout.block_stride == row * loop.trips:
-                back = panels * vectors.alternates
+            if layout.block_stride == row * loop.size:
+                back = panels * (vectors.order is Order.ALTERNATING)
                 yield NextPanel(read, tiles.along, tiles.jam, vectors.along, back)
         elif panels == 1:  # hardware follows several at once better by itself
             # Asking for every line slows down what comes from the last cache.

@@ -1,31 +1,29 @@
-"""Writes out tiny loops, so that range checks and index tests fold and values stay in registers."""
+"""Unrolls tiny loops, so that range checks and index tests fold and values stay in registers."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from recir.compiler.plan import Item, Loop, Nests
+from recir.compiler.plan import Loop, Nests, Path, code_length, map_loops
 from recir.compiler.program import Program, Statement
+from recir.compiler.schedule.transformations import unrolled
 
 _BUDGET = 16  # operations and reads for each iteration that the schedule allows
 
 
 def unroll(program: Program, nests: Nests, most: int) -> Nests:
-    return tuple(_unrolled(program, item, most)[0] for item in nests)
+    def change(loop: Loop, _: Path) -> Loop:
+        if loop.is_vector or loop.is_dynamic or loop.merged or not all(map(_is_flat, loop.body)):
+            return loop
+        allowed = 2 * most - 1 if _moves_masks(program, loop) else most
+        is_short = loop.size <= allowed and loop.size * code_length(loop) <= _BUDGET * allowed
+        return unrolled(loop) if is_short else loop
+
+    return map_loops(nests, change)
 
 
-def _unrolled(program: Program, item: Item, most: int) -> tuple[Item, float]:
-    """The item and the length of its code, which is infinite if it still holds a loop."""
+def _is_flat(item: Loop | Statement) -> bool:
     if isinstance(item, Statement):
-        return item, len(item.exprs)
-    parts = [_unrolled(program, inner, most) for inner in item.body]
-    length = item.trips * sum(size for _, size in parts)
-    fixed = item.is_dynamic or bool(item.merged)
-    allowed = 2 * most - 1 if _moves_masks(program, item) else most
-    is_short = not item.blocks and item.trips <= allowed and length <= _BUDGET * allowed
-    unrolled = (item.trips == 1 or is_short) and not fixed
-    loop = replace(item, body=tuple(inner for inner, _ in parts), unrolled=unrolled)
-    return loop, length if unrolled else float("inf")
+        return True
+    return item.is_unrolled and all(map(_is_flat, item.body))
 
 
 def _moves_masks(program: Program, loop: Loop) -> bool:

@@ -13,8 +13,9 @@ from typing import NamedTuple
 from recir.compiler.buffers import StoredType
 from recir.compiler.choices import Choices
 from recir.compiler.machine import op_cost
-from recir.compiler.plan import Item, Loop, Nests, code_length, walk
+from recir.compiler.plan import Item, Loop, Nests, Path, code_length, map_loops, walk
 from recir.compiler.program import REDUCTIONS, Kind, Program, Statement, Tokens, count, own
+from recir.compiler.schedule.transformations import jammed, narrowed
 from recir.ir import Expr, Index, Read
 
 _MOST = 8  # iterations
@@ -44,7 +45,7 @@ class _Jammer:
         """`vectors` is the loop around it that steps by vectors."""
         if isinstance(item, Statement):
             return item
-        inside = item if item.blocks else vectors
+        inside = item if item.is_vector else vectors
         kept = replace(item, body=tuple(self.best(inner, inside) for inner in item.body))
         tiles = list(self._tiles(item, vectors))
         if not tiles:
@@ -58,23 +59,25 @@ class _Jammer:
 
     def _tiles(self, loop: Loop, vectors: Loop | None) -> Iterator[_Tile]:
         # A loop over vectors tries the tiles of the one inside it, since it may have to narrow.
-        inner = loop.body[-1] if loop.blocks and _has_one_job(loop) else loop
-        while loop.blocks and isinstance(inner, Loop) and inner.is_dynamic and len(inner.body) == 1:
+        inner = loop.body[-1] if loop.is_vector and _has_one_job(loop) else loop
+        while (
+            loop.is_vector and isinstance(inner, Loop) and inner.is_dynamic and len(inner.body) == 1
+        ):
             deeper = inner.body[0]
             if not (isinstance(deeper, Loop) and deeper.is_dynamic):
                 break
             inner = deeper
         if not isinstance(inner, Loop) or not self._may_jam(inner):
             return
-        most = min(_MOST, inner.trips, _LONGEST // code_length(inner))
-        jams = [min(self._choices.jam, inner.trips)] if self._choices.jam else range(2, most + 1)
+        most = min(_MOST, inner.size, _LONGEST // code_length(inner))
+        jams = [min(self._choices.jam, inner.size)] if self._choices.jam else range(2, most + 1)
         width = self._choices.vector_width
         narrower = [] if vectors or self._choices.jam else range(width, 4 * width + 1, width)
         for lanes in (0, *narrower):
             yield from (_Tile(inner.along, number, lanes) for number in jams)
 
     def _may_jam(self, loop: Loop) -> bool:
-        if loop.blocks or loop.unrolled or loop.merged:
+        if loop.is_vector or loop.is_unrolled or loop.merged:
             return False
         statements = loop.statements
         if any(s.kind not in (Kind.ASSIGN, Kind.CARRY, *REDUCTIONS) for s in statements):
@@ -91,22 +94,21 @@ class _Jammer:
         """Of a whole loop, in a body that is there `copies` times."""
         if loop.jam > 1 and tile.along is None:
             tile = tile._replace(along=loop.along, jam=loop.jam)
-        if loop.blocks:
-            lanes = loop.narrowed or _narrowed(loop, tile.lanes)
-            tile = tile._replace(lanes=lanes)
-            trips = loop.blocks.extent / (lanes or loop.blocks.width)
-            return trips * self._trip(loop, tile, loop, copies)
+        if loop.is_vector:
+            tile = tile._replace(lanes=_lanes(loop, tile))
+            padded = loop.size if loop.is_dynamic else sum(r.trips * r.step for r in loop.ranges)
+            return padded / tile.lanes * self._trip(loop, tile, loop, copies)
         if loop.along != tile.along:
-            return loop.trips * self._trip(loop, tile, vectors, copies)
-        full, rest = divmod(loop.trips, tile.jam)
+            return loop.along.size * self._trip(loop, tile, vectors, copies)
+        full, rest = divmod(loop.size, tile.jam)
         if loop.is_dynamic:  # most blocks are whole, but a call's last one is not
-            return (loop.trips / tile.jam + 0.25) * self._trip(loop, tile, vectors, tile.jam)
+            return (loop.size / tile.jam + 0.25) * self._trip(loop, tile, vectors, tile.jam)
         last = self._trip(loop, tile, vectors, rest) if rest else 0
         return full * self._trip(loop, tile, vectors, tile.jam) + last
 
     def _trip(self, loop: Loop, tile: _Tile, vectors: Loop | None, copies: int) -> float:
         machine, lane = self._machine, vectors and vectors.along
-        width = (tile.lanes or vectors.blocks.width) if vectors and vectors.blocks else 1
+        width = (tile.lanes or vectors.width) if vectors else 1
         registers = machine.registers(width)
 
         def times(expr: Expr) -> int:
@@ -132,7 +134,7 @@ class _Jammer:
                 loads += times(read) * (machine.load_cost(reach) if lane in read.free else 1)
                 operations += times(read) * _WIDENING.get(buffer.element, 1)
         waits = bool(held) or any(s.kind is Kind.CARRY for s in statements)
-        own_cycles = machine.cycles(operations, loads, waits and not loop.unrolled)
+        own_cycles = machine.cycles(operations, loads, waits and not loop.is_unrolled)
         return own_cycles + sum(self._cycles(item, tile, vectors, copies) for item in inner)
 
     def _stays(self, statement: Statement, loop: Loop) -> bool:
@@ -152,20 +154,21 @@ def _waits(item: Item) -> bool:
     """Whether it holds a loop whose trips wait for each other."""
     if isinstance(item, Statement):
         return False
-    return (not item.is_independent and not item.unrolled) or any(map(_waits, item.body))
+    return (not item.is_independent and not item.is_unrolled) or any(map(_waits, item.body))
 
 
-def _narrowed(loop: Loop, lanes: int) -> int:
-    """Only what divides a block, or else the rest of each would need code of its own."""
-    assert loop.blocks is not None
-    width, is_alone = loop.blocks.width, loop.blocks.count == 1
-    fits = 0 < lanes < width and (is_alone or width % lanes == 0) and not loop.is_dynamic
-    return lanes if fits else 0
+def _lanes(loop: Loop, tile: _Tile) -> int:
+    """The lanes of a tile's vectors. They divide a block, or each would need a remainder."""
+    divides = tile.lanes and (loop.trips == 1 or loop.width % tile.lanes == 0)
+    return min(tile.lanes, loop.width) if divides and not loop.is_dynamic else loop.width
 
 
 def _tiled(loop: Loop, tile: _Tile) -> Loop:
-    body = tuple(_tiled(item, tile) if isinstance(item, Loop) else item for item in loop.body)
-    if loop.blocks:
-        lanes = _narrowed(loop, tile.lanes)
-        return replace(loop, body=body, narrowed=lanes, unrolled=loop.unrolled and not lanes)
-    return replace(loop, body=body, jam=tile.jam if loop.along == tile.along else 1)
+    def change(each: Loop, _: Path) -> Loop:
+        if each.is_vector:
+            return narrowed(each, _lanes(each, tile))
+        return jammed(each, tile.jam) if each.along == tile.along else each
+
+    (tiled,) = map_loops((loop,), change)
+    assert isinstance(tiled, Loop)
+    return tiled

@@ -23,7 +23,7 @@ def best_registers(plan: Plan) -> int:
     if not plan.nests:
         return usual
     heaviest, path = max(walk(plan.nests), key=lambda placed: placed[0].work)
-    depth = next((d for d, loop in enumerate(path[:-1]) if loop.blocks), None)
+    depth = next((d for d, loop in enumerate(path[:-1]) if loop.is_vector), None)
     if depth is None or not _is_main_tile(plan, path[depth]):
         return usual
     tile, inner = path[depth], path[-1].statements

@@ -51,9 +51,9 @@ def _quantised(plan: Plan, vectors: Loop, tokens: Loop, total: Statement) -> Exp
             isinstance(expr, Read) and plan.program.buffers[expr.tensor].element is StoredType.QUANT
         )
 
-    if not (vectors.blocks and total.kind is Kind.SUM and total.over):
+    if not (vectors.is_vector and total.kind is Kind.SUM and total.over):
         return None
-    is_shared = isinstance(tokens.along, Tokens) and tokens.trips >= _LEAST_TOKENS
+    is_shared = isinstance(tokens.along, Tokens) and tokens.size >= _LEAST_TOKENS
     if not is_shared or vectors.step * total.over.size > plan.choices.machine.second_level:
         return None
     for expr in total.exprs:

@@ -17,7 +17,7 @@ def verify(plan: Plan, after: str, before: Plan | None = None) -> None:
 
     checks = [statements.faults(plan.program)] if changed("program") else []
     if plan.nests and changed("program", "nests"):
-        checks += loops.nesting(plan), loops.order(plan)
+        checks += loops.nesting(plan), loops.coverage(plan), loops.order(plan)
     if plan.layouts and changed("layouts"):
         checks += memory.layouts(plan), memory.contraction(plan), memory.rings(plan)
     checks += [memory.overlaps(plan)] if plan.scratch else []

@@ -1,4 +1,4 @@
-"""What has to hold of a plan's loops: they keep the order of every dependence."""
+"""Checks that a plan's loops take each point once, and keep the order of every dependence."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from recir.compiler.analysis import dependence
 from recir.compiler.buffers import Role
-from recir.compiler.plan import Loop, Path, Plan, walk
+from recir.compiler.plan import Bound, Extent, Loop, Order, Path, Plan, Range, walk
 from recir.compiler.program import REDUCTIONS, Kind, Program, Statement, Tokens, dimension_of
 from recir.ir import Index
 from recir.ir.text import spell
@@ -30,7 +30,7 @@ def nesting(plan: Plan) -> Iterator[str]:
         if takes_rows and plan.time in (statement.lane, statement.across):
             yield f"{statement.name} takes indexed rows in one vector"
         for loop, index in ((each, i) for each in path for i in (each.along, *each.merged)):
-            if bool(loop.blocks) != (index in (statement.lane, statement.across)):
+            if loop.is_vector != (index in (statement.lane, statement.across)):
                 yield f"the loop over {index.name} does not suit the lanes of {statement.name}"
             descends = statement.descends(index)
             if descends is not None and not _runs(loop, descends):
@@ -40,8 +40,41 @@ def nesting(plan: Plan) -> Iterator[str]:
 
 def _runs(loop: Loop, descending: bool) -> bool:
     """Whether its trips come one at a time, in that direction."""
-    is_single = loop.jam == 1 and not loop.alternates
-    return is_single and loop.reverse == descending
+    return loop.jam == 1 and loop.order is (Order.BACKWARD if descending else Order.FORWARD)
+
+
+def coverage(plan: Plan) -> Iterator[str]:
+    """The ranges of each loop have to take every value of its index once."""
+    for loop in dict.fromkeys(loop for _, path in walk(plan.nests) for loop in path):
+        if not _covers(plan.program, loop, loop.ranges, loop.stop):
+            yield f"the ranges of the loop over {loop.along.name} do not take each value once"
+
+
+def _covers(program: Program, loop: Loop, ranges: tuple[Range, ...], stop: Bound) -> bool:
+    if [*(each.start for each in ranges), stop] != [0, *(each.stop for each in ranges)]:
+        return False
+    for each in ranges:
+        if isinstance(stop, Extent):
+            start = each.start.multiple if isinstance(each.start, Extent) else each.start
+            is_sound = isinstance(each.stop, Extent) and start % each.stop.multiple == 0
+            is_sound = is_sound and not each.inner
+            may_overrun = not loop.is_vector and _may_repeat(program, loop)
+        else:
+            is_sound = isinstance(each.stop, int) and each.trips > 0
+            may_overrun = is_sound and loop.is_vector and each.trips == 1
+        if not is_sound or not (each.is_whole or (may_overrun and each.stop == stop)):
+            return False
+        if each.inner and not _covers(program, loop, each.inner, min(each.step, len(each.values))):
+            return False
+    return True
+
+
+def _may_repeat(program: Program, loop: Loop) -> bool:
+    """Whether running the body twice for one value does no harm."""
+    return not any(
+        s.name in program.state_of or s.kind in (Kind.FOLD, Kind.SCATTER) or s.over == loop.along
+        for s in loop.statements
+    )
 
 
 def order(plan: Plan) -> Iterator[str]:
@@ -52,7 +85,7 @@ def order(plan: Plan) -> Iterator[str]:
         (early, path), (late, other) = where[first], where[second]
         for loop in _common(path, other):
             if loop.along == link.carried_by:
-                if not _runs(loop, _descends(program, link, second)) or loop.blocks:
+                if not _runs(loop, _descends(program, link, second)) or loop.is_vector:
                     yield f"the loop over {loop.along.name} runs the wrong way for {second.name}"
                 break
             if first is not second and not _is_safe(link, loop.along):
@@ -96,6 +129,8 @@ def races(plan: Plan) -> Iterator[str]:
             yield f"each thread has its own {name}, but it is used outside their nest"
     for nest, bound in outside.items():
         index, statements = nest.shared_loop.along, nest.statements
+        if not _has_even_trips(nest.shared_loop):
+            yield f"the ranges of the loop over {index.name} cut across the trips of threads"
         for statement in statements:
             buffer, at = program.buffers[statement.name], dimension_of(statement.target, index)
             if at is None or statement.descends(index) is not None:
@@ -107,3 +142,9 @@ def races(plan: Plan) -> Iterator[str]:
         for link in dependence.dependences(program, statements, bound):
             if not link.is_pointwise(index):
                 yield f"one thread reads {spell(link.read)} while another writes it"
+
+
+def _has_even_trips(loop: Loop) -> bool:
+    """Whether every trip starts at a multiple of the loop's step, by which threads divide it."""
+    starts = (at for each in loop.ranges for at in each.values[:: each.step][:2])
+    return loop.is_dynamic or all(at % loop.step == 0 for at in starts)

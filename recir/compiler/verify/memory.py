@@ -67,8 +67,8 @@ def _loop_over(subscript: Subscript, path: Path) -> Loop | None:
 def _has_room(loop: Loop | None, layout: Layout, dimension: int) -> bool:
     """Whether a contracted dimension holds all that one trip takes."""
     assert loop is not None
-    if loop.blocks:
-        return dimension == layout.blocked and layout.block >= (loop.narrowed or loop.step)
+    if loop.is_vector:
+        return dimension == layout.blocked and layout.block >= loop.width
     return loop.jam == 1 or dimension in layout.copied
 
 

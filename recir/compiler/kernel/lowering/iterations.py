@@ -1,26 +1,25 @@
-"""Where the indices stand in each copy of a loop's body. The builder is inside it meanwhile."""
+"""Translates a loop's ranges into loops of the kernel IR, and says where the indices stand."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import pairwise
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 from recir.compiler.kernel.builder import KernelBuilder
 from recir.compiler.kernel.integers import Int, greatest, inside, least, select
 from recir.compiler.kernel.lowering.coordinates import Point, Position
 from recir.compiler.kernel.values import Array
-from recir.compiler.plan import Item, Loop, NextPanel, walk
-from recir.compiler.program import Tokens, count
+from recir.compiler.plan import Bound, Extent, Item, Loop, NextPanel, Order, Range, walk
+from recir.compiler.program import Axis, Tokens, count
 from recir.ir import Index
 
 Copies = Iterator[list[Point]]  # the points of a list are computed side by side
 
 
 class Counts(NamedTuple):
-    """What a call decides."""
+    """The numbers that a call decides."""
 
     tokens: Int  # in this block
     streams: Int
@@ -29,7 +28,7 @@ class Counts(NamedTuple):
 
 
 class Share(NamedTuple):
-    """Of the next panel, which lies `onwards` panels from this one."""
+    """One tile's part in prefetching the next panel, which lies `onwards` panels from this one."""
 
     tile: Int
     tiles: Int
@@ -37,11 +36,10 @@ class Share(NamedTuple):
 
 
 class Iterations:
-    def __init__(
-        self, builder: KernelBuilder, counts: Counts, private: Array, vector_width: int
-    ) -> None:
-        self._builder, self._counts, self._vector_width = builder, counts, vector_width
-        self._private = private
+    """While one of its iterators is paused, the builder is inside the loops that it has opened."""
+
+    def __init__(self, builder: KernelBuilder, counts: Counts, private: Array) -> None:
+        self._builder, self._counts, self._private = builder, counts, private
         self._taken: dict[Index, tuple[Int, Int]] = {}  # one thread's trips of a shared loop
 
     @contextmanager
@@ -53,147 +51,98 @@ class Iterations:
         loop, parts = nest.shared_loop, Int(nest.sharing.parts)
         for axis in {each.along for _, path in walk([nest]) for each in path if each.is_dynamic}:
             parts = parts * self._extent(axis) // axis.size
-        size = self._extent(loop.along) if loop.is_dynamic else Int(loop.along.size)
+        size = self._extent(loop.along) if loop.is_dynamic else Int(loop.size)
         trips = (size + (loop.step - 1)) // loop.step
-        backwards = self._turn(point) if loop is nest and loop.alternates else Int()
+        turns = loop is nest and loop.order is Order.ALTERNATING
         # Each range of an inner loop goes through the outer loops again.
-        operands = self._counts.team, trips, parts, backwards, loop is not nest
-        with self._builder.shared(self._private, *operands) as self._taken[loop.along]:
+        operands = trips, parts, self._turn(point) if turns else Int(), loop is not nest
+        shared = self._builder.shared(self._private, self._counts.team, *operands)
+        with shared as self._taken[loop.along]:
             yield
         del self._taken[loop.along]
 
     def of(self, loop: Loop, point: Point) -> Copies:
+        """The points of each copy of the body."""
         if loop.is_dynamic:
-            yield from self._token_vectors(loop) if loop.blocks else self._dynamic(loop)
-        elif loop.merged:
-            yield from self._merged(loop)
-        else:
-            whole, rest = self._whole(loop, point), self._rest(loop)
-            for copies in (rest, whole) if loop.reverse else (whole, rest):
-                yield from copies
+            yield from self._dynamic(loop)
+            return
+        for each in loop.in_order(loop.ranges):
+            for at in self._trips(loop, each, point):
+                yield from self._trip(loop, each, at)
 
     def share(self, panel: NextPanel, point: Point) -> Share:
         tiles = (greatest(1, self._extent(panel.tiles)) + (panel.jam - 1)) // panel.jam
         onwards = select(self._turn(point), -panel.back, 1) if panel.back else Int(1)
         return Share(point[panel.tiles].at // panel.jam, tiles, onwards)
 
-    def _extent(self, axis: Index) -> Int:
-        return self._counts.tokens if isinstance(axis, Tokens) else self._counts.streams
+    def _extent(self, index: Index) -> Int:
+        """The run-time extent of an index, which is at most its size."""
+        return self._counts.tokens if isinstance(index, Tokens) else self._counts.streams
 
     def _turn(self, point: Point) -> Int:
         tokens = (p.at for index, p in point.items() if isinstance(index, Tokens))
         return next(tokens, self._counts.turn) % 2
 
-    def _if_taken(self, loop: Loop, trip: int) -> AbstractContextManager[None]:
-        if loop.along not in self._taken:
-            return nullcontext()
-        first, stop = self._taken[loop.along]
-        return self._builder.when(inside(trip - first, greatest(0, stop - first)))
-
-    def _whole(self, loop: Loop, point: Point) -> Copies:
-        trips = loop.blocks.full if loop.blocks else loop.trips // loop.jam
-        spans = list(pairwise([0, *loop.cuts, trips]))
-        for start, stop in reversed(spans) if loop.reverse else spans:
-            for trip in self._trips(loop, start, stop, point):
-                yield from self._at(loop, trip * loop.step, loop.step, loop.step)
-
-    def _rest(self, loop: Loop) -> Copies:
-        """What the whole trips leave."""
-        blocks = loop.blocks
-        rest = blocks.rest if blocks else loop.trips % loop.jam
-        if rest:
-            with self._if_taken(loop, loop.along.size // loop.step):
-                lanes = blocks.rest_width if blocks else rest
-                yield from self._at(loop, Int(loop.along.size - rest), lanes, rest)
-
-    def _at(self, loop: Loop, start: Int, lanes: int, valid: int) -> Copies:
-        index = loop.along
-        if loop.blocks is None:
-            yield [{index: Position(start + copy, copy=copy)} for copy in range(valid)]
+    def _trips(self, loop: Loop, each: Range, point: Point) -> Iterator[Int]:
+        """The first value of each trip of a constant range that this thread takes."""
+        builder, taken, start = self._builder, self._taken.get(loop.along), each.values.start
+        first = start // loop.step  # threads count the trips of the whole loop
+        if each.trips == 1 and taken:
+            with builder.when(inside(first - taken[0], greatest(0, taken[1] - taken[0]))):
+                yield Int(start)
             return
-        width = min(lanes, loop.narrowed or lanes)
-        full, rest = divmod(valid, width)
-        last = Position(start + full * width, min(width, lanes - full * width), rest)
-        if rest and loop.reverse:
-            yield [{index: last}]
-        if full:
-            with self._builder.loop(0, full, reverse=loop.reverse, hint=index.name) as piece:
-                yield [{index: Position(start + piece * width, width, width)}]
-        if rest and not loop.reverse:
-            yield [{index: last}]
+        low, high = Int(first), Int(first + each.trips)
+        if taken:
+            low, high = greatest(low, taken[0]), least(high, taken[1])
+        with builder.loop(low, high, reverse=loop.reverse, hint=_hint(loop)) as trip:
+            if loop.order is Order.ALTERNATING:
+                trip = select(self._turn(point), low + high - 1 - trip, trip)
+                trip = builder.integer(trip, first, first + each.trips - 1) if taken else trip
+            yield (trip - first) * each.step + start
 
-    def _trips(self, loop: Loop, start: int, stop: int, point: Point) -> Iterator[Int]:
-        builder, hint, taken = self._builder, loop.along.name, self._taken.get(loop.along)
-        if stop - start <= 1 or (loop.unrolled and not taken):
-            for number in range(start, stop)[:: -1 if loop.reverse else 1]:
-                with self._if_taken(loop, number):
-                    yield Int(number)
-        elif taken:
-            low, high = greatest(start, taken[0]), least(stop, taken[1])
-            with builder.loop(low, high, hint=hint) as trip:
-                if loop.alternates:
-                    turned = select(self._turn(point), low + high - 1 - trip, trip)
-                    yield builder.integer(turned, start, stop - 1)
-                else:
-                    yield trip
-        elif loop.alternates:
-            with builder.loop(start, stop, hint=hint) as trip:
-                yield select(self._turn(point), start + stop - 1 - trip, trip)
-        elif loop.strip:
-            with (
-                builder.loop(0, stop, loop.strip, hint=hint) as first,
-                builder.loop(0, loop.strip, hint=hint) as trip,
-            ):
-                yield first + trip
-        else:
-            with builder.loop(start, stop, reverse=loop.reverse, hint=hint) as trip:
-                yield trip
-
-    def _span(self, loop: Loop) -> tuple[Int, Int]:
-        """The first trip of a dynamic loop, and the end of its index."""
-        if loop.along not in self._taken:
-            return Int(), self._extent(loop.along)
-        first, stop = self._taken[loop.along]
-        return first, least(stop * loop.step, self._extent(loop.along))
+    def _trip(self, loop: Loop, outer: Range, at: Int) -> Copies:
+        if not outer.inner:
+            yield _points(loop, outer.step, at, min(outer.step, len(outer.values)))
+        for each in loop.in_order(outer.inner):
+            bounds = each.values.start, each.values.stop, each.step
+            with self._builder.loop(*bounds, reverse=loop.reverse, hint=_hint(loop)) as offset:
+                yield from self._trip(loop, each, at + offset)
 
     def _dynamic(self, loop: Loop) -> Copies:
-        builder, index, (start, stop) = self._builder, loop.along, self._span(loop)
-        hint = "token" if isinstance(index, Tokens) else "stream"
+        builder, first, end = self._builder, Int(), self._extent(loop.along)
+        if taken := self._taken.get(loop.along):
+            first, end = taken[0] * loop.step, least(taken[1] * loop.step, end)
 
-        def copies(places: Iterable[Int]) -> list[Point]:
-            return [{index: Position(at, copy=copy)} for copy, at in enumerate(places)]
+        @cache
+        def value(bound: Bound) -> Int:
+            if not isinstance(bound, Extent):
+                return first + bound
+            if bound.multiple == 1:
+                return end
+            whole = builder.integer(end // bound.multiple, 0, loop.size // bound.multiple)
+            return whole * bound.multiple
 
-        # Past the end, the last one is computed again. From four copies on, that wastes too much.
-        last = loop.jam if loop.jam < 4 else -(-loop.jam // 2)
-        whole = (
-            start
-            if last == loop.jam
-            else builder.integer(stop // loop.jam, 0, index.size // loop.jam)
-        )
-        if last < loop.jam:
-            with builder.loop(start, whole, hint=hint) as trip:
-                yield copies(trip * loop.jam + ahead for ahead in range(loop.jam))
-        with builder.loop(whole * loop.jam, stop, last, reverse=loop.reverse, hint=hint) as first:
-            if first.most >= index.size:  # its linear form has lost the range
-                first = builder.integer(first, 0, index.size - 1)
-            yield copies([first, *(least(first + ahead, stop - 1) for ahead in range(1, last))])
+        for each in loop.in_order(loop.ranges):
+            bounds = value(each.start), value(each.stop), each.step
+            with builder.loop(*bounds, reverse=loop.reverse, hint=_hint(loop)) as at:
+                if at.most >= loop.size:  # its linear form has lost the range
+                    at = builder.integer(at, 0, loop.size - 1)
+                yield _points(loop, each.step, at, each.step, None if each.is_whole else end - 1)
 
-    def _token_vectors(self, loop: Loop) -> Copies:
-        """Whole vectors, then single registers, and the last few tokens one at a time."""
-        builder, (first, end) = self._builder, self._span(loop)
-        done = first * loop.step
-        for lanes in dict.fromkeys([loop.step, math.gcd(loop.step, self._vector_width), 1]):
-            stop = builder.integer(end // lanes, 0, loop.along.size // lanes)
-            with builder.loop(done // lanes, stop, hint="token") as trip:
-                yield [{loop.along: Position(trip * lanes, lanes * (lanes > 1), lanes)}]
-            done = stop * lanes
 
-    def _merged(self, loop: Loop) -> Copies:
-        indices = (loop.along, *loop.merged)
-        with self._builder.loop(0, count(indices), hint="flat") as flat:
-            yield [
-                {
-                    index: Position(flat // count(indices[depth + 1 :]) % index.size)
-                    for depth, index in enumerate(indices)
-                }
-            ]
+def _points(loop: Loop, step: int, at: Int, valid: int, last: Int | None = None) -> list[Point]:
+    """Where the indices stand in a trip that takes `valid` values from `at`, none after `last`."""
+    if loop.is_vector:
+        return [{loop.along: Position(at, step, valid)}]
+    values = [least(at + k, last) if k and last is not None else at + k for k in range(valid)]
+    if not loop.merged:
+        return [{loop.along: Position(value, copy=copy)} for copy, value in enumerate(values)]
+    indices = (loop.along, *loop.merged)
+    strides = {index: count(indices[depth + 1 :]) for depth, index in enumerate(indices)}
+    return [{i: Position(value // strides[i] % i.size) for i in indices} for value in values]
+
+
+def _hint(loop: Loop) -> str:
+    if loop.is_dynamic and isinstance(loop.along, Axis):
+        return "token" if isinstance(loop.along, Tokens) else "stream"
+    return "flat" if loop.merged else loop.along.name

@@ -147,7 +147,7 @@ class _KernelWriter:
         builder, number, plan = self._builder, self._number, self._plan
         counts = Counts(tokens, number(Purpose.STREAMS), number(Purpose.TEAM), turn)
         places = Accesses(builder, plan, self._starts, self._origins, number(Purpose.SPAN))
-        iterations = Iterations(builder, counts, self._private, plan.choices.vector_width)
+        iterations = Iterations(builder, counts, self._private)
         writer = NestWriter(builder, Memory(builder, plan, places), iterations, self._announced)
         for nest in plan.nests:
             writer.write(nest, [{}])

@@ -44,7 +44,7 @@ class NestWriter:
                     self._statement(item, point)
                 return
             totals: dict[Statement, list[Total]] = {
-                s: [self._zero(s, point, item.unrolled) for point in points]
+                s: [self._zero(s, point, item.is_unrolled) for point in points]
                 for s in item.body
                 if isinstance(s, Statement) and s.kind in REDUCTIONS and s.over == item.along
             }
