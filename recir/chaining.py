@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 from recir.api import preconditions
-from recir.api.internal import core_of, stored_weights
+from recir.api.internal import core_of, node_of, stored_weights
 from recir.api.layer import Layer
 from recir.api.options import Options
 from recir.api.recurrence import Recurrence
 from recir.errors import UsageError
 from recir.formats.tensors import fill
-from recir.frontends.language.joining import Link, joined
+from recir.frontends.language.report import shown
 from recir.frontends.language.warnings import QUIET_KEY
+from recir.ir import Node
+from recir.ir.composition import Member, Span, compose
 from recir.runtime.base import Given
 from recir.schedule import Schedule
 
@@ -29,31 +32,41 @@ def chain(layers: Iterable[Layer[Recurrence]]) -> Layer[Recurrence]:
     options = _common_options(members)
     weights: dict[str, Given] = {}
     first_places: dict[int, int] = {}  # a layer that comes twice has its weights once
-    links = []
+    links: list[Member] = []
     for number, layer in enumerate(members):
         first = first_places.setdefault(id(layer), number)
         if first == number:
             weights |= {f"{number}.{name}": held for name, held in stored_weights(layer).items()}
-        core = core_of(layer)
-        names = {
-            w.tensor: f"{first}.{fill(w.tensor, layer.application)}" for w in core.node.weights
-        }
-        links.append(Link(core.json, core.node, names))
-    whole = joined(links)
-    return Layer(
-        Recurrence(whole | _input_conditions(whole, links, members[0]), options), weights, 0
-    )
+        node = node_of(layer)
+        names = {w.tensor: f"{first}.{fill(w.tensor, layer.application)}" for w in node.weights}
+        sources = _spans(links[-1].node, node, number) if links else range(len(node.inputs))
+        links.append(Member(node, sources, names))
+    whole = compose(links, [len(links) - 1], out=links[-1].node.out)
+    whole = dataclasses.replace(whole, prose=_prose(whole, members[0]))
+    return Layer(Recurrence(whole, options), weights, 0)
 
 
-def _input_conditions(whole: dict[str, Any], links: list[Link], first: Layer) -> dict[str, Any]:
-    """The prose that holds the chain's inputs to the first layer's preconditions, if it has any."""
+def _spans(previous: Node, node: Node, number: int) -> list[Span]:
+    """The values of a layer lie side by side in the row of the one before."""
+    widths, given = {t.value: t.numel for t in node.inputs}, previous.readout.target.numel
+    if sum(widths.values()) != given:
+        wanted = " + ".join(f"{width} for {shown(value)}" for value, width in widths.items())
+        raise UsageError(
+            f"chain: layer {number - 1} gives rows of width {given}, "
+            f"but layer {number} takes {wanted}"
+        )
+    starts = dict(zip(widths, itertools.accumulate(widths.values(), initial=0), strict=False))
+    return [Span(number - 1, starts[tensor.value]) for tensor in node.inputs]
+
+
+def _prose(whole: Node, first: Layer) -> dict[str, Any]:
+    """The first layer's preconditions on inputs hold on. All else was judged in the layers."""
     entries = [{**r.entry, "of": f"l0_{r.entry['of']}"} for r in core_of(first).input_ranges]
     if not entries:
-        return {}
-    tensors = [f"l{n}_{name}" for n, link in enumerate(links) for name in link.node.tensors]
+        return {QUIET_KEY: True}
     judged = {entry["of"] for entry in entries}
-    quiet = [name for name in (*whole["index"], *tensors) if name not in judged]
-    return {preconditions.KEY: entries, QUIET_KEY: quiet}
+    names = (*(index.name for index in whole.indices), *whole.tensors)
+    return {preconditions.KEY: entries, QUIET_KEY: [name for name in names if name not in judged]}
 
 
 def _checked(layers: object) -> list[Layer[Recurrence]]:

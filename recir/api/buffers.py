@@ -38,7 +38,7 @@ class Buffers:
         self._judged = [
             (position, _Seen())
             for position, weight in enumerate(node.weights)
-            if entries_of(core.json, weight.name)
+            if entries_of(core.node.prose, weight.name)
         ]
 
     def init(self, weights: Any, state: Any) -> None:
@@ -84,7 +84,7 @@ class Buffers:
         tensors = {fill(t.tensor, 0): v for t, v in zip(self._node.weights, values, strict=True)}
         others = dict.fromkeys(given) if isinstance(given, Mapping) else {}
         same = {name: name for name in tensors}
-        require_weights(core.json, self._node, source_for(core, others | tensors), same, 0)
+        require_weights(core.node.prose, self._node, source_for(core, others | tensors), same, 0)
         for position, seen in self._judged:
             seen.add(values[position])
         return arrays

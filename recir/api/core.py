@@ -9,18 +9,27 @@ import numpy as np
 from recir.api.options import Options
 from recir.api.preconditions import input_ranges
 from recir.frontends import language
+from recir.ir import Node
+from recir.ir.text import as_json
 from recir.lazy import lazy
 
 
 class Core:
     """A checked node on the backend that its options select. It never changes."""
 
-    def __init__(self, json: dict[str, Any], options: Options) -> None:
-        self.json, self.options = json, options
-        self.node = language.build(json)
+    def __init__(self, source: dict[str, Any] | Node, options: Options) -> None:
+        if isinstance(source, Node):
+            language.check_built(source)
+        self._source, self.options = source, options
+        self.node = source if isinstance(source, Node) else language.build(source)
         self.fingerprint = language.fingerprint(self.node)
-        self.input_ranges = input_ranges(json, self.node)
+        self.input_ranges = input_ranges(self.node.prose, self.node)
         self.engine = options.engine_for(self.node, self.fingerprint)
+
+    @lazy
+    def json(self) -> dict[str, Any]:
+        """The node as it was written. One that was built is printed."""
+        return as_json(self._source) if isinstance(self._source, Node) else self._source
 
     @property
     def dtype(self) -> np.dtype:

@@ -11,6 +11,7 @@ from recir.api.recurrence import Recurrence
 from recir.errors import Diagnostic, LimitError, SpecError
 from recir.formats.tensors import Rename, open_tensors, stored_names
 from recir.frontends import language
+from recir.ir import Node
 from recir.schedule import Schedule
 
 
@@ -29,7 +30,7 @@ def compile(
     `sizes` fills open indices. `dtype="float64"` is a mode of `backend="reference"`.
     """
     options = Options.checked(backend, schedule, cache, flush_subnormals, dtype)
-    raw = language.read_json(node)
+    raw = node if isinstance(node, Node) else language.read_json(node)
     return Recurrence(raw if sizes is None else language.fill_sizes(raw, sizes), options)
 
 

@@ -40,8 +40,6 @@ class Migration(NamedTuple):
 
 def migrated(saved: Checkpoint, node: Json, fingerprint: str) -> Checkpoint:
     """`saved` as a state of `node`, if it is of that node or an earlier form of it; else as is."""
-    if saved.fingerprint == fingerprint:
-        return saved
     # The recir that wrote the file may have computed fingerprints in another way.
     theirs = _fingerprint(saved.node) or saved.fingerprint
     earlier, found, remaining = node, fingerprint, list(MIGRATIONS)

@@ -19,6 +19,7 @@ from recir.api.weights import source_for
 from recir.errors import UsageError, warn
 from recir.formats.tensors import Rename, fill, select_stored, stored_names
 from recir.frontends import language
+from recir.ir import Node
 
 
 class Recurrence(Description):
@@ -26,8 +27,8 @@ class Recurrence(Description):
 
     __slots__ = ("__weakref__", "_buffers")
 
-    def __init__(self, raw: dict[str, Any], options: Options) -> None:
-        super().__init__(Core(raw, options))
+    def __init__(self, source: dict[str, Any] | Node, options: Options) -> None:
+        super().__init__(Core(source, options))
         self._buffers = Buffers(self._core)
 
     def source(self, kernel: str | None = None, *, after: str | None = None) -> str:
@@ -91,9 +92,9 @@ class Recurrence(Description):
         node = core.node
         found = select_stored(node, source, application, prefix, rename)
         stored = stored_names([t.tensor for t in node.weights], application, prefix, rename)
-        preconditions.require_weights(core.json, node, source, stored, application, elsewhere)
+        preconditions.require_weights(node.prose, node, source, stored, application, elsewhere)
         shapes = {t.name: found[fill(t.tensor, application)].shape for t in node.weights}
-        for warning in language.stored_shape_warnings(node, shapes, core.json):
+        for warning in language.stored_shape_warnings(node, shapes, node.prose):
             warn(warning.message)
         return Layer(self, found, application)
 

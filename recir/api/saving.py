@@ -59,7 +59,8 @@ def fitted(
     saved: Checkpoint, path: str | os.PathLike[str], core: Core, batch: int | None, strict: bool
 ) -> tuple[Arrays, LoadReport]:
     """The values of a checkpoint that a state of `batch` streams can take."""
-    saved = migrated(saved, core.json, core.fingerprint)
+    if saved.fingerprint != core.fingerprint:
+        saved = migrated(saved, core.json, core.fingerprint)
     shapes = {tensor.name: tensor.shape for tensor in core.node.states}
     misfits = {name: _misfit(saved, name, shape, batch) for name, shape in shapes.items()}
     applied = [name for name, misfit in misfits.items() if misfit is None]

@@ -64,7 +64,7 @@ def _check_rate(layer: Layer, given: Sequence[tuple[TensorSource, str]]) -> None
         for tensor, (source, name) in zip(layer.recurrence.inputs, given, strict=True)
         if sample_rates.is_sample_rate(tensor.value) and not isinstance(source, AudioSource)
     }
-    told = sample_rates.stated_in(beside) or core_of(layer).json.get(sample_rates.KEY)
+    told = sample_rates.stated_in(beside) or core_of(layer).node.prose.get(sample_rates.KEY)
     if told not in (None, audio.rate):
         raise UsageError(
             f"{audio.label} has {audio.rate} Hz, and the model is set up for {told!r:.20} Hz; "

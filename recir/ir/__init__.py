@@ -1,6 +1,7 @@
 """What a checked node means: frozen expressions, tensors and assignments."""
 
 from recir.ir.base import Expr, Index
+from recir.ir.builder import Builder, Ref, Region
 from recir.ir.expr import (
     ARITY,
     EXTREMES,
@@ -16,16 +17,18 @@ from recir.ir.expr import (
     reads_of,
     rewrite,
 )
-from recir.ir.node import HIDDEN, Assignment, Input, Node, Output, Scan, Tensor, Weight
+from recir.ir.node import DIALECT, HIDDEN, Assignment, Input, Node, Output, Scan, Tensor, Weight
 from recir.ir.subscript import LOOKUP_LIMIT, Lookup, Quotient, Remainder, Subscript
 
 __all__ = [
     "ARITY",
+    "DIALECT",
     "EXTREMES",
     "HIDDEN",
     "LOOKUP_LIMIT",
     "ROUNDING_OPS",
     "Assignment",
+    "Builder",
     "Const",
     "Expr",
     "Extreme",
@@ -39,6 +42,8 @@ __all__ = [
     "Quotient",
     "Read",
     "Reduction",
+    "Ref",
+    "Region",
     "Remainder",
     "Scan",
     "Subscript",

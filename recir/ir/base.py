@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, ClassVar, NamedTuple, Self
 from weakref import WeakValueDictionary
 
 _INTERNED: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
@@ -14,12 +14,32 @@ class Index(NamedTuple):
     size: int
 
 
+_Operator = Callable[["Expr", "Expr | float"], "Expr"]
+
+
+def _operators(name: str) -> tuple[_Operator, _Operator]:
+    return (lambda a, b: Expr.apply(name, a, b)), (lambda b, a: Expr.apply(name, a, b))
+
+
 class Expr:
     """`args` are the operands, and `free` the indices that the value depends on."""
 
     __slots__ = ("__weakref__", "args", "free")
     args: tuple[Expr, ...]
     free: frozenset[Index]
+
+    apply: ClassVar[Callable[..., Expr]]  # functions.py sets it, as it needs the subclasses
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("sub")
+    __mul__, __rmul__ = _operators("mul")
+    __truediv__, __rtruediv__ = _operators("div")
+    __pow__, __rpow__ = _operators("pow")
+
+    def __neg__(self) -> Expr:
+        return Expr.apply("neg", self)
+
+    def __abs__(self) -> Expr:
+        return Expr.apply("abs", self)
 
     @classmethod
     def _intern(cls, args: tuple[Expr, ...], free: Iterable[Index], **fields: Hashable) -> Self:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from recir.ir.base import Expr, Index
 from recir.ir.expr import ROUNDING_OPS, Op, postorder
 from recir.lazy import lazy
 
+DIALECT = "recir-1"
 HIDDEN = "'"  # in the name of each tensor and index that the front end adds
 
 
@@ -70,7 +73,7 @@ class Assignment:
     target: Tensor
     body: Expr
     where: str  # such as "update[1]"
-    text: str
+    text: str  # empty in a node that was built and not parsed
     scans: tuple[Scan, ...] = ()  # around a let, outermost first
     label: str | None = None  # what it stands for outside, such as an op of a graph
 
@@ -96,6 +99,7 @@ class Node:
     parts: tuple[Assignment, ...] = ()
     outputs: tuple[Output, ...] = ()  # the row's parts by their outside names; () in a strict node
     dialect: str | None = None
+    prose: Mapping[str, Any] = field(default_factory=dict, compare=False)  # JSON's `_` members
 
     @property
     def states(self) -> tuple[Tensor, ...]:

@@ -1,57 +1,142 @@
-"""Expressions as a node would spell them, for messages."""
+"""Prints IR in the language of nodes: an expression for a message, or a whole node as JSON."""
 
 from __future__ import annotations
 
-from recir.ir.base import Expr
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from recir.ir.base import Expr, Index
+from recir.ir.builder import Region, regions_of
 from recir.ir.expr import Const, IndexValue, Op, Read, Reduction
-from recir.ir.subscript import Atom, Lookup, Quotient, Remainder, Subscript
+from recir.ir.node import HIDDEN, Assignment, Node
+from recir.ir.subscript import Lookup, Quotient, Subscript
 
-_INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2), "pow": ("^", 4)}
-_NEGATION = 3
+# An operator's precedence, and its text, in which a number is an operand of at least that one.
+_OPERATORS: dict[str, tuple[int, Sequence[str | int]]] = {
+    "add": (1, (1, " + ", 2)),
+    "sub": (1, (1, " - ", 2)),
+    "mul": (2, (2, " * ", 3)),
+    "div": (2, (2, " / ", 3)),
+    "neg": (3, ("-", 3)),
+    "pow": (4, (5, " ^ ", 3)),
+}
+# Text, or an expression with the least precedence that it may have without parentheses.
+_Fragment = str | tuple[Expr, int]
 
 
-def spell(expr: Expr, depth: int = 5, binding: int = 0) -> str:
-    """`expr` down to `depth` levels, in parentheses if it binds more loosely than `binding`."""
+def spell(expr: Expr, depth: float = 5, written: Callable[[Read], Read] = lambda read: read) -> str:
+    """`expr` down to `depth` levels. `written` gives each read in the form to print."""
+    texts: list[str] = []
+    pending: list[tuple[_Fragment, float]] = [((expr, 0), depth)]
+    while pending:
+        fragment, room = pending.pop()
+        if isinstance(fragment, str):
+            texts.append(fragment)
+        elif room <= 0 and isinstance(fragment[0], Op | Reduction):
+            texts.append("...")
+        else:
+            pending += ((part, room - 1) for part in _fragments(*fragment, written)[::-1])
+    return "".join(texts)
+
+
+def as_json(node: Node) -> dict[str, Any]:
+    """The checker makes the same node of it."""
+    scans = {let.target.name: let.scans for let in node.lets}
+
+    def formula(assignment: Assignment) -> str:
+        def written(read: Read) -> Read:
+            """A read leaves out the indices of the scans that are around both it and its tensor."""
+            pairs = zip(scans.get(read.tensor, ()), assignment.scans, strict=False)
+            shared = sum(theirs == ours for theirs, ours in pairs)
+            name = read.tensor.removesuffix(HIDDEN)
+            return Read(name, read.subscripts[shared:]) if shared else read
+
+        return f"{assignment.target} = {spell(assignment.body, math.inf, written)}"
+
+    def members(region: Region) -> dict[str, Any]:
+        return {
+            "over": region.over[-1].name if region.over else None,
+            "reverse": region.reverse or None,
+            "init": list(map(formula, region.inits)) or None,
+            "let": [
+                _given(members(item)) if isinstance(item, Region) else formula(item)
+                for item in region.lets
+            ],
+            "update": list(map(formula, region.updates)),
+        }
+
+    readouts = list(map(formula, node.parts or [node.readout]))
+    labels = {a.target.name: a.label for a in node.assignments if HIDDEN not in a.target.name}
+    whole = {
+        "dialect": node.dialect,
+        "in": [tensor.value for tensor in node.inputs],
+        "state": node.slot,
+        "out": node.out,
+        "index": {name: size for name, size in node.indices if HIDDEN not in name},
+        "inputs": list(map(str, node.inputs)),
+        "weights": {str(weight): weight.tensor for weight in node.weights},
+        "tensor_index": "application" if node.by_application else None,
+        **members(regions_of(node)),
+        "readout": readouts[0] if node.readout.where == "readout" and not node.parts else readouts,
+        "names": _given(labels) or None,
+    }
+    return _given(whole) | dict(node.prose)
+
+
+def _given(members: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in members.items() if value is not None}
+
+
+def _fragments(expr: Expr, least: int, written: Callable[[Read], Read]) -> list[_Fragment]:
     if isinstance(expr, Const):
-        return f"{expr.value:.7g}"
+        return [_number(expr)]
     if isinstance(expr, IndexValue):
-        return expr.index.name
+        return [expr.index.name]
     if isinstance(expr, Read):
-        at = ",".join(spell_subscript(s, depth) for s in expr.subscripts)
-        return f"{expr.tensor}[{at}]" if at else expr.tensor
-    if not depth:
-        return "..."
+        read = written(expr)
+        subscripts = [part for each in read.subscripts for part in (",", *_subscript(each))]
+        return [f"{read.tensor}[", *subscripts[1:], "]"]
     if isinstance(expr, Reduction):
-        return f"{expr.name}({expr.index.name}, {spell(expr.body, depth - 1)})"
+        return [f"{expr.name}({expr.index.name}, ", (expr.body, 0), ")"]
     assert isinstance(expr, Op)
-    if expr.name == "neg":
-        text, strength = f"-{spell(expr.args[0], depth - 1, _NEGATION)}", _NEGATION
-    elif expr.name in _INFIX:
-        symbol, strength = _INFIX[expr.name]
-        left = spell(expr.args[0], depth - 1, strength + (symbol == "^"))
-        text = f"{left} {symbol} {spell(expr.args[1], depth - 1, strength + 1)}"
-    else:
-        return f"{expr.name}({', '.join(spell(arg, depth - 1) for arg in expr.args)})"
-    return f"({text})" if strength < binding else text
+    if expr.name not in _OPERATORS:
+        arguments: list[_Fragment] = []
+        for arg in expr.args:
+            arguments += (", ", (arg, 0))
+        return [f"{expr.name}(", *arguments[1:], ")"]
+    (precedence, form), operands = _OPERATORS[expr.name], iter(expr.args)
+    parts = [part if isinstance(part, str) else (next(operands), part) for part in form]
+    return ["(", *parts, ")"] if precedence < least else parts
 
 
-def spell_subscript(subscript: Subscript, depth: int = 5) -> str:
-    pieces = []
-    for atom, factor in subscript.summands:
-        text = _atom(atom, depth)
-        if isinstance(atom, Quotient | Remainder) and factor != 1:
-            text = f"({text})"
-        pieces.append((factor < 0, text if abs(factor) == 1 else f"{abs(factor)}*{text}"))
-    if subscript.offset or not pieces:
-        pieces.append((subscript.offset < 0, str(abs(subscript.offset))))
-    (negative, first), *rest = sorted(pieces, key=lambda piece: piece[0])
-    lead = ("-" if subscript.is_constant else "0 - ") * negative
-    return lead + first + "".join(f" {'-' if minus else '+'} {text}" for minus, text in rest)
+def _number(const: Const) -> str:
+    """The shortest text that gives these bits."""
+    is_moderate = not const.value or 1e-4 <= abs(const.value) < 1e9
+    printed: Any = np.format_float_positional if is_moderate else np.format_float_scientific
+    return printed(np.uint32(const.bits).view(np.float32), trim="-")
 
 
-def _atom(atom: Atom, depth: int) -> str:
-    if isinstance(atom, Quotient | Remainder):
-        inner = spell_subscript(atom.of, depth)
-        sign = "/" if isinstance(atom, Quotient) else "%"
-        return f"{inner if inner.isidentifier() else f'({inner})'} {sign} {atom.by}"
-    return f"at({spell(atom.value, max(0, depth - 1))})" if isinstance(atom, Lookup) else atom.name
+def _subscript(subscript: Subscript) -> Iterator[_Fragment]:
+    """The terms keep their order, which tells apart those that the normal form cannot sort."""
+    terms, offset = subscript.summands, subscript.offset
+    offset_leads = not terms or terms[0][1] < 0 <= offset
+    if offset_leads:
+        yield str(offset)
+    for number, (atom, factor) in enumerate(terms, offset_leads):
+        yield (" - " if factor < 0 else " + ") if number else "-" * (factor < 0)
+        yield f"{abs(factor)}*" * (abs(factor) != 1)
+        if isinstance(atom, Index):
+            yield atom.name
+        elif isinstance(atom, Lookup):
+            yield from ("at(", (atom.value, 0), ")")
+        else:
+            is_scaled, is_sum = factor != 1, atom.of != Subscript(atom.of.along)
+            yield "(" * (is_scaled + is_sum)
+            yield from _subscript(atom.of)
+            yield f"{')' * is_sum} {'/' if isinstance(atom, Quotient) else '%'} {atom.by}"
+            yield ")" * is_scaled
+    if offset and not offset_leads:
+        yield f" {'-' if offset < 0 else '+'} {abs(offset)}"

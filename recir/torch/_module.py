@@ -266,8 +266,9 @@ class Recurrence(nn.Module):
                 as_float32(value, f"tensor {name!r}")
         if len(plain) == len(self._paths):
             source = open_tensors({**dict.fromkeys(present), **loaded})
-            require_weights(core.json, core.node, source, {n: n for n in loaded}, application)
+            stored = {name: name for name in loaded}
+            require_weights(core.node.prose, core.node, source, stored, application)
         names = {weight.name: fill(weight.tensor, application) for weight in core.node.weights}
         shapes = {decl: loaded[name].shape for decl, name in names.items() if name in loaded}
-        for warning in language.stored_shape_warnings(core.node, shapes, core.json):
+        for warning in language.stored_shape_warnings(core.node, shapes, core.node.prose):
             warn(warning.message)

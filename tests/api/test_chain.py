@@ -3,11 +3,11 @@ import pickle
 import numpy as np
 import pytest
 from dialect_forms import FORMS, data_for, dialect_node
-from nodes import DECAY, DECAY_WEIGHTS, node_of
+from nodes import DECAY, DECAY_WEIGHTS, assert_prints_back, node_of
 from spec_data import assert_matches
 
 import recir
-from recir.api.internal import stored_weights
+from recir.api.internal import core_of, stored_weights
 from recir.formats.stored import as_stored
 
 BACKENDS = ["reference", "numba"]
@@ -70,6 +70,7 @@ def test_a_chain_gives_the_bits_of_its_layers_in_turn(name, backend):
     tol = None if backend == "reference" or whole.recurrence.exact else 1e-5
     assert_matches(whole.run(whole.init(), xs), one_after_another(layers, xs), tol)
     assert whole.recurrence.outputs == layers[-1].recurrence.outputs
+    assert_prints_back(core_of(whole).node)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

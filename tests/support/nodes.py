@@ -1,8 +1,12 @@
 """Small nodes and data for tests."""
 
+import json
+
 import numpy as np
 
 import recir
+from recir.frontends import language
+from recir.ir.text import as_json
 
 
 def node_of(index, inputs, update, readout, **sections):
@@ -41,3 +45,18 @@ DECAY = node_of(
     init=["s[r,c] = s0[r,c]"],
 )
 DECAY_WEIGHTS = {"blk.0.decay": np.float32([0.5, 1, 2]), "start": np.full((2, 3), 4, "f4")}
+
+
+def assert_prints_back(node):
+    """The JSON of an IR node, which has to parse to the same node."""
+    printed = json.loads(json.dumps(as_json(node)))
+    parsed = language.build(printed)
+    assert language.fingerprint(parsed) == language.fingerprint(node)
+    for ours, theirs in zip(node.assignments, parsed.assignments, strict=True):
+        assert (ours.where, ours.label) == (theirs.where, theirs.label)
+    assert (parsed.weights, parsed.outputs, parsed.prose) == (
+        node.weights,
+        node.outputs,
+        node.prose,
+    )
+    return printed

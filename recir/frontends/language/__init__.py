@@ -1,5 +1,6 @@
 """From a JSON node to checked IR, or to diagnostics."""
 
+from recir.frontends.language.built import check_built
 from recir.frontends.language.checker import build, diagnose
 from recir.frontends.language.fingerprint import fingerprint
 from recir.frontends.language.sizes import infer_sizes, listed_names
@@ -9,6 +10,7 @@ from recir.frontends.language.warnings import stored_shape_warnings
 
 __all__ = [
     "build",
+    "check_built",
     "diagnose",
     "fill_sizes",
     "fingerprint",

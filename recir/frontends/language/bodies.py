@@ -13,6 +13,7 @@ from recir.frontends.language.report import counted, listed, shown
 from recir.frontends.language.subscripts import SubscriptChecker
 from recir.frontends.language.syntax import Term
 from recir.frontends.language.vocabulary import EXTENDED, IN_THE_DIALECT, ROW_FUNCTIONS, advice
+from recir.ir.functions import with_lookups
 
 MAX_DEPTH = 200
 _FAULTY = ir.Const(0)  # stands in for a refused term; a node with a fault is never returned
@@ -175,7 +176,7 @@ class BodyChecker:
             subscripts.append(found)
         read = ir.Read(name, tuple(subscripts))
         self.columns.setdefault(read, word.column)
-        return _guarded(read, checker.looked_up) if checker else read
+        return with_lookups(read, checker.looked_up) if checker else read
 
     def _check_rank(self, read: Term, source: ParsedAssignment) -> None:
         if not source.owner and len(source.indices or ()) == len(read.args):
@@ -202,13 +203,3 @@ class BodyChecker:
         else:
             return False
         return True
-
-
-def _guarded(read: ir.Read, looked_up: list[ir.Expr]) -> ir.Expr:
-    """A lookup that the arithmetic cancels, as in `at(e) % 1`, still makes the read +0 on NaN."""
-    expr: ir.Expr = read
-    for value in looked_up:
-        if value not in read.args:
-            margin = ir.Op("sub", ir.Const.of(ir.LOOKUP_LIMIT), ir.Op("abs", value))
-            expr = ir.Op("where", margin, expr, ir.Const(0))
-    return expr

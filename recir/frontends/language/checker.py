@@ -9,7 +9,7 @@ from typing import Any
 
 from recir import ir
 from recir.errors import Diagnostic, LimitError, SpecError
-from recir.frontends.language import limits, scans
+from recir.frontends.language import limits
 from recir.frontends.language.automaton import Word
 from recir.frontends.language.bodies import BodyChecker
 from recir.frontends.language.namespace import Namespace
@@ -74,7 +74,7 @@ class _Checker:
     def __init__(
         self, node: Any, weight_index: bool, *, allow_open: bool = False, strict: bool = False
     ) -> None:
-        self.report = Report()
+        self.raw, self.report = node, Report()
         self.outline = read_outline(
             node, self.report, weight_index=weight_index, allow_open=allow_open, strict=strict
         )
@@ -94,26 +94,29 @@ class _Checker:
 
     def node(self) -> ir.Node:
         """The IR of a node without errors. Raises LimitError if it is too large."""
-        section, members = self.outline.section, self.outline.members
-        readouts = tuple(map(self._assignment, section("readout")))
-        outputs = (
-            ir.Output(each.label or each.target.name, each.target.shape) for each in readouts
-        )
-        row = _row(readouts)
-        node = ir.Node(
-            indices=(*self.names.indices.values(), *(row.target.indices if row else ())),
-            inputs=tuple(ir.Input(*self._declared(s), s.outer_name) for s in section("inputs")),
-            weights=tuple(ir.Weight(*self._declared(s), s.outer_name) for s in section("weights")),
-            init=tuple(map(self._assignment, section("init"))),
-            lets=tuple(scans.flat_lets(self.outline, self.names.indices, self._assignment)),
-            updates=tuple(map(self._assignment, section("update"))),
-            readout=row or readouts[0],
+        builder, members = ir.Builder(), self.outline.members
+        builder.indices += self.names.indices.values()
+        regions: dict[ParsedScan | None, ir.Region] = {None: builder}
+        for each in self.outline.statements:
+            for loop in each.owner.nest if each.owner else ():
+                if loop not in regions:
+                    over = self.names.indices[loop.over]
+                    regions[loop] = regions[loop.outer].scan(over, loop.reverse)
+            region = regions[each.owner]
+            if each.section in ("inputs", "weights"):
+                declare = builder.input if each.section == "inputs" else builder.weight
+                declare(*self._declared(each), each.outer_name)
+            elif each.section == "let":
+                region.lets.append(self._assignment(each))
+            else:
+                lists = {"init": region.inits, "update": region.updates, "readout": builder.outputs}
+                lists[each.section].append(self._assignment(each))
+        node = builder.node(
+            DIALECT if self.outline.dialect else None,
             slot=members.get("state"),
             out=members.get("out"),
             by_application="tensor_index" in members,
-            parts=readouts if row else (),
-            outputs=tuple(outputs) if self.outline.dialect else (),
-            dialect=DIALECT if self.outline.dialect else None,
+            prose={key: value for key, value in self.raw.items() if key not in members},
         )
         limits.check_sizes(node)
         return node
@@ -211,11 +214,3 @@ class _Checker:
 
     def _refuse(self, rule: int, text: str, statement: ParsedAssignment) -> None:
         self.report.point(rule, text, statement.place, (statement.name or Word("", 1)).column)
-
-
-def _row(readouts: tuple[ir.Assignment, ...]) -> ir.Assignment | None:
-    """The flat readout that stands for several."""
-    if len(readouts) == 1:
-        return None
-    width = ir.Index("w" + ir.HIDDEN, sum(each.target.numel for each in readouts))
-    return ir.Assignment(ir.Tensor("row" + ir.HIDDEN, (width,)), ir.Const(0), "readout", "")

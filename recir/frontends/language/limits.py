@@ -57,13 +57,14 @@ def check_text(texts: list[str], tensors: int, dialect: bool) -> None:
         enforce(operations, most.operations, "the node", "operations")
 
 
-def check_subscript(subscript: ir.Subscript) -> None:
-    """Judged at each step of the arithmetic, which keeps every step cheap."""
+def check_subscript(subscript: ir.Subscript) -> int:
+    """Returns how deeply its divisions nest. The checker calls it at each step of arithmetic."""
     reach, terms, depth = _extent(subscript)
     if reach > MAX_COORDINATE:
         raise LimitError("a subscript reaches past recir's limit of 2^60")
     enforce(terms, MAX_SUBSCRIPT_TERMS, "a subscript", "terms")
     enforce(depth, MAX_DIVISION_DEPTH, "a subscript", "divisions inside each other")
+    return depth
 
 
 def _extent(subscript: ir.Subscript) -> tuple[int, int, int]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from recir import ir
 
-DIALECT = "recir-1"
+DIALECT = ir.DIALECT
 IN_THE_DIALECT = f'; the dialect has it, in a bare node with "dialect": "{DIALECT}"'
 ROW_FUNCTIONS = ("rowsum", "rowmean", "rowmax")
 

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from recir.codegen.c.text import encoded, remark, string
-from recir.ir import Node
+from recir.ir import HIDDEN, Node
+from recir.ir.text import spell
 
 _MOST_FORMULAS = 24
 _LONGEST_FORMULA = 400
@@ -55,8 +56,9 @@ def _outputs(node: Node) -> Iterator[_Entry]:
 
 
 def _formulas(node: Node) -> Iterator[str]:
-    formulas = [assignment.text for assignment in node.assignments if assignment.text]
-    for formula in formulas[:_MOST_FORMULAS]:
+    formulas = [a for a in node.assignments if a.text or HIDDEN not in a.target.name]
+    for each in formulas[:_MOST_FORMULAS]:
+        formula = each.text or f"{each.target} = {spell(each.body, math.inf)}"
         shown = remark(formula[:_LONGEST_FORMULA]) + " ..." * (len(formula) > _LONGEST_FORMULA)
         yield from textwrap.wrap(shown, 100, initial_indent=" " * 5, subsequent_indent=" " * 9)
     if len(formulas) > _MOST_FORMULAS:
