@@ -32,7 +32,7 @@ def lower_lone_op(
     node: Placed, widths: Mapping[str, int], tensors: TensorSource
 ) -> tuple[Step, Lowered]:
     """`widths` has each value that the node reads."""
-    flow = Flow({}, tensors)
+    flow = Flow({}, tensors, {})
     flow.widths.update(widths)
     step = flow.step(node, 0, 0)
     _raise_first(list(flow.faults.values()))

@@ -15,8 +15,8 @@ from recir.api.layer import Layer
 from recir.api.preconditions import require_weights
 from recir.api.state import State
 from recir.documents import token_ids
-from recir.documents.lowering import POSITION_BASE, POSITION_STATES, lower_model, slot_values
-from recir.documents.lowering.writer import SlotTensor
+from recir.documents.lowering import POSITION_BASE, POSITION_STATES, lower_model
+from recir.documents.lowering.writer import SlotTensor, slot_values
 from recir.documents.outline import MAX_POSITIONS
 from recir.documents.sampling import Sampler
 from recir.documents.sources import ModelSource, open_model

@@ -9,19 +9,34 @@ from typing import Any
 
 from recir import ir
 from recir.documents.outline import Outline, Placed, is_count
-from recir.documents.widths import width_faults
+from recir.documents.steps import width_faults
 from recir.errors import Diagnostic, LimitError, violation
 from recir.formats.source import TensorSource
-from recir.formats.tensors import fill, open_tensors, weight_fault
+from recir.formats.tensors import fill, weight_fault
 from recir.frontends import language
 
 
 def findings(outline: Outline, tensors: TensorSource | None) -> list[Diagnostic]:
     """Every independent fault, lowest rule first, then warnings. Without `tensors`, no rule 25."""
-    numbering = list(_weight_index_faults(outline))
-    if numbering:
+    found, nodes = recurrence_findings(outline, tensors)
+    return sorted(found + input_faults(outline, tensors, nodes), key=precedence)
+
+
+def input_faults(
+    outline: Outline, tensors: TensorSource | None, nodes: dict[str, ir.Node]
+) -> list[Diagnostic]:
+    if any(_weight_index_faults(outline)):
         # Which tensors are meant is unknown, but the widths that need none can still be followed.
-        tensors = None
+        outline, tensors = dataclasses.replace(outline, has_weight_index=False), None
+    return width_faults(outline, tensors, nodes)
+
+
+def recurrence_findings(
+    outline: Outline, tensors: TensorSource | None
+) -> tuple[list[Diagnostic], dict[str, ir.Node]]:
+    """All that does not depend on the widths of values, and the sound recurrences by place."""
+    numbering = list(_weight_index_faults(outline))
+    tensors = None if numbering else tensors
     found = [*numbering, *_misplaced(outline), *_slot_use_faults(outline)]
     nodes = {}
     for node in outline.recurrences:
@@ -37,10 +52,7 @@ def findings(outline: Outline, tensors: TensorSource | None) -> list[Diagnostic]
             with suppress(LimitError):
                 found += _slot_faults(outline, language.build(_without_shared_names(node.bare)))
         found += [_at(node, finding) for finding in (*_missing_keys(node), *own)]
-    if numbering:
-        outline = dataclasses.replace(outline, has_weight_index=False)
-    found += width_faults(outline, nodes, open_tensors(tensors))
-    return sorted(found, key=precedence)
+    return found, nodes
 
 
 def _weight_index_faults(outline: Outline) -> Iterator[Diagnostic]:

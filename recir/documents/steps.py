@@ -6,20 +6,24 @@ Following the values through them judges rules 25, 34, 36 and 37.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from recir import ir
 from recir.documents import signatures
-from recir.documents.checks.shapes import MisfitError, Width, output_widths
-from recir.documents.outline import Outline, Placed
-from recir.errors import Diagnostic, violation
+from recir.documents.checks.nodes import node_faults
+from recir.documents.checks.shapes import Width, output_widths
+from recir.documents.outline import Outline, Placed, is_count
+from recir.errors import Diagnostic, LimitError, violation
 from recir.formats.source import TensorSource
 from recir.formats.tensors import fill, near_names
-from recir.frontends import language
 from recir.frontends.language.limits import enforce
+from recir.frontends.language.source import without_prose
 
 MAX_STEPS = 1 << 16  # nodes of the block, times its applications
+# Applications differ by their tensors, and a file has those of only so many.
+_APPLICATIONS_WITHOUT_TENSORS = 64
 
 
 @dataclass(frozen=True)
@@ -50,12 +54,15 @@ class Unrolled:
 
 
 def unroll(
-    outline: Outline, model: Mapping[str, Any], tensors: TensorSource | None
+    outline: Outline,
+    model: Mapping[str, Any],
+    tensors: TensorSource | None,
+    recurrences: Mapping[str, ir.Node],
 ) -> tuple[Unrolled, list[Diagnostic]]:
     """The steps of a document whose nodes are each sound, and the first fault of each node."""
     count = outline.repeat * max(1, len(outline.block))
     enforce(count, MAX_STEPS, "the block", "nodes in all its applications")
-    flow = Flow(model, tensors)
+    flow = Flow(model, tensors, recurrences)
     embed = flow.section(outline.embed)
     if "x" not in flow.widths:
         flow.add(violation(36, 'no node writes "x"', "embed", section="3.5"))
@@ -77,12 +84,55 @@ def unroll(
     return Unrolled(embed, applications, head), list(flow.faults.values())
 
 
-class Flow:
-    """The widths of the values written so far."""
+def width_faults(
+    outline: Outline, tensors: TensorSource | None, recurrences: Mapping[str, ir.Node]
+) -> list[Diagnostic]:
+    """Rule 34 alone, in a document whose other nodes may be faulty or of unknown ops."""
+    model = {"d": outline.model_width} if is_count(outline.model_width) else {}
+    flow = Flow(model, tensors, recurrences, judges_shapes=False)
+    plain = {node.place for node in (*outline.embed, *outline.block) if _is_plain(node, outline)}
 
-    def __init__(self, model: Mapping[str, Any], tensors: TensorSource | None) -> None:
-        self._model, self._tensors = model, tensors
-        self._recurrences: dict[str, ir.Node] = {}
+    def follow(node: Placed, application: int, number: int) -> None:
+        if node.place in plain or node.place in recurrences:
+            flow.step(node, application, number)
+        else:
+            flow.widths.update(dict.fromkeys(node.outputs))
+
+    for node in outline.embed:
+        follow(node, 0, 0)
+    count = len(tensors.names if tensors else ()) + _APPLICATIONS_WITHOUT_TENSORS
+    for application in range(min(outline.repeat, count)):
+        for node in outline.block:
+            follow(node, application, outline.tensor_number(node, application))
+    return [fault for fault in flow.faults.values() if fault.rule == 34]
+
+
+def _is_plain(node: Placed, outline: Outline) -> bool:
+    """Whether it is a sound fixed op that runs alike in every application."""
+    values = without_prose(node.raw).values()
+    if node.is_recurrence or "apply" in node.raw or any(map(signatures.is_per_layer, values)):
+        return False
+    with suppress(LimitError):
+        return not any(node_faults(node, 1, outline.has_weight_index))
+    return False
+
+
+class Flow:
+    """The widths of the values written so far. `recurrences` are checked nodes, by place.
+
+    If it `judges_shapes`, what follows from an op that does not fit has no known width.
+    """
+
+    def __init__(
+        self,
+        model: Mapping[str, Any],
+        tensors: TensorSource | None,
+        recurrences: Mapping[str, ir.Node],
+        judges_shapes: bool = True,
+    ) -> None:
+        self._model, self._tensors, self._recurrences = model, tensors, recurrences
+        self._judges_shapes = judges_shapes
+        self._writers: dict[str, Placed] = {}
         self.widths: dict[str, Width] = dict.fromkeys(signatures.GIVEN_VALUES)
         self.faults: dict[str | None, Diagnostic] = {}  # by place
 
@@ -106,22 +156,25 @@ class Flow:
         if node.is_recurrence:
             recurrence = self._recurrence(node, widths, when)
             attributes = {each.name: fill(each.tensor, number) for each in recurrence.weights}
-            results = [recurrence.readout.target.numel]
+            results = [recurrence.readout.target.numel] * len(results)
         elif node.raw["op"] in signatures.SIGNATURES:
             attributes = signatures.attributes_of(node.raw, application)
             self._name_tensors(attributes, number)
             results = self._widths_after(node, attributes, widths, when) or results
         self.widths.update(zip(node.outputs, results, strict=True))
+        self._writers.update(dict.fromkeys(node.outputs, node))
         return Step(node, application, attributes, widths, tuple(results), recurrence)
 
     def _recurrence(self, node: Placed, widths: tuple[Width, ...], when: str) -> ir.Node:
-        if node.place not in self._recurrences:
-            self._recurrences[node.place] = language.build(node.bare)
         recurrence = self._recurrences[node.place]
         for position, (declared, width) in enumerate(zip(recurrence.inputs, widths, strict=True)):
             if width not in (None, declared.numel):
-                text = f"{declared} has width {declared.numel}, but {declared.value!r} has {width}"
-                self.add(violation(34, text + when, f"{node.place}.inputs[{position}]"))
+                writer = self._writers[declared.value]
+                text = (
+                    f"{declared} has width {declared.numel}, but {writer.place} "
+                    f"({writer.raw['op']}) gives {declared.value!r} the width {width}{when}"
+                )
+                self.add(violation(34, text, f"{node.place}.inputs[{position}]"))
         return recurrence
 
     def _name_tensors(self, attributes: dict[str, Any], number: int) -> None:
@@ -144,9 +197,9 @@ class Flow:
             elif node.place not in self.faults:  # the search for near names is slow
                 text = f"needs tensor {name!r}, which {tensors.label} lacks"
                 self.add(violation(25, f"{text}; {near_names(name, tensors)}", node.place))
-        try:
-            return output_widths(op, attributes, widths, stored, self._model)
-        except MisfitError as misfit:
+        results, misfits = output_widths(op, attributes, widths, stored, self._model)
+        if misfits and self._judges_shapes:
             section = signatures.SIGNATURES[op].section
-            self.add(violation(37, f"{op}{when}: {misfit}", node.place, section=section))
+            self.add(violation(37, f"{op}{when}: {misfits[0]}", node.place, section=section))
             return None
+        return results

@@ -45,10 +45,13 @@ def judge(source: ModelSource) -> Validation:
             found += _single_faults(outline)
             if not found:
                 found += slots.use_faults(outline)
-            found += [f for f in rules.findings(outline, tensors) if f.severity == "error"]
+            findings, nodes = rules.recurrence_findings(outline, tensors)
+            found += [finding for finding in findings if finding.severity == "error"]
             declined = next(_reasons_to_decline(outline), None)
             if not found:
-                unrolled, found = unroll(outline, raw["model"], tensors)
+                unrolled, found = unroll(outline, raw["model"], tensors, nodes)
+            if found:  # rule 34 comes before some that may have hidden it
+                found += rules.input_faults(outline, tensors, nodes)
     except SpecError as error:
         found = [error.diagnostic]  # the other rules are those of the versions that recir knows
     except LimitError as error:

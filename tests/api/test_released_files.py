@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from nodes import node_of
-from released_files import FOLDER, LAYERS, STATES, TAKEN, signal
+from released_files import FOLDER, LAYERS, OBJECTS, STATES, TAKEN, signal
 
 import recir
 from recir.api import migrations
@@ -21,7 +21,7 @@ def assert_resumes(layer, state, unbroken):
 
 @pytest.mark.parametrize("name", STATES)
 def test_a_state_fits_the_node_that_recir_writes_today(name):
-    if name == "graph":
+    if "graph" in name:
         pytest.importorskip("onnx")
     layer = STATES[name]()
     state = layer.init()
@@ -43,6 +43,22 @@ def test_a_layer_opens_whatever_bind_would_say(name):
         else:
             unbroken = LAYERS[name]()
         assert_resumes(layer, state, unbroken)
+
+
+def test_a_pickled_model_opens():
+    models = pickle.loads((FOLDER / "whole_model.pkl").read_bytes()), OBJECTS["whole_model"]()
+    states = [model.init() for model in models]
+    found, expected = (m.run(state, [1, 4, 2]) for m, state in zip(models, states, strict=True))
+    np.testing.assert_array_equal(found, expected)
+    np.testing.assert_equal(models[0].slots(states[0]), models[1].slots(states[1]))
+
+
+def test_a_pickled_document_opens():
+    documents = pickle.loads((FOLDER / "document.pkl").read_bytes()), OBJECTS["document"]()
+    (slot,) = documents[1]
+    layers = [document.bind(slot, 1) for document in documents]
+    found, expected = (layer.run(layer.init(), *signal(layer)) for layer in layers)
+    np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize("name", ["iir", "model", "rg_lru", "rls"])

@@ -12,11 +12,13 @@ from pathlib import Path
 
 import numpy as np
 from model_files import write_document
+from nodes import assert_prints_back
 from plain_documents import run_document
 from sample_documents import drawn, every_op, per_layer, small
 
 import recir
 from recir import documents
+from recir.api.internal import core_of
 from recir.documents.sources import open_model
 from recir.documents.validation import judge
 
@@ -146,6 +148,7 @@ def outcome(seed, backend="reference"):
             if isinstance(error, recir.SpecError) and not in_file:  # of the document, not its node
                 assert error.diagnostic in judge(open_model(*source)).errors
             return type(error).__name__
+        assert_prints_back(core_of(model.layer).node)
         if backend != "reference":
             assert_one_result(model, ids, logits)
         if not in_file:

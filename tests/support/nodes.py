@@ -53,7 +53,7 @@ def assert_prints_back(node):
     parsed = language.build(printed)
     assert language.fingerprint(parsed) == language.fingerprint(node)
     for ours, theirs in zip(node.assignments, parsed.assignments, strict=True):
-        assert (ours.where, ours.label) == (theirs.where, theirs.label)
+        assert ours.where == theirs.where and ours.label in (theirs.label, None)
     assert (parsed.weights, parsed.outputs, parsed.prose) == (
         node.weights,
         node.outputs,

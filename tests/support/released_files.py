@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from sample_documents import small
+from sample_documents import every_op, small
 
 import recir
 
@@ -36,6 +36,22 @@ model (float[1, 3] x, float[1, 3] h) => (float[1, 3] y, float[1, 3] next)
     y = Mul(next, x)
 }
 """
+# Its states are a history, a running sum and a GRU's, which the importer names.
+SEQUENCE_GRAPH = """
+<ir_version: 8, opset_import: ["" : 17]>
+model (float[1, T, 1] x) => (float[T, 1, 1, 3] y)
+<float[1, 1, 3] K = {0.5, -0.25, 0.125}, int64 axis = {0},
+ float[1, 3, 1] W = {0.5, -0.25, 0.125}, float[1, 3, 1] R = {0.25, 0.5, -0.5},
+ float[3] gains = {1, 2, 3}> {
+    planar = Transpose<perm = [0, 2, 1]>(x)
+    filtered = Conv<pads = [2, 0]>(planar, K)
+    squashed = Tanh(filtered)
+    rows = Transpose<perm = [2, 0, 1]>(squashed)
+    total = CumSum(rows, axis)
+    hidden = GRU<hidden_size = 1>(total, W, R)
+    y = Mul(hidden, gains)
+}
+"""
 
 
 def cell(name, **sizes):
@@ -48,6 +64,13 @@ def graph():
 
     model = onnx.parser.parse_model(GRAPH)
     return recir.onnx.load(model, state={"h": "next"}, backend="reference")
+
+
+def sequence_graph():
+    import onnx.parser
+
+    model = onnx.parser.parse_model(SEQUENCE_GRAPH)
+    return recir.onnx.load(model, time={"x": 1}, backend="reference")
 
 
 def chain():
@@ -66,10 +89,13 @@ STATES = {
     "biquad_cascade": lambda: cell("biquad_cascade", channels=2, sections=2),
     "chain": chain,
     "graph": graph,
+    "graph_chain": lambda: recir.chain([sequence_graph(), graph(), cell("biquad", channels=3)]),
     "iir": lambda: cell("iir", channels=2, order=2),
     "model": model,
+    "model_of_every_op": lambda: recir.load_model(*every_op(), backend="reference").layer,
     "model_chain": lambda: recir.chain([model(), cell("ema", channels=11)]),
     "rg_lru": lambda: cell("rg_lru", blocks=1, block_size=4),
+    "sequence_graph": sequence_graph,
     "rls": lambda: cell("rls", taps=3),
 }
 # Theirs hold the layer too, as a checkpoint and as a pickle, by f9502e3.
@@ -79,6 +105,11 @@ LAYERS = {
         {"alpha": [1.5]}
     ),
     "rls_layer": STATES["rls"],
+}
+# Theirs are pickles alone, by f9502e3.
+OBJECTS = {
+    "whole_model": lambda: recir.load_model(*small(), backend="reference"),
+    "document": lambda: recir.load(*every_op(), backend="reference"),
 }
 
 
@@ -98,6 +129,9 @@ def advanced(layer):
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
+        if name in OBJECTS:
+            (FOLDER / f"{name}.pkl").write_bytes(pickle.dumps(OBJECTS[name]()))
+            continue
         layer = (STATES | LAYERS)[name]()
         if name in STATES:
             advanced(layer).save(FOLDER / f"{name}.safetensors")

@@ -27,13 +27,19 @@ def expression_faults(text: str, input_count: int, where: str) -> Iterator[Diagn
         yield violation(9, reason + excerpt(text, column), where, column, section="5.19")
 
 
+def parsed(text: str) -> syntax.Term:
+    """Raises ParseError."""
+    root = syntax.parse(_TARGET + text, "assignment").body
+    assert root is not None
+    return root
+
+
 def _faults(text: str, letters: str) -> Iterator[tuple[int, str]]:
     try:
-        root = syntax.parse(_TARGET + text, "assignment").body
+        root = parsed(text)
     except syntax.ParseError as error:
         yield error.column, error.reason
         return
-    assert root is not None
     if root.depth > MAX_DEPTH:
         yield root.deepest_column, f"the nesting reaches depth {root.depth}, over {MAX_DEPTH}"
     pending = [root]

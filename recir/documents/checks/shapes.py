@@ -11,18 +11,14 @@ from recir.formats.stored import Shape
 Width = int | None  # None where an op that recir declines, or the lack of a file, hides it
 
 
-class MisfitError(Exception):
-    """Its text says what does not fit."""
-
-
 def output_widths(
     op: str,
     attributes: Mapping[str, Any],
     widths: Sequence[Width],
     stored: Mapping[str, Shape],
     model: Mapping[str, Any],
-) -> list[Width]:
-    """`stored` has the shapes of the tensors that are at hand, by attribute."""
+) -> tuple[list[Width], list[str]]:
+    """The widths, and what does not fit. `stored` has the shapes at hand, by attribute."""
     fit = _Fit(attributes, widths, stored)
     width = widths[0]
     match op:
@@ -36,18 +32,18 @@ def output_widths(
             rows = fit.rows("weight", width)
             fit.tensor("weight", rows, width)
             fit.tensor("bias", rows)
-            return [rows]
+            width = rows
         case "scale" | "layernorm":
             fit.tensor("weight", width)
             fit.tensor("bias", width)
         case "split":
             parts = [size * attributes["groups"] for size in attributes["sizes"]]
             fit.inputs(sum(parts))
-            return list(parts)
+            return list(parts), fit.misfits
         case "rmsnorm":
             group = attributes["group"] or width
             if width and group and width % group:
-                raise MisfitError(f"group is {group}, which does not divide the width {width}")
+                fit.misfits.append(f"group is {group}, which does not divide the width {width}")
             fit.tensor("weight", group)
         case "add" | "sub" | "mul" | "expr":
             width = next(filter(None, widths), None)
@@ -55,7 +51,7 @@ def output_widths(
         case "mul_col":
             fit.inputs(width, 1)
         case "rms_row":
-            return [1]
+            width = 1
         case "linear_attention":
             width = attributes["heads"] * attributes["head_dim"]
             fit.inputs(width, width, width)
@@ -74,7 +70,7 @@ def output_widths(
             fit.inputs(width, width, size, size)
             fit.tensor("a", width, size)
             fit.tensor("d", width)
-    return [width]
+    return [width or None], fit.misfits
 
 
 class _Fit:
@@ -82,21 +78,22 @@ class _Fit:
         self, attributes: Mapping[str, Any], widths: Sequence[Width], stored: Mapping[str, Shape]
     ) -> None:
         self._attributes, self._widths, self._stored = attributes, widths, stored
+        self.misfits: list[str] = []
         for key, shape in stored.items():
             if 0 in shape:
-                raise MisfitError(f"{self._described(key)}, which holds nothing")
+                self.misfits.append(f"{self._described(key)}, which holds nothing")
 
     def inputs(self, *wanted: Width) -> None:
         for position, (width, needed) in enumerate(zip(self._widths, wanted, strict=True)):
             if width and needed and width != needed:
-                raise MisfitError(f"in[{position}] has the width {width}, and needs {needed}")
+                self.misfits.append(f"in[{position}] has the width {width}, and needs {needed}")
 
     def tensor(self, key: str, *shape: Width) -> None:
         """Axes of size 1 do not count: PyTorch stores a depthwise kernel as [C, 1, K]."""
         if key not in self._stored or None in shape:
             return
         if [n for n in self._stored[key] if n != 1] != [n for n in shape if n != 1]:
-            raise MisfitError(f"{self._described(key)}, and needs to be {list(shape)}")
+            self.misfits.append(f"{self._described(key)}, and needs to be {list(shape)}")
 
     def columns(self, key: str) -> Width:
         return (self._stored[key] or (1,))[-1] if key in self._stored else None

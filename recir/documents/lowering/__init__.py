@@ -1,25 +1,26 @@
 """From the steps of a document to one node in the dialect, and its weights.
 
-Equal applications become an inner recurrence over the layer. Its state is the values that cross
+Equal applications become a scan over the layer. Its state is the values that cross
 from one application to the next, and its weights and slots are stacked along the layer.
 """
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Mapping
 from typing import NamedTuple
-
-import numpy as np
 
 from recir.documents.lowering.ops import outputs_of
 from recir.documents.lowering.runs import Run, runs_of
-from recir.documents.lowering.site import Scope, Site
-from recir.documents.lowering.writer import Json, SlotTensor, Tensor, Value, Writer
+from recir.documents.lowering.site import ModelBuilder, OpSite, Row
+from recir.documents.lowering.writer import SlotTensor
 from recir.documents.signatures import GIVEN_VALUES
 from recir.documents.steps import Step, Unrolled
 from recir.formats.source import TensorSource
 from recir.formats.stored import StoredTensor
+from recir.frontends.language.warnings import QUIET_KEY
+from recir.ir import Expr, Index, Node, Ref, Region
+from recir.ir.functions import floor, where
 
 # A float32 stops counting at 2^24, so the position is two digits in this base.
 POSITION_BASE = 1 << 23
@@ -27,7 +28,7 @@ POSITION_STATES = ("position", "position_high")
 
 
 class Lowered(NamedTuple):
-    node: Json
+    node: Node
     weights: dict[str, StoredTensor]
     slots: list[SlotTensor]
 
@@ -37,66 +38,41 @@ def lower_model(unrolled: Unrolled, tensors: TensorSource, vocab: int, ctx: int)
 
     From an id out of range on, and past `ctx`, the logits and the position are NaN.
     """
-    writer = Writer()
-    token = writer.input("tokens", 1)(0)
-    low, high = (Tensor(writer.name(name))() for name in POSITION_STATES)
-    given = {"tokens": token, "pos": f"{low} + {POSITION_BASE} * {high}"}
-    scope = Scope(writer, tensors, given, writer.let)
+    builder = ModelBuilder(tensors)
+    token = builder.input_row("tokens", 1)(0)
+    low, high = (builder.state(builder.name(name))() for name in POSITION_STATES)
+    builder.given = {"tokens": token, "pos": low + POSITION_BASE * high}
     runs = [[unrolled.embed], *runs_of(unrolled.applications), [unrolled.head]]
     needed_after = [{"logits"}]
     for run in reversed(runs[1:]):
         needed_after.append(_needed_before(run[0], needed_after[-1]))
-    values: dict[str, Value] = {}
+    values: dict[str, Row] = {}
     for run, needed in zip(runs, reversed(needed_after), strict=True):
         if len(run) == 1:
-            _write(scope, run, values)
+            _add_steps(builder, builder, run, values)
         else:
-            _write_loop(scope, run, values, needed)
-    is_valid = _validity(writer, token, vocab, (low, high), ctx)
-    is_last = f"{low} - {POSITION_BASE - 2}"
-    writer.update[:0] = [
-        f"{low} = {_or_nan(is_valid, f'where({is_last}, 0, {low} + 1)')}",
-        f"{high} = where({is_last}, {high} + 1, {high})",
-    ]
-    return _finished(writer, {"logits": values["logits"]}, is_valid)
+            _add_scan(builder, run, values, needed)
+    high_ctx, low_ctx = divmod(ctx, POSITION_BASE)
+    room = (high_ctx - high) * POSITION_BASE + (low_ctx - low)
+    can_take = where(token - floor(token), 0, 1)
+    for positive in (room, vocab - token, token + 1):  # NaN fails each of these
+        can_take = where(positive, can_take, 0)
+    is_valid = builder.let(builder.name("is_valid"), [], can_take)()
+    is_last = low - (POSITION_BASE - 2)
+    slots, builder.updates = builder.updates, []  # the position comes first among the states
+    builder.update(low.tensor, [], where(is_valid, where(is_last, 0, low + 1), math.nan))
+    builder.update(high.tensor, [], where(is_last, high + 1, high))
+    builder.updates += slots
+    return _finished(builder, {"logits": values["logits"]}, is_valid)
 
 
 def lower_step(step: Step, widths: Mapping[str, int], tensors: TensorSource) -> Lowered:
     """One op alone. The inputs are the values in `widths`, and the row joins the outputs."""
-    writer = Writer()
-    values = {name: writer.input(name, width) for name, width in widths.items()}
-    given = {name: values.pop(name)(0) for name in GIVEN_VALUES if name in values}
-    _write(Scope(writer, tensors, given, writer.let), [[step]], values)
-    return _finished(writer, {name: values[name] for name in step.node.outputs})
-
-
-def slot_values(
-    slots: Iterable[SlotTensor], states: Mapping[str, np.ndarray], leading: tuple[int, ...] = ()
-) -> dict[str, list[dict[str, np.ndarray]]]:
-    """A lowered node's states by slot, application and tensor, in the document's shapes."""
-    found: dict[str, dict[int, dict[str, np.ndarray]]] = {}
-    for each in slots:
-        stacked = states[each.state].reshape(*leading, len(each.applications), *each.shape)
-        arrays = np.moveaxis(stacked, len(leading), 0)
-        for application, array in zip(each.applications, arrays, strict=True):
-            found.setdefault(each.slot, {}).setdefault(application, {})[each.name] = array
-    return {slot: [held[number] for number in sorted(held)] for slot, held in found.items()}
-
-
-def _validity(writer: Writer, token: str, vocab: int, position: tuple[str, str], ctx: int) -> str:
-    """A read of a new let, which is 1 if the model can take the id at this position, or else 0."""
-    high, low = divmod(ctx, POSITION_BASE)
-    room = f"({high} - {position[1]}) * {POSITION_BASE} + ({low} - {position[0]})"
-    body = f"where({token} - floor({token}), 0, 1)"
-    for positive in (room, f"{vocab} - {token}", f"{token} + 1"):  # NaN fails each of these
-        body = f"where({positive}, {body}, 0)"
-    is_valid = Tensor(writer.name("is_valid"))
-    writer.let.append(f"{is_valid()} = {body}")
-    return is_valid()
-
-
-def _or_nan(condition: str, value: str) -> str:
-    return f"where({condition}, {value}, 0 / 0)"
+    builder = ModelBuilder(tensors)
+    values = {name: builder.input_row(name, width) for name, width in widths.items()}
+    builder.given = {name: values.pop(name)(0) for name in GIVEN_VALUES if name in values}
+    _add_steps(builder, builder, [[step]], values)
+    return _finished(builder, {name: values[name] for name in step.node.outputs})
 
 
 def _needed_before(steps: list[Step], needed_after: set[str]) -> set[str]:
@@ -107,47 +83,43 @@ def _needed_before(steps: list[Step], needed_after: set[str]) -> set[str]:
     return needed
 
 
-def _write(scope: Scope, run: Run, values: dict[str, Value]) -> None:
+def _add_steps(builder: ModelBuilder, region: Region, run: Run, values: dict[str, Row]) -> None:
     for turns in zip(*run, strict=True):
         node = turns[0].node
-        site = Site(
-            scope, turns, [values[name] for name in node.inputs if name not in GIVEN_VALUES]
-        )
-        values.update(zip(node.outputs, outputs_of(site), strict=True))
+        inputs = [values[name] for name in node.inputs if name not in GIVEN_VALUES]
+        outputs = outputs_of(OpSite(builder, region, turns, inputs))
+        values.update(zip(node.outputs, outputs, strict=True))
 
 
-def _write_loop(outer: Scope, run: Run, values: dict[str, Value], needed_after: set[str]) -> None:
-    writer, read_first = outer.writer, _needed_before(run[0], set())
+def _add_scan(builder: ModelBuilder, run: Run, values: dict[str, Row], needed: set[str]) -> None:
+    """`needed` are the values that later steps read."""
+    read_first = _needed_before(run[0], set())
     written = dict.fromkeys(name for step in run[0] for name in step.node.outputs)
     if not written:
         return
-    layer = writer.new_index("l", len(run))
-    loop: Json = {"over": layer, "init": [], "let": [], "update": []}
-    # An inner recurrence needs a state, even if only the slots outlive it.
-    kept = [name for name in written if name in read_first or name in needed_after]
-    carried = {name: Tensor(writer.name("carried", name)) for name in kept or list(written)[:1]}
-    for name, tensor in carried.items():
-        writer.labels[tensor.name] = "block"
+    scan = builder.scan(builder.new_index("l", len(run)))
+    # A scan needs a state, even if only the slots outlive it.
+    kept = [name for name in written if name in read_first or name in needed]
+    carried = {name: builder.name_of("carried", name) for name in kept or list(written)[:1]}
+    for name, state in carried.items():
         if name in read_first:
-            loop["init"].append(_copy(writer, tensor, values[name]))
-            values[name] = Value(tensor, values[name].width)
-    _write(dataclasses.replace(outer, lets=loop["let"], loop=(layer,)), run, values)
-    for name, tensor in carried.items():
-        loop["update"].append(_copy(writer, tensor, values[name]))
-        values[name] = Value(Tensor(tensor.name, (str(len(run) - 1),)), values[name].width)
-    outer.lets.append(loop)
+            scan.init(state, *_elements(builder, values[name]))
+            values[name] = Row(scan.state(state), values[name].width)
+    _add_steps(builder, scan, run, values)
+    for name, state in carried.items():
+        scan.update(state, *_elements(builder, values[name]), "block")
+        values[name] = Row(Ref(state, (len(run) - 1,)), values[name].width)
 
 
-def _copy(writer: Writer, target: Tensor, value: Value) -> str:
-    c = writer.index("c", value.width)
-    return f"{target(c)} = {value(c)}"
+def _elements(builder: ModelBuilder, value: Row) -> tuple[list[Index], Expr]:
+    c = builder.index("c", value.width)
+    return [c], value(c)
 
 
-def _finished(writer: Writer, outputs: Mapping[str, Value], is_valid: str | None = None) -> Lowered:
-    readout = []
-    for name, value in outputs.items():
-        target = Tensor(writer.name("out", name))
-        writer.labels[target.name] = name
-        c = writer.index("c", value.width)
-        readout.append(f"{target(c)} = {_or_nan(is_valid, value(c)) if is_valid else value(c)}")
-    return Lowered(writer.node(readout), writer.weights, writer.slots)
+def _finished(
+    builder: ModelBuilder, outputs: Mapping[str, Row], is_valid: Expr | None = None
+) -> Lowered:
+    for label, value in outputs.items():
+        name, (indices, body) = builder.name_of("out", label), _elements(builder, value)
+        builder.output(name, indices, where(is_valid, body, math.nan) if is_valid else body, label)
+    return Lowered(builder.node(prose={QUIET_KEY: True}), builder.stored, builder.slots)

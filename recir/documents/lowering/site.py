@@ -1,37 +1,74 @@
-"""What an op may ask for while it is written: its inputs, tensors, floats, lets and state."""
+"""What an op may ask for while it is lowered: its inputs, tensors, floats, lets and state."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from recir.documents.lowering.writer import Json, SlotTensor, Tensor, Value, Writer, literal
+from recir.documents.lowering.writer import SlotTensor
 from recir.documents.steps import Step
 from recir.formats.source import TensorSource
-from recir.formats.stored import Shape, as_stored, stack
+from recir.formats.stored import Shape, StoredTensor, as_stored, stack
+from recir.ir import Builder, Expr, Index, Read, Ref, Region
+from recir.ir.builder import Coordinate, subscript
+from recir.ir.functions import constant
 
 
-@dataclass(frozen=True)
-class Scope:
-    """The top level of the node, or an inner recurrence over the index `loop`."""
+class Row(NamedTuple):
+    """A value of the document, which is a span of a tensor of one axis. Calling it reads it."""
 
-    writer: Writer
-    tensors: TensorSource
-    given: dict[str, str]  # the text of the current token's `tokens` and `pos`
-    lets: list[str | Json]
-    loop: tuple[str, ...] = ()
+    tensor: Ref
+    width: int
+    offset: int = 0
+
+    def __call__(self, position: Coordinate) -> Read:
+        return self.tensor(subscript(position).plus(self.offset))
 
 
-class Site:
-    """One node of the document, in each turn of the scope's loop."""
+class ModelBuilder(Builder):
+    """Builds the node of a model, and collects its weights and slots."""
 
-    def __init__(self, scope: Scope, turns: Sequence[Step], inputs: Sequence[Value]) -> None:
-        self._scope, self._turns, self._writer = scope, turns, scope.writer
-        self.step, self.inputs, self.given = turns[0], inputs, scope.given
-        self.index, self.size = scope.writer.index, scope.writer.sizes.__getitem__
+    def __init__(self, tensors: TensorSource) -> None:
+        super().__init__()
+        self.tensors = tensors
+        self.given: dict[str, Expr] = {}  # the current token's `tokens` and `pos`
+        self.stored: dict[str, StoredTensor] = {}  # by tensor name
+        self.slots: list[SlotTensor] = []
+        self._held: dict[tuple[tuple[str, ...], Shape], str] = {}
+
+    def name_of(self, *words: str) -> str:
+        """A new identifier. Saved states depend on how it is spelled."""
+        stem = "_".join(re.sub(r"[^A-Za-z0-9]+", "_", word)[:40] for word in words)
+        return self.name(stem if stem[0].isalpha() else f"v{stem}")
+
+    def input_row(self, value: str, width: int) -> Row:
+        return Row(self.input(self.name_of("in", value), [self.index("c", width)], value), width)
+
+    def shared(self, names: Sequence[str], stored: StoredTensor, indices: Sequence[Index]) -> str:
+        """The local name of the file's tensors `names`, which are held once for each shape."""
+        key = tuple(names), stored.shape
+        if key not in self._held:
+            self._held[key] = self.table(names[0], stored, indices).name
+        return self._held[key]
+
+    def table(self, about: str, stored: StoredTensor, indices: Sequence[Index]) -> Ref:
+        name = self.name_of("w", about)
+        self.stored[name] = stored
+        return self.weight(name, indices, name)
+
+
+class OpSite:
+    """One node of the document, in each turn of the scan over layers that it is in, if any."""
+
+    def __init__(
+        self, builder: ModelBuilder, region: Region, turns: Sequence[Step], inputs: Sequence[Row]
+    ) -> None:
+        self._builder, self._region, self._turns = builder, region, turns
+        self.step, self.inputs, self.given = turns[0], inputs, builder.given
+        self.index = builder.index
         self._raw = self.step.node.raw
         self._label = f"{self.step.node.place} {self._raw['op']}"
 
@@ -41,74 +78,69 @@ class Site:
 
     @property
     def width(self) -> int:
-        """That of the first output."""
+        """The width of the first output."""
         width = self.step.output_widths[0]
         assert width is not None
         return width
 
-    def number(self, key: str) -> str:
-        """The text of a float attribute."""
+    def number(self, key: str) -> Expr:
+        """A float attribute."""
         numbers = [turn.attributes[key] for turn in self._turns]
-        if len(set(map(literal, numbers))) == 1:
-            return literal(numbers[0])
+        if len(set(map(constant, numbers))) == 1:
+            return constant(numbers[0])
         return self._by_turn(key, numbers)
 
     def is_zero(self, key: str) -> bool:
         return all(turn.attributes[key] == 0 for turn in self._turns)
 
     def stored_shape(self, key: str) -> Shape:
-        return self._scope.tensors.shape(self[key])
+        return self._builder.tensors.shape(self[key])
 
-    def weight(self, key: str, *indices: str) -> Tensor:
+    def weight(self, key: str, *indices: Index) -> Ref:
         """The tensor that an attribute names, stacked over the turns that differ in it."""
         names = [turn.attributes[key] for turn in self._turns]
         rows = {name: row for row, name in enumerate(dict.fromkeys(names))}
-        shape = [self._writer.sizes[index] for index in indices]
-        parts = [self._scope.tensors.stored(name).reshape(shape) for name in rows]
+        shape = [index.size for index in indices]
+        parts = [self._builder.tensors.stored(name).reshape(shape) for name in rows]
         if len(rows) == 1:
-            return Tensor(self._writer.weight(names[:1], parts[0], indices))
+            return Ref(self._builder.shared(names[:1], parts[0], indices))
+        at: Coordinate
         if len(rows) == len(names):
-            axis = at = self._scope.loop[0]
+            at = axis = self._region.over[0]
         else:
             axis = self.index("stored", len(rows))
-            at = f"at({self._by_turn('layer', [rows[name] for name in names])})"
-        return Tensor(self._writer.weight(list(rows), stack(parts), (axis, *indices)), (at,))
+            at = self._by_turn("layer", [rows[name] for name in names])
+        return Ref(self._builder.shared(list(rows), stack(parts), (axis, *indices)), (at,))
 
-    def plus_bias(self, text: str, index: str) -> str:
-        return text if self["bias"] is None else f"{text} + {self.weight('bias', index)(index)}"
+    def plus_bias(self, value: Expr, index: Index) -> Expr:
+        return value if self["bias"] is None else value + self.weight("bias", index)(index)
 
-    def let(self, about: str, indices: Sequence[str], body: str) -> Tensor:
-        tensor = Tensor(self._writer.name(self._raw["op"], about))
-        self._scope.lets.append(f"{tensor(*indices)} = {body}")
-        self._writer.labels[tensor.name] = self._label
-        return tensor
+    def let(self, about: str, indices: Sequence[Index], body: Expr) -> Ref:
+        name = self._builder.name_of(self._raw["op"], about)
+        return self._region.let(name, indices, body, self._label)
 
-    def row(self, index: str, body: str, output: int = 0) -> Value:
-        about = self.step.node.outputs[output]
-        return Value(self.let(about, [index], body), self._writer.sizes[index])
+    def row(self, index: Index, body: Expr, output: int = 0) -> Row:
+        return Row(self.let(self.step.node.outputs[output], [index], body), index.size)
 
-    def state(self, name: str, shape: Sequence[int]) -> Tensor:
+    def state(self, name: str, shape: Sequence[int]) -> Ref:
         """A tensor of the node's slot, as it is before the token."""
-        slot = self._raw["state"]
-        tensor = Tensor(self._writer.name(slot, name), self._scope.loop)
-        applications = tuple(turn.application for turn in self._turns)
-        self._writer.slots.append(SlotTensor(slot, name, tuple(shape), tensor.name, applications))
-        self._writer.labels[tensor.name] = self._label
-        return tensor
+        slot, applications = self._raw["state"], tuple(turn.application for turn in self._turns)
+        state = Ref(self._builder.name_of(slot, name), self._region.over)
+        self._builder.slots.append(SlotTensor(slot, name, tuple(shape), state.name, applications))
+        return state
 
-    def start(self, state: Tensor, indices: Sequence[str], body: str) -> None:
-        self._writer.init.append(f"{state(*indices)} = {body}")
+    def init(self, state: Ref, indices: Sequence[Index], body: Expr) -> None:
+        self._builder.init(state.name, (*self._region.over, *indices), body)
 
-    def replace(self, state: Tensor, indices: Sequence[str], let: Tensor) -> Tensor:
+    def replace(self, state: Ref, indices: Sequence[Index], let: Ref) -> Ref:
         """Makes one of this site's lets the state after the token, and returns it."""
-        seen_outside = Tensor(let.name, self._scope.loop)
-        self._writer.update.append(f"{state(*indices)} = {seen_outside(*indices)}")
+        every = (*self._region.over, *indices)
+        self._builder.update(state.name, every, let(*indices), self._label)
         return let
 
-    def update(self, state: Tensor, indices: Sequence[str], body: str) -> Tensor:
+    def update(self, state: Ref, indices: Sequence[Index], body: Expr) -> Ref:
         return self.replace(state, indices, self.let("next", indices, body))
 
-    def _by_turn(self, about: str, numbers: Sequence[float]) -> str:
-        loop = self._scope.loop
+    def _by_turn(self, about: str, numbers: Sequence[float]) -> Expr:
         table = as_stored(np.array([np.float32(number) for number in numbers]), about)
-        return Tensor(self._writer.constant(about, table, loop))(*loop)
+        return self._builder.table(about, table, self._region.over)(*self._region.over)

@@ -14,7 +14,7 @@ from recir.api.layer import Layer
 from recir.api.state import State
 from recir.documents import token_ids
 from recir.documents.lone_op import check_lone_op, lower_lone_op
-from recir.documents.lowering import slot_values
+from recir.documents.lowering.writer import slot_values
 from recir.documents.signatures import EXACT_OPS, GIVEN_VALUES
 from recir.errors import SpecError, UsageError
 from recir.formats.tensors import open_tensors, select_weights
