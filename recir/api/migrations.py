@@ -14,9 +14,11 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from recir import ir
 from recir.errors import RecirError
 from recir.formats.checkpoint_file import Checkpoint
 from recir.frontends import language
+from recir.frontends.language.source import without_prose
 from recir.runtime.base import Arrays
 
 Json = dict[str, Any]
@@ -84,6 +86,45 @@ def _rewriting(*rules: tuple[str, str]) -> Migration:
 
 _LINK = r"\b(?:l\d+_)*"
 
+
+def _as_first_imported(node: Json, saved: Json) -> Json:
+    """The file's node, if it has the same graph, as the importer of 0.1.0 lowered that.
+
+    That importer named an index `i16` where this one has `i_16`, and left out empty weights. It
+    also inlined some lets, so their formulas are no guide, but the graph's names for them are.
+    """
+
+    def is_import(raw: Json, joint: str) -> bool:
+        sizes = without_prose(raw["index"]).items()
+        if not sizes:
+            return "_quiet" in raw and ("weights" in raw) == bool(joint)
+        return any(re.fullmatch(rf"{_LINK}i{joint}{size}_*", name) for name, size in sizes)
+
+    if not (_fingerprint(saved) and is_import(saved, "") and is_import(node, "_")):
+        return node
+    then, now = language.build(saved), language.build(node)
+    is_same = (
+        [(t.value, t.shape) for t in then.inputs] == [(t.value, t.shape) for t in now.inputs]
+        and set(then.outputs) == set(now.outputs)
+        and [(_label(a), a.target.shape) for a in then.updates]
+        == [(_label(a), a.target.shape) for a in now.updates]
+        and set(map(_label, then.lets)) <= set(map(_label, now.lets))
+    )
+    return saved if is_same else node
+
+
+def _label(assignment: ir.Assignment) -> str:
+    name = assignment.label or assignment.target.name.partition(ir.HIDDEN)[0]
+    return re.sub(f"^{_LINK}", "", name)
+
+
+def _by_position(saved: Checkpoint, node: Json) -> Arrays:
+    """The importer numbers the states that it derives along with the lets."""
+    pairs = zip(language.build(saved.node).states, language.build(node).states, strict=True)
+    names = {then.name: now.name for then, now in pairs}
+    return {names.get(name, name): array for name, array in saved.state.items()}
+
+
 MIGRATIONS = [
     # rg_lru has a relu under its square root.
     _rewriting((rf"sqrt\(relu\((1 - exp\(2 \* {_LINK}la\[\w+,\w+\]\))\)\)", r"sqrt(\1)")),
@@ -102,4 +143,6 @@ MIGRATIONS = [
         (rf"^{_LINK}is_valid\w*\[\] = .*", ""),
         (rf"where\({_LINK}is_valid\w*\[\], (.*), 0 / 0\)$", r"\1"),
     ),
+    # An imported graph keeps a let for each of its ops.
+    Migration(_as_first_imported, _by_position),
 ]

@@ -19,6 +19,7 @@ from recir.formats.source import first_bytes
 from recir.formats.tensors import reader_for
 from recir.frontends import language
 from recir.frontends.language.limits import MAX_JSON_BYTES
+from recir.ir.text import as_json
 from recir.tools.conformance.refusals import is_document_refusal, refused_document
 
 _ONNX_START = b"\x08"  # protobuf's tag of ir_version, the first field
@@ -59,7 +60,7 @@ def open_source(argument: str, args: Namespace | None = None) -> Source:
         from recir.frontends import onnx
 
         node, weights = onnx.lower(path, **graph, cache=not getattr(args, "no_cache", False))
-        return Source(path.stem, node, is_written=False, weights=weights)
+        return Source(path.stem, as_json(node), is_written=False, weights=weights)
     source = _other_source(argument, path)
     if graph:
         raise UsageError(

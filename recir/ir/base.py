@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 from weakref import WeakValueDictionary
 
 _INTERNED: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_FIELDS: dict[type, tuple[str, ...]] = {}  # the names of each kind's, in the order of its key
 
 
 class Index(NamedTuple):
@@ -48,10 +50,15 @@ class Expr:
         found = _INTERNED.get(key)
         if found is None:
             found = object.__new__(cls)
+            _FIELDS[cls] = tuple(fields)
             for name, value in {**fields, "args": args, "free": frozenset(free)}.items():
                 object.__setattr__(found, name, value)
             found = _INTERNED.setdefault(key, found)
         return found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = {name: getattr(self, name) for name in _FIELDS[type(self)]}
+        return partial(type(self)._intern, **fields), (self.args, self.free)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("expressions are immutable")

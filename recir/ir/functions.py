@@ -16,7 +16,7 @@ from recir.ir.expr import Const, Op, Read
 from recir.ir.subscript import LOOKUP_LIMIT, Subscript
 
 
-def constant(value: float) -> Expr:
+def literal(value: float) -> Expr:
     """The number as the parser would read it, and a literal has no sign and is never NaN."""
     if math.isnan(value):
         return Op("div", Const(0), Const(0))
@@ -26,7 +26,7 @@ def constant(value: float) -> Expr:
 
 def apply(name: str, *operands: Expr | float) -> Expr:
     """The primitive of that name in `ARITY`."""
-    return Op(name, *(each if isinstance(each, Expr) else constant(each) for each in operands))
+    return Op(name, *(each if isinstance(each, Expr) else literal(each) for each in operands))
 
 
 def _primitives(names: str) -> list[Callable[..., Expr]]:

@@ -57,16 +57,14 @@ def as_json(node: Node) -> dict[str, Any]:
         return f"{assignment.target} = {spell(assignment.body, math.inf, written)}"
 
     def members(region: Region) -> dict[str, Any]:
-        return {
-            "over": region.over[-1].name if region.over else None,
-            "reverse": region.reverse or None,
-            "init": list(map(formula, region.inits)) or None,
-            "let": [
-                _given(members(item)) if isinstance(item, Region) else formula(item)
-                for item in region.lets
-            ],
+        found = {
+            "over": region.over and region.over[-1].name,
+            "reverse": region.reverse,
+            "init": list(map(formula, region.inits)),
+            "let": [members(x) if isinstance(x, Region) else formula(x) for x in region.lets],
             "update": list(map(formula, region.updates)),
         }
+        return {key: value for key, value in found.items() if value}
 
     readouts = list(map(formula, node.parts or [node.readout]))
     labels = {a.target.name: a.label for a in node.assignments if HIDDEN not in a.target.name}

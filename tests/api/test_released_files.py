@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from nodes import node_of
-from released_files import FOLDER, LAYERS, OBJECTS, STATES, TAKEN, signal
+from released_files import FOLDER, GRAPH, LAYERS, OBJECTS, STATES, TAKEN, signal
 
 import recir
 from recir.api import migrations
@@ -69,6 +69,19 @@ def test_an_edited_node_takes_no_earlier_state(name):
     edited = recir.compile(node, "reference").bind(layer.weights)
     with pytest.raises(recir.CheckpointError, match="another node"):
         edited.init().load(FOLDER / f"{name}.safetensors")
+
+
+def test_another_graph_takes_no_state_of_an_import(tmp_path):
+    parser = pytest.importorskip("onnx.parser")
+
+    def imported(text):
+        return recir.onnx.load(parser.parse_model(text), state={"h": "next"}, backend="reference")
+
+    with pytest.raises(recir.CheckpointError, match="another node"):
+        imported(GRAPH.replace("Tanh", "Sigmoid")).init().load(FOLDER / "graph.safetensors")
+    imported(GRAPH).init().save(tmp_path / "state")
+    with pytest.raises(recir.CheckpointError, match="another node"):
+        imported(GRAPH.replace("MatMul(h,", "MatMul(x,")).init().load(tmp_path / "state")
 
 
 def test_migrations_convert_a_state_in_the_order_of_their_changes(tmp_path, monkeypatch):

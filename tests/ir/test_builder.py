@@ -16,7 +16,7 @@ from recir import ir
 from recir.frontends import language
 from recir.frontends.language.vocabulary import EXTENDED
 from recir.ir.composition import Member, Span, compose
-from recir.ir.functions import constant, tanh
+from recir.ir.functions import literal, tanh
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -56,7 +56,7 @@ def summed(body):
     x, decay = builder.input("x", [c], "xs"), builder.weight("a", [], "decay")
     scan = builder.scan(c)
     total, h = scan.state("total"), builder.state("h")
-    scan.init("total", [], constant(-0.5))
+    scan.init("total", [], literal(-0.5))
     scan.update("total", [], total() + body(x(c)))
     builder.update("h", [c], decay() * h(c) + total.steps(c))
     builder.output("y", [c], h(c), "out/0")

@@ -5,9 +5,11 @@ import os
 import numpy as np
 import onnx
 import onnx.parser
+from nodes import assert_prints_back
 from onnx import numpy_helper
 
 import recir.onnx
+from recir.api.internal import node_of
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
@@ -65,6 +67,7 @@ def check_steps(model, state, backend="reference", tokens=5):
     inputs, wanted = stepped(model, state, tokens)
     layer = recir.onnx.load(model, state=state, backend=backend)
     assert is_close(layer.run(layer.init(), *inputs), wanted)
+    assert_prints_back(node_of(layer))
     return layer
 
 
@@ -76,6 +79,7 @@ def check_stream(model, axis, backend="reference", length=23):
     (y,) = session_of(model).run(None, {given.name: x})
     rows = layer.run(layer.init(), by_token(x, axis))
     assert any(is_close(rows, wanted) for wanted in _readings(y, len(rows)))
+    assert_prints_back(node_of(layer))
     return layer
 
 

@@ -15,10 +15,12 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import onnx
+from nodes import assert_prints_back
 from onnx.backend.test.case import node as generators
 
 import recir
 import recir.onnx
+from recir.api.internal import node_of
 
 # Floats that set a size.
 STEERING = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (1,), "Range": (0, 1, 2)}
@@ -109,6 +111,7 @@ def check(case, backend="reference"):
                 raise
             first = re.sub(r" \(\d+\).*", "", str(error).removeprefix(UNSUPPORTED))
             raise Skip(f"not supported: {first}") from None
+        assert_prints_back(node_of(layer))
         row = layer.step(layer.init(), *(a.astype(np.float32).ravel() for a in fed.values()))
         wanted = [array for array in wanted if array.size]
         assert [part.shape for part in layer.recurrence.outputs] == [w.shape for w in wanted]

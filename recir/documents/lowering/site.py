@@ -14,7 +14,7 @@ from recir.formats.source import TensorSource
 from recir.formats.stored import Shape, StoredTensor, as_stored, stack
 from recir.ir import Builder, Expr, Index, Read, Ref, Region
 from recir.ir.builder import Coordinate, subscript
-from recir.ir.functions import constant
+from recir.ir.functions import literal
 
 
 class Row(NamedTuple):
@@ -86,8 +86,8 @@ class OpSite:
     def number(self, key: str) -> Expr:
         """A float attribute."""
         numbers = [turn.attributes[key] for turn in self._turns]
-        if len(set(map(constant, numbers))) == 1:
-            return constant(numbers[0])
+        if len(set(map(literal, numbers))) == 1:
+            return literal(numbers[0])
         return self._by_turn(key, numbers)
 
     def is_zero(self, key: str) -> bool:

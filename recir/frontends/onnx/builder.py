@@ -1,4 +1,4 @@
-"""The few kinds of statement that every op is lowered to."""
+"""The few kinds of definition that every op is lowered to."""
 
 from __future__ import annotations
 
@@ -11,18 +11,22 @@ import numpy as np
 
 from recir.frontends.onnx import reads
 from recir.frontends.onnx.program import (
-    Program,
+    A,
+    ArrayProgram,
+    B,
+    Definition,
     Role,
-    Scope,
     Shape,
-    Statement,
-    Tensor,
+    Steps,
     Value,
+    Variable,
     compact,
     constant,
     content_of,
     is_constant,
 )
+from recir.ir import Expr
+from recir.ir.functions import literal
 
 _LANES = 16
 _LONG_SUM = 64
@@ -30,12 +34,12 @@ _LARGE = 1024  # elements
 _EMPTY = {"sum": 0.0, "maxof": -math.inf, "minof": math.inf, "argmax": 0.0}
 
 
-class Builder:
+class ArrayBuilder:
     def __init__(self) -> None:
-        self.program = Program()
+        self.program = ArrayProgram()
         self.label = ""  # the graph's name for what is being built
-        self._scope = self.program.token
-        self._known: dict[tuple, Tensor] = {}
+        self._steps = self.program.token
+        self._known: dict[tuple, Variable] = {}
 
     def ids(self, value: Value) -> Value:
         """The value as ids, so that it can be mixed with others."""
@@ -44,7 +48,7 @@ class Builder:
         values = compact(value)
         if not values.any():
             return np.zeros(value.shape, np.int64)
-        tensor = self.program.tensor("constant", values.shape, self.label)
+        tensor = self.program.variable("constant", values.shape, self.label)
         tensor.values = values
         return np.broadcast_to(tensor.ids(), value.shape)
 
@@ -53,7 +57,7 @@ class Builder:
             values = [self.ids(value) for value in values]
         return np.concatenate(values, axis)
 
-    def map(self, formula: str, *operands: Value) -> Value:
+    def map(self, formula: Expr, *operands: Value) -> Value:
         """Element by element, with broadcasting."""
         shape, aligned = _aligned(operands)
         if not math.prod(shape):
@@ -70,7 +74,7 @@ class Builder:
             return constant(first + second)
         if is_constant(second) and not second.any():
             return np.broadcast_to(first, np.broadcast_shapes(first.shape, second.shape))
-        return self.map("{0} + {1}", first, second)
+        return self.map(A + B, first, second)
 
     def copy(self, value: Value, whole: Collection[int] = ()) -> Value:
         """The value in a tensor of its own, which has every axis of it that is longer than 1."""
@@ -78,10 +82,10 @@ class Builder:
             return value
         whole = range(value.ndim) if self._interleaves(value) else whole
         dims, _, operands = self._factored([value], value.ndim, whole)
-        return self._let(dims, "{0}", operands).reshape(value.shape)
+        return self._let(dims, A, operands).reshape(value.shape)
 
     def untangled(self, value: Value) -> Value:
-        """A copy if the value is interleaved, since whatever read it would run in short pieces."""
+        """A copy if the value is interleaved, since whatever read it would run in short loops."""
         return self.copy(value) if self._interleaves(value) else value
 
     def dot(self, first: Value, second: Value, axes: int = 1) -> Value:
@@ -95,9 +99,9 @@ class Builder:
                     operands = [o[span] if o.shape[axis] > 1 else o for o in operands]
                     shape = (*shape[:axis], used[-1] + 1 - used[0], *shape[axis + 1 :])
                     break
-        return self.reduce("sum", "{0} * {1}", [np.broadcast_to(o, shape) for o in operands], axes)
+        return self.reduce("sum", A * B, [np.broadcast_to(o, shape) for o in operands], axes)
 
-    def reduce(self, reducer: str, formula: str, operands: Sequence[Value], axes: int) -> Value:
+    def reduce(self, reducer: str, formula: Expr, operands: Sequence[Value], axes: int) -> Value:
         """Runs `reducer` over the last axes of the formula. `argmax` takes one axis."""
         shape, aligned = _aligned(operands)
         free = len(shape) - axes
@@ -120,7 +124,7 @@ class Builder:
         ]
         dims, reduced, aligned = self._factored(aligned, free, whole, shape[free:])
         if not reduced:
-            found = self._let(dims, "0" if reducer == "argmax" else formula, aligned)
+            found = self._let(dims, literal(0) if reducer == "argmax" else formula, aligned)
         else:
             found = self._reduced(reducer, formula, aligned, dims, reduced)
         return np.broadcast_to(found.reshape(own), shape[:free])
@@ -154,71 +158,71 @@ class Builder:
 
     def lookup(self, table: Value, rows: Value) -> Value:
         """`table[rows]`, and +0 for a row that is out of range."""
-        tensor = self.program.tensor("table", table.shape, self.label)
+        tensor = self.program.variable("table", table.shape, self.label)
         if is_constant(table):
             tensor.values = table
         else:
             tensor.role = "let"
-            self._define(tensor, "{0}", [table])
+            self._define(tensor, A, [table])
         shape = (*rows.shape, *table.shape[1:])
         first = tensor.ids()[0].reshape((1,) * rows.ndim + table.shape[1:])
         operands = [first, rows.reshape(rows.shape + (1,) * (table.ndim - 1))]
-        return self._let(shape, "{0}", operands, "at")
+        return self._let(shape, A, operands, "at")
 
-    def state(self, shape: Shape, start: Value | None = None) -> Tensor:
+    def state(self, shape: Shape, start: Value | None = None) -> Variable:
         """A state of the token. `start` is a constant."""
-        tensor = self.program.tensor("state", shape, self.label)
+        tensor = self.program.variable("state", shape, self.label)
         if start is not None and start.any():
-            tensor.start = self._statement(tensor, "{0}", [start], self.program.token)
+            tensor.start = self._definition(tensor, A, [start], self.program.token)
         self.program.token.states.append(tensor)
         return tensor
 
-    def assign(self, tensor: Tensor, value: Value) -> None:
+    def assign(self, tensor: Variable, value: Value) -> None:
         """Gives a state its update, or an output its value."""
         fitted = value.reshape(tensor.dims)
-        tensor.definition = self._statement(tensor, "{0}", [fitted], self._scope)
+        tensor.definition = self._definition(tensor, A, [fitted], self._steps)
 
     @contextmanager
-    def inner(self, length: int, starts: Sequence[Value]) -> Iterator[list[Tensor]]:
+    def inner(self, length: int, starts: Sequence[Value]) -> Iterator[list[Variable]]:
         """Opens an inner recurrence, and yields its states."""
-        outer, known = self._scope, self._known
-        scope = Scope((*outer.lengths, length))
+        outer, known = self._steps, self._known
+        steps = Steps((*outer.lengths, length))
         for start in starts:
-            tensor = self._tensor("carried", start.shape)
-            tensor.start = self._statement(tensor, "{0}", [start.reshape(tensor.dims)], outer)
-            scope.states.append(tensor)
-        self._scope, self._known = scope, dict(known)
+            tensor = self._variable("carried", start.shape)
+            tensor.start = self._definition(tensor, A, [start.reshape(tensor.dims)], outer)
+            steps.states.append(tensor)
+        self._steps, self._known = steps, dict(known)
         try:
-            yield scope.states
+            yield steps.states
         finally:
-            self._scope, self._known = outer, known
-        outer.lets.append(scope)
+            self._steps, self._known = outer, known
+        outer.lets.append(steps)
 
     def at_step(self, sequence: Value) -> Value:
         """The row of `sequence` for the current step of the inner recurrence."""
-        tensor = self._tensor("let", sequence.shape[1:])
-        self._define(tensor, "{0}", [sequence.reshape(len(sequence), *tensor.dims)])
+        tensor = self._variable("let", sequence.shape[1:])
+        self._define(tensor, A, [sequence.reshape(len(sequence), *tensor.dims)])
         return tensor.ids().reshape(sequence.shape[1:])
 
-    def recorded(self, value: Value) -> Tensor:
+    def recorded(self, value: Value) -> Variable:
         """A let of the current step that holds `value`, for `steps`."""
-        tensor = self._tensor("let", value.shape)
-        self._define(tensor, "{0}", [value.reshape(tensor.dims)])
+        tensor = self._variable("let", value.shape)
+        self._define(tensor, A, [value.reshape(tensor.dims)])
         return tensor
 
-    def steps(self, inner: Tensor, length: int, shape: Shape) -> Value:
+    def steps(self, inner: Variable, length: int, shape: Shape) -> Value:
         """What a tensor of a finished inner recurrence held after each step."""
-        tensor = self.program.tensor("steps", (length, *inner.dims), inner.label)
+        tensor = self.program.variable("steps", (length, *inner.dims), inner.label)
         tensor.inner = inner
         return tensor.ids().reshape(length, *shape)
 
     def _reduced(
-        self, reducer: str, formula: str, operands: list[Value], dims: Shape, reduced: Shape
+        self, reducer: str, formula: Expr, operands: list[Value], dims: Shape, reduced: Shape
     ) -> Value:
         free = len(dims)
-        for piece in (reads.fit(self.program, o) for o in operands if not is_constant(o)):
-            if reducer == "sum" and _is_cut(piece) and piece.position.axis >= free:
-                halves = _halves(operands, piece, (*dims, *reduced))
+        for pattern in (reads.fit(self.program, o) for o in operands if not is_constant(o)):
+            if reducer == "sum" and _is_cut(pattern) and pattern.position.axis >= free:
+                halves = _halves(operands, pattern, (*dims, *reduced))
                 return self.add(*(self.reduce("sum", formula, h, len(reduced)) for h in halves))
         # Few long sums would wait for each addition, so lanes take partial sums first.
         if reducer != "argmax" and math.prod(dims) < _LANES / 2 and math.prod(reduced) >= _LONG_SUM:
@@ -228,7 +232,7 @@ class Builder:
                 folded = [np.moveaxis(o.reshape(*o.shape[:-1], -1, lanes), -1, free) for o in full]
                 rest = (*reduced[:-1], reduced[-1] // lanes)
                 partial = self._let((*dims, lanes), formula, folded, reducer, rest)
-                return self._let(dims, "{0}", [partial], reducer, (lanes,))
+                return self._let(dims, A, [partial], reducer, (lanes,))
         return self._let(dims, formula, operands, reducer, reduced)
 
     def _interleaves(self, value: Value) -> bool:
@@ -242,19 +246,19 @@ class Builder:
         """Whether it is one read, or two that a sum over the axes from `free` on takes in turn."""
         if is_constant(value) or not value.size:
             return True
-        piece = reads.fit(self.program, value)
-        if isinstance(piece, reads.Join):
-            return reads.is_plain(piece) and piece.position.axis >= free
-        return not isinstance(piece, reads.Overlay)
+        pattern = reads.fit(self.program, value)
+        if isinstance(pattern, reads.Join):
+            return reads.is_plain(pattern) and pattern.position.axis >= free
+        return not isinstance(pattern, reads.Overlay)
 
     def _factored(
         self, operands: list[Value], free: int, whole: Collection[int], reduced: Shape = ()
     ) -> tuple[Shape, Shape, list[Value]]:
         """The free and the reduced loops that read the operands most plainly, and the operands."""
         shape = (*np.broadcast_shapes(*(o.shape[:free] for o in operands)), *reduced)
-        pieces = [reads.fit(self.program, o) for o in operands if not is_constant(o)]
+        patterns = [reads.fit(self.program, o) for o in operands if not is_constant(o)]
         groups = [
-            [] if size == 1 else [size] if axis in whole else reads.factors(pieces, axis, size)
+            [] if size == 1 else [size] if axis in whole else reads.factors(patterns, axis, size)
             for axis, size in enumerate(shape)
         ]
         reshaped = [
@@ -266,50 +270,50 @@ class Builder:
         )
         return dims, rest, reshaped
 
-    def _tensor(self, role: Role, shape: Shape) -> Tensor:
-        return self.program.tensor(role, tuple(size for size in shape if size != 1), self.label)
+    def _variable(self, role: Role, shape: Shape) -> Variable:
+        return self.program.variable(role, tuple(size for size in shape if size != 1), self.label)
 
     def _let(
         self,
         dims: Shape,
-        formula: str,
+        formula: Expr,
         operands: list[Value],
         reducer: str = "",
         reduced: Shape = (),
     ) -> Value:
         key = (dims, formula, reducer, reduced, *map(content_of, operands))
         if key not in self._known:
-            self._known[key] = tensor = self.program.tensor("let", dims, self.label)
+            self._known[key] = tensor = self.program.variable("let", dims, self.label)
             self._define(tensor, formula, operands, reducer, reduced)
         return self._known[key].ids()
 
     def _define(
         self,
-        tensor: Tensor,
-        formula: str,
+        tensor: Variable,
+        formula: Expr,
         operands: list[Value],
         reducer: str = "",
         reduced: Shape = (),
     ) -> None:
-        tensor.definition = self._statement(
-            tensor, formula, operands, self._scope, reducer, reduced
+        tensor.definition = self._definition(
+            tensor, formula, operands, self._steps, reducer, reduced
         )
-        self._scope.lets.append(tensor)
+        self._steps.lets.append(tensor)
 
-    def _statement(
+    def _definition(
         self,
-        tensor: Tensor,
-        formula: str,
+        tensor: Variable,
+        formula: Expr,
         operands: list[Value],
-        scope: Scope,
+        steps: Steps,
         reducer: str = "",
         reduced: Shape = (),
-    ) -> Statement:
-        rank = len(scope.lengths) + len(tensor.dims) + len(reduced)
+    ) -> Definition:
+        rank = len(steps.lengths) + len(tensor.dims) + len(reduced)
         for operand in operands:
             self.program.afford(operand.shape)
         ranked = [o.reshape((1,) * (rank - o.ndim) + o.shape) for o in operands]
-        return Statement(tensor, formula, ranked, scope, reducer, reduced)
+        return Definition(tensor, formula, ranked, steps, reducer, reduced)
 
 
 def _aligned(operands: Sequence[Value]) -> tuple[Shape, list[Value]]:
@@ -319,8 +323,8 @@ def _aligned(operands: Sequence[Value]) -> tuple[Shape, list[Value]]:
     return shape, [compact(operand) for operand in ranked]
 
 
-def _is_cut(piece: reads.Piece) -> TypeGuard[reads.Join]:
-    return isinstance(piece, reads.Join) and not piece.position.steps
+def _is_cut(pattern: reads.Pattern) -> TypeGuard[reads.Join]:
+    return isinstance(pattern, reads.Join) and not pattern.position.steps
 
 
 def _halves(operands: list[Value], join: reads.Join, shape: Shape) -> Iterator[tuple[Value, ...]]:

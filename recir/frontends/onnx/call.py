@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from recir.frontends.onnx.builder import Builder
+from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.program import Shape, Value, constant
 
 
@@ -43,7 +43,7 @@ class Refused(Exception):
 class Call:
     """An operand is a `Live`, a constant array, a list of these, or None if it is left out."""
 
-    builder: Builder
+    builder: ArrayBuilder
     node: onnx.NodeProto
     opset: int
     operands: list[Any]

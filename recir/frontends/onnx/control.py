@@ -12,7 +12,7 @@ import onnx
 from onnx import helper
 
 from recir.frontends.onnx import library
-from recir.frontends.onnx.builder import Builder
+from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import Live, Refused, Unknown, Unsupported, axis_of, value_of
 from recir.frontends.onnx.sequences.streams import Clock, Stream, follows_time
 
@@ -20,7 +20,7 @@ Names = MutableMapping[str, Any]
 
 
 class Walker(Protocol):
-    builder: Builder
+    builder: ArrayBuilder
     opset: int
     clock: Clock
 
@@ -130,7 +130,7 @@ _Step = Callable[[list[Any], list[Any]], tuple[list[Any], list[Any]]]
 
 
 def _inner_scan(
-    builder: Builder, step: _Step, starts: list[Any], sequences: list[Live], final: str
+    builder: ArrayBuilder, step: _Step, starts: list[Any], sequences: list[Live], final: str
 ) -> tuple[list[Live], list[Live]]:
     lengths = {len(sequence.ids) for sequence in sequences}
     if len(lengths) != 1 or 0 in lengths:

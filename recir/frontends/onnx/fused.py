@@ -11,7 +11,7 @@ import onnx
 
 from recir.frontends.onnx.call import Live, Unsupported
 from recir.frontends.onnx.control import Walker, apply
-from recir.frontends.onnx.program import constant
+from recir.frontends.onnx.program import A, constant
 
 Attributes = dict[str, Any]
 
@@ -74,7 +74,7 @@ def _shape_of_nonzero(walk: Walker, given: Attributes, operands: list[Any]) -> A
     if not isinstance(x, Live):
         raise Unsupported("on a tensor with a time axis")
     flags = apply(walk, "Cast", x, to=onnx.TensorProto.BOOL).ids.ravel()
-    count = walk.builder.reduce("sum", "{0}", [flags], 1)
+    count = walk.builder.reduce("sum", A, [flags], 1)
     shape = walk.builder.joined([constant([len(x.shape)]), count[None]])
     return Live(walk.builder.ids(shape)[span], np.dtype(np.int64), x.final)
 

@@ -11,19 +11,20 @@ import onnx
 
 from recir.errors import UsageError
 from recir.formats import sample_rates
-from recir.frontends.onnx.builder import Builder
+from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import Live, Refused, value_of
-from recir.frontends.onnx.interface import Interface
+from recir.frontends.onnx.emission import emitted
+from recir.frontends.onnx.interface import GraphInterface
 from recir.frontends.onnx.model import opset_of
 from recir.frontends.onnx.program import Value
 from recir.frontends.onnx.sequences.streams import UNFINISHED, ByLength, Clock, FixedLength, Stream
+from recir.frontends.onnx.stored import Lowered
 from recir.frontends.onnx.walk import Walk
-from recir.frontends.onnx.writer import written
 
 
 def imported(
-    model: onnx.ModelProto, interface: Interface, on_node: Callable[[], None]
-) -> tuple[dict[str, Any], dict[str, Value]]:
+    model: onnx.ModelProto, interface: GraphInterface, on_node: Callable[[], None]
+) -> Lowered:
     try:
         return _imported(model, interface, on_node)
     except FixedLength as fixed:  # PyTorch's dynamo exporter leaves the example's after an RNN
@@ -31,9 +32,9 @@ def imported(
 
 
 def _imported(
-    model: onnx.ModelProto, interface: Interface, on_node: Callable[[], None]
-) -> tuple[dict[str, Any], dict[str, Value]]:
-    builder = Builder()
+    model: onnx.ModelProto, interface: GraphInterface, on_node: Callable[[], None]
+) -> Lowered:
+    builder = ArrayBuilder()
     clock = Clock(builder, interface.lengths)
     walk = Walk(builder, opset_of(model), clock, on_node)
     given = _inputs(clock, interface)
@@ -58,14 +59,12 @@ def _imported(
     if not builder.program.outputs:
         raise UsageError("every output of the graph is empty")
     _update_states(clock, {name: outputs[output] for name, output in interface.state.items()})
-    node, weights = written(builder.program)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
-    if rate := sample_rates.stated_in(interface.constants) or sample_rates.stated_in(metadata):
-        node[sample_rates.KEY] = rate
-    return node, weights
+    rate = sample_rates.stated_in(interface.constants) or sample_rates.stated_in(metadata)
+    return emitted(builder.program, **({sample_rates.KEY: rate} if rate else {}))
 
 
-def _inputs(clock: Clock, interface: Interface) -> dict[str, Any]:
+def _inputs(clock: Clock, interface: GraphInterface) -> dict[str, Any]:
     builder, found = clock.builder, dict[str, Any]()
     for given in interface.inputs:
         builder.label = given.name
@@ -75,7 +74,7 @@ def _inputs(clock: Clock, interface: Interface) -> dict[str, Any]:
             found[given.name] = Live(tensor.ids(), given.dtype, final)
             continue
         row = tuple(size for axis, size in enumerate(given.shape) if axis != given.time)
-        builder.program.inputs.append(tensor := builder.program.tensor("input", row, given.name))
+        builder.program.inputs.append(tensor := builder.program.variable("input", row, given.name))
         frame = Live(tensor.ids().reshape(given.shape), given.dtype)
         found[given.name] = (
             frame if given.time is None else Stream(frame, given.time, clock.lengths)
@@ -83,7 +82,7 @@ def _inputs(clock: Clock, interface: Interface) -> dict[str, Any]:
     return found
 
 
-def _add_output(builder: Builder, name: str, result: Any) -> None:
+def _add_output(builder: ArrayBuilder, name: str, result: Any) -> None:
     if result.dtype.kind in "OUSc":
         raise Refused("does not hold real numbers")
     program, value = builder.program, value_of(result)
@@ -91,7 +90,7 @@ def _add_output(builder: Builder, name: str, result: Any) -> None:
         return
     if any(source.role == "state" for source in program.sources(value)):
         value = builder.copy(value)  # a readout would see the state after the token
-    program.outputs.append(tensor := program.tensor("output", value.shape, name))
+    program.outputs.append(tensor := program.variable("output", value.shape, name))
     builder.assign(tensor, value)
 
 

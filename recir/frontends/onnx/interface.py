@@ -21,7 +21,7 @@ _Dims = list[int | str]  # a name stands for an open size, and may be empty
 
 
 @dataclass(frozen=True)
-class Input:
+class GraphInput:
     name: str
     dtype: np.dtype
     shape: Shape  # with 1 for time
@@ -29,8 +29,8 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Interface:
-    inputs: list[Input]  # states included
+class GraphInterface:
+    inputs: list[GraphInput]  # states included
     state: dict[str, str]
     constants: dict[str, np.ndarray]
     lengths: tuple[int, ...]  # of the sequence, or () for a step graph
@@ -42,7 +42,7 @@ def interface_of(
     time: Any = None,
     shapes: Any = None,
     constants: Any = None,
-) -> Interface:
+) -> GraphInterface:
     declared = {value.name: value for value in graph.input}
     pairs, axes, sizes, values = (
         _by_input(option, given, declared)
@@ -72,7 +72,7 @@ def interface_of(
         raise UsageError("the graph has no output that is not a state")
     inputs, lengths = _sized(fed, axes, sizes)
     fixed = {name: _constant(declared[name], value) for name, value in values.items()}
-    return Interface(inputs, pairs, fixed, lengths)
+    return GraphInterface(inputs, pairs, fixed, lengths)
 
 
 def _by_input(option: str, given: Any, declared: Iterable[str]) -> dict[str, Any]:
@@ -134,7 +134,7 @@ def _propose_states(inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueI
 
 def _sized(
     fed: list[onnx.ValueInfoProto], axes: dict[str, Any], sizes: dict[str, Any]
-) -> tuple[list[Input], tuple[int, ...]]:
+) -> tuple[list[GraphInput], tuple[int, ...]]:
     """A size that `shapes=` gives to a name holds wherever that name stands."""
     named: dict[int | str, int | str] = {}
     found, lengths = [], set()
@@ -168,7 +168,7 @@ def _sized(
             )
         if 0 in shape:
             raise UsageError(f"the input {value.name!r} is empty")
-        inputs.append(Input(value.name, _dtype(value), tuple(map(int, shape)), axis))
+        inputs.append(GraphInput(value.name, _dtype(value), tuple(map(int, shape)), axis))
     return inputs, _lengths(lengths)
 
 

@@ -11,14 +11,16 @@ import onnx
 
 from recir.api.entry import compile
 from recir.frontends.onnx import library
-from recir.frontends.onnx.builder import Builder
+from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import LOWERINGS, Call, Live, Refused, Unsupported, is_fixed
+from recir.frontends.onnx.emission import emitted
 from recir.frontends.onnx.ops import elementwise, movement
 from recir.frontends.onnx.program import Value, is_constant
-from recir.frontends.onnx.writer import written
 
 
-def call_of(builder: Builder, node: onnx.NodeProto, opset: int, operands: Sequence[Any]) -> Call:
+def call_of(
+    builder: ArrayBuilder, node: onnx.NodeProto, opset: int, operands: Sequence[Any]
+) -> Call:
     """Checks the node, and that its results are small enough to make."""
     call = Call(builder, node, opset, list(operands), library.attributes_of(node, opset))
     for dtype, shape in library.inferred(node, opset, operands):
@@ -31,7 +33,7 @@ def call_of(builder: Builder, node: onnx.NodeProto, opset: int, operands: Sequen
 
 
 def applied(
-    builder: Builder, node: onnx.NodeProto, opset: int, operands: Sequence[Any]
+    builder: ArrayBuilder, node: onnx.NodeProto, opset: int, operands: Sequence[Any]
 ) -> list[Any]:
     call = call_of(builder, node, opset, operands)
     if all(map(is_fixed, operands)):
@@ -60,17 +62,17 @@ def _rounds(call: Call) -> bool:
 def _interpreted(call: Call) -> list[Any]:
     """The results of a node on constants, from its own lowering."""
     call.builder.program.spend(2**19)
-    builder, (first, *rest) = Builder(), call.operands
+    builder, (first, *rest) = ArrayBuilder(), call.operands
     program = builder.program
-    program.inputs.append(given := program.tensor("input", first.shape, "x"))
+    program.inputs.append(given := program.variable("input", first.shape, "x"))
     results = applied(builder, call.node, call.opset, [Live(given.ids(), first.dtype), *rest])
     live = {k: r for k, r in enumerate(results) if isinstance(r, Live)}
     for result in (result for result in live.values() if result.ids.size):
-        program.outputs.append(tensor := program.tensor("output", result.shape, "y"))
+        program.outputs.append(tensor := program.variable("output", result.shape, "y"))
         builder.assign(tensor, result.ids)
     row = np.zeros(0, np.float32)
     if program.outputs:
-        node, weights = written(program)
+        node, weights = emitted(program)
         layer = compile(node, backend="reference").bind(weights)
         row = layer.step(layer.init(), first.ravel())
     for place, result in live.items():

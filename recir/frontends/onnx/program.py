@@ -1,4 +1,4 @@
-"""What a graph is lowered to before it is written as a node.
+"""What a graph is lowered to before `emission.py` builds its node.
 
 Every element of every tensor has a number, its id, and id 0 is +0. A value is an array of ids, or
 of float32 if it is a constant. So NumPy does all data movement at import, and `reads.py` turns
@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from recir.errors import LimitError
+from recir.ir import Expr, Read, rewrite
 
 Value = np.ndarray
 Shape = tuple[int, ...]
@@ -23,6 +25,18 @@ Role = Literal["constant", "table", "input", "state", "let", "carried", "steps",
 LARGEST = 2**26  # elements of one value, each of which has an id of 8 bytes
 _MOST_WORK = 2**30  # elements of all values together
 _MOST_TENSORS = 2**16
+
+
+def placeholder(name: str) -> Expr:
+    return Read(name, ())
+
+
+A, B, C, D = map(placeholder, "0123")  # the operands of a formula
+
+
+def filled(formula: Expr, values: Mapping[str, Expr]) -> Expr:
+    """The formula with these values for the placeholders that they name."""
+    return rewrite(formula, lambda e: values.get(e.tensor, e) if isinstance(e, Read) else e)
 
 
 def is_constant(value: Value) -> bool:
@@ -50,19 +64,22 @@ def compact(value: Value) -> Value:
 
 
 @dataclass(eq=False)
-class Tensor:
-    """`table` is a constant that is kept whole, `carried` the state of an inner recurrence, and
-    `steps` what `inner` held at each step of one."""
+class Variable:
+    """A tensor of the node, whose elements have the ids from `base` on.
+
+    A `table` is a constant that is kept whole, `carried` is the state of an inner recurrence, and
+    `steps` is what `inner` held at each step of one.
+    """
 
     role: Role
     dims: Shape
     base: int
     label: str
     values: Value | None = None
-    inner: Tensor | None = None
+    inner: Variable | None = None
     # A let has one. A state has its start, if that is not zero, and its update.
-    definition: Statement | None = None
-    start: Statement | None = None
+    definition: Definition | None = None
+    start: Definition | None = None
 
     @property
     def size(self) -> int:
@@ -73,54 +90,50 @@ class Tensor:
 
 
 @dataclass(eq=False)
-class Statement:
-    """`formula` has `{0}` for the first operand, and so on.
+class Definition:
+    """`formula` has `A` for the first operand, `B` for the second, and so on.
 
     An operand has an axis for each inner recurrence around it, then the target's, then those that
     `reducer` runs over, and has length 1 where it does not vary. The reducer `at` is a lookup: the
     second operand replaces the first subscript of the first.
     """
 
-    target: Tensor
-    formula: str
+    target: Variable
+    formula: Expr
     operands: list[Value]
-    scope: Scope
+    steps: Steps
     reducer: str = ""
     reduced: Shape = ()
 
-    @property
-    def loops(self) -> Shape:
-        return (*self.scope.lengths, *self.target.dims, *self.reduced)
-
 
 @dataclass(eq=False)
-class Scope:
+class Steps:
     """One token, or one step of an inner recurrence."""
 
     lengths: Shape = ()
-    lets: list[Tensor | Scope] = field(default_factory=list)
-    states: list[Tensor] = field(default_factory=list)
+    lets: list[Variable | Steps] = field(default_factory=list)
+    states: list[Variable] = field(default_factory=list)
 
 
-class Program:
+class ArrayProgram:
     def __init__(self) -> None:
-        self.tensors: list[Tensor] = []
-        self.token = Scope()
-        self.inputs: list[Tensor] = []
-        self.outputs: list[Tensor] = []
-        self.kept: list[Tensor] = []  # the graph's own states, which stay even if unread
+        self.variables: list[Variable] = []
+        self.token = Steps()
+        self.inputs: list[Variable] = []
+        self.outputs: list[Variable] = []
+        self.kept: list[Variable] = []  # the graph's own states, which stay even if unread
         self.fitted: dict[tuple, Any] = {}  # what `reads.fit` has found, by content
         self._bases = np.zeros(_MOST_TENSORS, np.int64)
         self._next = self._work = 0
-        self.tensor("constant", (), "zero").values = constant(0)
+        self.variable("constant", (), "zero").values = constant(0)
 
-    def tensor(self, role: Role, dims: Shape, label: str) -> Tensor:
-        if len(self.tensors) == _MOST_TENSORS:
+    def variable(self, role: Role, dims: Shape, label: str) -> Variable:
+        if len(self.variables) == _MOST_TENSORS:
             raise LimitError(f"the graph needs more than {_MOST_TENSORS:,} tensors")
         self.afford(dims)
-        made = Tensor(role, tuple(map(int, dims)), self._next, label)
-        self._bases[len(self.tensors)] = self._next
-        self.tensors.append(made)
+        made = Variable(role, tuple(map(int, dims)), self._next, label)
+        self._bases[len(self.variables)] = self._next
+        self.variables.append(made)
         self._next += max(made.size, 1)
         return made
 
@@ -138,15 +151,15 @@ class Program:
             raise LimitError("importing the graph would handle more than 2^30 elements")
 
     def owners(self, ids: Value) -> Value:
-        """For each id, its tensor's place in `tensors`."""
-        return np.asarray(np.searchsorted(self._bases[: len(self.tensors)], ids, "right") - 1)
+        """For each id, its tensor's place in `variables`."""
+        return np.asarray(np.searchsorted(self._bases[: len(self.variables)], ids, "right") - 1)
 
-    def sources(self, value: Value) -> list[Tensor]:
+    def sources(self, value: Value) -> list[Variable]:
         if is_constant(value) or not value.size:
             return []
         low, high = self.owners(np.array([value.min(), value.max()]))
         places = [low] if low == high else np.unique(self.owners(value))
-        return [self.tensors[place] for place in places]
+        return [self.variables[place] for place in places]
 
     def constants_in(self, ids: Value) -> Value:
         """The elements that are constants, and 0 for the rest."""

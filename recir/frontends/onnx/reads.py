@@ -8,41 +8,48 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from recir.frontends.onnx.program import Program, Tensor, Value, compact, content_of, is_constant
+from recir.frontends.onnx.program import (
+    ArrayProgram,
+    Value,
+    Variable,
+    compact,
+    content_of,
+    is_constant,
+)
 
 _ANY = -1  # the id of a place that no index reaches
 _CONSTANTS = -1  # stands for the owner of every constant but +0
-_PIECES_FOR_FREE, _PIECES_FOR_A_SOURCE = 12, 6
+_JOINS_FOR_FREE, _JOINS_FOR_A_SOURCE = 12, 6
 
 
 @dataclass(frozen=True)
-class Position:
+class AxisIndex:
     """The index of `axis`, after `steps` such as `("/", 4)`, less `start`."""
 
     axis: int
     steps: tuple[tuple[str, int], ...] = ()
     start: int = 0
 
-    def then(self, symbol: str, number: int) -> Position:
+    def then(self, symbol: str, number: int) -> AxisIndex:
         shift = (("-", self.start),) if self.start else ()
-        return Position(self.axis, (*self.steps, *shift, (symbol, number)))
+        return AxisIndex(self.axis, (*self.steps, *shift, (symbol, number)))
 
 
 @dataclass(frozen=True)
 class Affine:
     offset: int
-    terms: tuple[tuple[int, Position], ...]
+    terms: tuple[tuple[int, AxisIndex], ...]
 
 
 @dataclass(frozen=True)
 class Numbers:
     values: Value
-    positions: tuple[Position, ...]
+    positions: tuple[AxisIndex, ...]
 
 
 @dataclass(frozen=True)
-class Read:
-    tensor: Tensor
+class Gather:
+    variable: Variable
     subscripts: tuple[Affine | Numbers, ...]  # numbers are a table of subscripts
 
 
@@ -50,17 +57,17 @@ class Read:
 class Join:
     """`low` where the position is below `cut`, else `high`."""
 
-    position: Position
+    position: AxisIndex
     cut: int
-    low: Piece
-    high: Piece
+    low: Pattern
+    high: Pattern
 
 
 @dataclass(frozen=True)
 class Overlay:
     """At each place, all parts but one are +0."""
 
-    parts: tuple[Piece, ...]
+    parts: tuple[Pattern, ...]
 
 
 @dataclass(frozen=True)
@@ -68,39 +75,39 @@ class Choice:
     """`high` where the mask is 1, else `low`."""
 
     mask: Numbers
-    low: Piece
-    high: Piece
+    low: Pattern
+    high: Pattern
 
 
-Piece = Numbers | Read | Join | Overlay | Choice
+Pattern = Numbers | Gather | Join | Overlay | Choice
 
 
-def fit(program: Program, value: Value) -> Piece:
-    positions = tuple(Position(axis) for axis in range(value.ndim))
+def fit(program: ArrayProgram, value: Value) -> Pattern:
+    positions = tuple(AxisIndex(axis) for axis in range(value.ndim))
     if is_constant(value):
         return _numbers(value, positions)
     key = content_of(value)
     if key not in program.fitted:
         fitter = _Fitter(program, value)
         try:
-            program.fitted[key] = fitter.piece(value, positions)
+            program.fitted[key] = fitter.fitted(value, positions)
         except _Irregular:
             program.fitted[key] = fitter.tabled(value, positions)
     return program.fitted[key]
 
 
-def parts_of(piece: Piece | Affine) -> Iterator[Piece | Affine]:
-    yield piece
-    if isinstance(piece, Join):
-        yield from parts_of(piece.low)
-        yield from parts_of(piece.high)
-    elif isinstance(piece, Overlay | Read):
-        for part in piece.parts if isinstance(piece, Overlay) else piece.subscripts:
+def parts_of(pattern: Pattern | Affine) -> Iterator[Pattern | Affine]:
+    yield pattern
+    if isinstance(pattern, Join):
+        yield from parts_of(pattern.low)
+        yield from parts_of(pattern.high)
+    elif isinstance(pattern, Overlay | Gather):
+        for part in pattern.parts if isinstance(pattern, Overlay) else pattern.subscripts:
             yield from parts_of(part)
 
 
-def positions_in(piece: Piece) -> Iterator[Position]:
-    for part in parts_of(piece):
+def positions_in(pattern: Pattern) -> Iterator[AxisIndex]:
+    for part in parts_of(pattern):
         if isinstance(part, Join):
             yield part.position
         elif isinstance(part, Numbers):
@@ -113,15 +120,15 @@ def is_plain(join: Join) -> bool:
     return not any(isinstance(side, Join) for side in (join.low, join.high))
 
 
-def interleaves(piece: Piece) -> bool:
+def interleaves(pattern: Pattern) -> bool:
     """Whether it goes back and forth between reads along some axis."""
-    return any(isinstance(part, Join) and part.position.steps for part in parts_of(piece))
+    return any(isinstance(part, Join) and part.position.steps for part in parts_of(pattern))
 
 
-def factors(pieces: list[Piece], axis: int, size: int) -> list[int]:
-    """The factors of an axis that spare the pieces their `/` and `%`, the slowest first."""
+def factors(patterns: list[Pattern], axis: int, size: int) -> list[int]:
+    """The factors of an axis that spare the patterns their `/` and `%`, the slowest first."""
     strides = set()
-    for position in {p for piece in pieces for p in positions_in(piece) if p.axis == axis}:
+    for position in {p for pattern in patterns for p in positions_in(pattern) if p.axis == axis}:
         stride = 1
         for symbol, number in position.steps:
             if symbol == "-":
@@ -137,25 +144,27 @@ def factors(pieces: list[Piece], axis: int, size: int) -> list[int]:
 
 
 class _Irregular(Exception):
-    """Joins would take more text than a table."""
+    """Joins would take more room than a table."""
 
 
-def _squeezed(value: Value, positions: tuple[Position, ...]) -> tuple[Value, tuple[Position, ...]]:
+def _squeezed(
+    value: Value, positions: tuple[AxisIndex, ...]
+) -> tuple[Value, tuple[AxisIndex, ...]]:
     value = compact(value)
     kept = tuple(p for p, size in zip(positions, value.shape, strict=True) if size != 1)
     return value.squeeze(), kept
 
 
-def _numbers(values: Value, positions: tuple[Position, ...]) -> Numbers:
+def _numbers(values: Value, positions: tuple[AxisIndex, ...]) -> Numbers:
     return Numbers(*_squeezed(values, positions))
 
 
 class _Fitter:
-    def __init__(self, program: Program, ids: Value) -> None:
+    def __init__(self, program: ArrayProgram, ids: Value) -> None:
         self._program = program
-        self._room = _PIECES_FOR_FREE + _PIECES_FOR_A_SOURCE * len(program.sources(ids))
+        self._room = _JOINS_FOR_FREE + _JOINS_FOR_A_SOURCE * len(program.sources(ids))
 
-    def piece(self, ids: Value, positions: tuple[Position, ...]) -> Piece:
+    def fitted(self, ids: Value, positions: tuple[AxisIndex, ...]) -> Pattern:
         ids, positions = _squeezed(ids, positions)
         self._program.spend(2 * ids.size)
         sources = self._program.sources(ids[ids > 0])
@@ -165,7 +174,7 @@ class _Fitter:
             return read
         self._program.spend(8 * ids.size * (ids.ndim + len(sources) // 8))
         owners, places = self._located(ids, sources)
-        # Zeros are first taken for reads out of range, and only then for pieces of their own.
+        # Zeros are first taken for reads out of range, and only then for sides of a join.
         for known in (ids > 0, ids >= 0):
             lines = [_Line(axis, owners, places, known) for axis in range(ids.ndim)]
             lines = sorted((line for line in lines if line.cuts), key=lambda line: len(line.cuts))
@@ -182,10 +191,10 @@ class _Fitter:
         axis = int(np.argmin(ids.shape))
         return self._joined(ids, positions, axis, [ids.shape[axis] // 2])
 
-    def tabled(self, ids: Value, positions: tuple[Position, ...]) -> Piece:
+    def tabled(self, ids: Value, positions: tuple[AxisIndex, ...]) -> Pattern:
         ids, positions = _squeezed(ids, positions)
         numbers = self._program.constants_in(ids)
-        parts: list[Piece] = [_numbers(numbers, positions)] if numbers.any() else []
+        parts: list[Pattern] = [_numbers(numbers, positions)] if numbers.any() else []
         for source in self._program.sources(ids):
             if source.role == "constant":
                 continue
@@ -193,14 +202,14 @@ class _Fitter:
             flat = np.where(inside, ids - source.base, 0)
             if not source.dims:
                 mask = _numbers(inside.astype(np.float32), positions)
-                parts.append(Choice(mask, Numbers(np.zeros(()), ()), Read(source, ())))
+                parts.append(Choice(mask, Numbers(np.zeros(()), ()), Gather(source, ())))
                 continue
             tables = [np.where(inside, at, -1) for at in np.unravel_index(flat, source.dims)]
             found = (_numbers(table.astype(np.float32), positions) for table in tables)
-            parts.append(Read(source, tuple(found)))
+            parts.append(Gather(source, tuple(found)))
         return Overlay(tuple(parts))
 
-    def _located(self, ids: Value, sources: list[Tensor]) -> tuple[Value, Value]:
+    def _located(self, ids: Value, sources: list[Variable]) -> tuple[Value, Value]:
         """Each element's tensor, and a place whose differences are those of its subscripts."""
         owners, places = np.zeros(ids.shape, np.int64), np.zeros(ids.shape, np.int64)
         for source in sources:
@@ -213,8 +222,8 @@ class _Fitter:
         return owners, places
 
     def _joined(
-        self, ids: Value, positions: tuple[Position, ...], axis: int, cuts: list[int]
-    ) -> Piece:
+        self, ids: Value, positions: tuple[AxisIndex, ...], axis: int, cuts: list[int]
+    ) -> Pattern:
         self._room -= 1
         if self._room < 0:
             raise _Irregular
@@ -222,17 +231,19 @@ class _Fitter:
         low, high = np.split(ids, [cut], axis)
         moved = replace(position, start=position.start + cut)
         shifted = (*positions[:axis], moved, *positions[axis + 1 :])
-        return Join(position, cut, self.piece(low, positions), self.piece(high, shifted))
+        return Join(position, cut, self.fitted(low, positions), self.fitted(high, shifted))
 
-    def _folded(self, ids: Value, positions: tuple[Position, ...], axis: int, period: int) -> Piece:
+    def _folded(
+        self, ids: Value, positions: tuple[AxisIndex, ...], axis: int, period: int
+    ) -> Pattern:
         widths = [(0, -size % period if k == axis else 0) for k, size in enumerate(ids.shape)]
         shape = (*ids.shape[:axis], -1, period, *ids.shape[axis + 1 :])
         both = positions[axis].then("/", period), positions[axis].then("%", period)
         folded = np.pad(ids, widths, constant_values=_ANY).reshape(shape)
-        return self.piece(folded, (*positions[:axis], *both, *positions[axis + 1 :]))
+        return self.fitted(folded, (*positions[:axis], *both, *positions[axis + 1 :]))
 
 
-def _affine_read(source: Tensor, ids: Value, positions: tuple[Position, ...]) -> Read | None:
+def _affine_read(source: Variable, ids: Value, positions: tuple[AxisIndex, ...]) -> Gather | None:
     """One read that gives all of `ids`, and is out of range exactly where they are 0."""
     known = ids > 0
     first = np.unravel_index(known.argmax(), ids.shape) if ids.ndim else ()
@@ -258,7 +269,7 @@ def _affine_read(source: Tensor, ids: Value, positions: tuple[Position, ...]) ->
         terms = tuple((int(s), p) for s, p in zip(column, positions, strict=True) if s)
         subscripts.append(Affine(int(offset), terms))
     if ((np.where(inside, flat + source.base, 0) == ids) | (ids == _ANY)).all():
-        return Read(source, tuple(subscripts))
+        return Gather(source, tuple(subscripts))
     return None
 
 

@@ -14,7 +14,7 @@ from onnx import helper
 
 from recir.errors import LimitError, RecirError, UsageError
 from recir.frontends.onnx import control, fused, library, lists
-from recir.frontends.onnx.builder import Builder
+from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import LOWERINGS, Live, Refused, Unknown, Unsupported, is_fixed
 from recir.frontends.onnx.lowering import applied, call_of, results_of
 from recir.frontends.onnx.model import constant_of
@@ -43,7 +43,7 @@ def subgraphs_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 class Walk:
     def __init__(
-        self, builder: Builder, opset: int, clock: Clock, on_node: Callable[[], None]
+        self, builder: ArrayBuilder, opset: int, clock: Clock, on_node: Callable[[], None]
     ) -> None:
         self.builder, self.opset, self.clock, self._on_node = builder, opset, clock, on_node
         self._missing: Counter[str] = Counter()

@@ -2,95 +2,128 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
+
 import numpy as np
 import onnx
 
-from recir.frontends.onnx.builder import Builder
+from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import LOWERINGS, Call, Unsupported, lowers
-from recir.frontends.onnx.program import Value, compact, constant, is_constant
-from recir.frontends.onnx.writer import number
+from recir.frontends.onnx.program import (
+    A,
+    B,
+    C,
+    Value,
+    compact,
+    constant,
+    filled,
+    is_constant,
+    placeholder,
+)
+from recir.ir import Expr
+from recir.ir.functions import (
+    atleast,
+    cos,
+    erf,
+    exp,
+    floor,
+    literal,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    relu,
+    sigmoid,
+    sin,
+    sqrt,
+    tanh,
+    where,
+)
 
-_SOFTPLUS = "relu({0}) + log1p(exp(-abs({0})))"
-_COSH = "0.5 * exp(abs({0})) + 0.5 * exp(-abs({0}))"
-_TRUNCATED = "where({0}, floor({0}), 0 - floor(-{0}))"
-_EQUAL = "atleast({0}, {1}) * atleast({1}, {0})"
+_SOFTPLUS = relu(A) + log1p(exp(-abs(A)))
+_COSH = 0.5 * exp(abs(A)) + 0.5 * exp(-abs(A))
+_TRUNCATED = where(A, floor(A), 0 - floor(-A))
+_EQUAL = atleast(A, B) * atleast(B, A)
 
-# A name in braces is an attribute.
+# These stand for the attributes of the same names.
+ALPHA, BETA, _GAMMA, _LAMBD, _BIAS, _POSITIVE, _NEGATIVE = map(
+    placeholder, ["alpha", "beta", "gamma", "lambd", "bias", "detect_positive", "detect_negative"]
+)
 FORMULAS = {
-    "Abs": "abs({0})",
-    "Acosh": "log({0} + sqrt({0} - 1) * sqrt({0} + 1))",
-    "Add": "{0} + {1}",
-    "And": "{0} * {1}",
-    "Atanh": "0.5 * (log1p({0}) - log1p(-{0}))",
-    "Ceil": "-floor(-{0})",
-    "Celu": "where({0}, {0}, {alpha} * (exp({0} / {alpha}) - 1))",
-    "Cos": "cos({0})",
+    "Abs": abs(A),
+    "Acosh": log(A + sqrt(A - 1) * sqrt(A + 1)),
+    "Add": A + B,
+    "And": A * B,
+    "Atanh": 0.5 * (log1p(A) - log1p(-A)),
+    "Ceil": -floor(-A),
+    "Celu": where(A, A, ALPHA * (exp(A / ALPHA) - 1)),
+    "Cos": cos(A),
     "Cosh": _COSH,
-    "Elu": "where({0}, {0}, {alpha} * (exp({0}) - 1))",
+    "Elu": where(A, A, ALPHA * (exp(A) - 1)),
     "Equal": _EQUAL,
-    "Erf": "erf({0})",
-    "Exp": "exp({0})",
-    "Expm1": "tanh(0.5 * {0}) * (exp({0}) + 1)",
-    "Floor": "floor({0})",
-    "Greater": "where({0} - {1}, 1, 0)",
-    "GreaterOrEqual": "atleast({0}, {1})",
-    "HardSigmoid": "max(0, min(1, {alpha} * {0} + {beta}))",
-    "HardSwish": "{0} * max(0, min(1, {0} / 6 + 0.5))",
-    "IsInf": "{detect_positive} * atleast({0}, inf) + {detect_negative} * atleast(-{0}, inf)",
-    "IsNaN": "1 - atleast({0}, {0})",
-    "LeakyRelu": "where({0}, {0}, {alpha} * {0})",
-    "Less": "where({1} - {0}, 1, 0)",
-    "LessOrEqual": "atleast({1}, {0})",
-    "Log": "log({0})",
-    "Log1p": "log1p({0})",
-    "Mish": f"{{0}} * tanh({_SOFTPLUS})",
-    "Mul": "{0} * {1}",
-    "Neg": "-{0}",
-    "Not": "1 - {0}",
-    "Or": "max({0}, {1})",
-    "PRelu": "where({0}, {0}, {1} * {0})",
-    "Reciprocal": "1 / {0}",
-    "Relu": "relu({0})",
-    "Selu": "{gamma} * where({0}, {0}, {alpha} * (exp({0}) - 1))",
-    "Shrink": "where({0} - {lambd}, {0} - {bias}, where(-{lambd} - {0}, {0} + {bias}, 0))",
-    "Sigmoid": "sigmoid({0})",
-    "Sign": "where({0}, 1, where(-{0}, -1, {0}))",
-    "Sin": "sin({0})",
-    "Sinh": f"tanh({{0}}) * ({_COSH})",
+    "Erf": erf(A),
+    "Exp": exp(A),
+    "Expm1": tanh(0.5 * A) * (exp(A) + 1),
+    "Floor": floor(A),
+    "Greater": where(A - B, 1, 0),
+    "GreaterOrEqual": atleast(A, B),
+    "HardSigmoid": maximum(0, minimum(1, ALPHA * A + BETA)),
+    "HardSwish": A * maximum(0, minimum(1, A / 6 + 0.5)),
+    "IsInf": _POSITIVE * atleast(A, math.inf) + _NEGATIVE * atleast(-A, math.inf),
+    "IsNaN": 1 - atleast(A, A),
+    "LeakyRelu": where(A, A, ALPHA * A),
+    "Less": where(B - A, 1, 0),
+    "LessOrEqual": atleast(B, A),
+    "Log": log(A),
+    "Log1p": log1p(A),
+    "Mish": A * tanh(_SOFTPLUS),
+    "Mul": A * B,
+    "Neg": -A,
+    "Not": 1 - A,
+    "Or": maximum(A, B),
+    "PRelu": where(A, A, B * A),
+    "Reciprocal": 1 / A,
+    "Relu": relu(A),
+    "Selu": _GAMMA * where(A, A, ALPHA * (exp(A) - 1)),
+    "Shrink": where(A - _LAMBD, A - _BIAS, where(-_LAMBD - A, A + _BIAS, 0)),
+    "Sigmoid": sigmoid(A),
+    "Sign": where(A, 1, where(-A, -1, A)),
+    "Sin": sin(A),
+    "Sinh": tanh(A) * _COSH,
     "Softplus": _SOFTPLUS,
-    "Softsign": "{0} / (1 + abs({0}))",
-    "Sqrt": "sqrt({0})",
-    "Sub": "{0} - {1}",
-    "Swish": "{0} * sigmoid({alpha} * {0})",
-    "Tan": "sin({0}) / cos({0})",
-    "Tanh": "tanh({0})",
-    "ThresholdedRelu": "where({0} - {alpha}, {0}, 0)",
-    "Where": "where({0}, {1}, {2})",
-    "Xor": "abs({0} - {1})",
+    "Softsign": A / (1 + abs(A)),
+    "Sqrt": sqrt(A),
+    "Sub": A - B,
+    "Swish": A * sigmoid(ALPHA * A),
+    "Tan": sin(A) / cos(A),
+    "Tanh": tanh(A),
+    "ThresholdedRelu": where(A - ALPHA, A, 0),
+    "Where": where(A, B, C),
+    "Xor": abs(A - B),
 }
 _POWERS = {
-    -1.0: "1 / {0}",
-    -0.5: "1 / sqrt({0})",
-    0.5: "sqrt({0})",
-    1.0: "{0}",
-    2.0: "{0} * {0}",
-    3.0: "{0} * {0} * {0}",
+    -1.0: 1 / A,
+    -0.5: 1 / sqrt(A),
+    0.5: sqrt(A),
+    1.0: A,
+    2.0: A * A,
+    3.0: A * A * A,
 }
 # Unlike `max` and `min`, these keep a NaN on either side.
 _FOLDS = {
-    "Max": "where({1} - {0}, {1}, where(atleast({1}, {1}), {0}, {1}))",
-    "Min": "where({0} - {1}, {1}, where(atleast({1}, {1}), {0}, {1}))",
-    "Sum": "{0} + {1}",
-    "Mean": "{0} + {1}",
+    "Max": where(B - A, B, where(atleast(B, B), A, B)),
+    "Min": where(A - B, B, where(atleast(B, B), A, B)),
+    "Sum": A + B,
+    "Mean": A + B,
 }
 # atan(t) / t as a polynomial in t^2, by Chebyshev interpolation on [0, 1].
 _ATAN = [0.99999998, -0.33333037, 0.19991872, -0.14197798, 0.10618371, -0.074568548]
 _ATAN += [0.042137623, -0.015731249, 0.0027662835]
 
 
-def filled(formula: str, attributes: dict[str, float]) -> str:
-    numbers = {name: number(value) for name, value in attributes.items()}
-    return formula.format("{0}", "{1}", "{2}", **numbers)
+def with_attributes(formula: Expr, attributes: Mapping[str, float]) -> Expr:
+    return filled(formula, {name: literal(value) for name, value in attributes.items()})
 
 
 def _is_integral(call: Call) -> bool:
@@ -99,7 +132,7 @@ def _is_integral(call: Call) -> bool:
 
 @lowers(*FORMULAS)
 def _formula(call: Call) -> Value:
-    formula = filled(FORMULAS[call.op], call.attributes)
+    formula = with_attributes(FORMULAS[call.op], call.attributes)
     return call.builder.map(formula, *map(call.value, range(len(call.operands))))
 
 
@@ -108,25 +141,23 @@ def _fold(call: Call) -> Value:
     result = call.value(0)
     for place in range(1, len(call.operands)):
         result = call.builder.map(_FOLDS[call.op], result, call.value(place))
-    return (
-        call.builder.map(f"{{0}} / {len(call.operands)}", result) if call.op == "Mean" else result
-    )
+    return call.builder.map(A / len(call.operands), result) if call.op == "Mean" else result
 
 
 @lowers("Div")
 def _div(call: Call) -> Value:
-    quotient = call.builder.map("{0} / {1}", call.value(0), call.value(1))
+    quotient = call.builder.map(A / B, call.value(0), call.value(1))
     return call.builder.map(_TRUNCATED, quotient) if _is_integral(call) else quotient
 
 
 @lowers("Mod")
 def _mod(call: Call) -> Value:
     x, y, each = call.value(0), call.value(1), call.builder.map
-    whole = each(_TRUNCATED, each("{0} / {1}", x, y))
-    rest = each("where(atleast({2}, 0) * atleast(0, {2}), {0}, {0} - {1} * {2})", x, y, whole)
+    whole = each(_TRUNCATED, each(A / B, x, y))
+    rest = each(where(atleast(C, 0) * atleast(0, C), A, A - B * C), x, y, whole)
     if call.attributes["fmod"]:
         return rest
-    return each("where(-{0} * {1}, {0} + {1}, {0})", rest, y)  # it takes the divisor's sign
+    return each(where(-A * B, A + B, A), rest, y)  # it takes the divisor's sign
 
 
 @lowers("Pow")
@@ -134,7 +165,7 @@ def _pow(call: Call) -> Value:
     base, exponent = call.value(0), call.value(1)
     only = compact(exponent)
     special = _POWERS.get(only.item()) if is_constant(only) and only.size == 1 else None
-    power = call.builder.map(special or "{0} ^ {1}", base, exponent)
+    power = call.builder.map(special or A**B, base, exponent)
     return call.builder.map(_TRUNCATED, power) if _is_integral(call) else power
 
 
@@ -144,48 +175,48 @@ def _clip(call: Call) -> Value:
     for place, name in ((1, "min"), (2, "max")):
         bound = constant(call.attributes[name]) if name in call.attributes else call.optional(place)
         if bound is not None:
-            x = call.builder.map("max({1}, {0})" if name == "min" else "min({1}, {0})", x, bound)
+            x = call.builder.map(maximum(B, A) if name == "min" else minimum(B, A), x, bound)
     return x
 
 
 @lowers("Round")
 def _round(call: Call) -> Value:
     x = call.value(0)
-    tie = "where(atleast({0} - {1}, 0.5), {1} - 2 * floor({1} / 2), 0)"
-    below = call.builder.map("floor({0})", x)
-    return call.builder.map(f"{{1}} + where({{0}} - {{1}} - 0.5, 1, {tie})", x, below)
+    tie = where(atleast(A - B, 0.5), B - 2 * floor(B / 2), 0)
+    below = call.builder.map(floor(A), x)
+    return call.builder.map(B + where(A - B - 0.5, 1, tie), x, below)
 
 
 @lowers("Gelu")
 def _gelu(call: Call) -> Value:
-    by_tanh = "tanh(0.7978846 * ({0} + 0.044715 * {0} * {0} * {0}))"
-    step = by_tanh if call.attributes["approximate"] == "tanh" else "erf({0} * 0.70710678)"
-    return call.builder.map(f"0.5 * {{0}} * (1 + {step})", call.value(0))
+    by_tanh = tanh(0.7978846 * (A + 0.044715 * A * A * A))
+    step = by_tanh if call.attributes["approximate"] == "tanh" else erf(A * 0.70710678)
+    return call.builder.map(0.5 * A * (1 + step), call.value(0))
 
 
 @lowers("Asinh")
 def _asinh(call: Call) -> Value:
-    small = "log1p(abs({0}) + {0} * {0} / (1 + sqrt(1 + {0} * {0})))"
-    size = f"where(abs({{0}}) - 1e9, log(abs({{0}})) + 0.69314718, {small})"
-    return call.builder.map(f"where(-{{0}}, -1, 1) * {size}", call.value(0))
+    small = log1p(abs(A) + A * A / (1 + sqrt(1 + A * A)))
+    size = where(abs(A) - 1e9, log(abs(A)) + 0.69314718, small)
+    return call.builder.map(where(-A, -1, 1) * size, call.value(0))
 
 
-def _atan(builder: Builder, x: Value) -> Value:
-    folded = builder.map("min(abs({0}), 1 / abs({0}))", x)
-    series = number(_ATAN[-1])
+def _atan(builder: ArrayBuilder, x: Value) -> Value:
+    folded = builder.map(minimum(abs(A), 1 / abs(A)), x)
+    series = literal(_ATAN[-1])
     for coefficient in _ATAN[-2::-1]:
-        series = f"({series} * {{1}} + {number(coefficient)})"
-    angle = builder.map(f"{{0}} * {series}", folded, builder.map("{0} * {0}", folded))
-    return builder.map("where(-{0}, -1, 1) * where(abs({0}) - 1, pi / 2 - {1}, {1})", x, angle)
+        series = series * B + coefficient
+    angle = builder.map(A * series, folded, builder.map(A * A, folded))
+    return builder.map(where(-A, -1, 1) * where(abs(A) - 1, math.pi / 2 - B, B), x, angle)
 
 
 @lowers("Atan", "Asin", "Acos")
 def _arc(call: Call) -> Value:
     builder, x = call.builder, call.value(0)
     if call.op == "Acos":
-        half = _atan(builder, builder.map("sqrt((1 - {0}) / (1 + {0}))", x))
-        return builder.map("2 * {0}", half)
-    tangent = x if call.op == "Atan" else builder.map("{0} / sqrt((1 - {0}) * (1 + {0}))", x)
+        half = _atan(builder, builder.map(sqrt((1 - A) / (1 + A)), x))
+        return builder.map(2 * A, half)
+    tangent = x if call.op == "Atan" else builder.map(A / sqrt((1 - A) * (1 + A)), x)
     return _atan(builder, tangent)
 
 
@@ -194,7 +225,7 @@ def _cast(call: Call) -> Value:
     target = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(call.attributes["to"]))
     source = call.operands[0].dtype
     if target.kind == "b" and source.kind != "b":
-        return call.builder.map("1 - atleast({0}, 0) * atleast(0, {0})", call.value(0))
+        return call.builder.map(1 - atleast(A, 0) * atleast(0, A), call.value(0))
     if target.kind in "iu" and source.kind not in "biu":
         return call.builder.map(_TRUNCATED, call.value(0))
     return call.value(0)

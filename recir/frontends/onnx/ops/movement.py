@@ -15,16 +15,17 @@ from recir.frontends.onnx.call import (
     value_of,
 )
 from recir.frontends.onnx.library import evaluated
-from recir.frontends.onnx.program import Value, constant
+from recir.frontends.onnx.program import A, B, C, D, Value, constant
+from recir.ir.functions import atleast, floor, maximum, minimum, where
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _MOVES = ["Compress", "DepthToSpace", "GatherElements", "GatherND", "ReverseSequence", "Slice"]
 _MOVES += ["SpaceToDepth", "Split", "Tile", "Transpose", "Trilu"]
 _COMBINATIONS = {
-    "add": "{0} + {1}",
-    "mul": "{0} * {1}",
-    "max": "max({0}, {1})",
-    "min": "min({0}, {1})",
+    "add": A + B,
+    "mul": A * B,
+    "max": maximum(A, B),
+    "min": minimum(A, B),
 }
 
 
@@ -40,18 +41,15 @@ def _moved(call: Call) -> list[Value]:
 
 @lowers("Scatter", "ScatterElements", "ScatterND")
 def _scatter(call: Call) -> Value:
-    builder, where, reduction = (
-        call.builder,
-        call.fixed(1),
-        call.attributes.get("reduction", "none"),
-    )
-    assert where is not None
+    builder, indices = call.builder, call.fixed(1)
+    reduction = call.attributes.get("reduction", "none")
+    assert indices is not None
     result, updates = builder.ids(call.value(0)).copy(), builder.ids(call.value(2))
     if call.op == "ScatterND":
-        places = list(np.moveaxis(where, -1, 0))
+        places = list(np.moveaxis(indices, -1, 0))
     else:
-        places = list(np.indices(where.shape, sparse=True))
-        places[call.axis()] = where
+        places = list(np.indices(indices.shape, sparse=True))
+        places[call.axis()] = indices
     targets = np.arange(result.size).reshape(result.shape)[tuple(places)]
     if targets.shape != updates.shape:
         raise Refused("has updates that do not fit its indices")
@@ -91,7 +89,7 @@ def _gather(call: Call) -> Value:
     data, axis, rows = call.value(0), call.axis(), call.operands[1]
     if not isinstance(rows, Live):
         return np.asarray(np.take(data, rows, axis))
-    from_start = call.builder.map(f"where(-{{0}}, {{0}} + {data.shape[axis]}, {{0}})", rows.ids)
+    from_start = call.builder.map(where(-A, A + data.shape[axis], A), rows.ids)
     found = call.builder.lookup(np.moveaxis(data, axis, 0), from_start)
     picked = range(len(rows.shape))
     return np.moveaxis(found, picked, [axis + k for k in picked])
@@ -102,8 +100,8 @@ def _one_hot(call: Call) -> Value:
     call.fixed(1)
     axis, (off, on) = axis_of(call.attributes["axis"], len(call.shape)), call.value(2).reshape(2, 1)
     depth, each = call.shape[axis], call.builder.map
-    which = each(f"where(-{{0}}, {depth} - floor(-{{0}}), floor({{0}}))", call.value(0))
-    test = "where(atleast({0}, {1}) * atleast({1}, {0}), {2}, {3})"
+    which = each(where(-A, depth - floor(-A), floor(A)), call.value(0))
+    test = where(atleast(A, B) * atleast(B, A), C, D)
     return np.moveaxis(each(test, which[..., None], constant(np.arange(depth)), on, off), -1, axis)
 
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from recir.frontends.onnx.builder import Builder
+from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import Call, lowers
-from recir.frontends.onnx.program import Value, constant, is_constant
-from recir.frontends.onnx.writer import number
+from recir.frontends.onnx.program import A, B, Value, constant, is_constant
 
 
-def matmul(builder: Builder, left: Value, right: Value) -> Value:
+def matmul(builder: ArrayBuilder, left: Value, right: Value) -> Value:
     if right.ndim == 1:
         return builder.dot(left, right)
     columns = right.swapaxes(-1, -2)
@@ -31,7 +30,7 @@ def _gemm(call: Call) -> Value:
     def scaled(value: Value, factor: float) -> Value:
         if is_constant(value):
             return constant(value * factor)
-        return value if factor == 1 else builder.map(f"{number(factor)} * {{0}}", value)
+        return value if factor == 1 else builder.map(factor * A, value)
 
     left, right, bias = call.value(0), call.value(1), call.optional(2)
     left = left.swapaxes(-1, -2) if given["transA"] and left.ndim > 1 else left
@@ -78,6 +77,6 @@ def _einsum(call: Call) -> Value:
         letters = kept + "".join(letter for letter in both if letter not in kept)
         operands = [along(result, held, letters)]
         operands += [along(call.value(place), terms[place], letters)] if place else []
-        formula = "{0} * {1}" if place else "{0}"
+        formula = A * B if place else A
         result, held = call.builder.reduce("sum", formula, operands, len(letters) - len(kept)), kept
     return result

@@ -9,9 +9,10 @@ import numpy as np
 import onnx
 
 from recir.frontends.onnx.call import Call, Live, Refused, Unsupported, lowers
-from recir.frontends.onnx.ops.elementwise import FORMULAS, filled
-from recir.frontends.onnx.program import Value, constant
-from recir.frontends.onnx.writer import number
+from recir.frontends.onnx.ops.elementwise import ALPHA, BETA, FORMULAS, with_attributes
+from recir.frontends.onnx.program import A, B, C, D, Value, constant
+from recir.ir import Expr
+from recir.ir.functions import literal, maximum, minimum, tanh, where
 
 # The gates and the default activations.
 CELLS = {
@@ -19,10 +20,10 @@ CELLS = {
     "GRU": (3, ["Sigmoid", "Tanh"]),
     "LSTM": (4, ["Sigmoid", "Tanh", "Tanh"]),
 }
-_ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
+_ACTIVATIONS: dict[str, tuple[Expr, dict[str, float]]] = {
     **{n.lower(): (FORMULAS[n], {}) for n in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")},
-    "affine": ("{alpha} * {0} + {beta}", {"alpha": 1, "beta": 0}),
-    "scaledtanh": ("{alpha} * tanh({beta} * {0})", {"alpha": 1, "beta": 1}),
+    "affine": (ALPHA * A + BETA, {"alpha": 1, "beta": 0}),
+    "scaledtanh": (ALPHA * tanh(BETA * A), {"alpha": 1, "beta": 1}),
     "leakyrelu": (FORMULAS["LeakyRelu"], {"alpha": 0.01}),
     "thresholdedrelu": (FORMULAS["ThresholdedRelu"], {"alpha": 1}),
     "hardsigmoid": (FORMULAS["HardSigmoid"], {"alpha": 0.2, "beta": 0.5}),
@@ -82,7 +83,9 @@ class _Lane:
             if name.lower() not in _ACTIVATIONS:
                 raise Unsupported(f"with the activation {name!r}")
             formula, usual = _ACTIVATIONS[name.lower()]
-            formulas.append(filled(formula, {k: next(given[k], v) for k, v in usual.items()}))
+            formulas.append(
+                with_attributes(formula, {k: next(given[k], v) for k, v in usual.items()})
+            )
         self.formulas = tuple(formulas[place * len(defaults) :][: len(defaults)])
 
     def operand(self, place: int) -> Value | None:
@@ -129,9 +132,7 @@ class _Cells:
                 for tensor, state in zip(carried, states, strict=True):
                     builder.assign(tensor, state)
             histories = [builder.steps(tensor, length, shape) for tensor in carried]
-        rows = (
-            histories[0] if mask is None else builder.map("where({0}, {1}, 0)", mask, histories[0])
-        )
+        rows = histories[0] if mask is None else builder.map(where(A, B, 0), mask, histories[0])
         return [rows, *(history[-1] for history in histories)]
 
     def _lacks(self, place: int) -> bool:
@@ -165,9 +166,7 @@ class _Cells:
         if all(n is None or (not isinstance(n, Live) and (n >= length).all()) for n in given):
             return None
         steps = constant(np.stack([np.arange(length)[:: lane.way] for lane in self._lanes], 1))
-        return self._builder.map("where({0} - {1}, 1, 0)", self._stacked(4), steps[..., None])[
-            ..., None
-        ]
+        return self._builder.map(where(A - B, 1, 0), self._stacked(4), steps[..., None])[..., None]
 
     def _masked_step(self, given: Value, states: list[Value], mask: Value | None) -> list[Value]:
         step: Any = {"RNN": self._rnn, "GRU": self._gru, "LSTM": self._lstm}[self._op]
@@ -175,12 +174,12 @@ class _Cells:
         if mask is None:
             return stepped
         pairs = zip(stepped, states, strict=True)
-        return [self._builder.map("where({0}, {1}, {2})", mask, new, old) for new, old in pairs]
+        return [self._builder.map(where(A, B, C), mask, new, old) for new, old in pairs]
 
     def _activated(self, which: int, x: Value, clipped: bool = True) -> Value:
         if clipped and "clip" in self._attributes:
-            bound = number(self._attributes["clip"])
-            x = self._builder.map(f"max(-{bound}, min({bound}, {{0}}))", x)
+            bound = literal(self._attributes["clip"])
+            x = self._builder.map(maximum(-bound, minimum(bound, A)), x)
         return self._builder.map(self._lanes[0].formulas[which], x)
 
     def _fed_back(self, h: Value, gates: slice = slice(None)) -> Value:
@@ -196,11 +195,11 @@ class _Cells:
             self._activated(0, builder.add(given[:, :, g], fed[:, :, g])) for g in (0, 1)
         )
         if late:
-            last = builder.map("{0} * {1}", reset, builder.add(fed[:, :, 2], self._late_bias))
+            last = builder.map(A * B, reset, builder.add(fed[:, :, 2], self._late_bias))
         else:
-            last = self._fed_back(builder.map("{0} * {1}", reset, h), slice(2, 3))[:, :, 0]
+            last = self._fed_back(builder.map(A * B, reset, h), slice(2, 3))[:, :, 0]
         new = self._activated(1, builder.add(given[:, :, 2], last))
-        return [builder.map("(1 - {0}) * {1} + {0} * {2}", update, new, h)]
+        return [builder.map((1 - A) * B + A * C, update, new, h)]
 
     def _lstm(self, given: Value, h: Value, c: Value) -> list[Value]:
         builder = self._builder
@@ -210,10 +209,10 @@ class _Cells:
             total = sums[:, :, place]
             if not self._lacks(7):
                 peepholes = self._stacked(7).reshape(-1, 1, 3, self._units)
-                total = builder.map("{0} + {1} * {2}", total, peepholes[:, :, place], cell)
+                total = builder.map(A + B * C, total, peepholes[:, :, place], cell)
             return self._activated(0, total)
 
         enter = gate(0, c)
-        keep = builder.map("1 - {0}", enter) if self._attributes["input_forget"] else gate(2, c)
-        c = builder.map("{0} * {1} + {2} * {3}", keep, c, enter, self._activated(1, sums[:, :, 3]))
-        return [builder.map("{0} * {1}", gate(1, c), self._activated(2, c, clipped=False)), c]
+        keep = builder.map(1 - A, enter) if self._attributes["input_forget"] else gate(2, c)
+        c = builder.map(A * B + C * D, keep, c, enter, self._activated(1, sums[:, :, 3]))
+        return [builder.map(A * B, gate(1, c), self._activated(2, c, clipped=False)), c]

@@ -7,23 +7,35 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from recir.frontends.onnx.builder import Builder
+from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import Call, Unsupported, axis_of, lowers
-from recir.frontends.onnx.program import Value, constant, is_constant
-from recir.frontends.onnx.writer import number
+from recir.frontends.onnx.program import (
+    A,
+    B,
+    C,
+    D,
+    Value,
+    constant,
+    filled,
+    is_constant,
+    placeholder,
+)
+from recir.ir import Expr
+from recir.ir.functions import atleast, exp, floor, literal, log, log1p, sqrt, where
 
-# What is reduced, how, and what is then made of the result; `{n}` is the number of terms.
+# What is reduced, how, and what is then made of the result; `_COUNT` is the number of terms.
+_COUNT = placeholder("count")
 _REDUCTIONS = {
-    "ReduceL1": ("abs({0})", "sum", "{0}"),
-    "ReduceL2": ("{0} * {0}", "sum", "sqrt({0})"),
-    "ReduceLogSum": ("{0}", "sum", "log({0})"),
-    "ReduceMax": ("{0}", "maxof", "{0}"),
-    "ReduceMean": ("{0}", "sum", "{0} / {n}"),
-    "ReduceMin": ("{0}", "minof", "{0}"),
-    "ReduceSum": ("{0}", "sum", "{0}"),
-    "ReduceSumSquare": ("{0} * {0}", "sum", "{0}"),
-    "GlobalAveragePool": ("{0}", "sum", "{0} / {n}"),
-    "GlobalMaxPool": ("{0}", "maxof", "{0}"),
+    "ReduceL1": (abs(A), "sum", A),
+    "ReduceL2": (A * A, "sum", sqrt(A)),
+    "ReduceLogSum": (A, "sum", log(A)),
+    "ReduceMax": (A, "maxof", A),
+    "ReduceMean": (A, "sum", A / _COUNT),
+    "ReduceMin": (A, "minof", A),
+    "ReduceSum": (A, "sum", A),
+    "ReduceSumSquare": (A * A, "sum", A),
+    "GlobalAveragePool": (A, "sum", A / _COUNT),
+    "GlobalMaxPool": (A, "maxof", A),
 }
 REDUCTIONS = (*_REDUCTIONS, "ReduceLogSumExp", "ReduceProd", "GlobalLpPool", "ArgMax", "ArgMin")
 SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
@@ -56,29 +68,31 @@ def _last(value: Value, axes: Sequence[int]) -> Value:
     return np.moveaxis(value, axes, range(-len(axes), 0))
 
 
-def _kept(builder: Builder, reducer: str, formula: str, x: Value, axes: Sequence[int]) -> Value:
+def _kept(
+    builder: ArrayBuilder, reducer: str, formula: Expr, x: Value, axes: Sequence[int]
+) -> Value:
     """A reduction that keeps its axes, with length 1."""
     found = builder.reduce(reducer, formula, [_last(x, axes)], len(axes))
     return np.expand_dims(found, tuple(axes))
 
 
-def _mean(builder: Builder, formula: str, x: Value, axes: Sequence[int]) -> Value:
+def _mean(builder: ArrayBuilder, formula: Expr, x: Value, axes: Sequence[int]) -> Value:
     count = math.prod(x.shape[axis] for axis in axes)
-    return builder.map(f"{{0}} / {count}", _kept(builder, "sum", formula, x, axes))
+    return builder.map(A / count, _kept(builder, "sum", formula, x, axes))
 
 
-def norm(builder: Builder, x: Value, axes: int, p: float) -> Value:
+def norm(builder: ArrayBuilder, x: Value, axes: int, p: float) -> Value:
     """The p-norm over the last axes."""
-    general = f"abs({{0}}) ^ {p}", f"{{0}} ^ (1 / {p})"
-    term, root = {1: ("abs({0})", "{0}"), 2: ("{0} * {0}", "sqrt({0})")}.get(int(p), general)
+    general = abs(A) ** p, A ** (1 / literal(p))
+    term, root = {1: (abs(A), A), 2: (A * A, sqrt(A))}.get(int(p), general)
     return builder.map(root, builder.reduce("sum", term, [x], axes))
 
 
-def _product(builder: Builder, x: Value) -> Value:
+def _product(builder: ArrayBuilder, x: Value) -> Value:
     """Over the last axis, by halves."""
     while x.shape[-1] > 1:
         low, high, odd = np.split(x, [x.shape[-1] // 2, x.shape[-1] // 2 * 2], -1)
-        x = builder.joined([builder.map("{0} * {1}", low, high), odd], -1)
+        x = builder.joined([builder.map(A * B, low, high), odd], -1)
     return x[..., 0] if x.shape[-1] else np.ones(x.shape[:-1], np.float32)
 
 
@@ -91,21 +105,23 @@ def _reduce(call: Call) -> Value:
     elif call.op == "GlobalLpPool":
         result = norm(builder, x, len(axes), call.attributes["p"])
     elif call.op == "ReduceLogSumExp":
-        peak = _kept(builder, "maxof", "{0}", whole, axes)
-        peak = builder.map("where(atleast(abs({0}), inf), 0, {0})", peak)
-        total = _kept(builder, "sum", "{0}", builder.map("exp({0} - {1})", whole, peak), axes)
-        result = builder.map("log({0}) + {1}", total, peak)
+        peak = _kept(builder, "maxof", A, whole, axes)
+        peak = builder.map(where(atleast(abs(A), math.inf), 0, A), peak)
+        total = _kept(builder, "sum", A, builder.map(exp(A - B), whole, peak), axes)
+        result = builder.map(log(A) + B, total, peak)
     elif call.op.startswith("Arg"):
         last = call.attributes.get("select_last_index")
-        term = "{0}" if call.op == "ArgMax" else "-{0}"
+        term = A if call.op == "ArgMax" else -A
         result = builder.reduce("argmax", term, [x[..., ::-1] if last else x], 1)
-        result = builder.map(f"{count - 1} - {{0}}", result) if last else result
+        result = builder.map(count - 1 - A, result) if last else result
     else:
         if call.op == "ReduceMean" and call.operands[0].dtype.kind in "iu":
             raise Unsupported("of integers")
         term, reducer, after = _REDUCTIONS[call.op]
         result = builder.reduce(reducer, term, [x], len(axes))
-        result = result if after == "{0}" else builder.map(after.format("{0}", n=count), result)
+        result = (
+            result if after is A else builder.map(filled(after, {"count": literal(count)}), result)
+        )
     keep = call.attributes.get("keepdims", 1)
     shape = [1 if a in axes else n for a, n in enumerate(whole.shape) if keep or a not in axes]
     return result.reshape(shape)
@@ -117,17 +133,17 @@ def _softmax(call: Call) -> Value:
     if call.op == "Hardmax":
         rows = _last(x, axes)
         flat = rows.reshape(*rows.shape[: x.ndim - len(axes)], -1)
-        best = builder.reduce("argmax", "{0}", [flat], 1)[..., None]
-        hot = builder.map("where(abs({0} - {1}), 0, 1)", best, constant(np.arange(flat.shape[-1])))
+        best = builder.reduce("argmax", A, [flat], 1)[..., None]
+        hot = builder.map(where(abs(A - B), 0, 1), best, constant(np.arange(flat.shape[-1])))
         return np.moveaxis(hot.reshape(rows.shape), range(-len(axes), 0), axes)
-    below = builder.map("{0} - {1}", x, _kept(builder, "maxof", "{0}", x, axes))
-    powers = builder.map("exp({0})", below)
+    below = builder.map(A - B, x, _kept(builder, "maxof", A, x, axes))
+    powers = builder.map(exp(A), below)
     if call.op == "Softmax":
-        return builder.map("{0} / {1}", powers, _kept(builder, "sum", "{0}", powers, axes))
+        return builder.map(A / B, powers, _kept(builder, "sum", A, powers, axes))
     # The peak's own 1 is left out of the sum, where it would swallow the small terms.
-    rest = _kept(builder, "sum", "{0} - floor({0})", powers, axes)
-    peaks = _kept(builder, "sum", "floor({0})", powers, axes)
-    return builder.map("{0} - {1}", below, builder.map("log1p({0} + ({1} - 1))", rest, peaks))
+    rest = _kept(builder, "sum", A - floor(A), powers, axes)
+    peaks = _kept(builder, "sum", floor(A), powers, axes)
+    return builder.map(A - B, below, builder.map(log1p(A + (B - 1)), rest, peaks))
 
 
 def _by_channel(value: Value, rank: int) -> Value:
@@ -150,11 +166,11 @@ def _normalise(call: Call) -> list[Value | None]:
             for each in (scale, call.value(2))
         )
     if call.op != "RMSNormalization":
-        mean = _mean(builder, "{0}", x, axes)
-        x = builder.map("{0} - {1}", x, mean)
-    variance = _mean(builder, "{0} * {0}", x, axes)
-    inverse = builder.map(f"1 / sqrt({{0}} + {number(call.attributes['epsilon'])})", variance)
-    scaled = builder.map("{0} * {1}", builder.map("{0} * {1}", x, inverse).reshape(shape), scale)
+        mean = _mean(builder, A, x, axes)
+        x = builder.map(A - B, x, mean)
+    variance = _mean(builder, A * A, x, axes)
+    inverse = builder.map(1 / sqrt(A + call.attributes["epsilon"]), variance)
+    scaled = builder.map(A * B, builder.map(A * B, x, inverse).reshape(shape), scale)
     return [builder.add(scaled, bias), mean, inverse]
 
 
@@ -167,15 +183,15 @@ def _batch_normalise(call: Call) -> Value:
     if all(map(is_constant, given)):
         factor = constant(scale / np.sqrt(variance.astype(float) + epsilon))
     else:
-        factor = builder.map(f"{{0}} / sqrt({{1}} + {number(epsilon)})", scale, variance)
-    return builder.map("({0} - {1}) * {2} + {3}", x, mean, factor, bias)
+        factor = builder.map(A / sqrt(B + epsilon), scale, variance)
+    return builder.map((A - B) * C + D, x, mean, factor, bias)
 
 
 @lowers("LpNormalization")
 def _lp_normalise(call: Call) -> Value:
     x, axes = call.value(0), axes_of(call)
     length = np.expand_dims(norm(call.builder, _last(x, axes), 1, call.attributes["p"]), axes[0])
-    return call.builder.map("where(atleast(0, {1}), 0, {0} / {1})", x, length)
+    return call.builder.map(where(atleast(0, B), 0, A / B), x, length)
 
 
 @lowers("LRN")
@@ -185,13 +201,13 @@ def _local_response(call: Call) -> Value:
     widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.ndim)]
     padded = np.pad(builder.paddable(x, [1]), widths)
     near = np.lib.stride_tricks.sliding_window_view(padded, size, 1)
-    alpha, beta, bias = (number(call.attributes[name]) for name in ("alpha", "beta", "bias"))
-    formula = f"{{0}} / ({bias} + {alpha} / {size} * {{1}}) ^ {beta}"
-    return builder.map(formula, x, builder.reduce("sum", "{0} * {0}", [near], 1))
+    alpha, beta, bias = (literal(call.attributes[name]) for name in ("alpha", "beta", "bias"))
+    formula = A / (bias + alpha / size * B) ** beta
+    return builder.map(formula, x, builder.reduce("sum", A * A, [near], 1))
 
 
 # The formula and its start.
-RUNNING = {"CumSum": ("{0} + {1}", 0), "CumProd": ("{0} * {1}", 1)}
+RUNNING = {"CumSum": (A + B, 0), "CumProd": (A * B, 1)}
 
 
 @lowers(*RUNNING)

@@ -5,23 +5,23 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
-from recir.frontends.onnx.builder import Builder
+from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import Call, Unsupported, axis_of, lowers
 from recir.frontends.onnx.library import evaluated
 from recir.frontends.onnx.ops.windows import gathered
-from recir.frontends.onnx.program import Value, constant, is_constant
+from recir.frontends.onnx.program import A, B, Value, constant, is_constant
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 
 
-def _rotations(builder: Builder, results: int, terms: int, length: int) -> np.ndarray:
+def _rotations(builder: ArrayBuilder, results: int, terms: int, length: int) -> np.ndarray:
     builder.program.afford((results, terms, 4))
     turns = np.outer(np.arange(results), np.arange(terms)) % length / length
     # Rounding makes the quarter turns exact.
     return np.exp(-2j * np.pi * turns).round(15)
 
 
-def _transformed(builder: Builder, x: Value, basis: np.ndarray) -> Value:
+def _transformed(builder: ArrayBuilder, x: Value, basis: np.ndarray) -> Value:
     """From `[..., term, part]` to `[..., result, part]`; the parts are real and imaginary."""
     blocks = np.array([[basis.real, -basis.imag], [basis.imag, basis.real]])
     matrix = constant(blocks.transpose(0, 2, 3, 1)[..., : x.shape[-1]])
@@ -71,7 +71,7 @@ def _stft(call: Call) -> Value:
     if window is not None and is_constant(window):
         basis *= window
     elif window is not None:
-        frames = builder.map("{0} * {1}", frames, window[:, None])
+        frames = builder.map(A * B, frames, window[:, None])
     return _transformed(builder, frames, basis)
 
 

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from recir.frontends.onnx.builder import Builder
+from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import Call, Refused, Unsupported, lowers
 from recir.frontends.onnx.ops.reductions import norm
-from recir.frontends.onnx.program import Value, constant
+from recir.frontends.onnx.program import A, B, Value, constant
+from recir.ir.functions import where
 
 POOLS = ("MaxPool", "AveragePool", "LpPool")
 
@@ -79,7 +80,7 @@ def windows_of(call: Call) -> list[Window]:
     return found
 
 
-def gathered(builder: Builder, x: Value, taps: Sequence[np.ndarray]) -> Value:
+def gathered(builder: ArrayBuilder, x: Value, taps: Sequence[np.ndarray]) -> Value:
     """`x` at `taps[k]` along the k-th of its last axes, and 0 beyond its ends.
 
     Each of `taps` is a matrix. The result has the axes of their rows, then of their columns.
@@ -194,7 +195,7 @@ def _pool(call: Call) -> Value:
     if call.op == "LpPool":
         return norm(builder, patches, rank, call.attributes["p"])
     if call.op == "MaxPool":
-        formula = "{0}" if inside.all() else "where({1}, {0}, -inf)"
+        formula = A if inside.all() else where(B, A, -math.inf)
         return builder.reduce("maxof", formula, [patches, inside], rank)
     if call.attributes["count_include_pad"]:
         padded = np.ones([w.before + w.size + w.after for w in windows], np.float32)
@@ -202,4 +203,4 @@ def _pool(call: Call) -> Value:
             builder, padded, [at + w.before for at, w in zip(taps, windows, strict=True)]
         )
     counts = constant(inside.sum(tuple(range(rank, 2 * rank))))
-    return builder.map("{0} / {1}", builder.reduce("sum", "{0}", [patches], rank), counts)
+    return builder.map(A / B, builder.reduce("sum", A, [patches], rank), counts)

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from recir.frontends.onnx.builder import Builder
+from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import Live, Refused, value_of
-from recir.frontends.onnx.program import Shape, Tensor, Value, compact, constant
+from recir.frontends.onnx.program import A, B, C, Shape, Value, Variable, compact, constant
+from recir.ir.functions import atleast, where
 
 Frame = Live | np.ndarray
 # An open length is tried at both of these: what then differs follows the length. Their difference
@@ -107,7 +108,7 @@ def check_not_final(operand: Any) -> None:
 class Clock:
     """The time of one graph. Its two lengths are equal if the file fixes the length."""
 
-    def __init__(self, builder: Builder, lengths: tuple[int, ...]) -> None:
+    def __init__(self, builder: ArrayBuilder, lengths: tuple[int, ...]) -> None:
         self.builder, self.lengths = builder, lengths
         self.node = ""  # the one being lowered
         self.handed_on: list[tuple[Value, Value]] = []  # from the graph's states to their updates
@@ -126,11 +127,11 @@ class Clock:
             # In two digits, since adding 1 to a float32 stops at 2^24.
             digits, each = self.builder.state((2,)), self.builder.map
             high, low = digits.ids()[:, None]
-            carry = each(f"atleast({{0}}, {_DIGIT - 1})", low)
-            after = [each("{0} + {1}", high, carry), each("where({1}, 0, {0} + 1)", low, carry)]
+            carry = each(atleast(A, _DIGIT - 1), low)
+            after = [each(A + B, high, carry), each(where(B, 0, A + 1), low, carry)]
             self.builder.assign(digits, self.builder.joined(after))
-            self._counter = each(f"{_DIGIT} * {{0}} + {{1}}", high, low).reshape(())
-        return self.builder.map("{0} + {1} * {2}", start, step, self._counter)
+            self._counter = each(_DIGIT * A + B, high, low).reshape(())
+        return self.builder.map(A + B * C, start, step, self._counter)
 
     def as_stream(self, operand: Any, axis: int, like: Stream | None = None) -> Stream:
         """A tensor as long as the sequence, which has to stay the same or count the tokens."""
@@ -234,7 +235,7 @@ class Clock:
             if any(each.tobytes() != front[0].tobytes() for each in front):
                 raise Refused("replaces the first tokens with constants that differ")
             chosen = self.since(-stream.lead), value_of(frame), constant(front[0])
-            frame = Live(self.builder.map("where({0}, {1}, {2})", *chosen), stream.dtype)
+            frame = Live(self.builder.map(where(A, B, C), *chosen), stream.dtype)
         return replace(
             stream,
             frame=frame,
@@ -265,7 +266,7 @@ class Clock:
             return Carried(self, replace(start, final=""), None)
         check_not_final(start)
         tensor = builder.state(start.shape)
-        held = builder.map("where({0}, {1}, {2})", self.since(1), tensor.ids(), start.ids)
+        held = builder.map(where(A, B, C), self.since(1), tensor.ids(), start.ids)
         return Carried(self, Live(held, start.dtype), tensor)
 
 
@@ -278,7 +279,7 @@ class Carried:
 
     clock: Clock
     value: Live
-    tensor: Tensor | None
+    tensor: Variable | None
 
     def advance(self, result: Frame, over: Stream) -> Frame:
         """Stores the new state, and returns it as the op's final one."""
