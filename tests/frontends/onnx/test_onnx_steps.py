@@ -81,8 +81,8 @@ def test_a_cache_that_is_shifted_by_slice_and_scatter_is_never_copied():
         recent = Slice(line, one, ten, one)  kept = ScatterND(cache, place, recent)
     }"""
     model = graph(text, w=(2, 10, 3), one=[1], two=[2], ten=[10], place=[[1]])
-    node = check_steps(model, {"cache": "kept"}, "numba", tokens=12).recurrence.node
-    assert all("sum(" in let for let in node["let"])
+    layer = check_steps(model, {"cache": "kept"}, "numba", tokens=12)
+    assert largest_let(layer) == layer.recurrence.out_width
 
 
 def largest_let(layer):
@@ -183,7 +183,7 @@ def test_control_flow_and_signals(text):
 def test_ops_on_constants_are_folded_as_they_would_run(op, opset):
     stored = {"c": (1, 2, 3), "w": (2, 3, 2), "b": (6,), "two": np.float32([1, 2])}
     model = graph(f"(float[1] x) => (y) {{ z = {op}  y = Add(x, z) }}", opset, **stored)
-    assert "let" not in check_steps(model, {}).recurrence.node
+    assert len(check_steps(model, {}).recurrence.node["let"]) == 1  # that of the Add
 
 
 def test_external_data(tmp_path):

@@ -10,7 +10,7 @@ import onnx
 
 from recir.frontends.onnx.call import Call, Live, Refused, Unsupported, lowers
 from recir.frontends.onnx.ops.elementwise import ALPHA, BETA, FORMULAS, with_attributes
-from recir.frontends.onnx.program import A, B, C, D, Value, constant
+from recir.frontends.onnx.program import A, B, C, D, Value, constant, filled
 from recir.ir import Expr
 from recir.ir.functions import literal, maximum, minimum, tanh, where
 
@@ -176,29 +176,29 @@ class _Cells:
         pairs = zip(stepped, states, strict=True)
         return [self._builder.map(where(A, B, C), mask, new, old) for new, old in pairs]
 
-    def _activated(self, which: int, x: Value, clipped: bool = True) -> Value:
+    def _activated(self, which: int, x: Expr, *operands: Value, clipped: bool = True) -> Value:
+        """An activation of the formula `x`."""
         if clipped and "clip" in self._attributes:
             bound = literal(self._attributes["clip"])
-            x = self._builder.map(maximum(-bound, minimum(bound, A)), x)
-        return self._builder.map(self._lanes[0].formulas[which], x)
+            x = maximum(-bound, minimum(bound, x))
+        return self._builder.map(filled(self._lanes[0].formulas[which], {"0": x}), *operands)
 
     def _fed_back(self, h: Value, gates: slice = slice(None)) -> Value:
         return self._builder.dot(self._recurrent[:, :, gates], h[:, :, None, None, :])
 
     def _rnn(self, given: Value, h: Value) -> list[Value]:
-        return [self._activated(0, self._builder.add(given, self._fed_back(h)))[:, :, 0]]
+        return [self._activated(0, A + B, given, self._fed_back(h))[:, :, 0]]
 
     def _gru(self, given: Value, h: Value) -> list[Value]:
         builder, late = self._builder, self._attributes["linear_before_reset"]
         fed = self._fed_back(h, slice(None if late else 2))
-        update, reset = (
-            self._activated(0, builder.add(given[:, :, g], fed[:, :, g])) for g in (0, 1)
-        )
+        update, reset = (self._activated(0, A + B, given[:, :, g], fed[:, :, g]) for g in (0, 1))
         if late:
-            last = builder.map(A * B, reset, builder.add(fed[:, :, 2], self._late_bias))
+            last = builder.add(fed[:, :, 2], self._late_bias)
+            new = self._activated(1, A + B * C, given[:, :, 2], reset, last)
         else:
             last = self._fed_back(builder.map(A * B, reset, h), slice(2, 3))[:, :, 0]
-        new = self._activated(1, builder.add(given[:, :, 2], last))
+            new = self._activated(1, A + B, given[:, :, 2], last)
         return [builder.map((1 - A) * B + A * C, update, new, h)]
 
     def _lstm(self, given: Value, h: Value, c: Value) -> list[Value]:
@@ -206,13 +206,12 @@ class _Cells:
         sums = builder.add(given, self._fed_back(h))
 
         def gate(place: int, cell: Value) -> Value:
-            total = sums[:, :, place]
-            if not self._lacks(7):
-                peepholes = self._stacked(7).reshape(-1, 1, 3, self._units)
-                total = builder.map(A + B * C, total, peepholes[:, :, place], cell)
-            return self._activated(0, total)
+            if self._lacks(7):
+                return self._activated(0, A, sums[:, :, place])
+            peepholes = self._stacked(7).reshape(-1, 1, 3, self._units)
+            return self._activated(0, A + B * C, sums[:, :, place], peepholes[:, :, place], cell)
 
-        enter = gate(0, c)
+        enter, fresh = gate(0, c), self._activated(1, A, sums[:, :, 3])
         keep = builder.map(1 - A, enter) if self._attributes["input_forget"] else gate(2, c)
-        c = builder.map(A * B + C * D, keep, c, enter, self._activated(1, sums[:, :, 3]))
-        return [builder.map(A * B, gate(1, c), self._activated(2, c, clipped=False)), c]
+        c = builder.map(A * B + C * D, keep, c, enter, fresh)
+        return [builder.map(A * B, gate(1, c), self._activated(2, A, c, clipped=False)), c]
