@@ -27,10 +27,13 @@ def entries() -> dict[str, dict]:
     return json.loads((_HERE / "nodes.json").read_text())
 
 
-def drawn(name: str, **sizes: int) -> tuple[recir.Layer, list[np.ndarray]]:
-    """The node's layer and the inputs of a run. `sizes` replace those of its indices."""
+def drawn(name: str, options: dict | None = None, **sizes: int) -> tuple[recir.Layer, list[np.ndarray]]:
+    """The node's layer and the inputs of a run. `sizes` replace those of its indices.
+
+    `options` are those of `recir.compile`.
+    """
     entry, rng = entries()[name], np.random.default_rng(0)
-    rec = recir.compile(entry["node"] | {"index": entry["node"]["index"] | sizes})
+    rec = recir.compile(entry["node"] | {"index": entry["node"]["index"] | sizes}, **options or {})
     ranges = entry["ranges"]
     weights = {w.tensor: rng.uniform(*ranges[w.decl], w.shape) for w in rec.weights}
     inputs = [rng.uniform(*ranges[x.decl], (entry["tokens"], x.numel)) for x in rec.inputs]
