@@ -28,7 +28,7 @@ from .yardstick.report import table_text
 # A kernel cannot do without these two, so a schedule turns off what is optional in them.
 BY_SCHEDULE = {"fusion": recir.Schedule(fuse=False), "in_place": recir.Schedule(in_place=False)}
 OPTIONAL = (
-    *("merge", "align", "inline", "chop", "pieces", "rotate", "pad", "hoist", "record", "staging"),
+    *("merge", "align", "inline", "pieces", "rotate", "pad", "hoist", "record", "staging"),
     *("in_place", "narrow", "token_lanes", "fusion", "width", "widen", "unroll", "jam", "peel"),
     *("alternate", "prefetch"),
 )

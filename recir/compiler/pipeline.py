@@ -27,7 +27,6 @@ from recir.compiler.schedule.vector_width import best_registers
 from recir.compiler.schedule.vectorize import choose_lanes
 from recir.compiler.schedule.widen import widen_panels
 from recir.compiler.simplify.align import align
-from recir.compiler.simplify.chop import chop
 from recir.compiler.simplify.dead import drop_dead, drop_outputs
 from recir.compiler.simplify.hoist import hoist
 from recir.compiler.simplify.inline import inline
@@ -123,7 +122,6 @@ STATEMENT_PASSES = (
     Pass("align", _program(lambda p: align(p.program))),
     Pass("gradient", _gradient, lambda p: p.spec.work.wanted is not None),
     Pass("inline", _program(lambda p: drop_dead(inline(p.program))), lambda p: p.choices.inline),
-    Pass("chop", _program(lambda p: chop(p.program))),
     Pass("pieces", _program(lambda p: cut_states(p.program, usual_block(p))), _moves),
     Pass("rotate", _program(lambda p: rotate_states(p.program)), _moves),
     Pass("pad", _program(lambda p: pad(p.program))),

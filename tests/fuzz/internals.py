@@ -32,7 +32,6 @@ THRESHOLDS = {
     "recir.compiler.state.circular_buffers._SHORTEST": (2,),
     "recir.compiler.state.circular_buffers._LONG_BLOCK": (8, 32),
     "recir.compiler.state.partition._WORTH_A_PIECE": (1,),
-    "recir.compiler.simplify.chop.LONGEST": (4,),
     "recir.compiler.simplify.pad._REUSE": (1,),
     "recir.compiler.schedule.unroll_and_jam._LEAST_WORK": (1,),
     "recir.compiler.schedule.index_set_splitting._WORTH_A_COPY": (0.01,),
