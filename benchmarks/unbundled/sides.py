@@ -27,7 +27,9 @@ def entries() -> dict[str, dict]:
     return json.loads((_HERE / "nodes.json").read_text())
 
 
-def drawn(name: str, options: dict | None = None, **sizes: int) -> tuple[recir.Layer, list[np.ndarray]]:
+def drawn(
+    name: str, options: dict | None = None, **sizes: int
+) -> tuple[recir.Layer, list[np.ndarray]]:
     """The node's layer and the inputs of a run. `sizes` replace those of its indices.
 
     `options` are those of `recir.compile`.

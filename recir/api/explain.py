@@ -9,7 +9,7 @@ from typing import Any
 from recir.api.core import core_of
 from recir.api.description import Description
 from recir.compiler.analysis.products import shares_weights
-from recir.compiler.dump import index_name, outline, plain
+from recir.compiler.dump import index_name, outline
 from recir.compiler.plan import Loop, Plan, walk
 from recir.compiler.planner import Planner
 from recir.compiler.program import Statement
@@ -54,15 +54,15 @@ def facts(rec: Description) -> dict[str, Any]:
         "operations_per_token": sum(map(_operations, (*node.lets, *node.updates, node.readout))),
         "bytes_per_token": {name: elements * _BYTES for name, elements in traffic.items()},
         "step": {
-            "loops": list(map(plain, outline(planner.step.nests))),
+            "loops": list(outline(planner.step.nests, planner.step.program)),
             "decisions": [
                 *_decisions(planner.step),
-                *map(plain, planner.step.program.notes),
+                *planner.step.program.notes,
                 _thread_decision(planner, planner.step),
             ],
         },
         "run": {
-            "loops": list(map(plain, outline(planner.run.nests))),
+            "loops": list(outline(planner.run.nests, planner.run.program)),
             "decisions": [*_run_decisions(planner.run), _thread_decision(planner, planner.run)],
         },
         "batch": _batch_decision(planner),
@@ -178,5 +178,6 @@ def _batch_decision(planner: Planner) -> str:
         return "a batch runs stream by stream"
     if plan.spec.stream_lanes:
         return "a batch takes its lanes from its streams"
-    names = (s.name for s in plan.program.statements if shares_weights(plan.program, s))
+    program, machine = plan.program, plan.choices.machine
+    names = (s.name for s in program.statements if shares_weights(program, s, machine))
     return f"a batch shares each load of a weight between streams in {', '.join(names)}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from recir.compiler.heuristics import Heuristics
 from recir.compiler.machine import Machine
 from recir.compiler.program import PARTIALS
 
@@ -32,7 +33,7 @@ class Choices:
     """The fields of `Schedule`. Those that stay None are decided for each node by their pass."""
 
     machine: Machine = field(default_factory=Machine)  # with the schedule's vector width
-    moving: bool = True  # whether states may be cut into pieces and held in rings
+    moving: bool = True  # whether states may be partitioned and held in rings
     narrows: bool = True  # whether the step may take fewer `registers`
     registers: int = 4
     unroll: int = 4
@@ -50,8 +51,12 @@ class Choices:
     def vector_width(self) -> int:
         return self.machine.vector_width
 
+    @property
+    def heuristics(self) -> Heuristics:
+        return self.machine.heuristics
+
     def plain(self) -> Choices:
-        """Without the transformations that leave the layout of the states alone."""
+        """Turns off each transformation that the layout of the states does not depend on."""
         unused = dict.fromkeys(["fuse", "in_place", "alternate", "tile_time"], False)
         return replace(self, unroll=1, jam=1, **unused)  # type: ignore[arg-type]
 

@@ -1,14 +1,14 @@
-"""A plan as text, at any stage."""
+"""Prints a plan, at any stage."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
+from functools import partial
 
 from recir.compiler.buffers import Buffer, StoredType
 from recir.compiler.plan import Bound, Nests, Order, Plan, Range
-from recir.compiler.program import Kind, Statement, Streams, Tokens
-from recir.ir import Index
+from recir.compiler.program import Kind, Program, Statement, Streams, Tokens
+from recir.ir import Index, Read
 from recir.ir.text import spell
 
 _AXES: dict[type, str] = {Tokens: "token", Streams: "stream"}
@@ -23,10 +23,12 @@ def dump(plan: Plan) -> str:
     return "\n".join([*lines, "", *map(_with_indices, program.statements), ""])
 
 
-def outline(nests: Nests, indent: str = "") -> Iterator[str]:
+def outline(nests: Nests, program: Program | None = None, indent: str = "") -> Iterator[str]:
+    """The lines of some nests. Given their program, it spells accesses as the node does."""
     for item in nests:
         if isinstance(item, Statement):
-            yield indent + _statement(item)
+            shown = item.map_accesses(partial(_as_in_node, program)) if program else item
+            yield indent + _statement(shown)
             continue
         remarks = [
             item.is_vector and f"in vectors of {item.width}",
@@ -37,12 +39,13 @@ def outline(nests: Nests, indent: str = "") -> Iterator[str]:
         names = ", ".join(map(index_name, (item.along, *item.merged)))
         head = f"{names} in {_ranges(item.ranges)}"
         yield f"{indent}for {', '.join([head, *(r for r in remarks if isinstance(r, str))])}:"
-        yield from outline(item.body, f"{indent}  ")
+        yield from outline(item.body, program, f"{indent}  ")
 
 
-def plain(text: str) -> str:
-    """Without what tells a weight's packings apart, and without the axis of tokens."""
-    return re.sub(r"@\d+|#t\b,?", "", text)
+def _as_in_node(program: Program, access: Read) -> Read:
+    """An access without the axis of tokens, and with a weight's own name for its packing."""
+    at = tuple(s for s in access.subscripts if not isinstance(s.along, Tokens))
+    return Read(program.buffers[access.tensor].source or access.tensor, at)
 
 
 def index_name(index: Index) -> str:

@@ -7,22 +7,22 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from recir.compiler.autodiff import differentiate
-from recir.compiler.memory.fixed_layouts import add_axes, row_layouts
-from recir.compiler.memory.layout_assignment import arrange
+from recir.compiler.memory.layout_assignment import assign_layouts
 from recir.compiler.memory.narrow_weights import keep_narrow
 from recir.compiler.memory.planning import place_scratch
 from recir.compiler.plan import Nests, Plan
 from recir.compiler.program import Program
 from recir.compiler.schedule.alternate import alternate
+from recir.compiler.schedule.axes import add_axes
 from recir.compiler.schedule.blocks import usual_block
 from recir.compiler.schedule.fusion import build_nests
-from recir.compiler.schedule.index_set_splitting import peel
+from recir.compiler.schedule.index_set_splitting import split_index_sets
 from recir.compiler.schedule.parallel import share_loops
 from recir.compiler.schedule.prefetch import prefetch
 from recir.compiler.schedule.token_lanes import along_tokens
-from recir.compiler.schedule.transposes import stage_transposes
+from recir.compiler.schedule.transposes import insert_transposes
 from recir.compiler.schedule.unroll import unroll
-from recir.compiler.schedule.unroll_and_jam import jam
+from recir.compiler.schedule.unroll_and_jam import unroll_and_jam
 from recir.compiler.schedule.vector_width import best_registers
 from recir.compiler.schedule.vectorize import choose_lanes
 from recir.compiler.schedule.widen import widen_panels
@@ -78,13 +78,8 @@ def _moves(plan: Plan) -> bool:
 
 
 def _hoist(plan: Plan) -> Plan:
-    prepare, rest = hoist(plan.program)
+    prepare, rest = hoist(plan.program, plan.heuristics)
     return replace(plan, program=rest, prepare=prepare)
-
-
-def _lanes(plan: Plan) -> Program:
-    minors = {name: layout.minor for name, layout in {**row_layouts(plan), **plan.given}.items()}
-    return choose_lanes(plan.program, minors, plan.choices.lane, plan.choices.machine)
 
 
 def _fuse(plan: Plan) -> Plan:
@@ -103,7 +98,7 @@ def _narrowed(plan: Plan) -> Plan:
 
 
 def _arrange(plan: Plan) -> Plan:
-    return replace(plan, layouts=arrange(plan.program, plan.nests, plan.given, plan.choices))
+    return replace(plan, layouts=assign_layouts(plan.program, plan.nests, plan.fixed, plan.choices))
 
 
 def _optimises(plan: Plan) -> bool:
@@ -121,19 +116,27 @@ STATEMENT_PASSES = (
     Pass("split", _program(lambda p: _split(p.program))),
     Pass("align", _program(lambda p: align(p.program))),
     Pass("gradient", _gradient, lambda p: p.spec.work.wanted is not None),
-    Pass("inline", _program(lambda p: drop_dead(inline(p.program))), lambda p: p.choices.inline),
-    Pass("pieces", _program(lambda p: cut_states(p.program, usual_block(p))), _moves),
-    Pass("rotate", _program(lambda p: rotate_states(p.program)), _moves),
-    Pass("pad", _program(lambda p: pad(p.program))),
+    Pass(
+        "inline",
+        _program(lambda p: drop_dead(inline(p.program, p.heuristics))),
+        lambda p: p.choices.inline,
+    ),
+    Pass("pieces", _program(lambda p: cut_states(p.program, usual_block(p), p.heuristics)), _moves),
+    Pass("rotate", _program(lambda p: rotate_states(p.program, p.heuristics)), _moves),
+    Pass("pad", _program(lambda p: pad(p.program, p.heuristics))),
     Pass("scans", _program(lambda p: find_scans(p.program))),
     Pass("hoist", _hoist, lambda p: not p.spec.work.row_major),
 )
 # These do not depend on the size of a block or a group.
 VECTOR_PASSES = (
     Pass("silence", _program(lambda p: drop_outputs(p.program)), lambda p: p.spec.silent),
-    Pass("record", _program(lambda p: record_states(p.program)), lambda p: p.spec.tokens),
-    Pass("lanes", _program(_lanes), _owns_lanes),
-    Pass("staging", _program(lambda p: stage_transposes(p.program)), _owns_lanes),
+    Pass(
+        "record",
+        _program(lambda p: record_states(p.program, p.heuristics)),
+        lambda p: p.spec.tokens,
+    ),
+    Pass("lanes", _program(choose_lanes), _owns_lanes),
+    Pass("staging", _program(lambda p: insert_transposes(p.program)), _owns_lanes),
     Pass("in_place", _program(lambda p: place_states(p.program, p.choices.in_place))),
 )
 LOOP_PASSES = (
@@ -143,13 +146,17 @@ LOOP_PASSES = (
         lambda p: p.spec.stored,
     ),
     Pass("axes", add_axes),
-    Pass("token_lanes", _program(lambda p: along_tokens(p.program)), lambda p: p.spec.token_lanes),
+    Pass(
+        "token_lanes",
+        _program(lambda p: along_tokens(p.program, p.heuristics)),
+        lambda p: p.spec.token_lanes,
+    ),
     Pass("fusion", _fuse),
     Pass("width", _narrowed, lambda p: p.choices.narrows and not p.spec.is_row_major),
     Pass("widen", widen_panels, lambda p: p.spec.stored and not p.spec.streams),
-    Pass("unroll", _nests(lambda p: unroll(p.program, p.nests, p.choices.unroll))),
-    Pass("jam", _nests(lambda p: jam(p.program, p.nests, p.choices))),
-    Pass("peel", _nests(lambda p: peel(p.program, p.nests)), _optimises),
+    Pass("unroll", _nests(lambda p: unroll(p.program, p.nests, p.choices))),
+    Pass("jam", _nests(lambda p: unroll_and_jam(p.program, p.nests, p.choices))),
+    Pass("peel", _nests(lambda p: split_index_sets(p.program, p.nests, p.heuristics)), _optimises),
     Pass(
         "alternate",
         _nests(lambda p: alternate(p.program, p.nests, p.choices.machine)),

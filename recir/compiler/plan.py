@@ -8,6 +8,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from recir.compiler.choices import Choices
+from recir.compiler.heuristics import Heuristics
 from recir.compiler.layout import Layout
 from recir.compiler.program import Program, Statement, Streams, Tokens, count
 from recir.compiler.spec import Spec
@@ -203,7 +204,7 @@ def _phases(item: Item) -> Sequence[Item]:
 
 
 def code_length(item: Item) -> int:
-    """Roughly the operations and reads that are written out for it."""
+    """Estimates the operations and reads in the code of a loop or a statement."""
     if isinstance(item, Statement):
         return len(item.exprs)
     ranges = item.ranges[:1] if item.is_dynamic else item.ranges  # the others seldom run
@@ -219,14 +220,17 @@ def taken_by(path: Sequence[Loop]) -> dict[Index, int]:
 
 @dataclass(frozen=True)
 class Plan:
-    """Each pass fills in some of it."""
+    """A kernel's program, loops and memory. Each pass fills in some of it."""
 
     spec: Spec
     choices: Choices
     program: Program
     prepare: Program | None = None  # computes the weights that are not the node's own
     derivative: Program | None = None  # a backward program as first made, for the kernel check
-    given: Mapping[str, Layout] = field(default_factory=dict)  # layouts that are not ours to choose
+    fixed: Mapping[str, Layout] = field(default_factory=dict)  # layouts that are not ours to choose
+    packed: Mapping[str, int] = field(
+        default_factory=dict
+    )  # a minor dimension of the step's weights
     nests: Nests = ()
     layouts: Mapping[str, Layout] = field(default_factory=dict)  # by storage
     scratch: Mapping[str, int] = field(default_factory=dict)  # where each temporary starts
@@ -239,6 +243,10 @@ class Plan:
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def heuristics(self) -> Heuristics:
+        return self.choices.heuristics
 
     @property
     def phases(self) -> list[Item]:

@@ -1,8 +1,8 @@
-"""Plans a node's kernels: gives each its spec, and runs the passes."""
+"""Plans a node's kernels: chooses their blocks and groups, and runs the passes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from recir.compiler.analysis.costs import cost_along_streams, program_cost, waiting_cost
@@ -24,37 +24,33 @@ from recir.compiler.plan import Plan, walk
 from recir.compiler.schedule.blocks import has_large_weights, longest_block
 from recir.compiler.schedule.prefetch import prefetch_next_rows
 from recir.compiler.simplify.lower import init_program, token_program
-from recir.compiler.spec import Spec, Work
+from recir.compiler.spec import STEP, KernelList, Spec, Work
 from recir.compiler.verify import verify
+from recir.compiler.verify.loops import takes_rows_as_lanes
 from recir.errors import LimitError
 from recir.garbage import without_collection
 from recir.ir import Node
 from recir.lazy import lazy
 
-_STEP = Spec("step", Work())
-_GROUP = 64  # streams, where they share weights
-_BATCH_BLOCK = _BACKWARD_BLOCK = 16
-_LONG_BACKWARD_BLOCK = 64
-_CACHED_SCRATCH = 2**16  # elements that a block of tokens may keep, so that they stay in the cache
 _LARGE_SCRATCH = 2**24
 
 
-class Planner:
-    """All of its kernels use the state layout that the step chooses with float32 weights."""
+class Planner(KernelList[Plan]):
+    """Plans kernels, which all use the state layout that the step chooses with float32 weights."""
 
     def __init__(self, node: Node, choices: Choices) -> None:
-        self.node, self.choices, self._stored = node, choices, _STEP.stored
+        self.node, self.choices, self._stored = node, choices, STEP.stored
         self._simplified: dict[Work, Plan] = {}
         self._vectorised: dict[Spec, Plan] = {}
         self._plans: dict[Spec, Plan] = {}
         self._is_plain = False
 
     def storing(self, types: Mapping[str, str]) -> Planner:
-        """For weights that are held in these types."""
+        """A planner for weights that are held in these types."""
         return self._with(tuple(sorted(types.items())), self._is_plain)
 
     def plain(self) -> Planner:
-        """For kernels with the same state layout and as few loop transformations as can be."""
+        """A planner with the same state layout and as few loop transformations as can be."""
         return self._with(self._stored, True)
 
     def canonical(self) -> Planner:
@@ -62,60 +58,24 @@ class Planner:
 
     @lazy
     def states(self) -> StateLayout:
-        step = self._plan(_STEP)
+        step = self._plan(STEP)
         return StateLayout.of(step, step.program.updates)
 
-    @lazy
-    def step(self) -> Plan:
-        return self._one_token(replace(_STEP, stored=self._stored))
-
-    @lazy
-    def run(self) -> Plan:
-        return self._sequence(Spec("run", Work()))
-
-    @lazy
-    def advance(self) -> Plan:
-        """A run that writes no rows."""
-        return self._sequence(Spec("advance", Work(), silent=True))
-
-    @lazy
-    def indexed(self) -> Plan | None:
-        """The run on rows that a list names. None if it takes several tokens' rows in a vector."""
-        run = self.run
-        program, rows = run.program, (Role.INPUT, Role.OUTPUT)
-        for statement in program.statements:
-            roles = (program.buffers[access.tensor].role for access in statement.accesses)
-            if program.tokens in (statement.lane, statement.across) and {*roles} & {*rows}:
-                return None
-        spec = replace(run.spec, name="indexed", indexed=True)
-        return prefetch_next_rows(replace(run, spec=spec))
-
-    @lazy
-    def buffers(self) -> Plan:
-        return self._one_token(Spec("buffers", Work(row_major=True)))
-
-    @lazy
-    def init(self) -> Plan:
-        return self._one_token(Spec("init", Work(init=True, row_major=True)))
-
-    def prepare(self, work: Work) -> Plan:
-        return self._one_token(Spec("prepare", work, prepares=True))
-
-    def trace(self, names: Iterable[str]) -> Plan:
-        """Like `backward`, it needs states that do not move."""
-        return self._sequence(Spec("trace", Work(outputs=tuple(names))))
-
-    def backward(self, wanted: frozenset[str]) -> Plan:
-        """One block of tokens forwards from a saved state, and then backwards."""
-        spec = Spec("backward", Work(wanted=wanted))
-        # Each block walks the weights and their gradients, and keeps a state for each token.
-        is_light = weight_floats(self.step.program) > _LONG_BACKWARD_BLOCK * self.states.size
-        most = _LONG_BACKWARD_BLOCK if is_light else _BACKWARD_BLOCK
-        return self._sequence(spec, most, _LARGE_SCRATCH)
-
-    def init_backward(self, wanted: frozenset[str]) -> Plan:
-        work = Work(init=True, wanted=wanted, row_major=True)
-        return self._one_token(Spec("init_backward", work))
+    def find(self, spec: Spec) -> Plan | None:
+        spec = replace(spec, plain=self._is_plain, stored=() if spec.is_row_major else self._stored)
+        if spec.indexed:
+            return self._indexed(spec)
+        if spec.streams:
+            return self._batch(spec)
+        if not spec.tokens:
+            return within_limit(self._plan(spec))
+        if spec.work.wanted is None:
+            return self._sequence(spec)
+        # A backward block walks the weights and their gradients, and keeps each token's state.
+        heuristics = self.choices.heuristics
+        short, long = heuristics.backward_block, heuristics.long_backward_block
+        is_light = weight_floats(self.step.program) > long * self.states.size
+        return self._sequence(spec, long if is_light else short)
 
     @lazy
     def grouping(self) -> Grouping | None:
@@ -133,24 +93,12 @@ class Planner:
                 return Grouping(per_token, per_call)
         weights = weight_floats(single)
         is_large = weights > machine.first_level
-        if not (is_large and any(shares_weights(single, s) for s in single.statements)):
+        if not (is_large and any(shares_weights(single, s, machine) for s in single.statements)):
             return None
         # A tile of half vectors saves two streams only loads, which a near cache makes cheap.
         is_near = weights <= machine.second_level
         fewest = 2 + (is_near and machine.halves_tiles(self.choices.registers))
         return Grouping(recurrent=_recurrent_share(self.run) > 0.2, fewest=fewest)
-
-    @lazy
-    def batch(self) -> Plan | None:
-        if self.grouping is None:
-            return None
-        lanes = self.grouping.per_token > 0
-        spec = Spec("batch", Work(), streams=LANE_GROUP if lanes else _GROUP, stream_lanes=lanes)
-        try:
-            plan = self._sequence(spec, _BATCH_BLOCK)
-        except LimitError:
-            return None
-        return plan if plan.scratch_size <= _LARGE_SCRATCH else None
 
     def threaded(self, plan: Plan) -> Plan | None:
         """The same kernel for several threads; None if they would gain too little."""
@@ -172,18 +120,35 @@ class Planner:
         other._plans = self._plans
         return other
 
-    def _one_token(self, spec: Spec) -> Plan:
-        return within_limit(self._plan(replace(spec, plain=self._is_plain)))
+    def _indexed(self, spec: Spec) -> Plan | None:
+        """The run on listed rows, unless it takes several tokens' rows in one vector."""
+        run = self.run
+        if any(takes_rows_as_lanes(run.program, s) for s in run.program.statements):
+            return None
+        return prefetch_next_rows(replace(run, spec=replace(spec, tokens=run.spec.tokens)))
 
-    def _sequence(self, spec: Spec, most: int = 2**16, room: int = _CACHED_SCRATCH) -> Plan:
-        """A kernel over blocks of up to `most` tokens, fewer if their scratch exceeds `room`."""
+    def _batch(self, spec: Spec) -> Plan | None:
+        if self.grouping is None:
+            return None
+        lanes, heuristics = self.grouping.per_token > 0, self.choices.heuristics
+        spec = replace(spec, streams=LANE_GROUP if lanes else heuristics.group, stream_lanes=lanes)
+        try:
+            plan = self._sequence(spec, heuristics.batch_block)
+        except LimitError:
+            return None
+        return plan if plan.scratch_size <= _LARGE_SCRATCH else None
+
+    def _sequence(self, spec: Spec, most: int = 2**16) -> Plan:
+        """A kernel over blocks of up to `most` tokens, or fewer if their scratch is too large."""
         if self._is_plain:
-            return self._one_token(replace(spec, stored=self._stored, tokens=1))
-        front = self._statements(spec.work)
+            return within_limit(self._plan(spec))
+        front, room = self._statements(spec.work), self.choices.heuristics.cached_scratch
         tokens = self.choices.time_block or min(most, longest_block(front))
-        if has_large_weights(front):
-            room = _LARGE_SCRATCH // 4 if spec.work.wanted is None else room
-        spec = replace(spec, stored=self._stored, tokens=tokens)
+        if spec.work.wanted is not None:
+            room = _LARGE_SCRATCH
+        elif has_large_weights(front):
+            room = _LARGE_SCRATCH // 4
+        spec = replace(spec, tokens=tokens)
         plan = self._plan(spec)
         if plan.scratch_size > room and not self.choices.time_block:
             least = 1 if plan.scratch_size > min(64 * room, _LARGE_SCRATCH) else 8
@@ -219,19 +184,20 @@ class Planner:
             return replace(plan, program=plan.prepare, prepare=None)
         if not spec.tokens:
             return plan
-        step = self._plan(_STEP)
-        packed = {n: s for n, s in step.layouts.items() if step.program.buffers[n].source}
-        return replace(plan, given=packed | self.states.layouts)
+        step = self._plan(STEP)
+        packings = [b for b in map(step.program.buffers.__getitem__, step.layouts) if b.source]
+        fixed = {buffer.name: step.layouts[buffer.name] for buffer in packings}
+        minors = sorted((b.minor, b.source or b.name) for b in packings if b.minor is not None)
+        packed = {weight: minor for minor, weight in reversed(minors)}
+        return replace(plan, fixed=fixed | self.states.layouts, packed=packed)
 
     def _with_weights(self, plan: Plan, spec: Spec) -> Plan:
         """The plan that the passes on loops start from."""
-        if spec == _STEP or spec.is_row_major:
+        if spec == STEP or spec.is_row_major:
             return replace(plan, spec=spec)
-        given = {**(self.step.layouts if spec.tokens else {}), **self.states.layouts}
-        choices = replace(
-            plan.choices, narrows=False, registers=self._plan(_STEP).choices.registers
-        )
-        return replace(plan, spec=spec, choices=choices, given=given, state_size=self.states.size)
+        fixed = {**(self.step.layouts if spec.tokens else {}), **self.states.layouts}
+        choices = replace(plan.choices, narrows=False, registers=self._plan(STEP).choices.registers)
+        return replace(plan, spec=spec, choices=choices, fixed=fixed, state_size=self.states.size)
 
 
 def _stages(plan: Plan, passes: Sequence[Pass]) -> Iterator[tuple[str, Plan]]:
@@ -248,7 +214,8 @@ def _after(plan: Plan, passes: Sequence[Pass]) -> Plan:
 
 
 def _recurrent_share(run: Plan) -> float:
-    """Of the products' work, that which takes one token at a time."""
-    placed = [(s, path) for s, path in walk(run.nests) if shares_weights(run.program, s)]
+    """The share of the products' work that takes one token at a time."""
+    program, machine = run.program, run.choices.machine
+    placed = [(s, path) for s, path in walk(run.nests) if shares_weights(program, s, machine)]
     alone = (s for s, path in placed if all(loop.jam == 1 for loop in path))
     return sum(s.work for s in alone) / max(1, sum(s.work for s, _ in placed))

@@ -1,28 +1,20 @@
-"""Kernels as text, for people."""
+"""Prints a node's kernels for people, as source or after any pass."""
 
 from __future__ import annotations
 
 from recir.codegen.numba.spellings import HEADER
 from recir.compiler.dump import dump
-from recir.compiler.kernel.cleanups import CLEANUPS
+from recir.compiler.kernel.cleanups import cleanups
 from recir.compiler.kernel.dump import dump as dump_code
 from recir.compiler.kernel.lowering import stages
 from recir.compiler.pipeline import PASSES
+from recir.compiler.spec import NAMES
 from recir.errors import UsageError
 from recir.runtime.kernels import Kernel, Kernels
 
-KERNEL_NAMES = (
-    "init",
-    "prepare",
-    "step",
-    "run",
-    "advance",
-    "picked",
-    "batch",
-    "buffers",
-    "backward",
-)
-STAGE_NAMES = ("lower", *(each.name for each in PASSES), "kernel", *CLEANUPS)
+_SPELLED = {"picked" if name == "indexed" else name: name for name in NAMES}  # as in `recir emit`
+KERNEL_NAMES = ("prepare", *_SPELLED, "backward")
+STAGE_NAMES = ("lower", *(each.name for each in PASSES), "kernel", *cleanups())
 
 
 def module(kernels: Kernels, name: str | None) -> str:
@@ -40,7 +32,7 @@ def after(kernels: Kernels, stage: str, name: str) -> str:
     kernel = _named(kernels, name)
     if kernel is None:
         return f"# This node needs no {name} kernel.\n"
-    if stage in ("kernel", *CLEANUPS):
+    if stage in ("kernel", *cleanups()):
         return dump_code(dict(stages(kernel.plan))[stage].function)
     return dump(dict(kernel.owner.planner.stages(kernel.plan.spec))[stage])
 
@@ -52,6 +44,4 @@ def _named(kernels: Kernels, name: str) -> Kernel | None:
         node = kernels.node
         wanted = frozenset(t.name for t in (*node.inputs, *node.weights, *node.states))
         return kernels.canonical.backward(wanted)
-    if name == "picked":  # as `recir emit` spells it
-        return kernels.indexed
-    return kernels.step.prepare if name == "prepare" else getattr(kernels, name)
+    return kernels.step.prepare if name == "prepare" else getattr(kernels, _SPELLED[name])

@@ -1,4 +1,4 @@
-"""All that calling a kernel needs to know of its plan."""
+"""Holds all that a caller needs to know of a kernel's plan."""
 
 from __future__ import annotations
 

@@ -7,17 +7,19 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from recir.codegen.numba.spellings import HEADER
 from recir.codegen.numba.target import Target, host
+from recir.compiler import heuristics
 from recir.compiler.choices import Choices
 from recir.compiler.grouping import Grouping
 from recir.compiler.machine import Machine
 from recir.compiler.memory.states import StateLayout
 from recir.compiler.plan import Plan
+from recir.compiler.spec import NAMES, KernelList, Spec
 from recir.errors import CompilerError, RecirError, warn
 from recir.ir import Node, postorder
 from recir.lazy import lazy
@@ -37,7 +39,6 @@ _Planning = Callable[["Planner"], Plan | None]  # None if there is no such kerne
 _WORTH_THE_GIL = 100_000
 # A body with more operations and reads gets narrow vectors, since its code compiles slowly enough.
 _LONG = 1500
-_CACHES = (2**13, 2**17)  # floats in the first two, on the least of the CPUs that matter
 _REPORT = (
     "This is a fault in recir: please report it to its maintainers, with this message, "
     "`rec.node` and the output of `rec.explain()`."
@@ -56,7 +57,9 @@ def choices_for(node: Node, schedule: Schedule, target: Target) -> Choices:
     chosen.pop("node", None)
     chosen["narrows"] = "registers" not in chosen
     width = chosen.pop("vector_width", target.vector_width)
-    return Choices(Machine(width, target.register_file, *_CACHES), **chosen)
+    first, second, third = (size // 4 for size in target.caches)
+    machine = Machine(width, target.register_file, first, second, third, heuristics.DEFAULTS)
+    return Choices(machine, **chosen)
 
 
 def schedule_choices(node: Node) -> dict[str, list[Any]]:
@@ -80,7 +83,7 @@ def schedule_choices(node: Node) -> dict[str, list[Any]]:
 
 
 class Kernel:
-    """`name` tells it from its owner's others."""
+    """One kernel of a node, whose `name` tells it from its owner's others."""
 
     def __init__(
         self, owner: Kernels, name: Hashable, interface: Interface, plan: _Planning
@@ -111,7 +114,7 @@ class Kernel:
 
     @lazy
     def key(self) -> str:
-        """It is the same for kernels with the same machine code."""
+        """The key of its code, which kernels with the same source share."""
         return self.owner.recall((self._name, "key"), self._key_of_source)
 
     @property
@@ -130,7 +133,8 @@ class Kernel:
 
         def plan(planner: Planner) -> Plan | None:
             program = self.plan.prepare
-            return planner.prepare(self.plan.spec.work) if program and program.statements else None
+            spec = Spec("prepare", self.plan.spec.work, prepares=True)
+            return planner.find(spec) if program and program.statements else None
 
         found = self.owner.optional((self._name, "prepare"), plan)
         if found is None:
@@ -140,7 +144,7 @@ class Kernel:
 
     @property
     def threaded(self) -> Kernel | None:
-        """The same for a pool of threads, if one would gain."""
+        """The same kernel for a pool of threads, if one would gain."""
 
         def plan(planner: Planner) -> Plan | None:
             single = self.plan
@@ -179,13 +183,15 @@ class Kernel:
         return found or self.owner.give_up(what, fault)
 
     def clocked(self) -> Kernel:
-        """The same, adding up the time of each of its phases."""
+        """The same kernel, adding up the time of each of its phases."""
 
         def plan(planner: Planner) -> Plan:
             spec = dataclasses.replace(self.plan.spec, clocked=True)
             return dataclasses.replace(self.plan, spec=spec)
 
-        return self.owner.required((self._name, "clocked"), plan)
+        found = self.owner.optional((self._name, "clocked"), plan)
+        assert found is not None
+        return found
 
     def table(
         self,
@@ -235,7 +241,7 @@ def _interface_of(plan: Plan | None) -> Interface | None:
     return None if plan is None else Interface.of(plan, signature_of(plan))
 
 
-class Kernels:
+class Kernels(KernelList[Kernel]):
     def __init__(
         self, node: Node, schedule: Schedule, use_disk: bool, flush_subnormals: bool
     ) -> None:
@@ -264,14 +270,14 @@ class Kernels:
         return self.recall("grouping", lambda: self.planner.grouping)
 
     def storing(self, types: Mapping[str, str]) -> Kernels:
-        """For weights that are held in these types. They keep to the same state layout."""
+        """The kernels for weights that are held in these types, with the same state layout."""
         key = tuple(sorted(types.items()))
         if not types:
             return self
         return self._related(key, lambda: self.planner.storing(dict(key)), types=dict(key))
 
     def plainer(self, what: str, fault: CompilerError) -> Kernels:
-        """Those that stand in after a fault: with plain loops, then without LLVM's optimiser."""
+        """The kernels that stand in after a fault: plain loops, then no LLVM optimiser."""
         if not self._is_plain:
             found = self._related("plain", lambda: self.planner.plain(), _is_plain=True)
         elif self.target.speed_level:
@@ -291,53 +297,13 @@ class Kernels:
 
     @property
     def canonical(self) -> Kernels:
-        """With each state tensor in one piece and at one place, as `trace` and gradients need."""
+        """The kernels with each state whole and at one place, as `trace` and gradients need."""
         if not self.states.moves:
             return self
         return self._related("canonical", lambda: self.planner.canonical())
 
-    @property
-    def init(self) -> Kernel:
-        return self.required("init", lambda planner: planner.init)
-
-    @property
-    def step(self) -> Kernel:
-        return self.required("step", lambda planner: planner.step)
-
-    @property
-    def run(self) -> Kernel:
-        return self.required("run", lambda planner: planner.run)
-
-    @property
-    def advance(self) -> Kernel:
-        return self.required("advance", lambda planner: planner.advance)
-
-    @property
-    def batch(self) -> Kernel | None:
-        return self.optional("batch", lambda planner: planner.batch)
-
-    @property
-    def indexed(self) -> Kernel | None:
-        return self.optional("indexed", lambda planner: planner.indexed)
-
-    @property
-    def buffers(self) -> Kernel:
-        return self.required("buffers", lambda planner: planner.buffers)
-
-    def trace(self, names: Iterable[str]) -> Kernel:
-        chosen = tuple(sorted(names))
-        return self.required(("trace", chosen), lambda planner: planner.trace(chosen))
-
-    def backward(self, wanted: frozenset[str]) -> Kernel:
-        return self.required(("backward", wanted), lambda planner: planner.backward(wanted))
-
-    def init_backward(self, wanted: frozenset[str]) -> Kernel:
-        return self.required(("init_backward", wanted), lambda p: p.init_backward(wanted))
-
-    def required(self, name: Hashable, plan: _Planning) -> Kernel:
-        kernel = self.optional(name, plan)
-        assert kernel is not None
-        return kernel
+    def find(self, spec: Spec) -> Kernel | None:
+        return self.optional(spec, lambda planner: planner.find(spec))
 
     def optional(self, name: Hashable, plan: _Planning) -> Kernel | None:
         if name not in self._made:
@@ -370,7 +336,7 @@ class Kernels:
     def _related(self, key: Hashable, planner: Callable[[], Planner], **fields: Any) -> Kernels:
         if key not in self._kin:
             other = copy.copy(self)
-            for name in ("planner", "states", "grouping"):
+            for name in ("planner", "states", "grouping", *NAMES):
                 vars(other).pop(name, None)
             other._variant, other._planner = (*self._variant, key), planner
             vars(other).update(fields, _made={}, _kin={})

@@ -10,8 +10,9 @@ import pytest
 from kernel_code import Sketch
 
 from recir.codegen.numba.target import Target, host
+from recir.compiler.heuristics import Heuristics
 from recir.compiler.kernel import integers, math, routines
-from recir.compiler.kernel.cleanups import outlining
+from recir.compiler.kernel.cleanups import cleanups
 from recir.compiler.kernel.code import Address, Instruction, instructions
 from recir.compiler.kernel.dump import dump
 from recir.compiler.kernel.integers import Int, equal, inside, less
@@ -212,10 +213,9 @@ def test_cleanups_change_no_result_where_addresses_may_meet(seed):
 
 
 @pytest.mark.parametrize("longest", [40, 100])  # a formula through the stack; 41 arguments
-def test_a_long_kernel_is_cut_into_functions_that_give_the_same(longest, monkeypatch):
-    monkeypatch.setattr(outlining, "LONGEST_WHOLE", longest)
-    monkeypatch.setattr(outlining, "SECTION", 30)
+def test_a_long_kernel_is_cut_into_functions_that_give_the_same(longest):
     rng, sketch = random.Random(0), Sketch()
+    sketch.cleanups = cleanups(Heuristics(longest_function=longest, outlined_length=30))
     arrays, shift = [sketch.array(), sketch.array()], sketch.number(0, 3)
     wide = [sketch.array() for _ in range(40)]
     with sketch.loop(0, 2) as trip:

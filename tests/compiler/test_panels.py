@@ -51,7 +51,7 @@ def test_narrowed_vectors_keep_the_direction_of_a_shift_in_place(size, monkeypat
     def narrowing(program, nests, choices):
         return tuple(narrowed(nest, 8) if nest.reverse else nest for nest in nests)
 
-    monkeypatch.setattr(pipeline, "jam", narrowing)
+    monkeypatch.setattr(pipeline, "unroll_and_jam", narrowing)
     node = node_of({"k": size}, ["x[k]"], ["s[k] = s[k - 8] / 2 + x[k]"], "y[k] = s[k]")
     xs = draw(np.random.default_rng(0), (3, size))
     rec = recir.compile(node, schedule=recir.Schedule(registers=8), cache=False)

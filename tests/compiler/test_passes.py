@@ -9,6 +9,7 @@ import recir
 from recir.compiler.analysis.dependence import sequential_groups
 from recir.compiler.buffers import Role, StoredType
 from recir.compiler.choices import Choices
+from recir.compiler.heuristics import DEFAULTS
 from recir.compiler.machine import Machine
 from recir.compiler.plan import Loop, Order, Range, walk
 from recir.compiler.planner import Planner
@@ -101,15 +102,15 @@ def test_common_parts_are_computed_once():
 
 
 def test_a_state_sized_let_is_inlined_and_a_costly_one_is_not():
-    found = bodies(inline(split(program_of(recir.cells.gated_delta_rule()))))
+    found = bodies(inline(split(program_of(recir.cells.gated_delta_rule())), DEFAULTS))
     assert "Sd" not in found
     assert found["S'"] == "Sd#1[h] * S[h,d,e] + k[h,d] * u[h,e]"
     costly = vector_node(["s[i,j] = a[i,j]"], "y[i] = s[i,0]", let=["a[i,j] = tanh(s[i,j] + x[i])"])
-    assert "a" in bodies(inline(split(program_of(costly))))
+    assert "a" in bodies(inline(split(program_of(costly)), DEFAULTS))
 
 
 def test_weight_only_work_moves_to_bind():
-    prepare, rest = hoist(split(program_of(recir.cells.mamba2())))
+    prepare, rest = hoist(split(program_of(recir.cells.mamba2())), DEFAULTS)
     assert list(bodies(prepare).values()) == ["-exp(A_log[h])"]
     assert "A_log" not in rest.buffers
 
@@ -122,7 +123,7 @@ def test_an_outer_product_of_weights_stays_in_the_step():
         "y[i] = s[i,0]",
         weights={"a[i]": "a"},
     )
-    assert not hoist(split(program_of(raw)))[0].statements
+    assert not hoist(split(program_of(raw)), DEFAULTS)[0].statements
 
 
 def test_indices_are_aligned_with_the_tensor_that_they_walk():
@@ -261,6 +262,11 @@ def test_only_independent_loops_alternate():
     ]
 
 
+def test_weights_far_beyond_the_last_cache_do_not_alternate():
+    near, far = (large_product(machine=Machine(third_level=n)).step for n in (2**18, 2**16))
+    assert (near.nests[0].order, far.nests[0].order) == (Order.ALTERNATING, Order.FORWARD)
+
+
 def test_an_input_projection_takes_many_tokens_at_once():
     plan = planner_of("lstm").run
     projection, recurrent = loops_around(plan, "z#1"), loops_around(plan, "z#2")
@@ -342,7 +348,7 @@ def test_a_small_state_does_not_hold_a_large_one_back():
     program = split(program_of(recir.cells.rg_lru()))
     together, apart = (
         [{s.name for s in group} for group in sequential_groups(timed, timed.statements)]
-        for timed in (add_tokens(each, 8) for each in (program, record_states(program)))
+        for timed in (add_tokens(each, 8) for each in (program, record_states(program, DEFAULTS)))
     )
     assert any({"h'", "seen'"} <= names for names in together)
     assert not any({"h'", "seen'"} <= names for names in apart)

@@ -9,7 +9,7 @@ from nodes import node_of
 import recir
 from recir.compiler import pipeline
 from recir.compiler.choices import Choices
-from recir.compiler.plan import Extent, Order, Range, map_loops
+from recir.compiler.plan import Extent, Order, Range, map_loops, walk
 from recir.compiler.planner import Planner
 from recir.compiler.state import partition
 from recir.compiler.verify import verify
@@ -108,6 +108,15 @@ def test_ranges_that_miss_or_repeat_a_value_are_found(axis, ranges):
     plan = Planner(language.build(NODE), Choices()).run
     with pytest.raises(CompilerError, match=f"the loop over {axis} do not take each value once"):
         verify(replace(plan, nests=map_loops(plan.nests, change)), "peel")
+
+
+def test_a_ring_has_room_before_it_for_the_widest_vector_of_tokens():
+    update = ["h[k] = where(k, h[k - 1], sum(j, x[j] * x[j]))"]
+    node = node_of({"k": 50, "j": 3, "i": 1}, ["x[j]"], update, "y[i] = sum(k, h[k])")
+    plan = Planner(language.build(node), Choices(registers=8, time_block=256)).run
+    assert max(loop.width for _, path in walk(plan.nests) for loop in path) > 128
+    with pytest.raises(CompilerError, match="may start before the ring of h"):
+        verify(with_layout("h", lead=64)(plan), "arrange")
 
 
 def test_a_short_ring_is_found_and_a_plainer_plan_stands_in(monkeypatch):

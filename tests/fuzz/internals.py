@@ -12,6 +12,7 @@ import numpy as np
 import recir
 from recir import ir
 from recir.codegen.numba.target import Target, host
+from recir.compiler import heuristics
 from recir.frontends import language
 from recir.reference import primitives
 from recir.runtime.check.expected import FUNCTIONS
@@ -21,25 +22,27 @@ ALLOCATOR = "recir.formats.arrays._on_cache_line"
 THRESHOLDS = {
     "recir.runtime.sequences._WORTH_A_THREAD": (1,),
     "recir.runtime.sequences._PIECE": (10**5, 10**9),
-    "recir.compiler.kernel.cleanups.outlining.LONGEST_WHOLE": (20,),
-    "recir.compiler.kernel.cleanups.outlining.SECTION": (12, 40),
-    "recir.compiler.schedule.alternate._PIECE": (2,),
-    "recir.compiler.schedule.parallel._PART": (1, 30),
     "recir.compiler.autodiff.sums._MANY": (1, 16),
     "recir.compiler.autodiff.sums._MOST_TRIES": (0, 4, 64),
-    "recir.compiler.simplify.inline._LARGE": (4,),
-    "recir.compiler.state.multibuffering._LARGE": (2,),
-    "recir.compiler.state.circular_buffers._SHORTEST": (2,),
-    "recir.compiler.state.circular_buffers._LONG_BLOCK": (8, 32),
-    "recir.compiler.state.partition._WORTH_A_PIECE": (1,),
-    "recir.compiler.simplify.pad._REUSE": (1,),
-    "recir.compiler.schedule.unroll_and_jam._LEAST_WORK": (1,),
-    "recir.compiler.schedule.index_set_splitting._WORTH_A_COPY": (0.01,),
-    "recir.compiler.schedule.widen._LEAST_TOKENS": (1,),
-    "recir.compiler.schedule.fusion._STRETCH": (5,),
-    "recir.runtime.kernels._CACHES": ((64, 2**17), (16, 64), (16, 2**11)),
-    "recir.compiler.planner._CACHED_SCRATCH": (256, 2**16),
 }
+HEURISTICS = {
+    "longest_function": (20,),
+    "outlined_length": (12, 40),
+    "alternate_trip": (2,),
+    "thread_work": (1, 30),
+    "inline_size": (4,),
+    "multibuffer_size": (2,),
+    "history_tokens": (2,),
+    "history_block": (8, 32),
+    "partition_size": (1,),
+    "pad_reuse": (1,),
+    "jam_work": (1,),
+    "split_work": (0.01,),
+    "widen_tokens": (1,),
+    "fusion_window": (5,),
+    "cached_scratch": (256, 2**16),
+}
+CACHES = ((256, 2**19, 2**25), (64, 256, 2**25), (64, 2**13, 2**14))  # bytes
 # CPUs to plan for. The code is for this one, less the features that each lacks.
 MACHINES = {
     "this": {},
@@ -70,10 +73,21 @@ def patched(values):
         yield
 
 
-def on_machine(name, optimised):
+def with_random_heuristics(rng):
+    """Small nodes reach the thresholds, and the other heuristics are halved, kept or doubled."""
+    scaled = {
+        name: type(value)(value * rng.choice((0.5, 1, 2)))
+        for name, value in heuristics.DEFAULTS._asdict().items()
+    }
+    lowered = {name: rng.choice(values) for name, values in HEURISTICS.items()}
+    return mock.patch.object(heuristics, "DEFAULTS", heuristics.Heuristics(**scaled | lowered))
+
+
+def on_machine(name, optimised, caches=None):
     """Kernels are planned for one of `MACHINES`, and perhaps run as recir wrote them."""
     facts, target = dict(MACHINES[name]), host()
     fields = dataclasses.asdict(target) | {"speed_level": 2 * optimised}
+    fields["caches"] = caches or Target.caches  # not the host's, so that a seed fails anywhere
     if (lacking := facts.pop("without", None)) and target.is_x86:
         kept = (f"+{feature}" for feature in target.features if not feature.startswith(lacking))
         fields |= {"cpu": "x86-64", "feature_flags": ",".join(sorted(kept))}

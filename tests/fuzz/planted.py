@@ -178,7 +178,8 @@ def _planting(fault, rng, report):
         )
     if fault in IN_KERNEL_IR:
         first = {"fault": lambda block: once(lambda b: _in_block(b, rng, fault), block)}
-        return mock.patch.object(lowering, "CLEANUPS", first | lowering.CLEANUPS)
+        usual = lowering.cleanups
+        return mock.patch.object(lowering, "cleanups", lambda heuristics: first | usual(heuristics))
 
     def in_text(text):
         found = rng.choice([*re.finditer("|".join(IN_LLVM[fault]), text)])

@@ -25,12 +25,14 @@ def trial_of(case):
     rng = random.Random(case.seed)
     guards = Guards(rng)
     lowered = {name: rng.choice(values) for name, values in internals.THRESHOLDS.items()}
+    caches = rng.choice(internals.CACHES) if case.lowered else None
     with (
         tempfile.TemporaryDirectory() as folder,
         np.errstate(all="ignore"),
         internals.with_recirs_functions(),
         internals.patched(lowered if case.lowered else {}),
-        internals.on_machine(case.machine, case.optimised),
+        internals.with_random_heuristics(rng) if case.lowered else contextlib.nullcontext(),
+        internals.on_machine(case.machine, case.optimised, caches),
         hashing.hashing() if case.hashed else contextlib.nullcontext(),
     ):
         trial = Trial(case, rng, guards, Path(folder))

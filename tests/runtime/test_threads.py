@@ -13,9 +13,9 @@ from processes import in_another_process
 import recir
 from recir.api.internal import bound_of
 from recir.codegen.numba import work_queue
+from recir.compiler import heuristics
 from recir.compiler.memory.planning import place_scratch
 from recir.compiler.plan import Sharing
-from recir.compiler.schedule import parallel as sharing_pass
 from recir.compiler.verify import verify
 from recir.errors import CompilerError
 from recir.runtime import calls, sequences
@@ -43,7 +43,7 @@ def kernel_calls(monkeypatch):
 @pytest.fixture
 def teams(monkeypatch):
     """The teams that the test makes. They share nests of any size."""
-    monkeypatch.setattr(sharing_pass, "_PART", 8)
+    monkeypatch.setattr(heuristics, "DEFAULTS", heuristics.Heuristics(thread_work=8))
     monkeypatch.setattr(team_pool, "_idle", [])
     return team_pool._idle
 

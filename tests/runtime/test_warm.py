@@ -8,7 +8,7 @@ from agreement import by_run, same_results
 from nodes import example
 
 import recir
-from recir.compiler.schedule import parallel as sharing_pass
+from recir.compiler import heuristics
 from recir.runtime import jit, sequences, thread_pool
 from recir.runtime.kernels import Kernels
 from recir.runtime.masks import costs, native
@@ -25,7 +25,7 @@ from recir.runtime.masks import costs, native
 def test_nothing_is_compiled_after_warm(cell, sizes, most, threads, monkeypatch):
     monkeypatch.setattr(sequences, "_WORTH_A_THREAD", 1)
     monkeypatch.setattr(costs, "_WORTH_A_THREAD", 1)
-    monkeypatch.setattr(sharing_pass, "_PART", 8)
+    monkeypatch.setattr(heuristics, "DEFAULTS", heuristics.Heuristics(thread_work=8))
     thread_pool._work_address.cache_clear()
     native._walker_address.cache_clear()
     layer, _ = example(cell, sizes=sizes)

@@ -8,7 +8,7 @@ from recir.codegen.numba.printer import source_of
 from recir.codegen.numba.spellings import HEADER
 from recir.codegen.numba.target import host
 from recir.compiler.kernel.builder import KernelBuilder
-from recir.compiler.kernel.cleanups import CLEANUPS
+from recir.compiler.kernel.cleanups import cleanups
 from recir.compiler.kernel.code import Address, Function, Kernel
 from recir.compiler.kernel.integers import Int
 from recir.compiler.kernel.signature import Parameter, Purpose, Signature
@@ -16,9 +16,13 @@ from recir.compiler.kernel.values import F32, INTEGER, Array, Value
 from recir.compiler.verify.kernel import check
 from recir.runtime import jit
 
+CLEANUPS = cleanups()
+
 
 class Sketch(KernelBuilder):
     """A builder that also collects parameters."""
+
+    cleanups = CLEANUPS
 
     def __init__(self):
         super().__init__()
@@ -36,7 +40,7 @@ class Sketch(KernelBuilder):
         written = tuple(range(len(self.parameters)))
         body = self.finished()
         for name in (None, *cleanups):
-            body = CLEANUPS[name](body) if name else body
+            body = self.cleanups[name](body) if name else body
             function = Function("sketch", tuple(self.parameters), body, None, written)
             check(function)
         return function

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
+from pathlib import Path
 
 import llvmlite.binding as llvm
+
+_USUAL_CACHES = (2**15, 2**19, 2**25)  # bytes in each level, where the CPU cannot be asked
+_CACHE_FOLDER = Path("/sys/devices/system/cpu/cpu0/cache")
 
 
 @dataclass(frozen=True)
@@ -15,6 +20,7 @@ class Target:
     cpu: str
     feature_flags: str
     speed_level: int = 2  # of LLVM's optimiser
+    caches: tuple[int, ...] = _USUAL_CACHES
 
     @cached_property
     def features(self) -> frozenset[str]:
@@ -68,7 +74,19 @@ def host() -> Target:
         flags = "" if cpu == "generic" else _host_features()
     if os.environ.get("NUMBA_ENABLE_AVX") == "0":
         flags = flags.replace("+avx", "-avx").replace("+fma", "-fma").replace("+f16c", "-f16c")
-    return Target(llvm.get_process_triple(), cpu or llvm.get_host_cpu_name(), flags)
+    caches = _USUAL_CACHES if cpu else data_caches(_CACHE_FOLDER)
+    return Target(llvm.get_process_triple(), cpu or llvm.get_host_cpu_name(), flags, caches=caches)
+
+
+def data_caches(folder: Path) -> tuple[int, ...]:
+    """The bytes in each level as Linux reports them. `sysconf` adds up a socket's last caches."""
+    sizes = dict(enumerate(_USUAL_CACHES, 1))
+    for each in folder.glob("index*"):
+        with suppress(OSError, ValueError):
+            kind, level, size = ((each / name).read_text() for name in ("type", "level", "size"))
+            if kind.strip() != "Instruction" and (kibibytes := int(size.strip().removesuffix("K"))):
+                sizes[int(level)] = 1024 * kibibytes
+    return sizes[1], sizes[2], sizes[3]
 
 
 def _host_features() -> str:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from recir.compiler.buffers import Role
-from recir.compiler.machine import Machine, op_cost
+from recir.compiler.machine import NARROW, Machine, op_cost
 from recir.compiler.program import Kind, Program, Statement, count, dimension_of, stride_of
 from recir.ir import Expr, Index, Read, Subscript
 
@@ -17,7 +17,7 @@ _SETTLED = 4  # tokens, after which each takes as long as the last
 _OVERLAP = 0.85  # a function's instructions to this power wait for each other
 
 
-class Turn(NamedTuple):
+class Transpose(NamedTuple):
     """A transposed copy of `part`, which runs along `across`, to one that runs along `lane`."""
 
     part: Read
@@ -25,9 +25,17 @@ class Turn(NamedTuple):
     across: Index
 
 
-def turn_for(
+def transpose_for(
     program: Program, statement: Statement, access: Read, minor: int | None
-) -> Turn | None:
+) -> Transpose | None:
+    """The transpose that an access gets, unless it would copy much more than is read."""
+    found = _legal_transpose(program, statement, access, minor)
+    return found if found and count(found.part.free) <= NARROW * count(access.free) else None
+
+
+def _legal_transpose(
+    program: Program, statement: Statement, access: Read, minor: int | None
+) -> Transpose | None:
     """The copy that would put the lanes of `access` side by side, if there can be one."""
     found = stride_of(access, statement.lane)
     if found is None or minor is None or found[0] == minor or access.args:
@@ -55,8 +63,7 @@ def turn_for(
     part = Read(access.tensor, tuple(at))
     lane, across = at[found[0]].along, at[minor].along
     assert lane is not None and across is not None
-    # A copy of much more than is read is no gain.
-    return Turn(part, lane, across) if count(part.free) <= 4 * count(access.free) else None
+    return Transpose(part, lane, across)
 
 
 def laid_out(statement: Statement) -> list[Read]:
@@ -66,7 +73,7 @@ def laid_out(statement: Statement) -> list[Read]:
 
 
 def arithmetic_cost(statement: Statement, machine: Machine) -> float:
-    """All but what its accesses cost."""
+    """The cost of a statement without its accesses."""
     lane = statement.lane
     size = lane.size if lane else 1
     registers = machine.registers(size)
@@ -86,13 +93,13 @@ def access_cost(
     # What is not made once is made again for each value of the other indices, a few at a time.
     again = max(vectors, statement.points // lane.size // _SIDE_BY_SIDE)
     dimension, stride = stride_of(access, lane) or (None, None)
-    turn = turn_for(program, statement, access, minor)
-    if dimension is None or stride is None or (dimension != minor and turn is None):
+    copy = transpose_for(program, statement, access, minor)
+    if dimension is None or stride is None or (dimension != minor and copy is None):
         return loads + again * machine.gather_cost(lane.size, None)
     cost: float = loads
-    if turn is not None:
-        tiles = count(turn.part.free) // (turn.lane.size * turn.across.size)
-        cost += tiles * machine.transpose_cost(turn.lane.size, turn.across.size)
+    if copy is not None:
+        tiles = count(copy.part.free) // (copy.lane.size * copy.across.size)
+        cost += tiles * machine.transpose_cost(copy.lane.size, copy.across.size)
     subscript = access.subscripts[dimension]
     if stride != 1:
         cost += again * machine.gather_cost(lane.size, stride)
@@ -105,7 +112,7 @@ def access_cost(
 
 
 def program_cost(program: Program, machine: Machine) -> float:
-    """Of a program whose lanes are chosen."""
+    """The cost of a token, for a program whose lanes are chosen."""
     return sum(
         arithmetic_cost(s, machine)
         + sum(
@@ -117,9 +124,9 @@ def program_cost(program: Program, machine: Machine) -> float:
 
 
 def cost_along_streams(program: Program, streams: int, machine: Machine) -> tuple[float, float]:
-    """For a group, if each lane held a stream: of a token, and of turning the state for a call."""
+    """The cost of a token and of a call's transposes of the state, if each lane held a stream."""
 
-    def turning(*roles: Role) -> float:
+    def transposing(*roles: Role) -> float:
         buffers = (buffer for buffer in program.buffers.values() if buffer.role in roles)
         return sum(machine.transpose_cost(streams, buffer.numel) for buffer in buffers)
 
@@ -130,11 +137,11 @@ def cost_along_streams(program: Program, streams: int, machine: Machine) -> tupl
     )
     held = sum(b.numel for b in program.buffers.values() if b.role is not Role.WEIGHT)
     computed *= (3 + machine.load_cost(held * streams)) / 4
-    return computed + turning(Role.INPUT, Role.OUTPUT), 2 * turning(Role.STATE)
+    return computed + transposing(Role.INPUT, Role.OUTPUT), 2 * transposing(Role.STATE)
 
 
 def waiting_cost(program: Program, machine: Machine) -> float:
-    """Of the slowest feedback. A chain that only leads onwards overlaps with later tokens."""
+    """The latency of the slowest feedback. Any other chain overlaps with later tokens."""
     ready: dict[str, float] = dict.fromkeys(program.updates, 0)
     latest = []
     for _ in range(2 * _SETTLED):

@@ -13,8 +13,6 @@ from recir.compiler.machine import NARROW, Machine
 from recir.compiler.program import Axis, Kind, Program, Statement, Streams, count, own
 from recir.ir import Index
 
-_LEAST_WORK = 256  # terms for each token
-
 
 class Product(NamedTuple):
     head: Statement  # the outermost of nested sums
@@ -22,7 +20,7 @@ class Product(NamedTuple):
 
 
 def find_products(program: Program, machine: Machine) -> dict[Statement, Product]:
-    """For each statement that is one, or is an inner sum of one."""
+    """Maps each product, and each of its inner sums, to that product."""
     nested: dict[Statement, list[Statement]] = {}
     heads: dict[Statement, Statement] = {}
     for statement in reversed(program.statements):
@@ -37,14 +35,14 @@ def find_products(program: Program, machine: Machine) -> dict[Statement, Product
     return found
 
 
-def shares_weights(program: Program, statement: Statement) -> bool:
-    """Whether it is a product with a weight matrix, which tokens or streams could share."""
+def shares_weights(program: Program, statement: Statement, machine: Machine) -> bool:
+    """Whether a statement is a product with weights that tokens or streams could share."""
     loops = set(own(statement.loops))
     weights = [r for r in statement.reads if program.buffers[r.tensor].role is Role.WEIGHT]
     others = [read for read in statement.reads if read not in weights]
     return (
         statement.kind is Kind.SUM
-        and count(loops) >= _LEAST_WORK // NARROW
+        and count(loops) >= machine.heuristics.product_work
         and any({statement.over, statement.lane} <= read.free for read in weights)
         and all(NARROW * count(read.free & loops) <= count(loops) for read in others)
     )
@@ -72,6 +70,6 @@ def _sharer(program: Program, head: Statement, terms: Statement, machine: Machin
     axes = sorted(
         (i for i in free if isinstance(i, Axis)), key=lambda i: not isinstance(i, Streams)
     )
-    if axes and not has_rows and shares_weights(program, terms):
+    if axes and not has_rows and shares_weights(program, terms, machine):
         return axes[0]
     return row if has_rows and panel > machine.first_level else None

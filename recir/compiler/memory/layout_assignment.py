@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from recir.compiler.buffers import Buffer, Role
 from recir.compiler.choices import Choices
 from recir.compiler.layout import Layout
-from recir.compiler.machine import LINE, Machine, whole_lines
+from recir.compiler.machine import LINE, MOST_LANES, Machine, whole_lines
 from recir.compiler.plan import Loop, Nests, Path, walk
 from recir.compiler.program import (
     PARTIALS,
@@ -26,8 +26,6 @@ from recir.compiler.program import (
 )
 from recir.ir import Lookup, Read, Subscript
 
-_WIDEST = 192  # lanes of any vector
-
 
 @dataclass(frozen=True)
 class _Use:
@@ -36,7 +34,7 @@ class _Use:
     path: Path
 
     def depth(self, dimension: int) -> int:
-        """Of the innermost loop that moves along it."""
+        """The depth of the innermost loop that moves along a dimension."""
         indices = set(indices_in(self.access.subscripts[dimension]))
         depths = (d for d, loop in enumerate(self.path) if indices & {loop.along, *loop.merged})
         is_cut = len(self.access.free) < len(self.access.subscripts) and not indices
@@ -53,17 +51,17 @@ class _Contraction:
     lane_loop: Loop | None = None  # that of the minor dimension, if that is one of them
 
 
-def arrange(
-    program: Program, nests: Nests, given: Mapping[str, Layout], choices: Choices
+def assign_layouts(
+    program: Program, nests: Nests, fixed: Mapping[str, Layout], choices: Choices
 ) -> dict[str, Layout]:
-    """The layout of every buffer that the nests touch, by storage. Those `given` are kept."""
+    """The layout of every buffer that the nests touch, by storage. The `fixed` ones are kept."""
     uses: dict[str, list[_Use]] = {}
     for statement, path in walk(nests):
         for access in statement.accesses:
             storage = program.buffers[access.tensor].storage
             uses.setdefault(storage, []).append(_Use(access, statement, path))
     return {
-        name: given.get(name) or _layout(program.buffers[name], found, choices)
+        name: fixed.get(name) or _layout(program.buffers[name], found, choices)
         for name, found in uses.items()
     }
 
@@ -115,7 +113,7 @@ def _layout(buffer: Buffer, uses: list[_Use], choices: Choices) -> Layout:
     if ring and ring.axis is not None:
         # A token writes one row, so rows lie apart unless vectors run across them.
         axis = len(shape) + ring.axis
-        lead = whole_lines(min(_WIDEST, ring.places * ring.ahead)) if axis == minor else 0
+        lead = whole_lines(min(MOST_LANES, ring.places * ring.ahead)) if axis == minor else 0
         shape[axis] = lead + (1 + ring.doubled) * ring.capacity
         order.sort(key=lambda dimension: dimension != axis)
     size = extent = 1

@@ -17,6 +17,7 @@ from recir.ir import Expr, Op, Read
 def keep_narrow(program: Program, stored: Mapping[str, str], machine: Machine) -> Program:
     """`stored` has the type of each weight that is not F32."""
     buffers: dict[str, Buffer] = {}
+    scales: dict[str, Buffer] = {}  # by the buffer of their codes
     for name, buffer in program.buffers.items():
         source = buffer.source or name
         # What fits the first cache is quicker to load wide.
@@ -31,17 +32,14 @@ def keep_narrow(program: Program, stored: Mapping[str, str], machine: Machine) -
             buffers[name] = replace(buffer, element=StoredType(stored[source]))
         elif rows and columns % SCALE_GROUP == 0:
             buffers[name] = replace(buffer, element=StoredType.QUANT)
-            scales = replace(buffer, name=_scales(name), source=source, element=StoredType.SCALE)
-            buffers[scales.name] = replace(scales, shape=(*rows, columns // SCALE_GROUP))
+            scale = replace(buffer, name=f"{name}.scales", source=source, element=StoredType.SCALE)
+            shape = (*rows, columns // SCALE_GROUP)
+            buffers[scale.name] = scales[name] = replace(scale, shape=shape)
 
     def scaled(read: Read) -> Expr:
-        if _scales(read.tensor) not in buffers:
+        if read.tensor not in scales:
             return read
         *row, column = read.subscripts
-        return Op("mul", Read(_scales(read.tensor), (*row, column.divided(SCALE_GROUP))), read)
+        return Op("mul", Read(scales[read.tensor].name, (*row, column.divided(SCALE_GROUP))), read)
 
     return program.changed((s.map_reads(scaled) for s in program.statements), buffers.values())
-
-
-def _scales(name: str) -> str:
-    return f"{name}.scales"

@@ -50,7 +50,7 @@ def within_limit(plan: Plan) -> Plan:
 
 
 def _lifetimes(plan: Plan) -> dict[str, tuple[int, int]]:
-    """From the first nest that uses each to the last."""
+    """The first and the last nest that use each temporary."""
     buffers, spans = plan.program.buffers, dict[str, tuple[int, int]]()
     for position, nest in enumerate(plan.nests):
         for name in _touched(plan, nest):

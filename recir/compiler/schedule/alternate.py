@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from recir.compiler.analysis.footprint import resident
+from recir.compiler.analysis.footprint import resident, weight_floats
 from recir.compiler.machine import Machine
 from recir.compiler.plan import Loop, Nests, Order, Path, map_loops, taken_by
 from recir.compiler.program import Program, Tokens
-
-_PIECE = 2048  # elements that an iteration must walk forwards, for the prefetcher's sake
 
 
 def alternate(program: Program, nests: Nests, machine: Machine) -> Nests:
     """In a kernel for a sequence, only loops inside the one over tokens can turn."""
     if sum(resident(program, program.statements, {}).values()) <= machine.first_level:
+        return nests
+    if weight_floats(program) > machine.heuristics.alternate_caches * machine.third_level:
         return nests
 
     def change(loop: Loop, path: Path) -> Loop:
@@ -27,7 +27,7 @@ def alternate(program: Program, nests: Nests, machine: Machine) -> Nests:
             return loop
         walked = resident(program, loop.statements, taken_by((*path, loop)))
         moving = sum(size for access, size in walked.items() if loop.along in access.free)
-        turns = moving >= _PIECE and not loop.is_unrolled
+        turns = moving >= machine.heuristics.alternate_trip and not loop.is_unrolled
         return replace(loop, order=Order.ALTERNATING) if turns else loop
 
     return map_loops(nests, change)

@@ -1,4 +1,4 @@
-"""The loops that a statement, or a group that needs itself, could enter next."""
+"""Lists the loops that a strongly connected component of statements could enter next."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ from recir.lazy import lazy
 # From here on, loops are merged. Python compiles 20 nested loops, and those that cannot be merged
 # need the rest: lanes, axes, a sum, the shifts of a state, and the lowering's own.
 MAX_DEPTH = 9
-_LONG = 16  # terms
 
 Bound = tuple[Index, ...]
 
@@ -56,7 +55,7 @@ class Candidates:
         self._products = find_products(program, choices.machine)
 
     def of(self, component: Component, bound: Bound) -> list[Candidate]:
-        """In order of preference."""
+        """The loops that a component may enter, in order of preference."""
         if not component.carried_axes:
             return self._of_statement(component.statements[0], bound)
         found = dependence.dependences(self._program, component.statements, bound)
@@ -90,7 +89,8 @@ class Candidates:
 
     def _waits(self, statement: Statement) -> bool:
         """Whether it is a long sum of so few vectors that it should take several tokens at once."""
-        is_long = statement.kind in REDUCTIONS and statement.points >= _LONG * count(statement.free)
+        terms = statement.points // count(statement.free)
+        is_long = statement.kind in REDUCTIONS and terms >= self._choices.heuristics.long_sum
         few = count(own(statement.free)) <= self._choices.vector_width
         return is_long and few and not isinstance(statement.lane, Tokens)
 

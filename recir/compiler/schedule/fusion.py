@@ -15,6 +15,7 @@ from itertools import islice
 
 from recir.compiler.analysis import dependence, graph
 from recir.compiler.choices import Choices
+from recir.compiler.machine import MOST_LANES
 from recir.compiler.plan import Item, Loop, Nests, Order, Range
 from recir.compiler.program import REDUCTIONS, Axis, Program, Statement, Tokens
 from recir.compiler.schedule.candidates import (
@@ -29,13 +30,12 @@ from recir.compiler.schedule.transformations import vectorised
 from recir.ir import Index
 from recir.ir.text import spell
 
-# These keep the time in proportion to the program.
-_STRETCH = 512  # components among which loops are shared
-_NEAREST = 64  # components that a loop tries to take along
+_Members = list[Component]
+_Links = list[dependence.Dependence]
 
 
 def build_nests(program: Program, choices: Choices) -> tuple[Nests, list[str]]:
-    """With the reasons why the outermost loops are no fewer."""
+    """Returns the nests, and the reasons why the outermost loops are no fewer."""
     fuser = _Fuser(program, choices)
     return fuser.nest(program.statements, ()), fuser.notes
 
@@ -51,8 +51,9 @@ class _Fuser:
             Component(group, dependence.carried_axes(self.program, group, bound))
             for group in groups
         ]
-        stretches = (components[at : at + _STRETCH] for at in range(0, len(components), _STRETCH))
-        return tuple(item for stretch in stretches for item in self._items(stretch, bound))
+        size = self.choices.heuristics.fusion_window
+        windows = (components[at : at + size] for at in range(0, len(components), size))
+        return tuple(item for window in windows for item in self._items(window, bound))
 
     def _items(self, components: list[Component], bound: Bound) -> Iterator[Item]:
         level = _Level(self, components, bound)
@@ -102,7 +103,7 @@ class _Fuser:
             return vectorised(loop, blocks.width, blocks.rest_width)
         # A sum along tokens has nothing else to do while it waits for an addition.
         registers = choices.registers * (1 + any(s.over for s in loop.statements))
-        lanes = min(registers * choices.vector_width, 1 << loop.size.bit_length() - 1)
+        lanes = min(registers * choices.vector_width, 1 << loop.size.bit_length() - 1, MOST_LANES)
         return vectorised(loop, lanes, choices.vector_width)
 
 
@@ -112,7 +113,7 @@ class _Level:
     def __init__(self, fuser: _Fuser, components: list[Component], bound: Bound) -> None:
         choices = fuser.choices
         self._program, self._components, self._bound = fuser.program, components, bound
-        self._candidates = fuser.candidates
+        self._candidates, self._neighbours = fuser.candidates, choices.heuristics.fusion_neighbours
         self._accumulators = max(2, choices.machine.register_file // 2 // choices.registers)
         self._fuses = choices.fuse and len(bound) < MAX_DEPTH
         self.candidates = [fuser.candidates.of(component, bound) for component in components]
@@ -142,7 +143,7 @@ class _Level:
         size = len(self._components)
         around = (at for far in range(1, size) for at in (seed - far, seed + far) if 0 <= at < size)
         able = (at for at in around if self.is_open(at) and candidate in self.candidates[at])
-        nearest = islice((at for at in able if self._suits(at, seed, candidate)), _NEAREST)
+        nearest = islice((at for at in able if self._suits(at, seed, candidate)), self._neighbours)
         candidates = sorted(nearest, key=lambda at: at > seed)
         for at in candidates * 2:
             wider = group | 1 << at
@@ -165,14 +166,16 @@ class _Level:
         )
 
     def _obstacle(self, at: int, group: int, index: Index) -> dependence.Dependence | str | None:
-        """What keeps a component out of the group's loop over `index`."""
+        """What makes it illegal or unprofitable for a component to join the group's loop."""
         met = [found for other, found in self._links[at] if group >> other & 1]
-        if apart := next((found for found in met if not found.is_pointwise(index)), None):
-            return apart
         members = [self._components[member] for member in graph.members(group)]
-        ways, first = self._components[at].ways(index), self._components[at].statements[0]
-        if ways and any(len(ways | member.ways(index)) > 1 for member in members):
-            return f"they need {index.name} to run in opposite directions"
+        joining = self._components[at], members, met, index
+        return _conflict(*joining) or self._loss(*joining)
+
+    def _loss(
+        self, component: Component, members: _Members, met: _Links, index: Index
+    ) -> str | None:
+        first = component.statements[0]
         is_serial = isinstance(index, Tokens) or any(index in m.carried_axes for m in members)
         if is_serial and not met:
             return "it gains nothing there, and may have a use for a loop of its own"
@@ -239,6 +242,18 @@ class _Level:
         rest = [1 << at for at in range(len(self._components)) if self.is_open(at)]
         groups = sorted([*self._groups, *rest], key=lambda bits: bits & -bits)
         return [groups[g] for g in graph.ordered(graph.contracted(self._needs, groups))]
+
+
+def _conflict(
+    component: Component, members: _Members, met: _Links, index: Index
+) -> dependence.Dependence | str | None:
+    """What makes it illegal for a component to share a loop with others that it has `met`."""
+    if apart := next((found for found in met if not found.is_pointwise(index)), None):
+        return apart
+    ways = component.ways(index)
+    if ways and any(len(ways | member.ways(index)) > 1 for member in members):
+        return f"they need {index.name} to run in opposite directions"
+    return None
 
 
 def _closure(edges: list[int], order: Sequence[int]) -> list[int]:

@@ -1,6 +1,6 @@
-"""Cuts a loop where its range checks and index tests change, so that each part has none.
+"""Splits a loop's range where its bounds checks and index tests change, so that no part has any.
 
-A loop whose index is divided by a constant becomes two, which takes the division out.
+A loop whose index is divided by a constant is strip-mined, which takes the division out.
 """
 
 from __future__ import annotations
@@ -8,27 +8,24 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from recir.compiler.analysis.ranges import index_test
+from recir.compiler.heuristics import Heuristics
 from recir.compiler.plan import Loop, Nests, Path, code_length, map_loops
 from recir.compiler.program import Kind, Program
 from recir.compiler.schedule.transformations import split, strip_mined
 from recir.ir import Index, Quotient, Remainder, Subscript
 
-_LONGEST = 1200  # operations and reads in a loop and its copies
-_MOST_CUTS = 4
-_SLIGHT = 16  # a statement with less than this part of a loop's work may keep its tests
-_WORTH_A_COPY = 32  # times that the work must exceed the code
 
-
-def peel(program: Program, nests: Nests) -> Nests:
+def split_index_sets(program: Program, nests: Nests, heuristics: Heuristics) -> Nests:
     def change(loop: Loop, _: Path) -> Loop:
         if loop.is_dynamic or loop.is_unrolled or loop.merged:
             return loop
         if strip := _strip(loop):
             return strip_mined(loop, strip)
-        cut = split(loop, _cuts(program, loop))
+        cut = split(loop, _cuts(program, loop, heuristics))
         work = sum(statement.work for statement in loop.statements)
-        is_short = code_length(cut) <= min(_LONGEST, work // _WORTH_A_COPY)
-        return cut if is_short and len(cut.ranges) - len(loop.ranges) <= _MOST_CUTS else loop
+        is_short = code_length(cut) <= min(heuristics.split_length, work // heuristics.split_work)
+        are_few = len(cut.ranges) - len(loop.ranges) <= heuristics.split_cuts
+        return cut if is_short and are_few else loop
 
     return map_loops(nests, change)
 
@@ -46,11 +43,11 @@ def _strip(loop: Loop) -> int:
     return max((by for by in divisors if loop.trips % by == 0), default=0)
 
 
-def _cuts(program: Program, loop: Loop) -> set[int]:
+def _cuts(program: Program, loop: Loop, heuristics: Heuristics) -> set[int]:
     """The values of its index at which a new range should start."""
     index, step = loop.along, loop.step
     first, stop, cuts = 0, index.size, set[int]()
-    least = sum(statement.work for statement in loop.statements) // _SLIGHT
+    least = sum(statement.work for statement in loop.statements) // heuristics.split_share
     for statement in (s for s in loop.statements if s.work >= least):
         for read in statement.reads:
             shape = program.buffers[read.tensor].shape
@@ -69,7 +66,7 @@ def _cuts(program: Program, loop: Loop) -> set[int]:
 def _in_range(
     index: Index, subscripts: tuple[Subscript, ...], shape: tuple[int, ...]
 ) -> Iterator[tuple[int, int]]:
-    """The values of `index` for which each subscript is, unless those are less than half."""
+    """The values of `index` that keep each subscript in range, if they are at least half."""
     for subscript, size in zip(subscripts, shape, strict=True):
         factor = dict(subscript.summands).get(index)
         if factor is None or (subscript.first >= 0 and subscript.last < size):

@@ -16,11 +16,6 @@ from recir.compiler.plan import Item, Loop, Path, Plan, Sharing, walk
 from recir.compiler.program import Program, Statement, Streams, Tokens, count, dimension_of
 from recir.ir import Index
 
-_PART = 8000  # instructions; the least that is worth handing to another thread
-_MEETING = 0.4  # of that, to hand work out and wait for it
-_THREADS = 4  # that the choice is made for
-_MOST_TIME = 0.8  # of one thread's, or else the kernel is left alone
-
 
 class _Choice(NamedTuple):
     item: Item
@@ -30,12 +25,12 @@ class _Choice(NamedTuple):
 def share_loops(plan: Plan) -> Plan:
     choices = [_best(plan, nest, ()) for nest in plan.nests]
     alone = sum(_instructions(plan, nest) for nest in plan.nests)
-    if sum(choice.time for choice in choices) >= _MOST_TIME * alone:
-        return plan
     nests = tuple(choice.item for choice in choices)
-    private = frozenset(name for loop in shared_loops(nests) for name in _reused(plan, loop))
-    parts = max(loop.trips for loop in shared_loops(nests))
-    return replace(plan, nests=nests, private=private, parts=parts)
+    loops = list(shared_loops(nests))
+    if not loops or sum(choice.time for choice in choices) >= plan.heuristics.thread_gain * alone:
+        return plan
+    private = frozenset(name for loop in loops for name in _reused(plan, loop))
+    return replace(plan, nests=nests, private=private, parts=max(loop.trips for loop in loops))
 
 
 def shared_loops(nests: tuple[Item, ...]) -> Iterator[Loop]:
@@ -45,21 +40,22 @@ def shared_loops(nests: tuple[Item, ...]) -> Iterator[Loop]:
 
 
 def _best(plan: Plan, item: Item, path: Path) -> _Choice:
-    alone = _instructions(plan, item)
+    alone, heuristics = _instructions(plan, item), plan.heuristics
+    barrier = heuristics.thread_barrier * heuristics.thread_work
     entries = count(index for loop in path for index in (loop.along, *loop.merged))
-    parts = int(alone / entries // _PART)
+    parts = int(alone / entries // heuristics.thread_work)
     choices = [_Choice(item, alone)]
     if isinstance(item, Statement) or parts < 2:
         return choices[0]
-    meetings = entries
+    barriers = entries
     for loop in _around_all(item):
         if _may_share(plan.program, item, loop, path):
-            longest = -(-loop.trips // min(_THREADS, parts)) / loop.trips
+            longest = -(-loop.trips // min(heuristics.threads, parts)) / loop.trips
             marked = replace(item, sharing=Sharing(loop.along, parts))
-            choices.append(_Choice(marked, alone * longest + _MEETING * _PART * meetings))
+            choices.append(_Choice(marked, alone * longest + barrier * barriers))
         if isinstance(loop.along, Tokens) and all(s.over is None for s in item.statements):
             # Threads that stream through parts of the same rows prefetch each other's lines.
-            meetings += entries * loop.trips // 2
+            barriers += entries * loop.trips // 2
     if item.width == 1 and not item.is_vector:
         inner = [_best(plan, each, (*path, item)) for each in item.body]
         body = tuple(choice.item for choice in inner)

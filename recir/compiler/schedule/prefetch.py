@@ -13,14 +13,10 @@ from dataclasses import replace
 
 from recir.compiler.analysis.footprint import weight_floats
 from recir.compiler.buffers import Role, StoredType
-from recir.compiler.layout import Layout
 from recir.compiler.machine import LINE
 from recir.compiler.plan import Loop, NextPanel, Order, Path, Plan, Prefetch, map_loops, taken_by
 from recir.compiler.program import Axis, Statement, Streams, Tokens, dimension_of
 from recir.ir import Index, Read, Subscript
-
-_LONGEST = 512  # elements; the hardware follows a longer stretch by itself
-_AHEAD = 2048  # bytes
 
 
 def prefetch(plan: Plan) -> Plan:
@@ -36,7 +32,7 @@ def prefetch(plan: Plan) -> Plan:
 
 
 def prefetch_next_rows(plan: Plan) -> Plan:
-    """Where a list names the rows, hardware cannot guess the next token's."""
+    """Prefetches the next token's rows, which hardware cannot guess where a list names them."""
 
     def change(loop: Loop, path: Path) -> Loop:
         found = loop.prefetches or tuple(dict.fromkeys(_of_next_rows(plan, (*path, loop))))
@@ -70,7 +66,9 @@ def _of_weights(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch | NextP
         layout, is_vector = plan.layouts[buffer.name], statement.lane in read.free
         is_large = layout.size > plan.choices.machine.first_level
         row = layout.strides[dimension]
-        if not (is_vector and is_large and row <= _LONGEST and not read.args):
+        if not (
+            is_vector and is_large and row <= plan.heuristics.prefetch_length and not read.args
+        ):
             continue
         vectors = next(outer for outer in (*path, loop) if outer.along == statement.lane)
         panels = max(1, vectors.step // layout.block) if layout.block else 1
@@ -82,7 +80,7 @@ def _of_weights(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch | NextP
             # Asking for every line slows down what comes from the last cache.
             is_cached = weight_floats(plan.program) <= plan.choices.machine.third_level
             line = min(row, 4 * LINE // buffer.element.bytes)
-            ahead = Subscript(None, _AHEAD // buffer.element.bytes)
+            ahead = Subscript(None, plan.heuristics.prefetch_distance // buffer.element.bytes)
             yield Prefetch(read, ahead, line if is_cached else row)
 
 
@@ -92,13 +90,15 @@ def _of_rows(plan: Plan, loop: Loop, path: Path) -> Iterator[Prefetch]:
         buffer = program.buffers[access.tensor]
         is_row = buffer.role in (Role.INPUT, Role.OUTPUT) and buffer.home is None
         if is_row and program.is_plain(access):
-            yield from _stretch(access, plan.layouts[buffer.name], outer)
+            yield from _stretch(plan, access, outer)
 
 
-def _stretch(access: Read, layout: Layout, outer: Mapping[Index, int]) -> Iterator[Prefetch]:
-    """What follows the elements that a token touches, if that is worth asking for."""
+def _stretch(plan: Plan, access: Read, outer: Mapping[Index, int]) -> Iterator[Prefetch]:
+    """Prefetches what follows the elements that a token touches, if that pays."""
     start, length, touched, tiled = [], 1, 1, False
-    for subscript, stride in zip(access.subscripts, layout.strides, strict=True):
+    for subscript, stride in zip(
+        access.subscripts, plan.layouts[access.tensor].strides, strict=True
+    ):
         index = subscript.along
         if index is not None and not isinstance(index, Axis):
             taken = min(outer.get(index, index.size), index.size)
@@ -108,5 +108,9 @@ def _stretch(access: Read, layout: Layout, outer: Mapping[Index, int]) -> Iterat
         elif isinstance(index, Streams) and index not in outer:
             return
         start.append(subscript)
-    if tiled and touched >= LINE // 2 and length <= min(2 * touched, _LONGEST):
+    if (
+        tiled
+        and touched >= LINE // 2
+        and length <= min(2 * touched, plan.heuristics.prefetch_length)
+    ):
         yield Prefetch(Read(access.tensor, tuple(start)), Subscript(None, length), length)

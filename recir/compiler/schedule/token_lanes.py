@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from recir.compiler.analysis import dependence
 from recir.compiler.buffers import Role
+from recir.compiler.heuristics import Heuristics
 from recir.compiler.program import (
     REDUCTIONS,
     Kind,
@@ -23,14 +24,12 @@ from recir.compiler.program import (
 from recir.compiler.state.circular_buffers import NARROW_ROW
 from recir.ir import Expr, Index, Read
 
-_WIDEST_ROW = 2048  # elements
 
-
-def along_tokens(program: Program) -> Program:
+def along_tokens(program: Program, heuristics: Heuristics) -> Program:
     tokens = program.tokens
     groups = dependence.sequential_groups(program, program.statements)
     parallel = (group[0] for group in groups if not dependence.carried_axes(program, group))
-    chosen = {statement for statement in parallel if _suits(program, statement)}
+    chosen = {s for s in parallel if _pays(program, s, heuristics) and _is_legal(program, s)}
     temporaries = Temporaries(program.buffers)
     staged: dict[Read, Read] = {}
     statements: list[Statement] = []
@@ -76,10 +75,15 @@ def along_tokens(program: Program) -> Program:
     return program.changed(statements, [*buffers, *temporaries.made])
 
 
-def _suits(program: Program, statement: Statement) -> bool:
-    if statement.kind not in (Kind.ASSIGN, *REDUCTIONS) or count(own(statement.free)) > NARROW_ROW:
-        return False
-    return all(_can_run_along_tokens(program, access) for access in statement.accesses)
+def _is_legal(program: Program, statement: Statement) -> bool:
+    is_plain = statement.kind in (Kind.ASSIGN, *REDUCTIONS)
+    return is_plain and all(_can_run_along_tokens(program, a) for a in statement.accesses)
+
+
+def _pays(program: Program, statement: Statement, heuristics: Heuristics) -> bool:
+    rows = (count(own(a.free)) for a in statement.accesses if _across(program, a))
+    is_narrow = count(own(statement.free)) <= NARROW_ROW
+    return is_narrow and all(size <= heuristics.widest_transposed_row for size in rows)
 
 
 def _across(program: Program, access: Read) -> Index | None:
@@ -88,8 +92,8 @@ def _across(program: Program, access: Read) -> Index | None:
     is_row = buffer.role is Role.INPUT or program.is_intermediate(access.tensor)
     if not is_row or buffer.minor is None or not program.is_plain(access):
         return None
-    index, size = access.subscripts[buffer.minor].along, count(own(access.free))
-    return index if index and index.size > NARROW_ROW and size <= _WIDEST_ROW else None
+    index = access.subscripts[buffer.minor].along
+    return index if index and index.size > NARROW_ROW else None
 
 
 def _can_run_along_tokens(program: Program, access: Read) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from recir.compiler.plan import Bound, Extent, Loop, Range
+from recir.compiler.program import Program
 
 _MOST_REPEATED = 3  # copies of a body; with more, repeating the last value wastes too much
 
@@ -32,6 +33,13 @@ def jammed(loop: Loop, copies: int) -> Loop:
         return replace(loop, ranges=(Range(0, Extent(), copies),))
     whole = Extent(copies)
     return replace(loop, ranges=(Range(0, whole, copies), Range(whole, Extent(), -(-copies // 2))))
+
+
+def may_repeat(program: Program, loop: Loop) -> bool:
+    """Whether a loop with a run-time extent may be jammed, which repeats its last value."""
+    return all(
+        s.name not in program.state_of and s.descends(loop.along) is None for s in loop.statements
+    )
 
 
 def strip_mined(loop: Loop, length: int) -> Loop:

@@ -7,30 +7,29 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from recir.compiler.analysis.costs import turn_for
+from recir.compiler.analysis.costs import transpose_for
 from recir.compiler.program import Kind, Program, Statement, Temporaries, dimension_of, indices_of
 from recir.ir import Read
 
 
-def stage_transposes(program: Program) -> Program:
+def insert_transposes(program: Program) -> Program:
     temporaries = Temporaries(program.buffers)
     copies: dict[tuple[Read, int], str] = {}  # by the part that is copied, and its new minor
     statements: list[Statement] = []
     notes = []
 
     def staged(statement: Statement, access: Read, made: list[Statement]) -> Read:
-        turn = turn_for(program, statement, access, program.buffers[access.tensor].minor)
-        if turn is None:
+        found = transpose_for(program, statement, access, program.buffers[access.tensor].minor)
+        if found is None:
             return access
-        part, lane, across = turn
+        part, lane, across = found
         along = indices_of(part)
         key = (part, along.index(lane))
         if key not in copies:
             copy = temporaries.new(access.tensor, along, along.index(lane))
             copies[key] = copy.tensor
-            notes.append(
-                f"{access.tensor} runs along {across.name}, so it is transposed to {lane.name}"
-            )
+            name = program.buffers[access.tensor].source or access.tensor
+            notes.append(f"{name} runs along {across.name}, so it is transposed to {lane.name}")
             target, source = (part, copy) if access is statement.target else (copy, part)
             made.append(
                 Statement(target, source, statement.origin, Kind.TRANSPOSE, None, lane, across)

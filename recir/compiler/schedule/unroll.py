@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+from recir.compiler.choices import Choices
 from recir.compiler.plan import Loop, Nests, Path, code_length, map_loops
 from recir.compiler.program import Program, Statement
 from recir.compiler.schedule.transformations import unrolled
 
-_BUDGET = 16  # operations and reads for each iteration that the schedule allows
 
-
-def unroll(program: Program, nests: Nests, most: int) -> Nests:
+def unroll(program: Program, nests: Nests, choices: Choices) -> Nests:
     def change(loop: Loop, _: Path) -> Loop:
         if loop.is_vector or loop.is_dynamic or loop.merged or not all(map(_is_flat, loop.body)):
             return loop
-        allowed = 2 * most - 1 if _moves_masks(program, loop) else most
-        is_short = loop.size <= allowed and loop.size * code_length(loop) <= _BUDGET * allowed
-        return unrolled(loop) if is_short else loop
+        allowed = 2 * choices.unroll - 1 if _moves_masks(program, loop) else choices.unroll
+        is_short = loop.size * code_length(loop) <= choices.heuristics.unroll_length * allowed
+        return unrolled(loop) if is_short and loop.size <= allowed else loop
 
     return map_loops(nests, change)
 

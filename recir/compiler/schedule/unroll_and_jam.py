@@ -15,13 +15,9 @@ from recir.compiler.choices import Choices
 from recir.compiler.machine import op_cost
 from recir.compiler.plan import Item, Loop, Nests, Path, code_length, map_loops, walk
 from recir.compiler.program import REDUCTIONS, Kind, Program, Statement, Tokens, count, own
-from recir.compiler.schedule.transformations import jammed, narrowed
+from recir.compiler.schedule.transformations import jammed, may_repeat, narrowed
 from recir.ir import Expr, Index, Read
 
-_MOST = 8  # iterations
-_GAIN = 0.85  # of the time, for longer code to be worth it
-_LEAST_WORK = 1024  # for each token
-_LONGEST = 640  # operations and reads, in all copies
 _WIDENING = {StoredType.F32: 0, StoredType.QUANT: 2}  # instructions; the others take one
 _NEVER = float("inf")
 
@@ -32,7 +28,7 @@ class _Tile(NamedTuple):
     lanes: int = 0  # the most in a vector, or 0 for a whole block
 
 
-def jam(program: Program, nests: Nests, choices: Choices) -> Nests:
+def unroll_and_jam(program: Program, nests: Nests, choices: Choices) -> Nests:
     jammer = _Jammer(program, choices)
     return tuple(jammer.best(item, None) for item in nests)
 
@@ -40,9 +36,10 @@ def jam(program: Program, nests: Nests, choices: Choices) -> Nests:
 class _Jammer:
     def __init__(self, program: Program, choices: Choices) -> None:
         self._program, self._choices, self._machine = program, choices, choices.machine
+        self._heuristics = choices.heuristics
 
     def best(self, item: Item, vectors: Loop | None) -> Item:
-        """`vectors` is the loop around it that steps by vectors."""
+        """Gives a nest its cheapest tiles. `vectors` is the vector loop around it."""
         if isinstance(item, Statement):
             return item
         inside = item if item.is_vector else vectors
@@ -53,7 +50,7 @@ class _Jammer:
         least, plain = (self._cycles(loop, _Tile(), vectors) for loop in (kept, item))
         for tile in tiles:
             cycles = self._cycles(item, tile, vectors)
-            if self._choices.jam or cycles < min(least, _GAIN * plain):
+            if self._choices.jam or cycles < min(least, self._heuristics.gain * plain):
                 least, kept = cycles, _tiled(item, tile)
         return kept
 
@@ -67,31 +64,34 @@ class _Jammer:
             if not (isinstance(deeper, Loop) and deeper.is_dynamic):
                 break
             inner = deeper
-        if not isinstance(inner, Loop) or not self._may_jam(inner):
+        if not isinstance(inner, Loop) or not (self._is_legal(inner) and self._may_pay(inner)):
             return
-        most = min(_MOST, inner.size, _LONGEST // code_length(inner))
+        most = min(
+            self._heuristics.jam_copies,
+            inner.size,
+            self._heuristics.jam_length // code_length(inner),
+        )
         jams = [min(self._choices.jam, inner.size)] if self._choices.jam else range(2, most + 1)
         width = self._choices.vector_width
         narrower = [] if vectors or self._choices.jam else range(width, 4 * width + 1, width)
         for lanes in (0, *narrower):
             yield from (_Tile(inner.along, number, lanes) for number in jams)
 
-    def _may_jam(self, loop: Loop) -> bool:
-        if loop.is_vector or loop.is_unrolled or loop.merged:
+    def _is_legal(self, loop: Loop) -> bool:
+        kinds = {statement.kind for statement in loop.statements}
+        if loop.is_vector or loop.merged or kinds - {Kind.ASSIGN, Kind.CARRY, *REDUCTIONS}:
             return False
-        statements = loop.statements
-        if any(s.kind not in (Kind.ASSIGN, Kind.CARRY, *REDUCTIONS) for s in statements):
-            return False
+        return may_repeat(self._program, loop) if loop.is_dynamic else loop.is_independent
+
+    def _may_pay(self, loop: Loop) -> bool:
         if loop.is_dynamic:
-            # Past the end, the last token or stream is computed again.
-            return all(s.name not in self._program.state_of for s in statements) and any(
-                s.over for s in statements
-            )
-        work = sum(count(own(s.loops)) * s.cost for s in statements)
-        return loop.is_independent and work >= _LEAST_WORK and any(map(_waits, loop.body))
+            return any(statement.over for statement in loop.statements)
+        work = sum(count(own(s.loops)) * s.cost for s in loop.statements)
+        is_busy = work >= self._heuristics.jam_work and any(map(_waits, loop.body))
+        return is_busy and not loop.is_unrolled
 
     def _cycles(self, loop: Loop, tile: _Tile, vectors: Loop | None, copies: int = 1) -> float:
-        """Of a whole loop, in a body that is there `copies` times."""
+        """Estimates the cycles of a whole loop, in a body that is there `copies` times."""
         if loop.jam > 1 and tile.along is None:
             tile = tile._replace(along=loop.along, jam=loop.jam)
         if loop.is_vector:

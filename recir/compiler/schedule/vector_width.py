@@ -11,14 +11,12 @@ from recir.compiler.machine import op_cost
 from recir.compiler.plan import Loop, Plan, taken_by, walk
 from recir.ir import Read
 
-_GAIN = 0.85  # of the time
 _WORKING = 2  # vectors, for the operands of one operation
 _SPILL = 6  # stores and loads in a trip, for each register too many
-_MAIN = 0.75  # of the work; the other loops would lose
 
 
 def best_registers(plan: Plan) -> int:
-    """For a plan that has its nests."""
+    """Chooses the registers in a vector, for a plan that has its nests."""
     program, machine, usual = plan.program, plan.choices.machine, plan.choices.registers
     if not plan.nests:
         return usual
@@ -44,7 +42,7 @@ def best_registers(plan: Plan) -> int:
         return machine.cycles(registers * operations + spills, loads + spills, chained) / registers
 
     best = min((usual, max(1, usual // 2), 1), key=cycles)
-    return best if cycles(best) < _GAIN * cycles(usual) else usual
+    return best if cycles(best) < plan.heuristics.gain * cycles(usual) else usual
 
 
 def _live_vectors(inner: Loop) -> int:
@@ -62,8 +60,9 @@ def _is_main_tile(plan: Plan, loop: Loop) -> bool:
     program, inside = plan.program, loop.statements
     written = {program.state_of[s.name] for s in inside if s.name in program.state_of}
     reads = (r for s in inside for r in s.reads if program.state_of.get(r.tensor) in written)
+    total = sum(statement.work for statement in program.statements)
     return (
         bool(written)
         and all(loop.along in read.free for read in reads)
-        and sum(s.work for s in inside) >= _MAIN * sum(s.work for s in program.statements)
+        and sum(s.work for s in inside) >= plan.heuristics.main_tile * total
     )

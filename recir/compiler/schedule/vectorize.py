@@ -13,6 +13,7 @@ from functools import partial
 from recir.compiler.analysis.costs import Minors, access_cost, arithmetic_cost, laid_out
 from recir.compiler.buffers import Buffer, Role
 from recir.compiler.machine import Machine
+from recir.compiler.plan import Plan
 from recir.compiler.program import (
     Kind,
     Program,
@@ -22,22 +23,17 @@ from recir.compiler.program import (
     indices_in,
     stride_of,
 )
+from recir.compiler.schedule.axes import row_layouts
 from recir.compiler.state.circular_buffers import NARROW_ROW
 from recir.ir import Index, Read
-
-_STARTS = 6
-_SPARSE = 64  # a read that touches less than this part of a weight gets no packing of its own
 
 Lanes = list[Index | None]
 
 
-def choose_lanes(
-    program: Program, fixed: Minors, preferred: str | None, machine: Machine
-) -> Program:
-    """`fixed` has the minor dimension of each buffer whose layout is not ours to choose, and of
-    each packing of a weight that is there already.
-    """
-    search = _Search(program, fixed, preferred, machine)
+def choose_lanes(plan: Plan) -> Program:
+    program, machine = plan.program, plan.choices.machine
+    fixed = {name: layout.minor for name, layout in {**row_layouts(plan), **plan.fixed}.items()}
+    search = _Search(program, fixed, plan.choices.lane, machine)
     lanes, minors = search.best()
     buffers = {
         name: replace(buffer, minor=minors.get(program.owner(name)))
@@ -56,12 +52,11 @@ def choose_lanes(
         if read.tensor not in wanted:
             return read
         main, _ = wanted[read.tensor].most_common(1)[0]
-        main = next((d for d in range(len(weight.shape)) if f"{weight.name}@{d}" in fixed), main)
         if (
             weight.numel > machine.second_level
-            and wanted[read.tensor][minor] * _SPARSE < weight.numel
+            and wanted[read.tensor][minor] * machine.heuristics.sparse_read < weight.numel
         ):
-            minor = main
+            minor = plan.packed.get(weight.name, main)
         name = weight.name if minor is None else f"{weight.name}@{minor}"
         buffers[name] = replace(weight, name=name, source=weight.name, minor=minor)
         return Read(name, read.subscripts)
@@ -83,7 +78,7 @@ def _forced_minor(buffer: Buffer) -> int | None:
 
 
 def _wrapping_axis(buffer: Buffer) -> int | None:
-    """That of a history whose rows do not lie side by side, so that no vector can cross them."""
+    """The axis of a history whose rows do not lie side by side, which no vector can cross."""
     ring = buffer.ring
     return None if not ring or ring.axis is None or ring.doubled else len(buffer.shape) + ring.axis
 
@@ -131,10 +126,10 @@ class _Search:
         for statement in sorted(self._program.statements, key=lambda s: -s.work):
             for index in reversed(statement.free):
                 work[index] += statement.work
-        return [index for index, _ in work.most_common(_STARTS)]
+        return [index for index, _ in work.most_common(self._machine.heuristics.lane_starts)]
 
     def _improved(self, others: Lanes, start: Index | None) -> tuple[Lanes, Minors]:
-        """From `start` for the statements that can have it, and `others` for the rest."""
+        """Searches from `start` for the statements that can have it, and `others` for the rest."""
         pairs = zip(self._variants, others, strict=True)
         lanes = [start if start and start in options else other for options, other in pairs]
         for _ in range(2):

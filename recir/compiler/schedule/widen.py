@@ -12,8 +12,6 @@ from recir.compiler.plan import Item, Loop, Path, Plan
 from recir.compiler.program import Kind, Statement, Temporaries, Tokens
 from recir.ir import Expr, Read, rewrite
 
-_LEAST_TOKENS = 16
-
 
 def widen_panels(plan: Plan) -> Plan:
     program, temporaries = plan.program, Temporaries(plan.program.buffers)
@@ -53,7 +51,7 @@ def _quantised(plan: Plan, vectors: Loop, tokens: Loop, total: Statement) -> Exp
 
     if not (vectors.is_vector and total.kind is Kind.SUM and total.over):
         return None
-    is_shared = isinstance(tokens.along, Tokens) and tokens.size >= _LEAST_TOKENS
+    is_shared = isinstance(tokens.along, Tokens) and tokens.size >= plan.heuristics.widen_tokens
     if not is_shared or vectors.step * total.over.size > plan.choices.machine.second_level:
         return None
     for expr in total.exprs:

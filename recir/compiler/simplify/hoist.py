@@ -5,21 +5,20 @@ from __future__ import annotations
 from dataclasses import replace
 
 from recir.compiler.buffers import Role
+from recir.compiler.heuristics import Heuristics
 from recir.compiler.program import Kind, Program
 from recir.compiler.simplify.dead import drop_dead
 from recir.ir.text import spell
 
-_SMALL = 2**16  # elements
 
-
-def hoist(program: Program) -> tuple[Program, Program]:
+def hoist(program: Program, heuristics: Heuristics) -> tuple[Program, Program]:
     """The work for `bind`, and the rest, to which the results are weights."""
     buffers = program.buffers
     given = (name for name, buffer in buffers.items() if buffer.role is Role.INPUT)
     tied = (s.name for s in program.statements if s.kind in (Kind.CARRY, Kind.SCATTER))
     varying = program.dependents([*given, *program.state_of, *(buffers[n].storage for n in tied)])
     weights = [buffer.numel for buffer in buffers.values() if buffer.role is Role.WEIGHT]
-    largest = max([_SMALL, *weights])
+    largest = max([heuristics.hoist_size, *weights])
     hoisted: set[str] = set()
     results = []
     for statement in reversed(program.statements):

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
+from recir.compiler.heuristics import Heuristics
 from recir.compiler.program import Kind, Program, Statement, count, expanded
 from recir.ir import Expr, Read
 
-_LARGE = 256  # elements
-_CHEAP = 3  # `Statement.cost`: two operations and the store
 
-
-def inline(program: Program) -> Program:
+def inline(program: Program, heuristics: Heuristics) -> Program:
     after = {state: program.dependents([new]) for state, new in program.updates.items()}
     inlined: dict[str, Statement] = {}
 
@@ -30,7 +28,11 @@ def inline(program: Program) -> Program:
             for read in statement.reads
             for r in readers
         )
-        if _pays(program, statement, readers) and not any(late):
+        if (
+            _is_legal(program, statement)
+            and _pays(program, statement, heuristics)
+            and not any(late)
+        ):
             inlined[statement.name] = statement
         else:
             kept.append(statement)
@@ -43,22 +45,32 @@ def _is_looked_up(let: Statement, readers: list[Statement]) -> bool:
     return any(isinstance(value, Read) and value.tensor == let.name for value in values)
 
 
-def _pays(program: Program, let: Statement, readers: list[Statement]) -> bool:
+def _uses(program: Program, let: Statement) -> list[tuple[Statement, Read]]:
+    readers = program.readers[let.name]
+    return [
+        (reader, read) for reader in readers for read in reader.reads if read.tensor == let.name
+    ]
+
+
+def _is_legal(program: Program, let: Statement) -> bool:
     if let.kind is not Kind.ASSIGN or not program.is_intermediate(let.name):
         return False
-    uses = [(r, read) for r in readers for read in r.reads if read.tensor == let.name]
+    uses = _uses(program, let)
     if any(r.kind is Kind.SCATTER or not program.in_range(read) for r, read in uses):
         return False
     if isinstance(let.body, Read):
         return program.is_plain(let.body) and let.body.free == set(let.free)
-    if any(s.terms for _, read in uses for s in read.subscripts) or _is_looked_up(let, readers):
-        return False
+    is_computed = any(s.terms for _, read in uses for s in read.subscripts)
+    return not is_computed and not _is_looked_up(let, program.readers[let.name])
+
+
+def _pays(program: Program, let: Statement, heuristics: Heuristics) -> bool:
     full_size = [read for read in let.reads if count(read.free) == let.points]
-    return (
-        let.points >= _LARGE
+    return isinstance(let.body, Read) or (
+        let.points >= heuristics.inline_size
         and len(let.free) > 1
-        and let.cost <= _CHEAP
+        and let.cost <= heuristics.inline_cost
         and len(full_size) <= 1
         and all(program.is_plain(read) for read in full_size)
-        and all(reader.points == count(read.free) == let.points for reader, read in uses)
+        and all(r.points == count(read.free) == let.points for r, read in _uses(program, let))
     )

@@ -5,19 +5,18 @@ from __future__ import annotations
 import math
 
 from recir.compiler.buffers import Role
+from recir.compiler.heuristics import Heuristics
 from recir.compiler.program import REDUCTIONS, Program, Statement, Temporaries, indices_in
 from recir.ir import Expr, Index, Read, Subscript
 
-_REUSE = 32  # terms for each element that is copied
 
-
-def pad(program: Program) -> Program:
+def pad(program: Program, heuristics: Heuristics) -> Program:
     temporaries = Temporaries(program.buffers)
     statements: list[Statement] = []
     for statement in program.statements:
         moved: dict[Read, Expr] = {}
         for reads in _overrunning(program, statement):
-            if (source := _bordered(statement, reads)) is not None:
+            if (source := _bordered(statement, reads, heuristics)) is not None:
                 along = [s.along for s in source.subscripts if s.along]
                 copy = temporaries.new(source.tensor, along)
                 statements.append(Statement(copy, source, statement.origin))
@@ -40,7 +39,7 @@ def _overrunning(program: Program, statement: Statement) -> list[list[Read]]:
     ]
 
 
-def _bordered(statement: Statement, reads: list[Read]) -> Read | None:
+def _bordered(statement: Statement, reads: list[Read], heuristics: Heuristics) -> Read | None:
     """All that the reads reach, by distinct indices; None if a copy would not pay."""
     steps = {scan.over for scan in statement.scans}
     at: list[Subscript] = []
@@ -54,7 +53,7 @@ def _bordered(statement: Statement, reads: list[Read]) -> Read | None:
             first, last = min(s.first for s in used), max(s.last for s in used)
             at.append(Subscript(Index(f"#{dimension}", last - first + 1), first))
     size = math.prod(s.along.size for s in at if s.along)
-    pays = 1 < size <= statement.points * len(reads) // _REUSE
+    pays = 1 < size <= statement.points * len(reads) // heuristics.pad_reuse
     return Read(reads[0].tensor, tuple(at)) if pays else None
 
 

@@ -14,6 +14,7 @@ from recir.compiler.analysis.joins import Joins
 from recir.compiler.analysis.ranges import index_test, narrowing
 from recir.compiler.buffers import Buffer, Ring, Role
 from recir.compiler.editor import Editor
+from recir.compiler.heuristics import Heuristics
 from recir.compiler.program import (
     Kind,
     Program,
@@ -28,11 +29,6 @@ from recir.ir import Expr, Read, Subscript
 
 NARROW_ROW = 4  # elements; such a history runs along its axis, and tokens can be its lanes
 
-_LONG_BLOCK = 256  # tokens, where a token is so little work
-_SHORTEST = 16  # tokens that a history must keep to be worth the room for a block
-_FEW = 8  # rows
-_SMALL_ROW = 32  # elements; the room for a block of such rows does not matter
-
 
 class Shift(NamedTuple):
     axis: int
@@ -40,13 +36,15 @@ class Shift(NamedTuple):
     newest_first: bool
 
 
-def ring_for(shape: tuple[int, ...], shift: Shift, tokens: int) -> Ring | None:
+def ring_for(
+    shape: tuple[int, ...], shift: Shift, tokens: int, heuristics: Heuristics
+) -> Ring | None:
     """None if the rows are so few that moving them is as quick."""
     length, places = shape[shift.axis], shift.places
     incoming = math.prod(shape) // length * places
-    if length < places * (2 if incoming <= _SMALL_ROW else _SHORTEST):
+    if length < places * (2 if incoming <= heuristics.history_row else heuristics.history_tokens):
         return None
-    ahead = max(tokens, _LONG_BLOCK) if incoming <= NARROW_ROW else tokens
+    ahead = max(tokens, heuristics.history_block) if incoming <= NARROW_ROW else tokens
     capacity = (-(-length // places) + ahead) * places
     return Ring(shift.axis - len(shape), length, places, capacity, ahead, shift.newest_first, True)
 
@@ -73,7 +71,7 @@ def view_lets(editor: Editor, state: str) -> None:
             _replace_by_view(editor, let, editor.buffers[state])
 
 
-def undoubled(program: Program) -> Program:
+def undoubled(program: Program, heuristics: Heuristics) -> Program:
     """Keeps wide rows once if only a few are used, each of which can then find its own place."""
     rings = {name: buffer.ring for name, buffer in program.buffers.items() if buffer.ring}
     wide = {n for n, ring in rings.items() if program.buffers[n].numel // ring.length > NARROW_ROW}
@@ -81,7 +79,7 @@ def undoubled(program: Program) -> Program:
         if (state := program.state_of.get(access.tensor, "")) in wide:
             axis = rings[state].axis
             assert axis is not None
-            if access.args or count(indices_in(access.subscripts[axis])) > _FEW:
+            if access.args or count(indices_in(access.subscripts[axis])) > heuristics.history_reads:
                 wide.remove(state)
     single = (replace(program.buffers[n], ring=replace(rings[n], doubled=False)) for n in wide)
     return program.changed(program.statements, single)

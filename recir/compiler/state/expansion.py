@@ -9,15 +9,13 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from recir.compiler.heuristics import Heuristics
 from recir.compiler.program import REDUCTIONS, Program, Statement, Temporaries, count
 from recir.compiler.state.circular_buffers import NARROW_ROW
 from recir.ir import Read
 
-_MUCH_LARGER = 4
-_SLOW = 40  # instructions for each element, which tokens side by side would share
 
-
-def record_states(program: Program) -> Program:
+def record_states(program: Program, heuristics: Heuristics) -> Program:
     buffers = program.buffers
     writers = {statement.name: statement for statement in program.statements}
     backward = program.dependents(
@@ -32,8 +30,9 @@ def record_states(program: Program) -> Program:
             return False
         if reader.name in backward and not buffers[state].reverse:
             return True
-        is_narrow = count(reader.free) <= NARROW_ROW and reader.work >= _SLOW * count(reader.free)
-        if reader.points < buffers[state].numel * (1 if is_narrow else _MUCH_LARGER):
+        size = count(reader.free)
+        is_narrow = size <= NARROW_ROW and reader.work >= heuristics.expansion_cost * size
+        if reader.points < buffers[state].numel * (1 if is_narrow else heuristics.expansion_ratio):
             return False
         return not program.feeds(reader.name, state)
 

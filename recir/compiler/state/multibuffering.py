@@ -9,18 +9,18 @@ from dataclasses import replace
 
 from recir.compiler.buffers import Box, Buffer, Ring, Role
 from recir.compiler.editor import Editor
+from recir.compiler.heuristics import Heuristics
 from recir.compiler.program import Kind, Program
 from recir.compiler.state.in_place import needed_order
 from recir.ir import Read
 
-_LARGE = 128  # elements; a smaller state is copied in no time, and may stay in registers
 
-
-def rotate_states(program: Program) -> Program:
+def rotate_states(program: Program, heuristics: Heuristics) -> Program:
     editor = Editor(program)
     for state in program.updates:
         buffer = editor.buffers[state]
-        if state in editor.updates and buffer.ring is None and buffer.numel >= _LARGE:
+        is_large = buffer.numel >= heuristics.multibuffer_size
+        if state in editor.updates and buffer.ring is None and is_large:
             _, obstacle = needed_order(editor.writers[editor.updates[state]], state)
             if obstacle is not None:
                 _rotate(editor, _followers(editor, state), obstacle)

@@ -14,6 +14,7 @@ from recir.compiler.analysis.joins import Joins, TooManyParts
 from recir.compiler.analysis.ranges import Ranges, bounds, narrowing, within
 from recir.compiler.buffers import Box, Buffer, Ring, Role
 from recir.compiler.editor import Editor
+from recir.compiler.heuristics import Heuristics
 from recir.compiler.program import ZERO, Kind, Program, Statement, substitute
 from recir.compiler.schedule.blocks import has_quick_feedback
 from recir.compiler.simplify.dead import drop_dead
@@ -21,9 +22,6 @@ from recir.compiler.state.circular_buffers import Shift, ring_for, ring_views, u
 from recir.ir import Expr, Index, Read, Subscript
 
 Spans = tuple[tuple[int, int], ...]  # a range of each dimension
-
-_WORTH_A_PIECE = 64  # elements
-_TINY = 24
 
 
 @dataclass(frozen=True)
@@ -40,33 +38,42 @@ class _Straddles(Exception):
     """A read reaches into several pieces, so the state has to stay whole."""
 
 
-def cut_states(program: Program, tokens: int) -> Program:
+def cut_states(program: Program, tokens: int, heuristics: Heuristics) -> Program:
     """`tokens` is the block that a run would like to take."""
-    cut = _cut_all(program, tokens)
+    cut = _cut_all(program, tokens, heuristics)
     # Tiny states that a loop waits for anyway are better kept whole, in registers or in lanes.
-    is_tiny = sum(program.buffers[state].numel for state in program.updates) <= _TINY
-    return program if is_tiny and has_quick_feedback(cut) else cut
+    is_tiny = (
+        sum(program.buffers[state].numel for state in program.updates) <= heuristics.tiny_states
+    )
+    return program if is_tiny and has_quick_feedback(cut, heuristics) else cut
 
 
-def _cut_all(program: Program, tokens: int) -> Program:
+def _cut_all(program: Program, tokens: int, heuristics: Heuristics) -> Program:
     editor = Editor(program)
     for state in program.updates:
         update = editor.writers[editor.updates[state]]
         if update.kind is Kind.ASSIGN:
             with editor.attempt(TooManyParts, _Straddles):
-                _cut(editor, state, update, tokens)
+                _cut(editor, state, update, tokens, heuristics)
     cut = editor.finished()
-    return undoubled(replace(drop_dead(cut), notes=cut.notes))
+    return undoubled(replace(drop_dead(cut), notes=cut.notes), heuristics)
 
 
-def _cut(editor: Editor, state: str, update: Statement, tokens: int) -> None:
+def _cut(
+    editor: Editor, state: str, update: Statement, tokens: int, heuristics: Heuristics
+) -> None:
     whole, joins = editor.buffers[state], Joins(editor)
     pieces = _pieces(joins, state, update)
-    rings = [piece.shift and ring_for(piece.shape, piece.shift, tokens) for piece in pieces]
-    if not any(rings) and (len(pieces) < 2 or whole.numel < _WORTH_A_PIECE * len(pieces)):
+    rings = [
+        piece.shift and ring_for(piece.shape, piece.shift, tokens, heuristics) for piece in pieces
+    ]
+    if not any(rings) and (
+        len(pieces) < 2 or whole.numel < heuristics.partition_size * len(pieces)
+    ):
         return
     names = [f"{state}.{n}" for n in range(len(pieces))] if len(pieces) > 1 else [state]
     buffers: list[Buffer] = []
+    parts: list[tuple[_Piece, str, str]] = []  # each with its buffers before and after the token
     statements: list[Statement] = []
     editor.note(*[f"{state} is held as {len(pieces)} pieces"] * (len(pieces) > 1))
     for name, piece, ring in zip(names, pieces, rings, strict=True):
@@ -75,6 +82,7 @@ def _cut(editor: Editor, state: str, update: Statement, tokens: int) -> None:
         made = ring_views(held, ring) if ring else [held, Buffer(f"{name}'", held.shape, Role.TEMP)]
         statements.append(_part(joins, update, _computed(piece, ring), made[-1].name))
         buffers += made
+        parts.append((piece, name, made[1].name))
         editor.note(*[f"{name} is a history: its origin moves, and its rows stay"] * bool(ring))
     editor.remove_update(state)
     editor.declare(*buffers)
@@ -82,7 +90,7 @@ def _cut(editor: Editor, state: str, update: Statement, tokens: int) -> None:
         editor.add_update(name, statement.name)
     editor.substitute(update, *statements)
     if len(pieces) > 1:
-        _read_by_piece(editor, whole, update.name, dict(zip(names, pieces, strict=True)))
+        _read_by_piece(editor, whole, update.name, parts)
     for name in (name for name, ring in zip(names, rings, strict=True) if ring):
         view_lets(editor, name)
 
@@ -173,7 +181,9 @@ def _apart(values: dict[Index, Subscript]) -> dict[Index, Subscript]:
     return values
 
 
-def _read_by_piece(editor: Editor, whole: Buffer, after: str, pieces: dict[str, _Piece]) -> None:
+def _read_by_piece(
+    editor: Editor, whole: Buffer, after: str, parts: list[tuple[_Piece, str, str]]
+) -> None:
     def retargeted(read: Read, ranges: Ranges) -> Expr:
         if read.tensor not in (whole.name, after):
             return read
@@ -181,15 +191,15 @@ def _read_by_piece(editor: Editor, whole: Buffer, after: str, pieces: dict[str, 
         spans = tuple(
             (max(0, a), min(n, b + 1)) for (a, b), n in zip(reach, whole.shape, strict=True)
         )
-        met = [(name, piece) for name, piece in pieces.items() if _meet(spans, piece.spans)]
+        met = [part for part in parts if _meet(spans, part[0].spans)]
         if len(met) > 1:
             raise _Straddles
         if not met:
             return ZERO
-        name, piece = met[0]
+        piece, old, new = met[0]
         pairs = zip(read.subscripts, piece.spans, strict=True)
         at = tuple(subscript.plus(-start) for subscript, (start, _) in pairs)
-        return Read(name if read.tensor == whole.name else f"{name}'", at)
+        return Read(old if read.tensor == whole.name else new, at)
 
     readers = editor.readers(whole.name, after)
     for reader, body in [(reader, within(reader.body, {}, retargeted)) for reader in readers]:

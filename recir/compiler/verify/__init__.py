@@ -20,6 +20,7 @@ def verify(plan: Plan, after: str, before: Plan | None = None) -> None:
         checks += loops.nesting(plan), loops.coverage(plan), loops.order(plan)
     if plan.layouts and changed("layouts"):
         checks += memory.layouts(plan), memory.contraction(plan), memory.rings(plan)
+        checks.append(memory.spills(plan))
     checks += [memory.overlaps(plan)] if plan.scratch else []
     checks += [loops.races(plan)] if plan.parts > 1 else []
     for fault in itertools.chain(*checks):

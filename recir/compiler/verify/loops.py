@@ -25,9 +25,7 @@ def nesting(plan: Plan) -> Iterator[str]:
             yield f"the innermost loop of {statement.name} is not the one that it runs over"
         if statement.kind is Kind.FOLD and statement.lane != statement.over:
             yield f"the fold {statement.name} does not run along its lanes"
-        rows = (program.buffers[access.tensor].role for access in statement.accesses)
-        takes_rows = plan.spec.indexed and {Role.INPUT, Role.OUTPUT} & {*rows}
-        if takes_rows and plan.time in (statement.lane, statement.across):
+        if plan.spec.indexed and takes_rows_as_lanes(program, statement):
             yield f"{statement.name} takes indexed rows in one vector"
         for loop, index in ((each, i) for each in path for i in (each.along, *each.merged)):
             if loop.is_vector != (index in (statement.lane, statement.across)):
@@ -36,6 +34,13 @@ def nesting(plan: Plan) -> Iterator[str]:
             if descends is not None and not _runs(loop, descends):
                 way = "backwards" if descends else "forwards"
                 yield f"the loop over {index.name} must run {way} for {statement.name}"
+
+
+def takes_rows_as_lanes(program: Program, statement: Statement) -> bool:
+    """Whether one vector holds the inputs or outputs of several tokens."""
+    roles = {program.buffers[access.tensor].role for access in statement.accesses}
+    is_along_tokens = program.tokens in (statement.lane, statement.across)
+    return is_along_tokens and not roles.isdisjoint((Role.INPUT, Role.OUTPUT))
 
 
 def _runs(loop: Loop, descending: bool) -> bool:

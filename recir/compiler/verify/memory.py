@@ -1,4 +1,4 @@
-"""What has to hold of a plan's memory: no two values that are in use have one place."""
+"""Checks that no two values of a plan have one place while both are in use."""
 
 from __future__ import annotations
 
@@ -98,6 +98,18 @@ def rings(plan: Plan) -> Iterator[str]:
             yield f"the ring of {view.storage} is too short"
         if view.view < 0 or view.view + rows > ring.length + ring.places:
             yield f"{view.name} lies outside the rows of {view.storage}"
+
+
+def spills(plan: Plan) -> Iterator[str]:
+    """A vector that is stored twice in a history may start before its first row, in the lead."""
+    for statement, path in walk(plan.nests):
+        home = plan.program.buffers[plan.program.buffers[statement.name].storage]
+        ring, layout = home.ring, plan.layouts[home.name]
+        if ring and ring.axis is not None and layout.minor == len(layout.shape) + ring.axis:
+            rows = (statement.target.subscripts[ring.axis].along, plan.time)
+            lanes = (min(o.width, o.size) for o in path if o.is_vector and o.along in rows)
+            if max(lanes, default=1) - 1 > layout.lead:
+                yield f"a vector of {statement.name} may start before the ring of {home.name}"
 
 
 def overlaps(plan: Plan) -> Iterator[str]:

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 
+from recir.compiler.heuristics import DEFAULTS, Heuristics
 from recir.compiler.kernel.cleanups.cse import reuse
 from recir.compiler.kernel.cleanups.dead import remove_dead
 from recir.compiler.kernel.cleanups.licm import hoist
 from recir.compiler.kernel.cleanups.outlining import cut, outline
 from recir.compiler.kernel.code import Block
 
-__all__ = ["CLEANUPS"]
 
-CLEANUPS: dict[str, Callable[[Block], Block]] = {
-    "sections": cut,
-    "invariants": hoist,
-    "reuse": reuse,
-    "unused": remove_dead,
-    "functions": outline,
-}
+def cleanups(heuristics: Heuristics = DEFAULTS) -> dict[str, Callable[[Block], Block]]:
+    return {
+        "sections": lambda block: cut(block, heuristics),
+        "invariants": hoist,
+        "reuse": reuse,
+        "unused": remove_dead,
+        "functions": outline,
+    }

@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from recir.compiler.heuristics import Heuristics
 from recir.compiler.kernel.code import (
     Address,
     Block,
@@ -31,8 +32,6 @@ from recir.compiler.kernel.code import (
 from recir.compiler.kernel.integers import Int
 from recir.compiler.kernel.values import F32, INTEGER, Array, Value, Variable
 
-LONGEST_WHOLE = 1000  # instructions; up to here, one function compiles as fast
-SECTION = 250  # enough that a call costs little beside them
 _PER_BLOCK = 8  # what a loop or a branch counts as
 
 
@@ -40,8 +39,9 @@ def is_section(item: Item) -> bool:
     return isinstance(item, If) and item.test.known == 1 and item.otherwise == () and item.likely
 
 
-def cut(block: Block) -> Block:
-    return _cut(_severed(block)) if _size(block) > LONGEST_WHOLE else block
+def cut(block: Block, heuristics: Heuristics) -> Block:
+    is_long = _size(block) > heuristics.longest_function
+    return _cut(_severed(block, heuristics), heuristics) if is_long else block
 
 
 def outline(block: Block) -> Block:
@@ -86,12 +86,12 @@ def _ends(block: Block) -> list[int]:
     return list(itertools.accumulate((_size((item,)) for item in block), initial=0))
 
 
-def _severed(block: Block) -> Block:
+def _severed(block: Block, heuristics: Heuristics) -> Block:
     """Takes the floats of a very long formula through the stack, so that it can be cut."""
-    ends, items = _ends(block), list[Item]()
-    for start, stop, _ in _runs(block, ends):
-        is_long = ends[stop] - ends[start] > LONGEST_WHOLE
-        pieces = {at: (ends[at] - ends[start]) // SECTION * is_long for at in range(start, stop)}
+    ends, items, length = _ends(block), list[Item](), heuristics.outlined_length
+    for start, stop, _ in _runs(block, ends, heuristics):
+        is_long = ends[stop] - ends[start] > heuristics.longest_function
+        pieces = {at: (ends[at] - ends[start]) // length * is_long for at in range(start, stop)}
         last = {used: pieces[at] for at in pieces for used in values_of(block[at])}
         held: dict[Value, Address] = {}
         for piece, places in itertools.groupby(pieces, pieces.__getitem__):
@@ -122,42 +122,43 @@ def _through_stack(
             yield Instruction("store", (held[made], made), None, made.type.lanes)
 
 
-def _cut(block: Block) -> Block:
+def _cut(block: Block, heuristics: Heuristics) -> Block:
     ends = _ends(block)
     items: list[Item] = []
-    first = 0
+    first, length = 0, heuristics.outlined_length
 
     def close(stop: int) -> None:
         items.extend([_section(block[first:stop])] if stop > first else [])
 
-    for start, stop, must_stay in _runs(block, ends):
-        is_long = ends[stop] - ends[start] > SECTION
-        if is_long or must_stay or ends[stop] - ends[first] > SECTION:
+    for start, stop, must_stay in _runs(block, ends, heuristics):
+        is_long = ends[stop] - ends[start] > length
+        if is_long or must_stay or ends[stop] - ends[first] > length:
             close(start)
             first = start
         if is_long or must_stay:
-            run = tuple(_cut_inside(item) for item in block[start:stop])
+            run = tuple(_cut_inside(item, heuristics) for item in block[start:stop])
             items += run if must_stay or any(map(is_section, walk(run))) else [_section(run)]
             first = stop
     close(len(block))
     return tuple(items)
 
 
-def _cut_inside(item: Item) -> Item:
+def _cut_inside(item: Item, heuristics: Heuristics) -> Item:
     """Only for a very long loop is a call in each trip worth the time that it saves."""
     if isinstance(item, Instruction):
         return item
-    return with_blocks(item, [cut(inner) for inner in blocks_of(item)])
+    return with_blocks(item, [cut(inner, heuristics) for inner in blocks_of(item)])
 
 
-def _runs(block: Block, ends: list[int]) -> Iterator[tuple[int, int, bool]]:
+def _runs(block: Block, ends: list[int], heuristics: Heuristics) -> Iterator[tuple[int, int, bool]]:
     """Stretches that keep their values to themselves, or else only give out integers."""
     last_use = {used: at for at, item in enumerate(block) for used in _used((item,))}
     start, reach, gives_out = 0, 0, False
     for at, item in enumerate(block):
         made = _made(item)
         if made is not None and (last := last_use.get(made, at)) > at:
-            if isinstance(made, Value) and made.type == INTEGER and ends[last] - ends[at] > SECTION:
+            is_far = ends[last] - ends[at] > heuristics.outlined_length
+            if isinstance(made, Value) and made.type == INTEGER and is_far:
                 gives_out = True
             else:
                 reach = max(reach, last)

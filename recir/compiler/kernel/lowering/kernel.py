@@ -9,7 +9,7 @@ from dataclasses import replace
 from recir.compiler.buffers import Role, StoredType
 from recir.compiler.kernel import routines
 from recir.compiler.kernel.builder import KernelBuilder
-from recir.compiler.kernel.cleanups import CLEANUPS
+from recir.compiler.kernel.cleanups import cleanups
 from recir.compiler.kernel.code import Address, Function, Kernel
 from recir.compiler.kernel.integers import Int, least, less, select
 from recir.compiler.kernel.lowering.iterations import Counts, Iterations
@@ -49,7 +49,7 @@ def stages(plan: Plan) -> Iterator[tuple[str, Kernel]]:
     """The kernel as it is first written, and after each clean-up."""
     signature, function = _KernelWriter(plan).kernel()
     yield "kernel", Kernel(signature, function)
-    for name, cleanup in CLEANUPS.items():
+    for name, cleanup in cleanups(plan.heuristics).items():
         function = replace(function, body=cleanup(function.body))
         yield name, Kernel(signature, function)
 
