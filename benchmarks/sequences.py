@@ -40,9 +40,9 @@ _ROUNDS = 7
 def variants(streams: int, tokens: int) -> dict[str, dict[str, Any]]:
     random, shape = np.random.default_rng(0), (streams, tokens)
 
-    def offsets(pieces: int) -> np.ndarray:
+    def offsets(count: int) -> np.ndarray:
         return np.array(
-            [0, *np.sort(random.integers(0, streams * tokens, pieces - 1)), streams * tokens]
+            [0, *np.sort(random.integers(0, streams * tokens, count - 1)), streams * tokens]
         )
 
     return {
@@ -54,8 +54,8 @@ def variants(streams: int, tokens: int) -> dict[str, dict[str, Any]]:
             "reset": random.permuted(np.tile(np.arange(tokens) < 4, (streams, 1)), axis=1)
         },
         "1 in 8 reset": {"reset": random.random(shape) < 1 / 8},
-        "long pieces": {"offsets": offsets(streams + 1)},
-        "pieces of 16": {"offsets": offsets(streams * tokens // 16)},
+        "long packed": {"offsets": offsets(streams + 1)},
+        "packed, 16 each": {"offsets": offsets(streams * tokens // 16)},
         "reverse": {"reverse": True},
     }
 

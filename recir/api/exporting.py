@@ -9,7 +9,6 @@ from typing import Any
 
 from recir.api.core import Core
 from recir.errors import UsageError
-from recir.runtime.masks.variants import rebound
 
 
 def layer_files(
@@ -19,7 +18,7 @@ def layer_files(
 
     engine = _compiled(core)
     if engine is not core.engine:
-        bound = rebound(bound, engine)
+        bound = bound.rebound(engine)
     return export_layer(bound, folder, name)
 
 

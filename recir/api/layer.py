@@ -20,10 +20,9 @@ from recir.api.weights import Weights
 from recir.errors import UsageError
 from recir.formats.arrays import aligned_empty, is_pandas
 from recir.ir import HIDDEN
-from recir.runtime.base import Given, Stepper, Tokens
-from recir.runtime.masks import backward
-from recir.runtime.masks.course import Course
-from recir.runtime.masks.forward import Follower
+from recir.runtime.base import Arrays, Given, Stepper, Tokens
+from recir.runtime.masks.ragged import Ragged
+from recir.runtime.masks.runner import RaggedRunner
 
 _LAYERS_PER_STATE = 8  # steppers that a state keeps; each holds its layer's weights alive
 _WORTH_ALIGNING = 4096  # elements
@@ -41,7 +40,7 @@ class Layer(Generic[Maker]):
         "_bound",
         "_core",
         "_dtype",
-        "_follower",
+        "_ragged",
         "_rec",
         "_weights",
     )
@@ -54,7 +53,7 @@ class Layer(Generic[Maker]):
         self._bound = self._weights.bound
         options = self._core.options
         engine_for = partial(options.engine_for, fingerprint=self._core.fingerprint)
-        self._follower = Follower(self._bound, engine_for, options.backend == "numba")
+        self._ragged = RaggedRunner(self._bound, engine_for, options.backend == "numba")
 
     @property
     def recurrence(self) -> Maker:
@@ -76,7 +75,7 @@ class Layer(Generic[Maker]):
         """A new state: `values` for the tensors that it names, the `init` bodies for the rest."""
         streams = None if batch is None else arguments.whole_number(batch, "batch", 0)
         state = State(self._rec, streams)
-        self._follower.restart(state._block)
+        self._bound.restart(state._block)
         if values is not None:
             state._assign(values)
         return state
@@ -86,7 +85,7 @@ class Layer(Generic[Maker]):
         self._check(state)
         chosen = slice(None) if rows is None else state._rows(rows)
         with state._workspace.guard.changing(whole=rows is None):
-            self._follower.restart(state._block, chosen)
+            self._bound.restart(state._block, chosen)
 
     def warm(self, batch: int | None = None, threads: int = 1) -> None:
         """Compiles now all that `init`, `step`, `run` and `advance` can need later.
@@ -94,7 +93,9 @@ class Layer(Generic[Maker]):
         That holds for one stream and any batch of up to `batch`, on up to `threads` threads.
         """
         streams = 1 if batch is None else arguments.whole_number(batch, "batch", 0)
-        self._follower.warm(streams, arguments.thread_count(threads))
+        threads = arguments.thread_count(threads)
+        self._bound.warm(streams, threads)
+        self._ragged.warm(streams, threads)
 
     def step(self, state: State, *inputs: Any, out: Any = None, threads: int = 1) -> np.ndarray:
         """Advances `state` by one token and returns its output row, or `[B, w]` for a batch."""
@@ -163,11 +164,7 @@ class Layer(Generic[Maker]):
         self._check(state)
         given = Selection(lengths, mask, reset, offsets, reverse)
         _, work = sequences.checked(self._core, state.batch, inputs, threads, given)
-        with state._changing(_tokens_of_a_stream(work)):
-            if isinstance(work, Course):
-                self._follower.run(state._block, work, {}, True, state._workspace)
-            else:
-                self._bound.consume(state._block, work, state._workspace)
+        self._compute(state, work, {})
 
     def trace(
         self,
@@ -191,13 +188,7 @@ class Layer(Generic[Maker]):
         computed = {t.name: t for t in targets if HIDDEN not in t.name}
         chosen = arguments.names_among(names, "names", computed, "a let, a state or the readout")
         outs = {name: self._new_rows(work, computed[name].numel) for name in chosen}
-        with state._changing(_tokens_of_a_stream(work)):
-            if isinstance(work, Course):
-                self._follower.run(state._block, work, outs, True, state._workspace)
-            else:
-                self._bound.trace(state._block, work, outs, state._workspace)
-                for rows in outs.values():
-                    _clear_padding(rows, work)
+        self._compute(state, work, outs)
         return {name: rows.reshape(leading + computed[name].shape) for name, rows in outs.items()}
 
     def vjp(
@@ -227,8 +218,8 @@ class Layer(Generic[Maker]):
         leading, work = sequences.checked(self._core, final.batch, inputs, threads, given)
         rows = self._new_rows(work, final._row_shape[-1])
         asked = rows, request.wanted, state is None
-        if isinstance(work, Course):
-            pullback = backward.vjp(self._follower, final._block, work, *asked)
+        if isinstance(work, Ragged):
+            pullback = self._ragged.vjp(final._block, work, *asked)
         else:
             _clear_padding(rows, work)
             pullback = self._bound.vjp(final._block, work, *asked)
@@ -289,11 +280,11 @@ class Layer(Generic[Maker]):
                 return out
         return self._run(state, tokens, out, leading)
 
-    def _new_rows(self, work: Tokens | Course, width: int) -> np.ndarray:
+    def _new_rows(self, work: Tokens | Ragged, width: int) -> np.ndarray:
         return _new_array((*work.rows[0].shape[:-1], width), self._dtype)
 
     def _run(
-        self, state: State, work: Tokens | Course, out: Any, leading: tuple[int, ...]
+        self, state: State, work: Tokens | Ragged, out: Any, leading: tuple[int, ...]
     ) -> np.ndarray:
         readout, width = self._core.node.readout.target, state._row_shape[-1]
         if is_pandas(out):
@@ -306,18 +297,21 @@ class Layer(Generic[Maker]):
             rows = view.reshape(*work.rows[0].shape[:-1], width)
         else:
             rows = self._new_rows(work, width)
-        with state._changing(_tokens_of_a_stream(work)):
-            if isinstance(work, Course):
-                outs = {readout.name: rows}
-                self._follower.run(state._block, work, outs, False, state._workspace)
-            else:
-                self._bound.run(state._block, work, rows, state._workspace)
-                _clear_padding(rows, work)
+        self._compute(state, work, {readout.name: rows})
         if view is None:
             return rows.reshape(*leading, width)
         if not direct:
             view[...] = rows.reshape(view.shape)
         return out
+
+    def _compute(self, state: State, work: Tokens | Ragged, outs: Arrays) -> None:
+        with state._changing(work.count):
+            if isinstance(work, Ragged):
+                self._ragged.run(state._block, work, outs, state._workspace)
+            else:
+                self._bound.compute(state._block, work, outs, state._workspace)
+                for rows in outs.values():
+                    _clear_padding(rows, work)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Layer, (self._rec, self._weights.stored(), self._application)
@@ -337,10 +331,6 @@ def _tokens_at_a_glance(state: State, inputs: tuple[Any, ...]) -> int:
     """How many tokens there are if the inputs are as they should be; 0 if it is hard to say."""
     axis, first = len(state._leading), inputs[0] if inputs else None
     return first.shape[axis] if type(first) is np.ndarray and first.ndim > axis else 0
-
-
-def _tokens_of_a_stream(work: Tokens | Course) -> int:
-    return work.size // max(1, len(work.lengths)) if isinstance(work, Course) else work.count
 
 
 def _clear_padding(rows: np.ndarray, tokens: Tokens) -> None:

@@ -12,7 +12,7 @@ from recir.api.core import Core
 from recir.errors import UsageError
 from recir.formats.arrays import as_whole
 from recir.runtime.base import Tokens
-from recir.runtime.masks.course import Course, ranges
+from recir.runtime.masks.ragged import Ragged
 
 
 class Selection(NamedTuple):
@@ -27,7 +27,7 @@ class Selection(NamedTuple):
 
 class Sequences(NamedTuple):
     leading: tuple[int, ...]  # the caller's axes before a row
-    work: Tokens | Course  # the first if a plain run will do
+    work: Tokens | Ragged  # the first if a plain run will do
 
 
 def checked(
@@ -39,14 +39,14 @@ def checked(
     return found
 
 
-def require_ranges(core: Core, work: Tokens | Course) -> None:
+def require_ranges(core: Core, work: Tokens | Ragged) -> None:
     """Refuses an input that breaks the node's preconditions in a token that some stream takes."""
     for bounds in core.input_ranges:
         rows = work.rows[bounds.position]
         if bounds.holds_for(rows):
             continue
-        if isinstance(work, Course):
-            bounds.require(rows[work.rows_at(ranges(work.pieces.starts, work.pieces.counts))])
+        if isinstance(work, Ragged):
+            bounds.require(rows[work.taken])
         else:
             bounds.require(rows[np.arange(work.count) < np.array(work.lengths)[:, None]])
 
@@ -62,19 +62,13 @@ def _padded(
     if (mask is None and reset is None and not reverse) or 0 in leading:
         return Sequences(leading, tokens)
     flat = [array.reshape(-1, array.shape[2]) for array in rows]
-    begins, lengths = np.arange(0, len(flat[0]), tokens.count), np.array(tokens.lengths, np.int64)
-    course = Course(
-        flat,
-        begins,
-        lengths,
-        False,
-        given.lengths is not None,
-        mask,
-        reset,
-        reverse,
-        tokens.threads,
+    offsets, lengths = (
+        np.arange(0, len(flat[0]) + 1, tokens.count),
+        np.array(tokens.lengths, np.int64),
     )
-    return Sequences(leading, course)
+    padded = given.lengths is not None
+    ragged = Ragged(flat, offsets, lengths, False, padded, mask, reset, reverse, tokens.threads)
+    return Sequences(leading, ragged)
 
 
 def checked_offsets(offsets: Any) -> np.ndarray:
@@ -105,18 +99,9 @@ def _packed(
             raise UsageError(f"lengths must be between 0 and the pieces' sizes {sizes}: {lengths}")
     leading, count = (len(flat[0]),), arguments.thread_count(threads)
     mask, reset = _mask_and_reset(core, given, leading)
-    course = Course(
-        flat,
-        bounds[:-1],
-        lengths,
-        True,
-        given.lengths is not None,
-        mask,
-        reset,
-        bool(given.reverse),
-        count,
-    )
-    return Sequences(leading, course)
+    padded = given.lengths is not None
+    ragged = Ragged(flat, bounds, lengths, True, padded, mask, reset, bool(given.reverse), count)
+    return Sequences(leading, ragged)
 
 
 def _mask_and_reset(

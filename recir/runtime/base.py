@@ -17,6 +17,7 @@ import numpy as np
 from recir.formats.arrays import aligned_zeros
 from recir.formats.stored import StoredTensor
 from recir.ir import Node, Tensor
+from recir.lazy import lazy
 from recir.runtime.guard import Guard
 
 _DISCARDED = 2**22  # elements of rows that nobody wants, at a time
@@ -84,6 +85,10 @@ class Adjoints:
     weights: Arrays = field(default_factory=dict)
     state: Arrays = field(default_factory=dict)
 
+    def add_weights(self, other: Adjoints) -> None:
+        for name, more in other.weights.items():
+            self.weights[name] = self.weights[name] + more if name in self.weights else more
+
 
 # From the gradients of the rows and of the final state.
 Pullback = Callable[[np.ndarray, Arrays], Adjoints]
@@ -106,21 +111,21 @@ class Bound(ABC):
     def initial(self) -> np.ndarray:
         """A block of one stream, holding what the `init` bodies give."""
 
-    @property
-    def most_threads(self) -> int:
-        """That a run of one stream can use."""
-        return 1
+    @lazy
+    def start(self) -> np.ndarray | None:
+        """What a stream starts from and a reset copies; None if that is zeros."""
+        return self.initial() if self.engine.node.init else None
 
-    def warm(self, streams: int, threads: int, runs_only: bool = False) -> None:
-        """Compiles all that plain calls can need for up to so many streams and threads.
+    def restart(self, block: np.ndarray, streams: Any = slice(None)) -> None:
+        block[streams] = 0 if self.start is None else self.start
 
-        With `runs_only`, it leaves out the kernels of `stepper` and `consume`.
-        """
-        return
+    def rebound(self, engine: Engine) -> Bound:
+        """The same weights on another engine."""
+        return engine.bind({w.name: self.stored(w.name) for w in engine.node.weights})
 
-    def groups(self, streams: int) -> bool:
-        """Whether so many streams go faster together than one by one."""
-        return False
+    def warm(self, streams: int, threads: int) -> None:
+        """Compiles all that plain calls can need for up to so many streams and threads."""
+        self.restart(self.engine.new_block(1))
 
     def stepper(
         self, block: np.ndarray, batch: int | None, workspace: Workspace, ranges: Ranges = ()
@@ -169,6 +174,21 @@ class Bound(ABC):
     @abstractmethod
     def trace(self, block: np.ndarray, tokens: Tokens, outs: Arrays, workspace: Workspace) -> None:
         """Like `run`, with rows for each let, state or readout that `outs` names."""
+
+    def is_trace(self, outs: Arrays) -> bool:
+        """Whether `outs` names anything but the readout."""
+        return bool(outs.keys() - {self.engine.node.readout.target.name})
+
+    def compute(
+        self, block: np.ndarray, tokens: Tokens, outs: Arrays, workspace: Workspace
+    ) -> None:
+        """The cheapest of `consume`, `run` and `trace` that fills `outs`."""
+        if self.is_trace(outs):
+            self.trace(block, tokens, outs, workspace)
+        elif outs:
+            self.run(block, tokens, outs[self.engine.node.readout.target.name], workspace)
+        else:
+            self.consume(block, tokens, workspace)
 
     @abstractmethod
     def vjp(

@@ -109,32 +109,25 @@ class CompiledBound(Bound):
         has_init = bool(self.engine.node.init)
         return self.engine.initial(self.weights.values_for(self.kernels.init) if has_init else {})
 
-    @property
-    def most_threads(self) -> int:
-        return (self.kernels.run.threaded or self.kernels.run).interface.parts
-
     def groups(self, streams: int, tokens: int = _MANY) -> bool:
+        """Whether so many streams go faster together than one by one."""
         return self._group_kernel(streams, tokens) is not None
 
-    def batch_kernel(self, streams: int) -> Kernel | None:
-        """The kernel for a group, if a batch of up to so many streams may take it."""
-        grouping = self.kernels.grouping if streams > 1 else None
-        return self.kernels.batch if grouping and streams >= grouping.fewest else None
-
-    def warm(self, streams: int, threads: int, runs_only: bool = False) -> None:
-        kernels = self.kernels
-
-        def forms(*some: Kernel | None) -> list[Kernel]:
-            pools = [kernel.threaded for kernel in some if kernel and threads > 1]
-            for pool in filter(None, pools):
-                prepare_pool(pool)
-            return list(filter(None, (*some, *pools)))
-
-        advance = None if runs_only or not self.engine.node.states else kernels.advance
-        for kernel in forms(kernels.run, self.batch_kernel(streams), advance):
-            self.call_of(kernel)
-        for kernel in [] if runs_only else forms(kernels.step):
+    def warm(self, streams: int, threads: int) -> None:
+        super().warm(streams, threads)
+        self.warm_runs(streams, threads)
+        for kernel in _forms([self.kernels.step], threads):
             self.table_of(self.passed(kernel), None, timed=False)
+
+    def warm_runs(self, streams: int, threads: int) -> list[Kernel]:
+        """Compiles the kernels that `run` and `consume` can need, and returns them."""
+        kernels, grouping = self.kernels, self.kernels.grouping if streams > 1 else None
+        batch = kernels.batch if grouping and streams >= grouping.fewest else None
+        advance = kernels.advance if self.engine.node.states else None
+        found = _forms(list(filter(None, (kernels.run, batch, advance))), threads)
+        for kernel in found:
+            self.call_of(kernel)
+        return found
 
     @contextmanager
     def canonical(self, block: np.ndarray) -> Iterator[tuple[CompiledBound, np.ndarray]]:
@@ -272,6 +265,14 @@ class CompiledBound(Bound):
     def _arrays(self, tokens: Tokens, outs: Arrays) -> Arrays:
         names = (tensor.name for tensor in self.engine.node.inputs)
         return dict(zip(names, tokens.rows, strict=True)) | outs
+
+
+def _forms(kernels: list[Kernel], threads: int) -> list[Kernel]:
+    """The kernels, and for several threads their threaded forms, whose pools it prepares."""
+    threaded = [form for kernel in kernels if threads > 1 and (form := kernel.threaded)]
+    for form in threaded:
+        prepare_pool(form)
+    return kernels + threaded
 
 
 def _launch(

@@ -33,6 +33,11 @@ def is_worth_threads(kernel: Kernel, tokens: Tokens) -> bool:
     return kernel.interface.work * sum(tokens.lengths) >= 2 * _WORTH_A_THREAD
 
 
+def threads_for(kernel: Kernel, streams: int, tokens: int, threads: int) -> int:
+    """How many threads are worth a share of the streams, which have `tokens` tokens in all."""
+    return max(1, min(threads, streams, kernel.interface.work * tokens // _WORTH_A_THREAD))
+
+
 def best_for(kernel: Kernel, tokens: Tokens) -> Kernel:
     """Its threaded form, if the streams are too few to keep the threads busy."""
     streams, threads = len(tokens.lengths), tokens.threads
@@ -74,8 +79,7 @@ class Advance:
 
     def over(self, start: int, stop: int) -> None:
         kernel, streams, stop = self._single.kernel, len(self._block), min(stop, self._longest)
-        worthwhile = kernel.interface.work * streams * (stop - start) // _WORTH_A_THREAD
-        threads = max(1, min(self._threads, worthwhile, streams))
+        threads = threads_for(kernel, streams, streams * (stop - start), self._threads)
         if kernel.interface.parts > 1:
             threads = 1  # its pool does the sharing
         piece = piece_tokens(kernel, streams, threads)

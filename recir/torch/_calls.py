@@ -20,8 +20,8 @@ def run(description: str, tensors: list[Tensor], selection: Selection) -> Sequen
     """The rows, then the final state."""
     if _transforms.transforming():
         return _transforms.run(description, tensors, selection)
-    lengths, *course = selection
-    return torch.ops.recir.run(description, tensors, lengths, _wanted(tensors), *course)[:-1]
+    lengths, *ragged = selection
+    return torch.ops.recir.run(description, tensors, lengths, _wanted(tensors), *ragged)[:-1]
 
 
 def step(description: str, tensors: list[Tensor], inputs: int) -> Sequence[Tensor]:

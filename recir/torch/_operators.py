@@ -1,7 +1,7 @@
 """The operators `recir::run`, `recir::run_backward` and `recir::step`.
 
 Each takes a program's description and `tensors`: the inputs, the weights, and the state if there is
-one. `wanted` says which of those need a gradient. `course` is the mask, the resets, the offsets and
+one. `wanted` says which of those need a gradient. `ragged` is the mask, the resets, the offsets and
 whether to reverse.
 """
 
@@ -79,11 +79,11 @@ def _run(
     tensors: list[Tensor],
     lengths: Tensor | None,
     wanted: list[bool],
-    *course: Any,
+    *ragged: Any,
 ) -> list[Tensor]:
     """The rows, the final state and the ticket."""
     program, ticket = program_of(description), np.zeros(1, np.int64)
-    call = _call(program, tensors, lengths, *course)
+    call = _call(program, tensors, lengths, *ragged)
     if any(wanted):
         results, pullback = program.vjp(call, wanted)
         _pullbacks[ticket.ctypes.data] = _question(description, tensors, wanted), pullback
@@ -101,14 +101,14 @@ def _run_backward(
     wanted: list[bool],
     ticket: Tensor,
     gradients: list[Tensor],
-    *course: Any,
+    *ragged: Any,
 ) -> list[Tensor]:
     """The wanted gradients, given those of the rows and of the final state."""
     question, pullback = _pullbacks.get(ticket.data_ptr(), (None, None))
     # Saved tensors may have been copied or recomputed, and the memory that it reads reused.
     if pullback is None or question != _question(description, tensors, wanted):
         program = program_of(description)
-        _, pullback = program.vjp(_call(program, tensors, lengths, *course), wanted)
+        _, pullback = program.vjp(_call(program, tensors, lengths, *ragged), wanted)
     dy, *dstate = (gradient.numpy(force=True) for gradient in gradients)
     pairs = zip(pullback(dy, dstate), itertools.compress(tensors, wanted), strict=True)
     return [torch.from_numpy(np.asarray(found)).reshape(tensor.shape) for found, tensor in pairs]
@@ -128,9 +128,9 @@ def _step_shapes(description: str, tensors: list[Tensor]) -> list[Tensor]:
 
 @torch.library.register_fake("recir::run", lib=library)
 def _run_shapes(
-    description: str, tensors: list[Tensor], lengths: Tensor | None, _: list[bool], *course: Any
+    description: str, tensors: list[Tensor], lengths: Tensor | None, _: list[bool], *ragged: Any
 ) -> list[Tensor]:
-    x, offsets = tensors[0], Selection(lengths, *course).offsets
+    x, offsets = tensors[0], Selection(lengths, *ragged).offsets
     streams = x.shape[0] if offsets is None else offsets.shape[0] - 1
     return [*_empty_results(description, x, streams), x.new_empty(1, dtype=torch.int64)]
 
@@ -149,11 +149,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     ticket, lengths, mask, reset, offsets, *tensors = ctx.saved_tensors
-    wanted, course = list(ctx.needs_input_grad[1]), (mask, reset, offsets, ctx.reverse)
+    wanted, ragged = list(ctx.needs_input_grad[1]), (mask, reset, offsets, ctx.reverse)
     found = torch.ops.recir.run_backward(
-        ctx.description, tensors, lengths, wanted, ticket, gradients[:-1], *course
+        ctx.description, tensors, lengths, wanted, ticket, gradients[:-1], *ragged
     )
-    return None, spread(found, wanted), None, None, *[None] * len(course)
+    return None, spread(found, wanted), None, None, *[None] * len(ragged)
 
 
 def spread(found: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:

@@ -40,9 +40,9 @@ def _one_by_one(apply: Callable[..., Any], count: int, axes: Any, arguments: Any
 class _Run(torch.autograd.Function):
     @staticmethod
     def forward(description: str, *rest: Any) -> tuple[Tensor, ...]:
-        (lengths, *course), tensors = rest[:_SELECTION], list(rest[_SELECTION:])
+        (lengths, *ragged), tensors = rest[:_SELECTION], list(rest[_SELECTION:])
         unwanted = [False] * len(tensors)
-        return tuple(torch.ops.recir.run(description, tensors, lengths, unwanted, *course)[:-1])
+        return tuple(torch.ops.recir.run(description, tensors, lengths, unwanted, *ragged)[:-1])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -69,12 +69,12 @@ class _Run(torch.autograd.Function):
 class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(description: str, wanted: list[bool], *rest: Any) -> tuple[Tensor, ...]:
-        (lengths, *course), arrays = rest[:_SELECTION], list(rest[_SELECTION:])
+        (lengths, *ragged), arrays = rest[:_SELECTION], list(rest[_SELECTION:])
         tensors, gradients = arrays[: len(wanted)], arrays[len(wanted) :]
         no_ticket = torch.zeros(1, dtype=torch.int64, device="cpu")
         return tuple(
             torch.ops.recir.run_backward(
-                description, tensors, lengths, wanted, no_ticket, gradients, *course
+                description, tensors, lengths, wanted, no_ticket, gradients, *ragged
             )
         )
 

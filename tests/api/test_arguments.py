@@ -227,7 +227,7 @@ def calls():
     rec, state, x = layer.recurrence, layer.init(), np.ones((1, 2), "f4")
     layer.save("saved", state)
     nothing = dict.fromkeys
-    course = nothing(["lengths", "mask", "reset", "offsets"]) | {"reverse": False}
+    selection = nothing(["lengths", "mask", "reset", "offsets"]) | {"reverse": False}
     naming = {"application": 0, "prefix": "", "rename": None}
     options = nothing(["sizes", "schedule"]) | {"cache": True, "flush_subnormals": False}
     options |= {"backend": "reference", "dtype": "f4"}
@@ -251,10 +251,10 @@ def calls():
         (layer.reset, {"state": state, "rows": None}, ()),
         (layer.save, {"path": "other", "state": state}, ()),
         (on(layer.step, x[0]), {"out": None, "threads": 1}, rows),
-        (on(layer.run, x), {"out": None, "threads": 1} | course, rows),
+        (on(layer.run, x), {"out": None, "threads": 1} | selection, rows),
         (on(layer.advance, x), {"lengths": None, "threads": 1}, rows),
-        (on(layer.trace, x), {"names": None} | course, rows),
-        (on(layer.vjp, x), {"wrt": None, "threads": 1} | course, rows),
+        (on(layer.trace, x), {"names": None} | selection, rows),
+        (on(layer.vjp, x), {"wrt": None, "threads": 1} | selection, rows),
         (lambda x=x: layer.vjp(None, x), {}, ["x"]),
         (layer.vjp(state, x)[2], {"dy": x, "dstate": None}, ()),
         (state.to_dict, {"names": None}, ()),

@@ -298,8 +298,8 @@ def test_the_gradient_passes_through_the_init_of_a_state_without_indices():
 
 
 @pytest.mark.parametrize("backend", ["numba", "reference"])
-@pytest.mark.parametrize("course", ["plain", "reset", "mask", "offsets"])
-def test_a_pullback_refuses_inputs_that_have_changed(backend, course):
+@pytest.mark.parametrize("keyword", ["plain", "reset", "mask", "offsets"])
+def test_a_pullback_refuses_inputs_that_have_changed(backend, keyword):
     node = {
         "in": ["x"],
         "index": {"c": 1},
@@ -308,8 +308,8 @@ def test_a_pullback_refuses_inputs_that_have_changed(backend, course):
         "readout": "y[c] = x[c] * x[c]",
     }
     x, flags = np.arange(1, 7, dtype=np.float32), np.arange(6) != 2
-    expected = 2 * x * (flags if course == "mask" else 1)
-    given = {"plain": {}, "offsets": {"offsets": [0, 2, 6]}}.get(course, {course: flags})
+    expected = 2 * x * (flags if keyword == "mask" else 1)
+    given = {"plain": {}, "offsets": {"offsets": [0, 2, 6]}}.get(keyword, {keyword: flags})
     rows, _, pullback = recir.compile(node, backend).bind().vjp(None, x, **given)
     x[:2], flags[:] = (2, 1), ~flags
     with pytest.raises(recir.UsageError, match="input 'x' has changed"):

@@ -90,7 +90,7 @@ def test_both_bounds_hold_until_they_are_silenced(beta):
 
 
 @pytest.mark.parametrize(
-    "course",
+    "selection",
     [
         {"lengths": 1},
         {"mask": [True, False]},
@@ -98,9 +98,9 @@ def test_both_bounds_hold_until_they_are_silenced(beta):
         {"offsets": [0, 2], "lengths": 1},
     ],
 )
-def test_a_token_that_is_not_read_may_hold_anything(course):
+def test_a_token_that_is_not_read_may_hold_anything(selection):
     layer, _ = example("hgrn", sizes={"channels": 1}, backend="reference")
-    assert layer.run(layer.init(), [3, 3], [0, 9], **course).tolist() == [[3], [0]]
+    assert layer.run(layer.init(), [3, 3], [0, 9], **selection).tolist() == [[3], [0]]
 
 
 def test_generated_inputs_keep_to_the_bounds():

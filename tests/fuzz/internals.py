@@ -24,6 +24,9 @@ THRESHOLDS = {
     "recir.runtime.sequences._PIECE": (10**5, 10**9),
     "recir.compiler.autodiff.sums._MANY": (1, 16),
     "recir.compiler.autodiff.sums._MOST_TRIES": (0, 4, 64),
+    "recir.runtime.masks.native._GATHERED": (0, 2**13),
+    "recir.runtime.masks.native._CALL": (0, 250),
+    "recir.runtime.masks.native._GATING": (-(10**9), 10**9),
 }
 HEURISTICS = {
     "longest_function": (20,),

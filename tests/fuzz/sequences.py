@@ -56,7 +56,7 @@ def sequences(trial):
 
 
 def _flags(rng, shape, shares):
-    """In runs of one length, so that both long pieces and single tokens occur."""
+    """In runs of one length, so that both long stretches and single tokens occur."""
     share, run = rng.choice(shares), rng.choice((1, 1, 4, 20))
     drawn = np.random.default_rng(rng.getrandbits(32)).random(shape) < share
     return drawn[:, np.arange(shape[1]) // run]

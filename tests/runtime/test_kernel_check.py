@@ -1,6 +1,7 @@
 """A fault on a kernel's way into LLVM never reaches a result."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,8 +14,11 @@ from recir.codegen.numba import compiler
 from recir.formats.stored import of_rows
 from recir.frontends.language import build
 from recir.runtime import jit
+from recir.runtime.calls import SequenceCall
+from recir.runtime.canaries import JUNK
 from recir.runtime.check import Checker, expected
 from recir.runtime.check.data import Data
+from recir.runtime.masks import gating, runner
 from recir.runtime.weights import Weights
 
 NODE = node_of(
@@ -109,6 +113,33 @@ def test_weights_that_a_wrong_kernel_has_derived_are_not_kept(spoil):
     spoil("prepare")
     with pytest.warns(recir.RecirWarning, match=FALLS_BACK):
         same_bits(stepped(layer_of(node), x), stepped(layer_of(node, backend="reference"), x))
+
+
+def test_a_gate_that_ignores_the_init_bodies_is_refused(spoil, monkeypatch):
+    def gated(node):
+        return replace(gating.gated(replace(node, init=())), init=node.init)
+
+    monkeypatch.setattr(runner, "gated", gated)
+    layer, x = layer_of(SMALL | {"init": ["s[i] = w[i] + 2"]}), draw(4000, 2)
+    state = layer.init()
+    with warnings.catch_warnings(action="ignore"), pytest.raises(recir.RecirError, match="wrong"):
+        layer.run(state, x, reset=x[:, 0] > 0)
+    same_bits(state.to_dict()["s"], layer.init().to_dict()["s"])
+
+
+def test_an_indexed_kernel_may_write_only_the_listed_rows(spoil, monkeypatch):
+    def stray(self, rows, *others, real=SequenceCall.__call__):
+        real(self, rows, *others)
+        if self.kernel.plan.spec.indexed:
+            rows[-1][rows[-1] == JUNK] = 0
+
+    monkeypatch.setattr(SequenceCall, "__call__", stray)
+    layer = layer_of(SMALL)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        pytest.raises(recir.RecirError, match="its list"),
+    ):
+        layer.run(layer.init(), draw(9, 2), reverse=True)
 
 
 def test_one_thread_stands_in_for_several(spoil):

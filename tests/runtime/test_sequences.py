@@ -10,7 +10,11 @@ from kernel_kinds import KINDS
 from nodes import DECAY, DECAY_WEIGHTS, example, node_of
 
 import recir
-from recir.runtime.masks import backward, costs, native, windows
+from recir.compiler import heuristics
+from recir.runtime import sequences
+from recir.runtime.masks import gathering, native
+from recir.runtime.masks.ragged import Ragged
+from recir.runtime.thread_pool import with_pool
 
 MIXER = node_of(
     {"i": 4, "j": 4},
@@ -102,33 +106,32 @@ def same_states(state, expected):
         same_bits(value, expected[name])
 
 
-def ways(monkeypatch, layer):
-    """Copies of the layer, each made to follow courses in another way."""
+def variants(monkeypatch, layer):
+    """The layer, and copies that the driver treats as it would larger or smaller ones."""
     yield layer
     if layer.recurrence.backend == "reference":
         return
-    monkeypatch.setattr(native, "_STAGED", 0)
-    monkeypatch.setattr(native, "_LISTED", 5)
+    monkeypatch.setattr(native, "_GATHERED", 0)
     monkeypatch.setattr(native, "piece_tokens", lambda *_: 50)
-    monkeypatch.setattr(costs, "_WORTH_A_THREAD", 1)
-    for gate, long in [(False, 1), (True, 3), (False, 10**6)]:
-        monkeypatch.setattr(costs.Costs, "gate_resets", lambda *_, gate=gate: gate)
-        monkeypatch.setattr(costs.Costs, "worth_a_call", lambda *_, long=long: long)
-        monkeypatch.setattr(costs.Costs, "pick_rows", lambda *_, long=long: long == 1)
+    monkeypatch.setattr(sequences, "_WORTH_A_THREAD", 1)
+    for gate, indexed, call in [(False, True, 0), (True, False, 60), (False, False, 10**6)]:
+        monkeypatch.setattr(native, "_GATING", -(10**9) if gate else 10**12)
+        monkeypatch.setattr(native, "_CALL", call)
+        monkeypatch.setattr(Ragged, "is_scattered", indexed)
         yield copy.copy(layer)
 
 
-def test_every_way_gives_the_bits_of_each_stream_alone(mixer, monkeypatch):
+def test_each_stream_gets_the_bits_that_it_would_get_alone(mixer, monkeypatch):
     cases = [Case(mixer, used, streams=3, tokens=6) for used in COMBINATIONS]
     expected = [case.stepped() for case in cases]
-    for layer in ways(monkeypatch, mixer):
+    for layer in variants(monkeypatch, mixer):
         for case, result in zip(cases, expected, strict=True):
             case.layer = layer
             case.check_run(result)
 
 
-def test_trace_and_advance_follow_the_same_course(mixer, monkeypatch):
-    for layer in ways(monkeypatch, mixer):
+def test_trace_and_advance_take_the_same_tokens(mixer, monkeypatch):
+    for layer in variants(monkeypatch, mixer):
         for used in [("mask", "reset"), ("reset",), ("reverse", "lengths"), OPTIONS]:
             case = Case(layer, used, streams=3, tokens=6, seed=1)
             (rows, final), state = case.stepped(), case.state()
@@ -165,7 +168,7 @@ def test_groups_and_threads(cell, sizes, monkeypatch):
         for streams, tokens, rate in [(37, 20, 0.4), (5, 200, 0.01), (1, 300, 0.1)]
     ]
     expected = [case.stepped() for case in cases]
-    for twin, threads in ((twin, n) for twin in ways(monkeypatch, layer) for n in (1, 3)):
+    for twin, threads in ((twin, n) for twin in variants(monkeypatch, layer) for n in (1, 3)):
         for case, result in zip(cases, expected, strict=True):
             case.layer = twin
             case.check_run(result, threads=threads)
@@ -175,16 +178,28 @@ def test_groups_and_threads(cell, sizes, monkeypatch):
 def test_histories_narrow_weights_and_rows_in_parts(kind):
     layer, _ = KINDS[kind]()
     for used, streams, tokens in [(("lengths",), 19, 5), (OPTIONS, 19, 9), (OPTIONS[:2], 1, 400)]:
-        Case(layer, used, streams, tokens, rate=1 / tokens).check_run()
+        case = Case(layer, used, streams, tokens, rate=1 / tokens)
+        case.check_run(expected := case.stepped())
+        layer.advance(state := case.state(), *case.inputs, **case.options)
+        same_states(state, expected[1])
+
+
+def test_threads_share_the_loops_of_one_masked_stream(monkeypatch):
+    monkeypatch.setattr(sequences, "_WORTH_A_THREAD", 1)
+    monkeypatch.setattr(heuristics, "DEFAULTS", heuristics.Heuristics(thread_work=8))
+    pools = []
+    monkeypatch.setattr(native, "with_pool", lambda *given: pools.append(1) or with_pool(*given))
+    layer, _ = example("elman", sizes={"input_size": 9, "hidden_size": 200}, cache=False)
+    for used in [("mask", "reset"), ("reverse",)]:
+        Case(layer, used, streams=1, tokens=150, rate=0.05).check_run(threads=2)
+    assert len(pools) == 2
 
 
 @pytest.mark.parametrize("used", COMBINATIONS, ids="+".join)
 def test_gradients_are_those_of_each_episode_alone(mixer, used, monkeypatch):
     case, random = Case(mixer, used, streams=3, tokens=5, seed=len(used)), np.random.default_rng(2)
     if "reverse" in used:
-        monkeypatch.setattr(backward, "_MOST_PADDING", 0.5)
-    if "lengths" in used:
-        monkeypatch.setattr(windows, "_WORTH_A_SLICE", 1)
+        monkeypatch.setattr(gathering, "_MOST_PADDING", 0.5)
     dy = case.noise(random, 4)
     dstate = {name: random.random(value.shape, "f4") for name, value in case.start.items()}
     rows, final, pullback = mixer.vjp(case.state(), *case.inputs, **case.options)
@@ -219,7 +234,7 @@ def test_no_gradient_depends_on_whether_the_rows_were_copied(mixer, used, monkey
     case, results = Case(mixer, used, streams=5, tokens=7), []
     dy = case.noise(np.random.default_rng(0), 4)
     for least in (10**6, -(10**6)):
-        monkeypatch.setattr(backward, "_WORTH_A_VIEW", least)
+        monkeypatch.setattr(gathering, "_WORTH_A_CALL", least)
         rows, final, pullback = mixer.vjp(case.state(), *case.inputs, **case.options)
         inputs, weights, state = pullback(dy, case.start)
         results.append(
@@ -266,6 +281,14 @@ def test_a_running_total(total, options, batch, rows):
     assert total.run(total.init(batch=batch), x, **options).ravel().tolist() == rows
     assert total.vjp(None, x, **options)[0].ravel().tolist() == rows
     assert total.run(total.init(batch=batch), x, out=x, **options).tolist() == rows
+
+
+def test_tensors_may_have_the_names_of_a_kernels_other_arguments():
+    node = node_of(
+        {"i": 1}, ["tokens[i]"], ["streams[i] = streams[i] + tokens[i]"], "y[i] = streams[i]"
+    )
+    layer, x = recir.compile(node).bind(), np.tile(np.float32([1, 2, 4]), (40, 1))
+    assert (layer.run(layer.init(batch=40), x, mask=[1, 0, 1])[..., 0] == [1, 0, 5]).all()
 
 
 def test_one_row_of_flags_serves_every_stream(total):

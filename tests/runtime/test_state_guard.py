@@ -64,7 +64,7 @@ def hooked(monkeypatch):
     def hook(function):
         places = (
             (calls.SequenceCall, "__call__"),
-            (native._Walker, "walk"),
+            (native, "in_parallel"),
             (interpreted.InterpretedEngine, "packed"),
         )
         for owner, name in places:
@@ -138,13 +138,13 @@ def test_many_threads_may_fork_one_state():
         assert all(executor.map(lambda _: state.copy().to_dict()["n"].all(), range(200)))
 
 
-COURSES = [{}, {"threads": 2}, {"lengths": [900, 1000, 9]}, {"mask": np.arange(1000) != 5}]
+OPTIONS = [{}, {"threads": 2}, {"lengths": [900, 1000, 9]}, {"mask": np.arange(1000) != 5}]
 
 
 @pytest.mark.parametrize("backend", ["numba", "reference"])
-@pytest.mark.parametrize("course", COURSES, ids=lambda course: "".join(course))
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "".join(options))
 @pytest.mark.parametrize("method", ["run", "advance"])
-def test_ctrl_c_leaves_the_state_as_it_was(backend, course, method, hooked, monkeypatch, request):
+def test_ctrl_c_leaves_the_state_as_it_was(backend, options, method, hooked, monkeypatch, request):
     # A job in the background starts with the signal ignored.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
@@ -163,7 +163,7 @@ def test_ctrl_c_leaves_the_state_as_it_was(backend, course, method, hooked, monk
         )
     )
     with pytest.raises(KeyboardInterrupt):
-        getattr(layer, method)(state, np.ones((3, 1000, 1), "f4"), **course)
+        getattr(layer, method)(state, np.ones((3, 1000, 1), "f4"), **options)
     assert layer.step(state, np.zeros(3)).ravel().tolist() == [1, 2, 3]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 

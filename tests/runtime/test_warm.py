@@ -11,7 +11,7 @@ import recir
 from recir.compiler import heuristics
 from recir.runtime import jit, sequences, thread_pool
 from recir.runtime.kernels import Kernels
-from recir.runtime.masks import costs, native
+from recir.runtime.masks import native
 
 
 @pytest.mark.parametrize(
@@ -24,10 +24,9 @@ from recir.runtime.masks import costs, native
 )
 def test_nothing_is_compiled_after_warm(cell, sizes, most, threads, monkeypatch):
     monkeypatch.setattr(sequences, "_WORTH_A_THREAD", 1)
-    monkeypatch.setattr(costs, "_WORTH_A_THREAD", 1)
     monkeypatch.setattr(heuristics, "DEFAULTS", heuristics.Heuristics(thread_work=8))
     thread_pool._work_address.cache_clear()
-    native._walker_address.cache_clear()
+    native._driver_address.cache_clear()
     layer, _ = example(cell, sizes=sizes)
     layer.warm(batch=most, threads=threads)
     monkeypatch.setattr(jit, "code_for", lambda *given: pytest.fail(f"compiles {given[2]}"))
@@ -38,7 +37,7 @@ def test_nothing_is_compiled_after_warm(cell, sizes, most, threads, monkeypatch)
         state, place = layer.init(batch=batch), np.arange(tokens)
         layer.step(state, *(x[..., 0, :] for x in inputs), threads=count)
         layer.advance(state, *inputs, threads=count)
-        for course in (
+        for options in (
             {},
             {"lengths": tokens - np.arange(batch or 1) % 2},
             {"mask": place != 1},
@@ -47,8 +46,9 @@ def test_nothing_is_compiled_after_warm(cell, sizes, most, threads, monkeypatch)
             {"reset": place % 2 == 0},
             {"reverse": True},
         ):
-            found = by_run(layer, inputs, batch, threads=count, **course)
-            same_results(found, by_run(layer, inputs, batch, **course))
+            found = by_run(layer, inputs, batch, threads=count, **options)
+            same_results(found, by_run(layer, inputs, batch, **options))
+            layer.advance(state, *inputs, threads=count, **options)
 
 
 def test_warm_checks_its_arguments_and_suits_the_reference_backend():

@@ -22,6 +22,7 @@ from recir.runtime.check import expected
 from recir.runtime.check.data import LARGE, Data
 from recir.runtime.check.harness import Harness
 from recir.runtime.kernels import Kernel, Kernels
+from recir.runtime.masks.gating import RESET
 from recir.runtime.weights import Weights
 
 _LARGE = 2**20  # weights, beyond which generating and packing a second set would take too long
@@ -126,6 +127,9 @@ class Trials:
         given = {
             n: draw(rng, n, size, style) for n, size in (sizes | harness.states.tensors).items()
         }
+        if RESET.name in given:  # every other single token, and one in five of a sequence
+            flags = rng.random(tokens) < 0.2 if tokens > 1 else [seed % 2]
+            given[RESET.name] = np.array(flags, np.float32)
         return given | {name: given[name].reshape(1, tokens, -1) for name in harness.inputs}
 
     def _tokens(self, harness: Harness, draw: _Draw, most: int = _MOST_TOKENS) -> bool:
@@ -150,7 +154,7 @@ class Trials:
         names = {*harness.forward.tensors, *(() if derivative else harness.outputs)}
         known = self._checksums.setdefault((draw.gain, number), {})
         if not names <= known.keys():
-            values = expected.token(node, draw.values, given)
+            values = expected.token(node, draw.values, _without_reset(node, draw, given))
             known |= _checksums({n: values[n] for n in {*names, node.readout.target.name}})
         if derivative is None:
             return known
@@ -212,6 +216,14 @@ class Trials:
             return [(streams[:3], ways[0]), (streams, [0, 1]), (streams[:7], [0, 2])]
         short = [(streams[:count], [0, 2]) for count in (*range(3, 9), most - 1, most)]
         return [(streams[:11], ways[0]), (streams[:2], ways[1]), *short]
+
+
+def _without_reset(node: ir.Node, draw: _Draw, given: Arrays) -> Arrays:
+    """What a token's reset has to equal: no reset, from the state that the `init` bodies give."""
+    if RESET.name not in given or not given[RESET.name].any():
+        return given
+    start = reference.init(node, draw.values, functions=expected.FUNCTIONS)
+    return given | start | {RESET.name: np.zeros_like(given[RESET.name])}
 
 
 def _follow(

@@ -1,1 +1,1 @@
-"""Runs with masks, resets, packed pieces or a reverse order, made of any backend's plain runs."""
+"""Runs on ragged sequences: those with masks, resets, offsets or a reverse order."""

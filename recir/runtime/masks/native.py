@@ -1,4 +1,4 @@
-"""Follows a course with a compiled kernel, through the walker."""
+"""Runs ragged sequences in machine code: chooses the kernels, and hands them to the driver."""
 
 from __future__ import annotations
 
@@ -9,233 +9,220 @@ from pathlib import Path
 import numpy as np
 
 from recir.codegen.numba.target import Target
-from recir.compiler.kernel.signature import Purpose
+from recir.compiler.grouping import LANE_GROUP
+from recir.compiler.kernel.signature import Parameter, Purpose
 from recir.runtime import jit, native
-from recir.runtime.base import Arrays, Workspace
+from recir.runtime.base import Arrays, Tokens, Workspace
 from recir.runtime.calls import fixed_slots, kernel_arguments
 from recir.runtime.compiled import CompiledBound
 from recir.runtime.interrupts import uninterrupted
 from recir.runtime.kernels import Kernel
-from recir.runtime.masks.costs import Costs
-from recir.runtime.masks.course import Course
+from recir.runtime.masks.ragged import Ragged
 from recir.runtime.native import abi, job
-from recir.runtime.native.launch import Launch, LaunchTable, Slot
-from recir.runtime.sequences import piece_tokens
+from recir.runtime.native.launch import LaunchTable, Slot
+from recir.runtime.sequences import best_for, piece_tokens, threads_for
+from recir.runtime.thread_pool import with_pool
 from recir.runtime.workers import in_parallel
 
 _BYTES = 4
-_STAGED = 2**13  # elements, so that what is staged stays in the first cache if it can
-_LISTED = 1024  # rows
-_LINE = 16  # elements
-# What comes with each call. The arrays of rows follow.
-_BLOCK, _CURSORS, _COUNT, _STEP, _STAGING, _PICKED, _MASK, _RESET, _INITIAL, _ROWS = range(10)
+_GATHERED = 2**13  # elements at a time, so that they stay in the first cache
+_MOST_TO_GATE = 2**24  # elements, since a gated layer has its own copy of the weights
+# Rough times, in units of copying one element. They choose among kernels, and change no bit.
+_CALL = 250  # of a small kernel, by the driver
+_TOKEN = 10  # to list a row or test a flag
+_GATING = 200_000  # to hand a call to the gated layer
 
 
-class Walkers:
-    """Of one layer, or of its gated variant."""
+class Driver:
+    """The Python side of `native/driver.py`, for one layer."""
 
-    def __init__(self, bound: CompiledBound, costs: Costs) -> None:
-        self._bound, self._costs, self._made = bound, costs, dict[Kernel, _Walker]()
+    def __init__(self, bound: CompiledBound) -> None:
+        node, self._bound, self._calls = bound.engine.node, bound, dict[Kernel, _Call]()
+        self._state = sum(tensor.numel for tensor in node.states)
+        held = self._state + sum(tensor.numel for tensor in node.weights)
+        self._calling = _CALL + held // 6  # each call brings in the weights and the state again
+        self._copying = _TOKEN + sum(t.numel for t in (*node.inputs, node.readout.target))
+        # Where copying the rows costs next to nothing, no kernel is compiled to spare it.
+        self._may_index = held < 100 * self._copying
+        # A gate would keep a history from moving its origin.
+        self.may_gate = 0 < self._state <= held <= _MOST_TO_GATE and not bound.engine.states.moves
 
-    def run(
-        self,
-        block: np.ndarray,
-        course: Course,
-        outs: Arrays,
-        traced: bool,
-        initial: np.ndarray | None,
-        workspace: Workspace,
-    ) -> None:
-        """`initial` is the state to restart from, unless that is zeros."""
-        names = (tensor.name for tensor in self._bound.engine.node.inputs)
-        arrays = dict(zip(names, course.rows, strict=True)) | outs
-        kernels, threads = self._bound.kernels, self._costs.threads_for(course)
-        grouped = not traced and self._bound.groups(len(block) // threads)
-        firsts = course.begins + course.lengths - 1 if course.reverse else course.begins
-        cursors = np.array([np.arange(len(block)), firsts, course.lengths], np.int64).T
-        if grouped or threads > 1:
-            # Lanes of one length end together, and threads get shares of about one size.
-            cursors = cursors[_longest_first(course.lengths)]
-        shares = [cursors[thread::threads].copy() for thread in range(threads)]
+    def prefers_gate(self, ragged: Ragged) -> bool:
+        """Whether to end a call at each reset would cost more than a flag for each token."""
+        if ragged.reset is None or not self.may_gate:
+            return False
+        stop, gate = self._calling + self._state // 2, _TOKEN + self._state
+        if self._bound.groups(len(ragged.lengths)):
+            stop += _CALL * LANE_GROUP  # one stream's reset stops the whole group
+            gate -= self._copying * ragged.is_dense  # and a plain call copies no rows
+        return int(np.count_nonzero(ragged.reset)) * stop > _GATING + ragged.size * gate
 
-        def finish(kernel: Kernel) -> None:
-            walker, restarts = self._walker(kernel), initial is not None
-            launch = walker.launch_for(course.mask is not None, course.reset is not None, restarts)
+    def run(self, block: np.ndarray, ragged: Ragged, outs: Arrays, workspace: Workspace) -> None:
+        """Advances `block`, and fills the rows of `outs` but for their padding."""
+        bound, lengths = self._bound, ragged.lengths
+        if bound.is_trace(outs):
+            with bound.canonical(block) as (other, held):
+                call = self._call(other.kernels.trace(outs), other)
+                call.finish(held, ragged, outs, _cursors(ragged, 1, False), workspace)
+            return
+        if not outs and not bound.engine.node.states:
+            return
+        single = bound.kernels.run if outs else bound.kernels.advance
+        threads = ragged.threads
+        if threads > 1:
+            threads = threads_for(single, len(block), int(lengths.sum()), threads)
+        grouped = bound.kernels.batch if outs and bound.groups(len(block) // threads) else None
+        if ragged.threads > len(block):
+            single = best_for(single, Tokens(ragged.rows, lengths.tolist(), ragged.threads))
+        if single.interface.parts > 1:
+            threads, grouped = 1, None  # its pool does the sharing
+        elif outs and self._may_index and ragged.is_scattered:
+            single = bound.kernels.indexed or single
+        shares = _cursors(ragged, threads, grouped is not None)
+        for kernel in grouped, single:
+            if kernel and any(map(len, shares)):
+                self._call(kernel, bound).finish(block, ragged, outs, shares, workspace)
 
-            def walk(thread: int) -> None:
-                share = shares[thread]
-                walker.walk(launch, block, course, arrays, initial, share, workspace, thread)
-                shares[thread] = share.take(share[:, job.LEFT].nonzero()[0], 0)
+    def warm(self, streams: int, threads: int) -> None:
+        """Compiles all that `run` can need, but a trace."""
+        indexed = self._bound.kernels.indexed if self._may_index else None
+        for kernel in filter(None, (*self._bound.warm_runs(streams, threads), indexed)):
+            self._call(kernel, self._bound)
 
-            while max(map(len, shares)) >= walker.least:  # Ctrl-C gets its chance in between
-                with uninterrupted(threads > 1):
-                    in_parallel(walk, threads)
-
-        if grouped and kernels.batch is not None:
-            finish(kernels.batch)
-        if any(map(len, shares)):
-            picking = not traced and self._costs.pick_rows(course) and kernels.indexed
-            finish(kernels.trace(outs) if traced else picking or kernels.run)
-
-    def warm(self, streams: int) -> None:
-        """Compiles all that `run` can need for up to so many streams, unless it traces."""
-        kernels = self._bound.kernels
-        picked = kernels.indexed if self._costs.may_pick_rows else None
-        for kernel in filter(None, (kernels.run, self._bound.batch_kernel(streams), picked)):
-            self._walker(kernel).launch_for(masked=True, resets=False, initial=False)
-
-    def _walker(self, kernel: Kernel) -> _Walker:
-        if kernel not in self._made:
-            self._made.setdefault(
-                kernel, _Walker(self._bound, self._bound.passed(kernel), self._costs)
-            )
-        return self._made[kernel]
+    def _call(self, kernel: Kernel, bound: CompiledBound) -> _Call:
+        if kernel not in self._calls:
+            self._calls[kernel] = _Call(bound, bound.passed(kernel), self._calling)
+        return self._calls[kernel]
 
 
-class _Walker:
-    def __init__(self, bound: CompiledBound, kernel: Kernel, costs: Costs) -> None:
-        signature, tensors = kernel.signature, bound.engine.node.tensors
-        self._bound, self._kernel, self._lanes = bound, kernel, signature.group
-        self.least = next((n for n in range(1, self._lanes) if bound.groups(n)), self._lanes)
-        self._rows = signature.having(Purpose.INPUT) + signature.having(Purpose.OUTPUT)
-        self._widths = [tensors[parameter.tensor].numel for parameter in self._rows]
-        width = max(1, sum(self._widths))
-        self._long = costs.worth_a_call(width)
+class _Call:
+    """The driver with one kernel and its weights."""
+
+    def __init__(self, bound: CompiledBound, kernel: Kernel, calling: int) -> None:
+        """`calling` is the time of one call of the kernel, apart from its tokens."""
+        self._bound, self._kernel, signature = bound, kernel, kernel.signature
+        self._arrays = signature.having(Purpose.INPUT) + signature.having(Purpose.OUTPUT)
+        self._widths = [bound.engine.node.tensors[array.tensor].numel for array in self._arrays]
+        self._is_indexed = bool(signature.having(Purpose.ROW_LIST))
+        lanes, block, width = signature.group, kernel.interface.tokens, sum(self._widths)
+        self._fewest = next((n for n in range(1, lanes) if bound.groups(n)), lanes)
+        self._long = calling // (_TOKEN + width)
+        gathered = 0 if self._is_indexed else width
         # An odd number of blocks keeps the lanes' rows in different sets of the cache.
-        tokens = -(-kernel.interface.tokens // _LINE) * _LINE
-        self._room = tokens * (_STAGED // (width * self._lanes * tokens) | 1)
-        self._held = self._lanes * bound.engine.state_size if self._lanes > 1 else 0
-        self._staging = self._held + self._lanes * self._room * width
-        self._picks = bool(signature.having(Purpose.ROW_LIST))
-        if self._picks:
-            self._room, self._staging = min(piece_tokens(kernel, 1), _LISTED), 0
-        self._scratch = signature.scratch_size
-        self._launches: dict[tuple[bool, ...], Launch] = {}
-
-    def launch_for(self, masked: bool, resets: bool, initial: bool) -> Launch:
-        """The launch for a course with or without a mask, resets and a state to restart from."""
-        given = masked, resets, initial
-        return self._launches.get(given) or self._launches.setdefault(given, self._launch(*given))
-
-    def walk(
-        self,
-        launch: Launch,
-        block: np.ndarray,
-        course: Course,
-        arrays: Arrays,
-        initial: np.ndarray | None,
-        cursors: np.ndarray,
-        workspace: Workspace,
-        thread: int,
-    ) -> None:
-        """Goes on from `cursors` for a fraction of a second at most, and moves them."""
-        items = (
-            block,
-            cursors,
-            len(cursors),
-            -1 if course.reverse else 1,
-            workspace.piece(-1 - thread, self._staging),
-            np.empty(self._lanes * self._room + 1, np.int64),
-            course.mask,
-            course.reset,
-            initial,
-            *[arrays[parameter.tensor] for parameter in self._rows],
-        )
-        launch(items, workspace.piece(thread, self._scratch))
-
-    def _launch(self, masked: bool, resets: bool, initial: bool) -> Launch:
-        kernels, weights = self._bound.kernels, self._bound.weights.packed_for(self._kernel)
-        slots = self._job(weights)
-        optional = (
-            (job.MASK, _MASK, masked),
-            (job.RESET, _RESET, resets),
-            (job.INITIAL, _INITIAL, initial),
-        )
-        for word, item, present in optional:
-            slots[word] = Slot(abi.SHARED, item=item) if present else _constant(0)
-        return LaunchTable(
-            _walker_address(kernels.target, kernels.use_disk),
+        self._room = block * (_GATHERED // (max(2, gathered) * lanes * block) | 1)
+        self._held = lanes * bound.engine.state_size * (lanes > 1)
+        self._staging = self._held + lanes * self._room * gathered
+        weights, target = bound.weights.packed_for(kernel), bound.kernels.target
+        self._launch = LaunchTable(
+            _driver_address(target, bound.kernels.use_disk),
             [_constant(1)],
-            [slots[word] for word in range(len(slots))],
-            _ROWS + len(self._rows),
-            target=kernels.target,
+            self._job(weights),
+            job.GIVEN + len(self._arrays) + 1 + (kernel.interface.parts > 1),
+            target=target,
             group=1,
             tokens_without_gil=0,
-            flush_subnormals=kernels.flush_subnormals,
-            use_disk=kernels.use_disk,
+            flush_subnormals=kernel.flushes,
+            use_disk=bound.kernels.use_disk,
             owners=weights,
         ).launch()
 
-    def _job(self, weights: Arrays) -> dict[int, Slot]:
-        kernel, engine, unset = self._kernel, self._bound.engine, _constant(0)
-        parameters, states = kernel.signature.parameters, kernel.signature.having(Purpose.STATE)
-        first = job.WORDS + job.ARRAY_WORDS * len(self._rows) + job.STATE_WORDS * len(states)
-        places = {parameter: first + number for number, parameter in enumerate(parameters)}
-        by_purpose = {parameter.purpose: place for parameter, place in places.items()}
+    def finish(
+        self,
+        block: np.ndarray,
+        ragged: Ragged,
+        outs: Arrays,
+        shares: list[np.ndarray],
+        workspace: Workspace,
+    ) -> None:
+        """Moves each thread's cursors on, and drops those that end, until too few are left."""
+        kernel, names = self._kernel, (tensor.name for tensor in self._bound.engine.node.inputs)
+        named = dict(zip(names, ragged.rows, strict=True)) | outs
+        arrays = [named[array.tensor] for array in self._arrays]
+        start = None if ragged.reset is None else self._bound.start
+        optional = [0 if x is None else x.ctypes.data for x in (ragged.mask, ragged.reset, start)]
+        launch, listed = self._launch, kernel.signature.group * self._room + 1
+        if kernel.interface.parts > 1:
+            launch = with_pool(launch, kernel, ragged.threads)
 
-        records, staged = list[Slot](), _BYTES * self._held
-        for number, (parameter, width) in enumerate(zip(self._rows, self._widths, strict=True)):
-            records += Slot(abi.SHARED, item=_ROWS + number), _constant(_BYTES * width)
-            records += Slot(abi.SHARED, staged, _STAGING), _constant(places[parameter])
-            staged += _BYTES * width * self._lanes * self._room
-        for state in states:
-            records += (
-                _constant(_BYTES * engine.states.starts[state.name]),
-                _constant(places[state]),
-            )
-        tensors = {parameter.name: unset for parameter in (*self._rows, *states)} | fixed_slots(
-            weights
-        )
-        extras = {
-            Purpose.SCRATCH: Slot(abi.SHARED, item=_ROWS + len(self._rows)),
-            Purpose.ROW_LIST: Slot(abi.SHARED, item=_PICKED),
-            Purpose.TOKENS: unset,
-            Purpose.STREAMS: unset,
-            Purpose.SPAN: _constant(self._room),
-        }
-        records += *kernel_arguments(kernel, tensors, extras), unset  # the last takes what it lacks
+        def drive(thread: int) -> None:
+            cursors, lists = shares[thread], np.empty(listed, np.int64)
+            staging = workspace.piece(-1 - thread, self._staging)
+            scratch = workspace.piece(thread, kernel.signature.scratch_size)
+            integers = -1 if ragged.reverse else 1, len(cursors), *optional
+            launch((block, cursors, staging, lists, *integers, *arrays, scratch), None)
+            shares[thread] = cursors.take(cursors[:, job.LEFT].nonzero()[0], 0)
+
+        while max(map(len, shares)) >= self._fewest:  # Ctrl-C gets its chance in between
+            with uninterrupted(len(shares) > 1):
+                in_parallel(drive, len(shares))
+
+    def _job(self, weights: Arrays) -> list[Slot]:
+        """The launch's items are those of `job.GIVEN`, the rows, the scratch and any pool."""
+        kernel, engine, signature = self._kernel, self._bound.engine, self._kernel.signature
+        states, scratch = signature.having(Purpose.STATE), job.GIVEN + len(self._arrays)
+        frame = job.WORDS + job.RECORD_WORDS * (len(self._arrays) + len(states))
+        places = {parameter: frame + n for n, parameter in enumerate(signature.parameters)}
         constants = {
             job.KERNEL: kernel.address,
-            job.ARGUMENTS_AT: first,
-            job.TOKENS_AT: by_purpose.get(Purpose.TOKENS, first + len(parameters)),
-            job.STREAMS_AT: by_purpose.get(Purpose.STREAMS, first + len(parameters)),
-            job.LANES: self._lanes,
-            job.LEAST: self.least,
+            job.FRAME: frame,
+            job.TOKENS_PLACE: places[Parameter.extra(Purpose.TOKENS)],
+            job.STREAMS_PLACE: places.get(Parameter.extra(Purpose.STREAMS), job.FOUND),
+            job.LANES: signature.group,
+            job.FEWEST: self._fewest,
             job.ROOM: self._room,
             job.LONG: self._long,
-            job.PICKS: int(self._picks),
+            job.INDEXED: self._is_indexed,
             job.BUDGET: piece_tokens(kernel, 1),
             job.STATE_BYTES: _BYTES * engine.state_size,
-            job.INPUT_COUNT: len(kernel.signature.having(Purpose.INPUT)),
-            job.ARRAY_COUNT: len(self._rows),
-            job.STATE_COUNT: len(states),
+            job.INPUTS: len(signature.having(Purpose.INPUT)),
+            job.ARRAYS: len(self._arrays),
+            job.RECORDS: len(self._arrays) + len(states),
             job.MEMMOVE: ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0,
             job.MEMSET: ctypes.cast(ctypes.memset, ctypes.c_void_p).value or 0,
             job.FOUND: 0,
         }
-        return {
-            **{word: _constant(value) for word, value in constants.items()},
-            job.BLOCK: Slot(abi.SHARED, item=_BLOCK),
-            job.CURSORS: Slot(abi.SHARED, item=_CURSORS),
-            job.CURSOR_COUNT: Slot(abi.INTEGER, item=_COUNT),
-            job.STEP: Slot(abi.INTEGER, item=_STEP),
-            job.HELD: Slot(abi.SHARED, item=_STAGING),
-            job.PICKED: Slot(abi.SHARED, item=_PICKED),
-            **dict(enumerate(records, job.WORDS)),
+        slots = [Slot(abi.SHARED, item=word) for word in range(job.STEP)]
+        slots += (Slot(abi.INTEGER, item=word) for word in range(job.STEP, job.GIVEN))
+        slots += (_constant(constants[word]) for word in range(job.GIVEN, job.WORDS))
+        gathered = self._held
+        for item, (array, width) in enumerate(zip(self._arrays, self._widths, strict=True)):
+            slots += _constant(places[array]), Slot(abi.SHARED, item=job.GIVEN + item)
+            slots += _constant(_BYTES * width), Slot(abi.SHARED, _BYTES * gathered, job.STAGING)
+            gathered += signature.group * self._room * width
+        for state in states:
+            offset = _BYTES * engine.states.starts[state.name]
+            slots += map(_constant, (places[state], offset, 0, 0))
+        unset = _constant(0)  # the driver sets it for each call
+        extras = {
+            Purpose.SCRATCH: Slot(abi.SHARED, item=scratch),
+            Purpose.TEAM: Slot(abi.INTEGER, item=scratch + 1),
+            Purpose.ROW_LIST: Slot(abi.SHARED, item=job.LISTS),
+            Purpose.SPAN: _constant(self._room),
+            Purpose.TOKENS: unset,
+            Purpose.STREAMS: unset,
         }
+        tensors = {parameter.name: unset for parameter in (*self._arrays, *states)}
+        return slots + kernel_arguments(kernel, tensors | fixed_slots(weights), extras)
+
+
+def _cursors(ragged: Ragged, threads: int, grouped: bool) -> list[np.ndarray]:
+    """For each thread, the cursors of its streams."""
+    firsts, lengths = ragged.offsets[:-1], ragged.lengths
+    rows = firsts + lengths - 1 if ragged.reverse else firsts
+    cursors = np.array([np.arange(len(rows)), rows, lengths], np.int64).T
+    if grouped or threads > 1:
+        # Longest first, so that lanes end together, and threads get shares of about one size.
+        shortfall = lengths.max() - lengths
+        narrow = shortfall.astype(np.min_scalar_type(shortfall.max()))  # for a radix sort
+        cursors = cursors[narrow.argsort(kind="stable")]
+    return [cursors[thread::threads].copy() for thread in range(threads)]
 
 
 def _constant(value: int) -> Slot:
     return Slot(abi.CONSTANT, value)
 
 
-def _longest_first(lengths: np.ndarray) -> np.ndarray:
-    shortfall = lengths.max(initial=0) - lengths
-    narrow = shortfall.astype(np.min_scalar_type(shortfall.max(initial=0)))  # for a radix sort
-    return narrow.argsort(kind="stable")
-
-
 @cache
-def _walker_address(target: Target, use_disk: bool) -> int:
-    source = Path(native.__file__).with_name("walker.py").read_text(encoding="utf-8")
-    return jit.address_of(source, "walk", target, use_disk, framed=False)
+def _driver_address(target: Target, use_disk: bool) -> int:
+    source = Path(native.__file__).with_name("driver.py").read_text(encoding="utf-8")
+    return jit.address_of(source, "drive", target, use_disk, framed=False)

@@ -1,42 +1,46 @@
-"""The int64 words that tell the walker what to do. The launcher lays them out as its arguments.
+"""The int64 words that tell the driver what to do. The launcher lays them out as its arguments.
 
-The header is followed by the arrays, the state tensors and the kernel's own arguments. A name that
-ends in _AT is the number of a word.
+The header is followed by a record for each input, output and state, and then by the kernel's frame
+of arguments. A place is the number of a word.
 """
+
+# These come with each call: four arrays, and then integers.
+(
+    BLOCK,  # a state for each stream
+    CURSORS,
+    STAGING,  # a state for each lane, if there are several, and then the gathered rows
+    LISTS,  # ROOM row numbers for each lane, and one more
+    STEP,  # from a token's row to the next one's, 1 or -1
+    CURSOR_COUNT,
+    MASK,  # the address of a byte for each row, or 0
+    RESET,  # the same
+    START,  # the address of the state that a reset copies, or 0 for zeros
+    GIVEN,
+) = range(10)
 
 (
     KERNEL,
-    ARGUMENTS_AT,
-    TOKENS_AT,  # the kernel's argument for the number of tokens
-    STREAMS_AT,  # and that for the streams in a group
+    FRAME,  # the place of the kernel's first argument
+    TOKENS_PLACE,
+    STREAMS_PLACE,
     LANES,  # the most streams in one call
-    LEAST,  # the fewest; with fewer left, the walker returns
-    ROOM,  # the tokens that can be staged for a lane
-    LONG,  # the tokens from which a stretch runs where it lies; only for one lane
-    BUDGET,  # the tokens after which the walker returns; a later walk goes on from there
-    STEP,  # from a token's row to the next one's, 1 or -1
-    MASK,  # a byte for each row, or 0
-    RESET,
-    INITIAL,  # the state to restart from, or 0 for zeros
-    BLOCK,  # a state for each stream
-    HELD,  # a state for each lane, if there are several
+    FEWEST,  # with fewer streams left, the driver returns
+    ROOM,  # the rows in a lane's list
+    LONG,  # consecutive rows that are worth a call of their own
+    INDEXED,  # whether the kernel reads the list, so that nothing is gathered
+    BUDGET,  # the tokens after which the driver returns; a later call goes on from there
     STATE_BYTES,
-    CURSORS,
-    CURSOR_COUNT,
-    PICKED,  # ROOM row numbers for each lane
-    PICKS,  # whether the kernel reads those, so that nothing is staged; only for one lane
-    INPUT_COUNT,
-    ARRAY_COUNT,  # the inputs, then the outputs
-    STATE_COUNT,
+    INPUTS,  # how many records are inputs
+    ARRAYS,  # inputs or outputs
+    RECORDS,  # inputs, outputs or states
     MEMMOVE,
     MEMSET,
     FOUND,  # where a helper leaves its answer
     WORDS,
-) = range(27)
+) = range(GIVEN, GIVEN + 18)
 
-# A cursor: where a stream is, and how many rows it has left.
+# A cursor: a stream's number, its next row, and how many rows it has left.
 STREAM, ROW, LEFT, CURSOR_WORDS = range(4)
-# An array of rows, its staging area, and the argument that takes one or the other.
-ROWS, ROW_BYTES, STAGED, ROWS_AT, ARRAY_WORDS = range(5)
-# A state tensor: its bytes from the start of a state, and its argument.
-OFFSET, STATE_AT, STATE_WORDS = range(3)
+# A record: the place of its argument, and where its rows are and are gathered. A state has only a
+# PLACE, and as its ADDRESS its offset in a stream's state.
+PLACE, ADDRESS, ROW_BYTES, GATHERED, RECORD_WORDS = range(5)

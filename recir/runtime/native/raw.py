@@ -1,4 +1,4 @@
-"""The primitives of `walker` and `sharing`, besides those of the launcher."""
+"""The primitives of `driver` and `sharing`, besides those of the launcher."""
 
 from __future__ import annotations
 
@@ -19,14 +19,17 @@ def is_set(site: Site, flags: Value, number: Value) -> Value:
 
 
 @primitive(types.int64)
-def equal_bytes(site: Site, address: Value, pattern: Value, step: Value) -> Value:
-    """How many of eight bytes match, from the first on, or from the last if `step` is negative."""
+def eight_bytes(site: Site, address: Value) -> Value:
+    """An int64 that need not be aligned."""
+    return site.builder.load(site.builder.inttoptr(address, INT.as_pointer()), align=1)
+
+
+@primitive(types.int64)
+def zero_bytes(site: Site, eight: Value, step: Value) -> Value:
+    """How many of eight bytes are 0, from the first on, or from the last if `step` is negative."""
     builder, never = site.builder, ir.IntType(1)(0)
-    unlike = builder.xor(
-        builder.load(builder.inttoptr(address, INT.as_pointer()), align=1), pattern
-    )
     upwards = builder.icmp_signed(">", step, INT(0))
-    bits = builder.select(upwards, builder.cttz(unlike, never), builder.ctlz(unlike, never))
+    bits = builder.select(upwards, builder.cttz(eight, never), builder.ctlz(eight, never))
     return builder.lshr(bits, INT(3))
 
 
