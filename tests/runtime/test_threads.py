@@ -106,7 +106,7 @@ def test_a_parked_helper_wakes_and_works_in_the_callers_floating_point_mode(prod
     assert not expected[0][:, ::2].any()
     by_threaded_steps(layer, inputs)
     (team,) = teams
-    seat = team._board[work_queue.SEATS + work_queue.SEAT_WORDS :]
+    seat = team._words[work_queue.WORKERS + work_queue.WORKER_WORDS :]
     while not seat[work_queue.PARKED]:
         time.sleep(0.001)
     before = seat[work_queue.TAKEN]
