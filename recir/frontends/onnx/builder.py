@@ -26,7 +26,7 @@ from recir.frontends.onnx.program import (
     is_constant,
 )
 from recir.ir import Expr
-from recir.ir.functions import literal
+from recir.ir.functions import atleast, literal, where
 
 _LANES = 16
 _LONG_SUM = 64
@@ -128,6 +128,12 @@ class ArrayBuilder:
         else:
             found = self._reduced(reducer, formula, aligned, dims, reduced)
         return np.broadcast_to(found.reshape(own), shape[:free])
+
+    def extreme(self, reducer: str, formula: Expr, operands: Sequence[Value], axes: int) -> Value:
+        """Like `reduce` by `maxof` or `minof`, but NaN if any term is."""
+        has_nan = self.reduce("maxof", 1 - atleast(formula, formula), operands, axes)
+        found = self.reduce(reducer, formula, operands, axes)
+        return self.map(where(A, math.nan, B), has_nan, found)
 
     def viewed(
         self, value: Value, view: Callable[[Value], Value], axes: int, whole: Collection[int]

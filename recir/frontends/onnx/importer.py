@@ -42,8 +42,9 @@ def _imported(
         walk.check_type(value)
     results = walk.graph(model.graph, given | interface.constants)
     walk.raise_faults()
-    outputs = dict(zip((output.name for output in model.graph.output), results, strict=True))
-    for name, result in outputs.items():
+    names = [output.name for output in model.graph.output]
+    outputs = dict(zip(names, results, strict=True))
+    for name, result in zip(names, results, strict=True):
         builder.label, clock.node = name, f"the output {name!r}"
         try:
             if isinstance(result, list | None):
@@ -69,7 +70,7 @@ def _inputs(clock: Clock, interface: GraphInterface) -> dict[str, Any]:
     for given in interface.inputs:
         builder.label = given.name
         if given.name in interface.state:
-            builder.program.kept.append(tensor := builder.state(given.shape))
+            builder.program.kept.append(tensor := builder.state(given.shape, given.start))
             final = f"the state {given.name!r}" if clock.lengths else ""
             found[given.name] = Live(tensor.ids(), given.dtype, final)
             continue

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from recir.api.arguments import unknown_name
 from recir.errors import UsageError
 from recir.formats.arrays import as_float32
 from recir.frontends.onnx.library import dtype_of
+from recir.frontends.onnx.model import constant_of
 from recir.frontends.onnx.program import Shape
 from recir.frontends.onnx.sequences.streams import PROBES
 
@@ -26,6 +27,7 @@ class GraphInput:
     dtype: np.dtype
     shape: Shape  # with 1 for time
     time: int | None
+    start: np.ndarray | None = None  # of a state, from its initializer
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,20 @@ def interface_of(
     if not set(outputs) - set(pairs.values()):
         raise UsageError("the graph has no output that is not a state")
     inputs, lengths = _sized(fed, axes, sizes)
+    starts = {tensor.name: tensor for tensor in graph.initializer if tensor.name in pairs}
+    inputs = [_started(each, starts[each.name]) if each.name in starts else each for each in inputs]
     fixed = {name: _constant(declared[name], value) for name, value in values.items()}
     return GraphInterface(inputs, pairs, fixed, lengths)
+
+
+def _started(state: GraphInput, initializer: onnx.TensorProto) -> GraphInput:
+    stored, about = constant_of(initializer), f"the initializer of the state {state.name!r}"
+    start = as_float32(stored if stored.dtype.kind in "iuf" else stored.astype(np.float32), about)
+    try:
+        return replace(state, start=np.broadcast_to(start, state.shape))
+    except ValueError:
+        shapes = f"{list(start.shape)}, and the state has {list(state.shape)}"
+        raise UsageError(f"{about} has the shape {shapes}") from None
 
 
 def _by_input(option: str, given: Any, declared: Iterable[str]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import LOWERINGS, Call, Live, Refused, Unsupported, is_fixed
 from recir.frontends.onnx.emission import emitted
 from recir.frontends.onnx.ops import elementwise, movement
-from recir.frontends.onnx.program import Value, is_constant
+from recir.frontends.onnx.program import Value, constant, is_constant
 
 
 def call_of(
@@ -37,6 +37,8 @@ def applied(
 ) -> list[Any]:
     call = call_of(builder, node, opset, operands)
     if all(map(is_fixed, operands)):
+        if call.op in _FOLDS:
+            return [_FOLDS[call.op](call, operands[0])]
         if _rounds(call):
             with contextlib.suppress(Unsupported):
                 return _interpreted(call)
@@ -51,12 +53,31 @@ def applied(
     return results_of(call, found if isinstance(found, Sequence) else [found])
 
 
+def _dequantized(call: Call, x: np.ndarray) -> np.ndarray:
+    def spread(values: np.ndarray) -> np.ndarray:
+        if block := call.attributes.get("block_size"):
+            return constant(values).take(np.arange(x.shape[call.axis()]) // block, call.axis())
+        shape = (-1, *[1] * (x.ndim - 1 - call.axis())) if values.size > 1 else ()
+        return constant(values).reshape(shape)
+
+    zero = 0 if call.operand(2) is None else spread(call.operands[2])
+    return np.asarray((constant(x) - zero) * spread(call.operands[1])).astype(call.dtypes[0])
+
+
+# The onnx package's evaluator lacks these in some opsets, or departs from the standard.
+_FOLDS = {"DequantizeLinear": _dequantized, "Slice": movement.sliced}
+
+
 def _rounds(call: Call) -> bool:
-    """Whether it is float arithmetic, where the onnx package's evaluator has faults, and where its
-    bits differ between machines."""
+    """Whether it is float arithmetic, for which the evaluator's bits differ between machines.
+
+    The evaluator also gives each op its newest meaning. Only element-wise ops have just one.
+    """
     if call.op not in LOWERINGS or call.op in elementwise.EXACT or call.op in movement.MOVEMENT:
         return False
-    return call.operands[0].dtype == np.float32 and call.operands[0].size > 0
+    x, types = call.operands[0], ["float32", *elementwise.HALVES]
+    types += ["float64"] * (call.op not in elementwise.ELEMENTWISE)
+    return x.size > 0 and (x.dtype.name in types or call.op in ("Resize", "Upsample"))
 
 
 def _interpreted(call: Call) -> list[Any]:
@@ -74,7 +95,7 @@ def _interpreted(call: Call) -> list[Any]:
     if program.outputs:
         node, weights = emitted(program)
         layer = compile(node, backend="reference").bind(weights)
-        row = layer.step(layer.init(), first.ravel())
+        row = layer.step(layer.init(), constant(first).ravel())
     for place, result in live.items():
         own, row = np.split(row, [result.ids.size])
         results[place] = own.reshape(result.shape).astype(result.dtype)

@@ -117,3 +117,20 @@ def test_the_count_of_tokens_goes_on_past_what_float32_adds_one_to():
     state = layer.init(values={counter.name: np.float32([0, 2**24 - 2])})
     rows = layer.run(state, np.zeros((8, 1), np.float32))
     assert rows.ravel().tolist() == np.float32(2**24 - 2 + np.arange(8)).tolist()
+
+
+@pytest.mark.parametrize("limit", [3, 64, 110_000, 10**7])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "m = Min(n, limit)  f = Cast<to = 1>(m)  y = Div(x, f)",
+        "m = Greater(n, limit)  u = Neg(x)  y = Where(m, u, x)",
+        "m = Equal(n, limit)  u = Neg(x)  y = Where(m, u, x)",
+        "m = Div(n, limit)  f = Cast<to = 1>(m)  y = Add(x, f)",
+        "m = Less(n, limit)  k = Cast<to = 7>(m)  y = Slice(x, k, end, two)",
+    ],
+)
+def test_a_threshold_on_the_length_is_refused_wherever_it_lies(body, limit):
+    text = f"(float[1, 2, time] x) => (y) {{ n = Shape<start = 2>(x)  {body} }}"
+    with pytest.raises(recir.UsageError, match=r"length of the sequence|reduces over time"):
+        recir.onnx.load(graph(text, limit=[limit], **STORED), time={"x": 2})

@@ -274,3 +274,19 @@ def test_random_and_damaged_graphs():
 @pytest.mark.parametrize("seed", range(0, 16, 4))
 def test_random_graphs_compile(seed):
     assert mutate_graphs.outcome(seed, "numba") == "step ran"
+
+
+def test_a_state_starts_at_its_initializer():
+    text = "(float[batch, 2] x, float[batch, 2] h) => (y, next) { next = Add(h, x)  y = Neg(h) }"
+    model, options = graph(text, h=np.float32([[3, 4]])), {"state": STATE, "backend": "reference"}
+    layer = recir.onnx.load(model, shapes={"x": (2, 2)}, **options)
+    assert layer.run(layer.init(), np.ones((2, 4))).tolist() == [[-3, -4] * 2, [-4, -5] * 2]
+    with pytest.raises(recir.UsageError, match=r"initializer of the state 'h' has the shape \[3\]"):
+        recir.onnx.load(graph(text, h=(3,)), shapes={"x": (1, 2)}, **options)
+
+
+def test_an_output_that_is_listed_twice_is_in_the_row_twice():
+    model = graph("(float[2] x) => (a, a, b) { a = Abs(x)  b = Neg(x) }")
+    layer = recir.onnx.load(model, backend="reference")
+    assert layer.step(layer.init(), [1, -2]).tolist() == [1, 2, 1, 2, -1, 2]
+    assert [part.name for part in layer.recurrence.outputs] == ["a", "a", "b"]

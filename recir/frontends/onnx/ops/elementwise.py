@@ -52,7 +52,7 @@ ALPHA, BETA, _GAMMA, _LAMBD, _BIAS, _POSITIVE, _NEGATIVE = map(
 )
 FORMULAS = {
     "Abs": abs(A),
-    "Acosh": log(A + sqrt(A - 1) * sqrt(A + 1)),
+    "Acosh": where(A - 1e38, log(A) + 0.69314718, log(A + sqrt(A - 1) * sqrt(A + 1))),
     "Add": A + B,
     "And": A * B,
     "Atanh": 0.5 * (log1p(A) - log1p(-A)),
@@ -84,7 +84,7 @@ FORMULAS = {
     "Or": maximum(A, B),
     "PRelu": where(A, A, B * A),
     "Reciprocal": 1 / A,
-    "Relu": relu(A),
+    "Relu": maximum(0, A),  # `relu` would make 0 of NaN
     "Selu": _GAMMA * where(A, A, ALPHA * (exp(A) - 1)),
     "Shrink": where(A - _LAMBD, A - _BIAS, where(-_LAMBD - A, A + _BIAS, 0)),
     "Sigmoid": sigmoid(A),
@@ -111,12 +111,13 @@ _POWERS = {
     3.0: A * A * A,
 }
 # Unlike `max` and `min`, these keep a NaN on either side.
-_FOLDS = {
+FOLDS = {
     "Max": where(B - A, B, where(atleast(B, B), A, B)),
     "Min": where(A - B, B, where(atleast(B, B), A, B)),
     "Sum": A + B,
     "Mean": A + B,
 }
+HALVES = {"float16": (11, 16), "bfloat16": (8, 128)}  # the digits, and the exponent of overflow
 # atan(t) / t as a polynomial in t^2, by Chebyshev interpolation on [0, 1].
 _ATAN = [0.99999998, -0.33333037, 0.19991872, -0.14197798, 0.10618371, -0.074568548]
 _ATAN += [0.042137623, -0.015731249, 0.0027662835]
@@ -136,11 +137,11 @@ def _formula(call: Call) -> Value:
     return call.builder.map(formula, *map(call.value, range(len(call.operands))))
 
 
-@lowers(*_FOLDS)
+@lowers(*FOLDS)
 def _fold(call: Call) -> Value:
     result = call.value(0)
     for place in range(1, len(call.operands)):
-        result = call.builder.map(_FOLDS[call.op], result, call.value(place))
+        result = call.builder.map(FOLDS[call.op], result, call.value(place))
     return call.builder.map(A / len(call.operands), result) if call.op == "Mean" else result
 
 
@@ -150,14 +151,38 @@ def _div(call: Call) -> Value:
     return call.builder.map(_TRUNCATED, quotient) if _is_integral(call) else quotient
 
 
+def _with_sign_of_first(magnitude: Expr) -> Expr:
+    return where(A, magnitude, where(-A, -magnitude, A))
+
+
+def _fmod(builder: ArrayBuilder, x: Value, y: Value) -> Value:
+    """C's `fmod`, by long division with three bits a step. Each subtraction is exact."""
+    known = np.abs(y[np.isfinite(y) & (y != 0)]) if is_constant(y) else np.array(2**-149)
+    steps = math.ceil((128 - math.log2(known.min(initial=1))) / 3)
+    shape = np.broadcast_shapes(x.shape, y.shape)
+    if not math.prod(shape):
+        return np.zeros(shape, np.int64)
+    with builder.inner(steps, [builder.map(abs(A), np.broadcast_to(x, shape))]) as (rest,):
+        root = builder.at_step(constant(2.0 ** np.arange(steps)[::-1]))  # its cube may overflow
+        divisor, less = builder.map(abs(A) * B * B * B, y, root), A
+        for multiple in (4 * B, 2 * B, B):
+            less -= where(atleast(less, multiple), multiple, 0)
+        builder.assign(rest, builder.map(less, rest.ids().reshape(shape), divisor))
+    signed = where(abs(B), where(math.inf - abs(A), _with_sign_of_first(C), math.nan), math.nan)
+    return builder.map(signed, x, y, builder.steps(rest, steps, shape)[-1, ...])
+
+
 @lowers("Mod")
 def _mod(call: Call) -> Value:
     x, y, each = call.value(0), call.value(1), call.builder.map
-    whole = each(_TRUNCATED, each(A / B, x, y))
-    rest = each(where(atleast(C, 0) * atleast(0, C), A, A - B * C), x, y, whole)
+    if _is_integral(call):
+        whole = each(_TRUNCATED, each(A / B, x, y))
+        rest = each(where(atleast(C, 0) * atleast(0, C), A, A - B * C), x, y, whole)
+    else:
+        rest = _fmod(call.builder, x, y)
     if call.attributes["fmod"]:
         return rest
-    return each(where(-A * B, A + B, A), rest, y)  # it takes the divisor's sign
+    return each(where(where(B, -A, A), A + B, A), rest, y)  # it takes the divisor's sign
 
 
 @lowers("Pow")
@@ -184,7 +209,7 @@ def _round(call: Call) -> Value:
     x = call.value(0)
     tie = where(atleast(A - B, 0.5), B - 2 * floor(B / 2), 0)
     below = call.builder.map(floor(A), x)
-    return call.builder.map(B + where(A - B - 0.5, 1, tie), x, below)
+    return call.builder.map(where(abs(A) - 0.5, B + where(A - B - 0.5, 1, tie), 0 * A), x, below)
 
 
 @lowers("Gelu")
@@ -220,6 +245,18 @@ def _arc(call: Call) -> Value:
     return _atan(builder, tangent)
 
 
+def _narrowed(builder: ArrayBuilder, x: Value, digits: int, exponent: int) -> Value:
+    """The nearest float of so many binary digits, ties to even. 2^exponent is its overflow."""
+    size, least_normal = abs(A), 2.0 ** (2 - exponent)
+    scale = builder.map(where(size - 1, 2**-32, 1), x)  # so that the product below is finite
+    spread = size * B * (2 ** (24 - digits) + 1)
+    normal = (spread - (spread - size * B)) / B  # Veltkamp's splitting
+    shift = least_normal * 2 ** (24 - digits)  # its last place is that of the subnormals
+    rounded = builder.map(where(least_normal - size, (size + shift) - shift, normal), x, scale)
+    overflow = 2.0**exponent * (1 - 2.0 ** -(digits + 1))
+    return builder.map(_with_sign_of_first(where(overflow - size, B, math.inf)), x, rounded)
+
+
 @lowers("Cast")
 def _cast(call: Call) -> Value:
     target = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(call.attributes["to"]))
@@ -228,6 +265,8 @@ def _cast(call: Call) -> Value:
         return call.builder.map(1 - atleast(A, 0) * atleast(0, A), call.value(0))
     if target.kind in "iu" and source.kind not in "biu":
         return call.builder.map(_TRUNCATED, call.value(0))
+    if target.name in HALVES and source.kind != "b":
+        return _narrowed(call.builder, call.value(0), *HALVES[target.name])
     return call.value(0)
 
 

@@ -15,18 +15,14 @@ from recir.frontends.onnx.call import (
     value_of,
 )
 from recir.frontends.onnx.library import evaluated
+from recir.frontends.onnx.ops.elementwise import FOLDS
 from recir.frontends.onnx.program import A, B, C, D, Value, constant
-from recir.ir.functions import atleast, floor, maximum, minimum, where
+from recir.ir.functions import atleast, floor, where
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_MOVES = ["Compress", "DepthToSpace", "GatherElements", "GatherND", "ReverseSequence", "Slice"]
+_MOVES = ["Compress", "DepthToSpace", "GatherElements", "GatherND", "ReverseSequence"]
 _MOVES += ["SpaceToDepth", "Split", "Tile", "Transpose", "Trilu"]
-_COMBINATIONS = {
-    "add": A + B,
-    "mul": A * B,
-    "max": maximum(A, B),
-    "min": minimum(A, B),
-}
+_COMBINATIONS = {"add": A + B, "mul": A * B, "max": FOLDS["Max"], "min": FOLDS["Min"]}
 
 
 @lowers(*_MOVES)
@@ -37,6 +33,26 @@ def _moved(call: Call) -> list[Value]:
     if any(shape not in (None, ids.shape) for shape, ids in zip(call.shapes, results, strict=True)):
         raise Refused("has operands that do not fit")
     return results
+
+
+def spans_of(call: Call) -> dict[int, tuple[int, int, int]]:
+    """The start, the end and the step of a `Slice`, by axis."""
+    starts, ends = call.integers("starts", 1) or [], call.integers("ends", 2) or []
+    rank, steps = len(call.operands[0].shape), call.integers("steps", 4) or [1] * len(starts)
+    axes = [axis_of(axis, rank) for axis in call.integers("axes", 3) or range(len(starts))]
+    return dict(zip(axes, zip(starts, ends, steps, strict=True), strict=True))
+
+
+def sliced(call: Call, x: np.ndarray) -> np.ndarray:
+    """Unlike in NumPy, a start before the first element is that element, also going backwards."""
+    for axis, (start, end, step) in spans_of(call).items():
+        x = x[(slice(None),) * axis + (slice(max(start, -x.shape[axis]), end, step),)]
+    return x
+
+
+@lowers("Slice")
+def _slice(call: Call) -> Value:
+    return sliced(call, call.builder.ids(call.value(0)))
 
 
 @lowers("Scatter", "ScatterElements", "ScatterND")

@@ -118,7 +118,10 @@ def _reduce(call: Call) -> Value:
         if call.op == "ReduceMean" and call.operands[0].dtype.kind in "iu":
             raise Unsupported("of integers")
         term, reducer, after = _REDUCTIONS[call.op]
-        result = builder.reduce(reducer, term, [x], len(axes))
+        may_hide_nan = reducer != "sum" and call.operands[0].dtype.kind not in "biu"
+        result = (builder.extreme if may_hide_nan else builder.reduce)(
+            reducer, term, [x], len(axes)
+        )
         result = (
             result if after is A else builder.map(filled(after, {"count": literal(count)}), result)
         )

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
-import onnx
 
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import Call, Unsupported, axis_of, lowers
-from recir.frontends.onnx.library import evaluated
 from recir.frontends.onnx.ops.windows import gathered
 from recir.frontends.onnx.program import A, B, Value, constant, is_constant
 
-_TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
+_TAPS = {"linear": 2, "cubic": 4}
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+}
 
 
 def _rotations(builder: ArrayBuilder, results: int, terms: int, length: int) -> np.ndarray:
@@ -88,24 +94,56 @@ def resized_axes(call: Call) -> dict[int, np.ndarray]:
     }
 
 
-def _resampler(call: Call, size: int, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The positions and weights of each result along one axis, found by resizing combs."""
-    settings = {k: v for k, v in call.attributes.items() if k != "axes"}
-    if call.opset < 11:
-        rounding = "floor" if wanted >= 1 else "ceil"
-        settings |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
-    node = onnx.helper.make_node("Resize", [], ["resized"], **settings)
-    steering = [None, None, wanted] if wanted.dtype.kind == "i" else [None, wanted]
-    count, positions = _TAPS[settings["mode"]], np.arange(size, dtype=float)
+def _coordinates(call: Call, size: int, wanted: np.ndarray) -> np.ndarray:
+    """Where each result lies in the input, along one axis."""
+    mode = call.attributes.get("coordinate_transformation_mode", "asymmetric")
+    if wanted.dtype.kind == "i":
+        length = count = wanted.item()
+    else:
+        length, count = size * wanted.item(), int((np.float32(size) * wanted).item())
+    results = np.arange(count)
 
-    def resized(line: np.ndarray) -> np.ndarray:
-        return evaluated(node, max(call.opset, 13), [line, *steering])[0]
+    def scaled(x: np.ndarray) -> np.ndarray:
+        """Exact for a size. A float32 scale is rounded, as 1/3 is, so the quotient is too."""
+        is_rounded = wanted.dtype.kind != "i" and call.attributes["mode"] == "nearest"
+        return (constant(x) / wanted).astype(float) if is_rounded else x * size / length
 
-    combs = [(positions % count == tooth).astype(float) for tooth in range(count)]
-    weights = np.stack([resized(comb) for comb in combs], 1)
-    moments = np.stack([resized(comb * positions) for comb in combs], 1)
-    taps = np.divide(moments, weights, out=np.full(weights.shape, -1.0), where=abs(weights) > 1e-9)
-    return taps.round().astype(int), weights
+    centred = scaled(results + 0.5) - 0.5
+    coordinates = {
+        "asymmetric": scaled(results),
+        "half_pixel": centred,
+        "half_pixel_symmetric": centred + size / 2 * (1 - count / length),
+        "pytorch_half_pixel": centred if count > 1 else 0.0 * results,
+        "tf_half_pixel_for_nn": scaled(results + 0.5),
+        "align_corners": results * (size - 1) / max(count - 1, 1),
+    }
+    if mode not in coordinates:
+        raise Unsupported(f"with {mode}")
+    return coordinates[mode]
+
+
+def _nearest(call: Call, size: int, wanted: np.ndarray) -> np.ndarray:
+    early = "floor" if wanted >= 1 else "ceil"  # before opset 11
+    rounded = _ROUNDINGS[call.attributes.get("nearest_mode", early)]
+    return rounded(_coordinates(call, size, wanted)).clip(0, size - 1).astype(int)
+
+
+def _interpolation(call: Call, size: int, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions and weights of each result. The position -1 has no weight."""
+    at, count = _coordinates(call, size, wanted)[:, None], _TAPS[call.attributes["mode"]]
+    near = np.floor(at).astype(int) + np.arange(count) + 1 - count // 2
+    d, a = abs(near - at), call.attributes.get("cubic_coeff_a", 0)
+    cubic = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
+    shares, clamped = cubic if count == 4 else 1 - d, near.clip(0, size - 1)
+    if call.attributes.get("exclude_outside"):
+        shares = shares * (near == clamped)
+        shares /= shares.sum(1, keepdims=True)
+    # Neighbours beyond an end are the element at that end, which gets one column.
+    taps, weights = np.full(near.shape, -1), np.zeros(near.shape)
+    places = np.arange(len(near))[:, None], clamped % count
+    taps[places] = clamped
+    np.add.at(weights, places, shares)
+    return np.where(abs(weights) > 1e-9, taps, -1), weights
 
 
 @lowers("Resize", "Upsample")
@@ -113,11 +151,12 @@ def _resize(call: Call) -> Value:
     builder, given, x = call.builder, call.attributes, call.value(0)
     if given.get("antialias") or given.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise Unsupported("with antialias or a kept aspect ratio")
-    if given.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        raise Unsupported("with tf_crop_and_resize")
     for axis, wanted in resized_axes(call).items():
-        taps, weights = _resampler(call, x.shape[axis], wanted)
-        near = gathered(builder, np.moveaxis(x, axis, -1), [taps])
-        line = near[..., 0] if given["mode"] == "nearest" else builder.dot(constant(weights), near)
+        along, size = np.moveaxis(x, axis, -1), x.shape[axis]
+        if given["mode"] == "nearest":
+            line = gathered(builder, along, [_nearest(call, size, wanted)[:, None]])[..., 0]
+        else:
+            taps, weights = _interpolation(call, size, wanted)
+            line = builder.dot(constant(weights), gathered(builder, along, [taps]))
         x = np.moveaxis(line, -1, axis)
     return x

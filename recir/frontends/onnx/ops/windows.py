@@ -196,7 +196,7 @@ def _pool(call: Call) -> Value:
         return norm(builder, patches, rank, call.attributes["p"])
     if call.op == "MaxPool":
         formula = A if inside.all() else where(B, A, -math.inf)
-        return builder.reduce("maxof", formula, [patches, inside], rank)
+        return builder.extreme("maxof", formula, [patches, inside], rank)
     if call.attributes["count_include_pad"]:
         padded = np.ones([w.before + w.size + w.after for w in windows], np.float32)
         inside = gathered(

@@ -18,7 +18,6 @@ from recir.frontends.onnx.call import (
     Live,
     Refused,
     Unsupported,
-    axis_of,
     is_fixed,
     value_of,
 )
@@ -55,8 +54,7 @@ def lowered_in_time(clock: Clock, node: onnx.NodeProto, opset: int, operands: li
     shapes = [library.inferred(node, opset, _at(call, probe))[0][1] for probe in (0, 1)]
     only_constants = all(is_fixed(o) or isinstance(o, ByLength) for o in operands)
     if only_constants and shapes[0] == shapes[1]:
-        pairs = (applied(clock.builder, node, opset, _at(call, probe)) for probe in (0, 1))
-        return list(map(by_length, *pairs))
+        return _on_lengths(call)
     if op in _SHAPERS and shapes[0] is not None and shapes[1] is not None:
         return [_SHAPERS[op](clock, call, shapes[0], shapes[1])]
     if op not in LOWERINGS:
@@ -66,6 +64,19 @@ def lowered_in_time(clock: Clock, node: onnx.NodeProto, opset: int, operands: li
     rule = _ALONG_TIME.get(op) if isinstance(first, Stream) else None
     found = rule(clock, call, first) if rule else None
     return _frame_by_frame(clock, call) if found is None else found
+
+
+def _on_lengths(call: Call) -> list[ByLength | np.ndarray]:
+    """Arithmetic on the length of the sequence, at each length that is tried."""
+    count = max(len(o.at) for o in call.operands if isinstance(o, ByLength))
+    tried = [_at(call, probe) for probe in range(count)]
+    results = [applied(call.builder, call.node, call.opset, operands) for operands in tried]
+    if call.op == "Equal" or (call.op == "Cast" and call.attributes["to"] == onnx.TensorProto.BOOL):
+        # Sides that change their order are equal at a length in between, which the last stands for.
+        orders = np.array([first > (rest or [0])[0] for first, *rest in tried])
+        crosses, usual = orders.any(0) != orders.all(0), results[0][0]
+        results[-1] = [np.where(crosses, ~usual, results[-1][0])]
+    return list(map(by_length, *results))
 
 
 def _at(call: Call, probe: int) -> list[Any]:
@@ -147,7 +158,7 @@ def _reshape(clock: Clock, call: Call, shape: Shape, other: Shape) -> Stream:
                     return replace(_with_frame_shape(clock, "Reshape", x, frame, axis), outer=outer)
         positions, misfit = divmod(math.prod(shape), max(math.prod(x.frame.shape), 1))
         length = positions + clock.lengths[0] - x.lengths[0]
-        if shape == other and not misfit and length > 1 and clock.lengths[0] != clock.lengths[1]:
+        if shape == other and not misfit and length > 1 and clock.is_open:
             raise FixedLength(length)
     raise Refused("splits the time axis, or fixes its length")
 
@@ -242,24 +253,28 @@ def _concat(clock: Clock, call: Call) -> Stream:
     return clock.padded(x, [shared[frame.tobytes()] for frame in front], back)
 
 
+def _is_steady(operand: Any) -> bool:
+    """Whether each element that is the same at the clock's lengths is so at the extremes too."""
+    if not isinstance(operand, ByLength):
+        return True
+    first, second, *extremes = operand.at
+    return bool(((second != first) | (extremes == first)).all())
+
+
 def _slice(clock: Clock, call: Call, x: Stream) -> list[Stream] | None:
     cuts, rest = set(), []
     for probe in (0, 1):
-        fixed = replace(call, operands=_at(call, probe))
-        starts, ends = fixed.integers("starts", 1) or [], fixed.integers("ends", 2) or []
-        axes = [axis_of(a, len(x.shape)) for a in fixed.integers("axes", 3) or range(len(starts))]
-        steps = fixed.integers("steps", 4) or [1] * len(starts)
-        spans = dict(zip(axes, zip(starts, ends, steps, strict=True), strict=True))
+        spans = movement.spans_of(replace(call, operands=_at(call, probe)))
         start, end, step = spans.pop(x.axis, (0, _TO_THE_END, 1))
         length = x.shape_at(probe)[x.axis]
         if step != 1:
             raise Refused("reverses time, so it looks ahead" if step < 0 else "skips tokens")
-        if clock.lengths[0] != clock.lengths[1] and length < max(end, -start) < _TO_THE_END:
+        if clock.is_open and length < max(end, -start) < _TO_THE_END:
             raise Refused("cuts the sequence at a fixed length")
         start, end, _ = slice(start, end).indices(length)
         cuts.add((start, length - end))
         rest.append(spans)
-    if len(cuts) > 1 or rest[0] != rest[1]:
+    if len(cuts) > 1 or rest[0] != rest[1] or not all(map(_is_steady, call.operands[1:])):
         raise Refused("takes a fixed part of the sequence, so it reduces over time")
     if rest[0]:
         starts, ends, steps = np.array(list(rest[0].values()), np.int64).T

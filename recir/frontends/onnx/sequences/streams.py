@@ -17,6 +17,9 @@ Frame = Live | np.ndarray
 # An open length is tried at both of these: what then differs follows the length. Their difference
 # is prime, so that no remainder of the length passes for a constant.
 PROBES = (100_003, 120_014)
+# Arithmetic on the length is also done at these, so that they enclose any threshold.
+# A length of 1 is left out, since the first token is as well the start of a longer sequence.
+_EXTREMES = (2, 2**30)
 _DIGIT = 2**24
 
 
@@ -29,9 +32,9 @@ class FixedLength(Exception):
 
 @dataclass(frozen=True)
 class ByLength:
-    """A constant that follows the length of the sequence, at each of the clock's two lengths."""
+    """A constant that follows the length of the sequence, at each length that is tried."""
 
-    at: tuple[np.ndarray, np.ndarray]
+    at: tuple[np.ndarray, ...]
 
     @property
     def shape(self) -> Shape:
@@ -67,9 +70,10 @@ class Stream:
     def shape(self) -> Shape:
         return self.shape_at(0)
 
-    def shape_at(self, probe: int) -> Shape:
-        scaled = enumerate(self.frame.shape)
-        return tuple(n * self.lengths[probe] if axis == self.axis else n for axis, n in scaled)
+    def shape_at(self, probe: int, more: int = 0) -> Shape:
+        """`more` is added to the length."""
+        length = self.lengths[probe] + more
+        return tuple(n * length if k == self.axis else n for k, n in enumerate(self.frame.shape))
 
     def check_unmixed(self) -> None:
         if self.frame.shape[self.axis] != 1:
@@ -94,10 +98,11 @@ def follows_time(operand: Any) -> bool:
     return isinstance(operand, Stream | ByLength)
 
 
-def by_length(first: np.ndarray, second: np.ndarray) -> ByLength | np.ndarray:
-    if first.shape != second.shape:
+def by_length(first: np.ndarray, *others: np.ndarray) -> ByLength | np.ndarray:
+    if any(other.shape != first.shape for other in others):
         raise Refused("makes a tensor whose size follows the length of the sequence")
-    return first if first.tobytes() == second.tobytes() else ByLength((first, second))
+    is_constant = all(other.tobytes() == first.tobytes() for other in others)
+    return first if is_constant else ByLength((first, *others))
 
 
 def check_not_final(operand: Any) -> None:
@@ -115,10 +120,16 @@ class Clock:
         self._histories: dict[tuple, Value] = {}
         self._counter: Value | None = None
 
+    @property
+    def is_open(self) -> bool:
+        return self.lengths == PROBES
+
     def measured(self, operand: Any, measure: Callable[[Shape], Any]) -> ByLength | np.ndarray:
-        shapes = (
-            operand.shape_at(k) if isinstance(operand, Stream) else operand.shape for k in (0, 1)
-        )
+        if not isinstance(operand, Stream):
+            return np.array(measure(operand.shape), np.int64)
+        shapes = [operand.shape_at(0), operand.shape_at(1)]
+        if self.is_open:
+            shapes += (operand.shape_at(0, length - self.lengths[0]) for length in _EXTREMES)
         return by_length(*(np.array(measure(shape), np.int64) for shape in shapes))
 
     def counted(self, start: Value, step: Value) -> Value:
