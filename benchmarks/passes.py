@@ -43,7 +43,8 @@ def loaded(name: str, **options) -> tuple[recir.Layer, list[np.ndarray]]:
     if path.suffix == ".onnx":
         from recir import onnx
 
-        layer = onnx.load(name, **listed(path.parent)[path.stem].options, **options)
+        model = listed(path.parent)[path.stem]
+        layer = onnx.load(model.path, **model.options, **options)
         return layer, [rng.normal(0, 0.1, (TOKENS, x.numel)) for x in layer.recurrence.inputs]
     if name in sides.entries():
         return sides.drawn(name, options)

@@ -7,13 +7,13 @@ from ..measuring import WrongResult, cpu_name
 from ..yardstick.report import table_text
 from .growth import batches, compiles
 from .histories import delay, wavenet
-from .products import lstm_batch, mamba_prefill, mamba_step, narrow, threads
+from .products import lstm_batch, mamba_prefill, mamba_step, narrow, stack, threads
 
 TABLES = {
     table.__name__: table
     for table in (
         *(delay, wavenet),
-        *(lstm_batch, mamba_prefill, mamba_step, narrow, threads),
+        *(lstm_batch, mamba_prefill, mamba_step, narrow, stack, threads),
         *(batches, compiles),
     )
 }

@@ -131,6 +131,39 @@ def narrow() -> Rows:
     ]
 
 
+def stack() -> Rows:
+    """A matrix that `at` picks from a stack of 32, against the same matrix alone."""
+    rng, index, tokens = np.random.default_rng(0), {"e": 32, "f": 512, "c": 576}, 96
+    node = {"dialect": "recir-1", "in": ["x", "n"], "inputs": ["x[c]", "n[]"], "index": index}
+    alone, stacked = (
+        recir.compile(node | {"weights": {whole: "W"}, "readout": f"y[f] = sum(c, {read} * x[c])"})
+        for whole, read in (("W[f,c]", "W[f,c]"), ("W[e,f,c]", "W[at(n[]),f,c]"))
+    )
+    matrices = rng.standard_normal((*index.values(),), np.float32)
+    xs, out = aligned(rng.standard_normal((tokens, 576))), aligned(np.zeros((tokens, 512)))
+    same, mixed = aligned(np.full((tokens, 1), 3)), aligned(rng.integers(0, 32, (tokens, 1)))
+
+    def steps(layer: recir.Layer, picks: np.ndarray) -> Call:
+        step = partial(layer.step, layer.init(), out=out[0])
+        return in_turn([partial(step, *token) for token in zip(xs, picks, strict=True)])
+
+    rows = [["type", "step over the matrix alone", "run over steps, with random picks"]]
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("F32", "F16", "Q8_0"):
+            kind, layers = gguf.GGMLQuantizationType[name], []
+            for rec, values in (alone, matrices[3]), (stacked, matrices):
+                path = Path(folder, f"{name}-{values.ndim}.gguf")
+                _write(path, gguf.quantize(values, kind), kind)
+                layers.append(rec.bind(path))
+            one, picked, stepped = (*(steps(x, same) for x in layers), steps(layers[1], mixed))
+            if not np.array_equal(one().copy(), picked()):
+                raise WrongResult(f"a picked {name} matrix gives other rows than it does alone")
+            (run := partial(layers[1].run, layers[1].init(), xs, mixed, out=out))()
+            times = timed(one, picked, stepped, run)
+            rows.append([name, f"{times[1] / times[0]:.2f}x", f"{times[3] / times[2]:.2f}x"])
+    return rows
+
+
 def threads() -> Rows:
     """The same step on two threads, by the wall clock, which needs two idle cores."""
     rec, matrix = _product(), _matrix()

@@ -9,7 +9,13 @@ from nodes import node_of, product_node
 import recir
 from recir.api.internal import core_of
 from recir.compiler import pipeline
+from recir.compiler.choices import Choices
+from recir.compiler.kernel import code
+from recir.compiler.kernel.lowering import lower
+from recir.compiler.machine import Machine
+from recir.compiler.planner import Planner
 from recir.compiler.schedule.transformations import narrowed
+from recir.frontends import language
 
 HALVED = recir.Schedule(registers=8, vector_width=8)  # too wide for a tile on any CPU
 
@@ -59,3 +65,39 @@ def test_narrowed_vectors_keep_the_direction_of_a_shift_in_place(size, monkeypat
     same_results(
         by_step(rec.bind({}), [xs]), by_run(recir.compile(node, "reference").bind({}), [xs])
     )
+
+
+STACK = node_of(
+    {"e": 5, "f": 128, "c": 96},
+    ["x[c]", "n[]"],
+    ["s[f] = sum(c, W[at(n[]),f,c] * x[c])"],
+    "y[f] = s[f]",
+    weights={"W[e,f,c]": "W"},
+    dialect="recir-1",
+)
+
+
+@pytest.mark.parametrize("stored", ["F32", "F16", "Q8_0"])
+@pytest.mark.parametrize("machine", [Machine(), Machine(vector_width=8, register_file=16)])
+def test_a_matrix_from_a_stack_is_read_by_whole_loads_with_no_test_in_the_loop(stored, machine):
+    planner = Planner(language.build(STACK), Choices(machine))
+    planner = planner.storing({} if stored == "F32" else {"W": stored})
+    for plan in (planner.step, planner.run):
+        body = lower(plan).function.body
+        assert not {"gather", "load_part"} & {each.op for each in code.instructions(body)}
+        (branch,) = (item for item in code.walk(body) if isinstance(item, code.If))
+        ops = {each.op for each in code.instructions(branch.body)}
+        assert {"load", "accumulate"} <= ops and "select" not in ops
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_pick_outside_the_stack_is_a_matrix_of_zeros(dtype):
+    rng = np.random.default_rng(0)
+    weights = {"W": rng.standard_normal((5, 128, 96)).astype(dtype)}
+    picks = np.array([0, 4, 5, -1, 2.5, np.nan, 1e30, -np.inf, 7], np.float32)[:, None]
+    inputs = [draw(rng, (len(picks), 96)), picks]
+    inputs[0][-1, 3] = np.inf
+    expected = by_run(recir.compile(STACK, "reference").bind(weights), inputs)
+    layer = recir.compile(STACK, schedule=HALVED).bind(weights)
+    same_results(by_step(layer, inputs), expected)
+    same_results(by_run(layer, inputs), expected)

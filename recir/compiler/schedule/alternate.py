@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from recir.compiler.analysis.footprint import resident, weight_floats
+from recir.compiler.analysis.footprint import resident
 from recir.compiler.machine import Machine
 from recir.compiler.plan import Loop, Nests, Order, Path, map_loops, taken_by
 from recir.compiler.program import Program, Tokens
@@ -16,9 +16,10 @@ from recir.compiler.program import Program, Tokens
 
 def alternate(program: Program, nests: Nests, machine: Machine) -> Nests:
     """In a kernel for a sequence, only loops inside the one over tokens can turn."""
-    if sum(resident(program, program.statements, {}).values()) <= machine.first_level:
-        return nests
-    if weight_floats(program) > machine.heuristics.alternate_caches * machine.third_level:
+    sizes = resident(program, program.statements, {})
+    floats = sum(n * program.buffers[read.tensor].element.bytes for read, n in sizes.items()) // 4
+    most = machine.heuristics.alternate_caches * machine.third_level
+    if sum(sizes.values()) <= machine.first_level or floats > most:
         return nests
 
     def change(loop: Loop, path: Path) -> Loop:

@@ -7,6 +7,7 @@ from recir.compiler.kernel.cleanups.cse import reuse
 from recir.compiler.kernel.cleanups.dead import remove_dead
 from recir.compiler.kernel.cleanups.licm import hoist
 from recir.compiler.kernel.cleanups.outlining import cut, outline
+from recir.compiler.kernel.cleanups.unswitching import unswitch
 from recir.compiler.kernel.code import Block
 
 
@@ -15,6 +16,7 @@ def cleanups(heuristics: Heuristics = DEFAULTS) -> dict[str, Callable[[Block], B
         "sections": lambda block: cut(block, heuristics),
         "invariants": hoist,
         "reuse": reuse,
+        "unswitch": unswitch,
         "unused": remove_dead,
         "functions": outline,
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import reduce
 
+from recir.compiler.buffers import Role
 from recir.compiler.kernel import routines
 from recir.compiler.kernel.builder import KernelBuilder
 from recir.compiler.kernel.code import Address, Operand
@@ -12,7 +13,7 @@ from recir.compiler.kernel.integers import Int, least, select
 from recir.compiler.kernel.lowering.coordinates import Point, Position, Values
 from recir.compiler.kernel.lowering.iterations import Share
 from recir.compiler.kernel.lowering.places import Access, Accesses
-from recir.compiler.kernel.values import I32, Array, Constant
+from recir.compiler.kernel.values import BOOL, I32, Array, Constant
 from recir.compiler.machine import LINE
 from recir.compiler.plan import NextPanel, Plan, Prefetch
 from recir.compiler.program import PARTIALS, Statement
@@ -34,14 +35,22 @@ class Memory:
             return builder.load(place.address, 1, 0, place.test, hint=hint)
         offsets, checked = place.offsets, set(place.checked) & set(place.varying)
         if offsets is None:
-            if place.spans_blocks and not read.args:
-                return self._by_blocks(read, point, place.layout.block)
+            if place.spans_blocks:
+                return self._by_blocks(read, point, values, place.layout.block)
             return self._gather(place, hint)
         first, stride = place.address.after(offsets[0]), offsets[1] - offsets[0]
         is_even = offsets == [offsets[0] + lane * stride for lane in range(place.valid)]
         if is_even and stride == 1 and not checked:
-            stop = select(place.test, place.lanes if place.is_padded else place.valid, 0)
-            return builder.load(first, place.lanes, 0, stop, loose=place.test.known == 1, hint=hint)
+            stop = place.lanes if place.is_padded else place.valid
+            if place.test.known == 1:
+                return builder.load(first, place.lanes, 0, stop, loose=True, hint=hint)
+            if self._plan.program.buffers[read.tensor].role is not Role.WEIGHT:
+                return builder.load(first, place.lanes, 0, select(place.test, stop, 0), hint=hint)
+            # A weight may be narrow, and few CPUs have a masked load of such elements.
+            near = builder.load(place.nearest.after(offsets[0]), place.lanes, 0, stop, hint=hint)
+            return builder.apply(
+                "select", builder.convert(place.test, BOOL), near, Constant.of(0.0)
+            )
         if is_even and not checked and place.test.known == 1:
             return routines.load_strided(builder, first, stride, place.lanes, place.valid, hint)
         is_line = len(place.varying) == 1 and abs(place.layout.strides[place.varying[0]]) == 1
@@ -127,11 +136,11 @@ class Memory:
         ahead = share.onwards * layout.block_stride + part + (share.tile * terms.size + term) * each
         self._builder.emit("prefetch", place.address.after(ahead - term * row - column), detail=1)
 
-    def _by_blocks(self, read: Read, point: Point, block: int) -> Operand:
+    def _by_blocks(self, read: Read, point: Point, values: Values, block: int) -> Operand:
         builder, index = self._builder, next(i for i in read.free if point[i].lanes)
         parts = _in_blocks(point, index, block)
         return builder.joined(
-            [builder.broadcast(self.load(read, part, {}), part[index].lanes) for part in parts]
+            [builder.broadcast(self.load(read, part, values), part[index].lanes) for part in parts]
         )
 
     def _stretch(self, place: Access, offset: int, lanes: int, needed: int, hint: str) -> Operand:

@@ -8,7 +8,16 @@ from dataclasses import dataclass, replace
 from recir.compiler.buffers import Role
 from recir.compiler.kernel.builder import KernelBuilder
 from recir.compiler.kernel.code import Address
-from recir.compiler.kernel.integers import Int, combination, every, inside, less, select
+from recir.compiler.kernel.integers import (
+    Int,
+    combination,
+    every,
+    greatest,
+    inside,
+    least,
+    less,
+    select,
+)
 from recir.compiler.kernel.lowering.coordinates import Coordinate, Evaluator, Point, Values
 from recir.compiler.kernel.values import Array
 from recir.compiler.layout import Layout
@@ -76,6 +85,14 @@ class Access:
     @lazy
     def address(self) -> Address:
         return self.address_at([coordinate.at for coordinate in self.at])
+
+    @property
+    def nearest(self) -> Address:
+        """The address with each coordinate that the lanes share clamped to its range."""
+        at = [coordinate.at for coordinate in self.at]
+        for dimension in set(self.checked) - set(self.varying):
+            at[dimension] = least(greatest(at[dimension], 0), self.layout.shape[dimension] - 1)
+        return self.address_at(at)
 
     @property
     def is_padded(self) -> bool:
