@@ -1,5 +1,5 @@
 """An ONNX graph as one layer. It needs the `onnx` extra."""
 
-from recir.frontends.onnx import load
+from recir.frontends.onnx import load, suggest
 
-__all__ = ["load"]
+__all__ = ["load", "suggest"]

@@ -60,11 +60,16 @@ def add_graph(parser: ArgumentParser) -> None:
             metavar=metavar,
             help=about,
         )
+    about = "an output to keep; the others are left out"
+    group.add_argument(
+        "--output", dest="graph_outputs", action="append", metavar="NAME", help=about
+    )
 
 
 def graph_options(args: Namespace) -> dict[str, Any]:
     """The keywords of `recir.onnx.load` that are given."""
-    given = {}
+    outputs = getattr(args, "graph_outputs", None)
+    given: dict[str, Any] = {"outputs": outputs} if outputs else {}
     for name, flag in _GRAPH_OPTIONS.items():
         if pairs := getattr(args, f"graph_{name}", None):
             named = list(filter(None, pairs))

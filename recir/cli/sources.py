@@ -64,7 +64,8 @@ def open_source(argument: str, args: Namespace | None = None) -> Source:
     source = _other_source(argument, path)
     if graph:
         raise UsageError(
-            f"--state, --time, --shape and --constant describe an ONNX graph; {argument} is none"
+            "--state, --time, --shape, --constant and --output describe an ONNX graph; "
+            f"{argument} is none"
         )
     return source
 

@@ -1,8 +1,8 @@
 """An ONNX graph as one recurrence. It needs the `onnx` extra.
 
-`load` is public, as `recir.onnx.load`. `lower` serves the command line.
+`load` and `suggest` are public, in `recir.onnx`. `lower` serves the command line.
 """
 
-from recir.frontends.onnx.entry import load, lower
+from recir.frontends.onnx.entry import load, lower, suggest
 
-__all__ = ["load", "lower"]
+__all__ = ["load", "lower", "suggest"]

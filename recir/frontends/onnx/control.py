@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import ChainMap
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -14,7 +15,8 @@ from onnx import helper
 from recir.frontends.onnx import library
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import Live, Refused, Unknown, Unsupported, axis_of, value_of
-from recir.frontends.onnx.sequences.streams import Clock, Stream, follows_time
+from recir.frontends.onnx.sequences.loops import Passes, is_counter
+from recir.frontends.onnx.sequences.streams import Carried, Clock, Reach, Stream, follows_time
 
 Names = MutableMapping[str, Any]
 
@@ -73,8 +75,10 @@ def _if(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names) -
 
 
 def _loop(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names) -> list[Any]:
-    """Written out, pass by pass."""
+    """Written out, pass by pass, unless a pass is a token."""
     body, (count, going, *carried) = library.attributes_of(node, walk.opset)["body"], operands
+    if _runs_along_time(body, carried, names):
+        return _loop_in_time(walk, body, operands, names)
     rows, heeded = [], going is not None
     going = going if heeded else np.array(True)
     for number in itertools.count():
@@ -89,6 +93,53 @@ def _loop(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names)
     if not rows and len(node.output) > len(carried):
         raise Unsupported("with no passes")
     return [*carried, *(stacked(walk, column, 0) for column in zip(*rows, strict=True))]
+
+
+def _runs_along_time(body: onnx.GraphProto, carried: list[Any], names: Names) -> bool:
+    """Whether the body picks a position of a sequence."""
+    known = ChainMap(dict(zip((i.name for i in body.input[2:]), carried, strict=False)), names)
+    for node in body.node:
+        if node.op_type in ("Identity", "Gather") and isinstance(
+            x := known.get(node.input[0]), Stream
+        ):
+            if node.op_type == "Identity":
+                known[node.output[0]] = x
+            elif axis_of(library.attributes_of(node, 13)["axis"], len(x.shape)) == x.axis:
+                return True
+    return False
+
+
+def _loop_in_time(
+    walk: Walker, body: onnx.GraphProto, operands: list[Any], names: Names
+) -> list[Any]:
+    """A carried sequence has to stay as it is, and a carried integer has to count the passes."""
+    clock, (count, going, *starts) = walk.clock, operands
+    clock.reaches(Reach.RECURRENCE)
+    passes, before = Passes(clock), list(starts)
+    states: dict[int, Carried] = {}
+    for place, start in enumerate(starts):
+        if is_counter(start):
+            before[place] = passes.counter(start)
+        elif not follows_time(start):
+            states[place] = clock.carried(start)
+            before[place] = states[place].value
+    more, *results = _run(walk, body, [passes.counter(np.array(0)), np.array(True), *before], names)
+    passes.check_count(count, going, more)
+    after, rows = results[: len(starts)], results[len(starts) :]
+    for result in (*(after[place] for place in states), *rows):
+        if not (isinstance(result, np.ndarray) or (isinstance(result, Live) and not result.final)):
+            raise Refused("reads the whole sequence, or the number of the pass, in its body")
+    finals = []
+    for place, (start, result) in enumerate(zip(starts, after, strict=True)):
+        if place in states and result.shape == start.shape:
+            finals.append(states[place].advance(result, passes.time))
+        elif is_counter(start):
+            finals.append(passes.counted(start, result))
+        elif result is start:
+            finals.append(start)
+        else:
+            raise Refused("changes a sequence that it carries, or the shape of a state")
+    return [*finals, *map(passes.time.of_row, rows)]
 
 
 def _scan(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names) -> list[Any]:
@@ -108,6 +159,7 @@ def _scan(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names)
         return results[:held], results[held:]
 
     if any(map(follows_time, operands)):
+        walk.clock.reaches(Reach.RECURRENCE)
         if any([*backwards, *reversed_rows]):
             raise Refused("runs backwards, so it looks ahead in time")
         finals, rows = _scan_in_time(walk.clock, step, starts, sequences, axes)

@@ -30,14 +30,17 @@ def load(
     time: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int | None]] | None = None,
     constants: Mapping[str, Any] | None = None,
+    outputs: Sequence[str] | None = None,
     **options: Any,
 ) -> Layer:
     """A layer that runs an ONNX model token by token. `options` are those of `recir.compile`.
 
     Each keyword goes by the names of inputs: `state` gives the output that feeds back into one,
-    `time` its time axis, `shapes` its shape, and `constants` a value that it always has.
+    `time` its time axis, `shapes` its shape, and `constants` a value that it always has. `outputs`
+    names the parts of a row, where those are not all the other outputs.
     """
-    graph = {"state": state, "time": time, "shapes": shapes, "constants": constants}
+    graph: dict[str, Any] = {"state": state, "time": time, "shapes": shapes}
+    graph |= {"constants": constants, "outputs": outputs}
     with progress_bar("loading", 1) as show:
         cache = options.get("cache", True)
         node, weights = _lowered(path, graph, cache, lambda part: show(part * _IMPORTED))
@@ -48,6 +51,18 @@ def load(
             widths = layer.recurrence.input_widths
             layer.step(layer.init(), *(np.zeros(width, np.float32) for width in widths))
     return layer
+
+
+def suggest(path: Any) -> dict[str, Any]:
+    """The keywords for `load`, as far as the file tells: `state`, `time` and `shapes`.
+
+    In a shape, None stands for time, or for a size that only the caller can know.
+    """
+    from recir.frontends.onnx import advice, model
+
+    if isinstance(path, str | os.PathLike):
+        return advice.suggested(model.from_file(_content_of(expanded(path)), expanded(path))[0], {})
+    return advice.suggested(model.given(path), {})
 
 
 def lower(path: Any, *, cache: bool = True, **graph: Any) -> stored.Lowered:
@@ -64,7 +79,7 @@ def _lowered(
     key = stored.key_of(content, graph) if cache and is_file else ""
     if found := stored.read(key):
         return found
-    from recir.frontends.onnx import importer, interface, model
+    from recir.frontends.onnx import advice, model
 
     proto, is_whole = model.from_file(content, path) if is_file else (model.given(source), False)
     if cache and not is_whole:
@@ -77,7 +92,7 @@ def _lowered(
         if (count := next(visited)) % _NODES_A_REFRESH == 0:
             show(min(count / total, 1))
 
-    found = importer.imported(proto, interface.interface_of(proto.graph, **graph), on_node)
+    found = advice.imported(proto, graph, path if is_file else None, on_node)
     stored.write(key, found)
     return found
 

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import onnx
 
-from recir.errors import UsageError
+from recir.errors import RecirError, UsageError
 from recir.formats import sample_rates
 from recir.frontends.onnx.builder import ArrayBuilder
-from recir.frontends.onnx.call import Live, Refused, value_of
+from recir.frontends.onnx.call import Live, Refused, Unknown, value_of
 from recir.frontends.onnx.emission import emitted
 from recir.frontends.onnx.interface import GraphInterface
 from recir.frontends.onnx.model import opset_of
 from recir.frontends.onnx.program import Value
-from recir.frontends.onnx.sequences.streams import UNFINISHED, ByLength, Clock, FixedLength, Stream
+from recir.frontends.onnx.sequences.streams import ByLength, Clock, FixedLength, Reach, Stream
 from recir.frontends.onnx.stored import Lowered
 from recir.frontends.onnx.walk import Walk
 
@@ -36,33 +36,63 @@ def _imported(
 ) -> Lowered:
     builder = ArrayBuilder()
     clock = Clock(builder, interface.lengths)
-    walk = Walk(builder, opset_of(model), clock, on_node)
-    given = _inputs(clock, interface)
-    for value in given.values():
-        walk.check_type(value)
-    results = walk.graph(model.graph, given | interface.constants)
-    walk.raise_faults()
-    names = [output.name for output in model.graph.output]
-    outputs = dict(zip(names, results, strict=True))
-    for name, result in zip(names, results, strict=True):
-        builder.label, clock.node = name, f"the output {name!r}"
+    outputs = _walked(model, interface, clock, on_node)
+    for place, name in enumerate((*interface.outputs, *interface.state.values())):
+        builder.label, clock.node, result = name, f"the output {name!r}", outputs[name]
         try:
             if isinstance(result, list | None):
                 raise Refused("is not a tensor")
-            if isinstance(result, ByLength) or getattr(result, "final", "") == UNFINISHED:
+            if isinstance(result, ByLength) or clock.is_unfinished(result):
                 raise Refused("depends on the length of the sequence")
-            if name not in interface.state.values():
-                _add_output(
-                    builder, name, clock.row(result) if isinstance(result, Stream) else result
-                )
+            if place < len(interface.outputs):
+                row = clock.row(result) if isinstance(result, Stream) else result
+                _add_output(builder, name, row)
         except Refused as fault:
-            raise UsageError(f"{fault.culprit or clock.node} {fault}") from None
+            hint = _way_round([other for other in interface.outputs if other != name], interface)
+            raise UsageError(f"{fault.culprit or clock.node} {fault}{hint}") from None
     if not builder.program.outputs:
         raise UsageError("every output of the graph is empty")
     _update_states(clock, {name: outputs[output] for name, output in interface.state.items()})
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     rate = sample_rates.stated_in(interface.constants) or sample_rates.stated_in(metadata)
     return emitted(builder.program, **({sample_rates.KEY: rate} if rate else {}))
+
+
+def trial(model: onnx.ModelProto, interface: GraphInterface) -> tuple[Reach, bool]:
+    """What the graph is found to keep along its time axis, and whether all of it was lowered."""
+    clock = Clock(ArrayBuilder(), interface.lengths)
+    try:
+        _walked(model, interface, clock, lambda: None)
+    except FixedLength as fixed:
+        return max(
+            (clock.reach, False), trial(model, replace(interface, lengths=(fixed.length,) * 2))
+        )
+    except RecirError:
+        return clock.reach, False
+    return clock.reach, True
+
+
+def _walked(
+    model: onnx.ModelProto, interface: GraphInterface, clock: Clock, on_node: Callable[[], None]
+) -> dict[str, Any]:
+    """The outputs that the layer needs, by name."""
+    walk = Walk(clock.builder, opset_of(model), clock, on_node)
+    given = _inputs(clock, interface)
+    for value in given.values():
+        walk.check_type(value, is_moved=True)
+    names = [*interface.outputs, *interface.state.values()]
+    results = walk.graph(model.graph, given | interface.constants, wanted=names)
+    outputs = dict(zip(names, results, strict=True))
+    lowered = [name for name in names if not isinstance(outputs[name], Unknown)]
+    is_whole = set(interface.state.values()) <= set(lowered)
+    walk.raise_faults(_way_round(lowered, interface) if is_whole else "")
+    return outputs
+
+
+def _way_round(sound: list[str], interface: GraphInterface) -> str:
+    kept = [name for name in interface.outputs if name in sound]
+    is_part = kept and kept != interface.outputs
+    return f"; outputs={kept!r} (--output) leaves out the others" if is_part else ""
 
 
 def _inputs(clock: Clock, interface: GraphInterface) -> dict[str, Any]:

@@ -18,7 +18,11 @@ from recir.frontends.onnx.model import constant_of
 from recir.frontends.onnx.program import Shape
 from recir.frontends.onnx.sequences.streams import PROBES
 
-_Dims = list[int | str]  # a name stands for an open size, and may be empty
+Dims = list[int | str]  # a name stands for an open size, and may be empty
+
+
+class OpenSize(UsageError):
+    """An input has a size that neither the file nor `shapes=` gives."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class GraphInput:
 @dataclass(frozen=True)
 class GraphInterface:
     inputs: list[GraphInput]  # states included
+    outputs: list[str]  # the parts of a row
     state: dict[str, str]
     constants: dict[str, np.ndarray]
     lengths: tuple[int, ...]  # of the sequence, or () for a step graph
@@ -44,6 +49,7 @@ def interface_of(
     time: Any = None,
     shapes: Any = None,
     constants: Any = None,
+    outputs: Any = None,
 ) -> GraphInterface:
     declared = {value.name: value for value in graph.input}
     pairs, axes, sizes, values = (
@@ -55,10 +61,10 @@ def interface_of(
             ("constants", constants),
         )
     )
-    outputs = [output.name for output in graph.output]
+    results = [output.name for output in graph.output]
     for name, output in pairs.items():
-        if output not in outputs:
-            raise unknown_name(output, "an output of the graph", outputs)
+        if output not in results:
+            raise unknown_name(output, "an output of the graph", results)
         if name in axes or name in values:
             raise UsageError(f"{name!r} is a state, so it cannot be in time= or constants= too")
     if both := axes.keys() & values.keys():
@@ -66,17 +72,29 @@ def interface_of(
     # Old exporters list the weights among the inputs.
     stored = {tensor.name for tensor in graph.initializer} - {*pairs, *axes, *sizes}
     fed = [value for name, value in declared.items() if name not in values and name not in stored]
-    if state is None and not axes:
-        _propose_states(fed, list(graph.output))
     if not {value.name for value in fed} - set(pairs):
         raise UsageError("the graph has no input that is neither a state nor a constant")
-    if not set(outputs) - set(pairs.values()):
+    row = (
+        [n for n in results if n not in pairs.values()]
+        if outputs is None
+        else _chosen(outputs, results)
+    )
+    if not row:
         raise UsageError("the graph has no output that is not a state")
+    fixed = {name: _constant(declared[name], value) for name, value in values.items()}
     inputs, lengths = _sized(fed, axes, sizes)
     starts = {tensor.name: tensor for tensor in graph.initializer if tensor.name in pairs}
     inputs = [_started(each, starts[each.name]) if each.name in starts else each for each in inputs]
-    fixed = {name: _constant(declared[name], value) for name, value in values.items()}
-    return GraphInterface(inputs, pairs, fixed, lengths)
+    return GraphInterface(inputs, row, pairs, fixed, lengths)
+
+
+def _chosen(outputs: Any, results: list[str]) -> list[str]:
+    if not isinstance(outputs, list | tuple) or not outputs:
+        raise UsageError(f"outputs must list one or more names of outputs, not {outputs!r}")
+    for name in outputs:
+        if name not in results:
+            raise unknown_name(name, "an output of the graph", results)
+    return list(outputs)
 
 
 def _started(state: GraphInput, initializer: onnx.TensorProto) -> GraphInput:
@@ -100,7 +118,7 @@ def _by_input(option: str, given: Any, declared: Iterable[str]) -> dict[str, Any
     return dict(given or {})
 
 
-def _dims(value: onnx.ValueInfoProto) -> _Dims | None:
+def declared_shape(value: onnx.ValueInfoProto) -> Dims | None:
     tensor = value.type.tensor_type
     if not tensor.HasField("shape"):
         return None
@@ -117,33 +135,15 @@ def _dtype(value: onnx.ValueInfoProto) -> np.dtype:
     return dtype
 
 
-def _agree(first: Iterable[Any] | None, second: Iterable[Any] | None) -> bool:
+def shapes_agree(first: Iterable[Any] | None, second: Iterable[Any] | None) -> bool:
     if first is None or second is None or len(first := list(first)) != len(second := list(second)):
         return False
     pairs = zip(first, second, strict=True)
     return all(a == b or isinstance(a, str) or isinstance(b, str) for a, b in pairs)
 
 
-def _shown(dims: _Dims) -> str:
+def _shown(dims: Dims) -> str:
     return f"[{', '.join(str(size) or '?' for size in dims)}]"
-
-
-def _propose_states(inputs: list[onnx.ValueInfoProto], outputs: list[onnx.ValueInfoProto]) -> None:
-    """States tend to come last and in one order, and a layer needs an input and an output."""
-    pairs: dict[str, str] = {}
-    for value in inputs[::-1]:
-        for output in outputs[::-1]:
-            same_type = value.type.tensor_type.elem_type == output.type.tensor_type.elem_type
-            room = len(pairs) + 1 < min(len(inputs), len(outputs))
-            free = value.name not in pairs and output.name not in pairs.values()
-            if room and free and same_type and _agree(_dims(value), _dims(output)):
-                pairs = {value.name: output.name} | pairs
-    if pairs:
-        flags = " ".join(f"--state {name}={output}" for name, output in pairs.items())
-        raise UsageError(
-            f"say which outputs feed back into inputs; the shapes suggest state={pairs!r} "
-            f"({flags}). Give state={{}} for a graph with no state, or time= for a sequence graph"
-        )
 
 
 def _sized(
@@ -153,10 +153,10 @@ def _sized(
     named: dict[int | str, int | str] = {}
     found, lengths = [], set()
     for value in fed:
-        dims = given = _dims(value)
+        dims = given = declared_shape(value)
         if value.name in sizes:
             given = _given_shape(value.name, sizes[value.name])
-            if dims is not None and not _agree(dims, given):
+            if dims is not None and not shapes_agree(dims, given):
                 shown = f"{_shown(dims)}, which {_shown(given)} does not fit"
                 raise UsageError(f"the input {value.name!r} has the shape {shown}")
             named |= {
@@ -174,12 +174,8 @@ def _sized(
     for value, dims, axis in found:
         shape = [1 if k == axis else named.get(size, size) for k, size in enumerate(dims)]
         if not all(isinstance(size, int) for size in shape):
-            example = tuple(1 if isinstance(size, str) else size for size in shape)
-            raise UsageError(
-                f"the input {value.name!r} has a size that is left open, in {_shown(dims)}: "
-                f"give it, as in shapes={{{value.name!r}: {example}}} "
-                f"(--shape {value.name}={','.join(map(str, example))})"
-            )
+            shown = _shown(dims)
+            raise OpenSize(f"the input {value.name!r} has a size that is left open, in {shown}")
         if 0 in shape:
             raise UsageError(f"the input {value.name!r} is empty")
         inputs.append(GraphInput(value.name, _dtype(value), tuple(map(int, shape)), axis))
@@ -190,17 +186,14 @@ def _lengths(declared: set[int | str]) -> tuple[int, ...]:
     fixed = sorted(length for length in declared if isinstance(length, int))
     if len(fixed) > 1:
         raise UsageError(f"the time axes have different lengths in the file: {fixed}")
-    if fixed and fixed[0] < 2:
-        raise UsageError(
-            f"the file fixes the time axis at {fixed[0]}, which hides what reaches along it: "
-            "export it with a longer or an open one, or load it as a step graph"
-        )
+    if fixed == [1]:  # at that length, time could not be told from other axes
+        return PROBES
     return (fixed[0], fixed[0]) if fixed else PROBES if declared else ()
 
 
-def _given_shape(name: str, given: Any) -> _Dims:
+def _given_shape(name: str, given: Any) -> Dims:
     try:
-        dims: _Dims = ["" if size in (None, -1) else operator.index(size) for size in given]
+        dims: Dims = ["" if size in (None, -1) else operator.index(size) for size in given]
     except (TypeError, ValueError):
         dims = [0]
     if any(isinstance(size, int) and size < 1 for size in dims):
@@ -217,7 +210,7 @@ def _time_axis(name: str, axis: Any, rank: int) -> int:
 
 
 def _constant(value: onnx.ValueInfoProto, given: Any) -> np.ndarray:
-    dtype, dims = _dtype(value), _dims(value)
+    dtype, dims = _dtype(value), declared_shape(value)
     try:
         array = np.asarray(given)
         with np.errstate(all="ignore"):
@@ -231,7 +224,7 @@ def _constant(value: onnx.ValueInfoProto, given: Any) -> np.ndarray:
         as_float32(array, f"the constant {value.name!r}")  # refuses what the layer cannot hold
     if dims is not None and found.size == 1:
         found = found.reshape([1] * len(dims))
-    if dims is not None and not _agree(dims, found.shape):
+    if dims is not None and not shapes_agree(dims, found.shape):
         shown = f"{_shown(dims)}, not {list(found.shape)}"
         raise UsageError(f"the constant {value.name!r} must have the shape {shown}")
     return found

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import graphlib
 import math
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from recir.errors import LimitError, UsageError
 
 _OLDEST_OPSET = 9
 _MOST_WEIGHTS = 2**27
+MOST_NODES = 100_000  # with each call of a function and each pass of a Loop counted
 
 
 def given(model: Any) -> onnx.ModelProto:
@@ -36,17 +39,67 @@ def from_file(content: bytes, path: str) -> tuple[onnx.ModelProto, bool]:
     except (DecodeError, ValueError):
         raise UsageError(f"{path} is damaged or is not an ONNX model") from None
     external = list(filter(uses_external_data, _checked_tensors(model, path)))
-    folder = os.path.dirname(os.path.abspath(path))
-    for name in {e.value for t in external for e in t.external_data if e.key == "location"}:
-        inputs.note(os.path.join(folder, name))
-    try:
-        onnx.load_external_data_for_model(model, folder)
-    except Exception as error:  # onnx raises many kinds
-        raise UsageError(
-            f"cannot read the external data of {path}, which has to be whole, and in a plain file "
-            f"inside the model's folder: {error}"
-        ) from None
+    for tensor in external:
+        try:
+            tensor.raw_data = _external_bytes({e.key: e.value for e in tensor.external_data}, path)
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"cannot read the external data of {path}, which has to be whole, and in a plain "
+                f"file inside the model's folder: {error}"
+            ) from None
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
     return _plain(model, path), not external
+
+
+def _external_bytes(entry: dict[str, str], path: str) -> bytes:
+    """If the model is a link, as in the Hugging Face cache, its data may lie where that leads."""
+    location, folder = entry.get("location", ""), Path(path).absolute().parent
+    inputs.note(os.path.join(folder, location))
+    found, homes = Path(os.path.realpath(folder / location)), (folder, Path(path).resolve().parent)
+    is_inside = any(found.is_relative_to(home.resolve()) for home in homes)
+    if os.path.isabs(location) or ".." in Path(location).parts or not is_inside:
+        raise ValueError(f"{location!r} leads out of it")
+    if not found.is_file():
+        raise ValueError(f"{location!r} is not a file")
+    size, offset = found.stat().st_size, int(entry.get("offset", 0))
+    length = int(entry.get("length", size - offset))
+    if not 0 <= offset <= offset + length <= size or length > 16 * _MOST_WEIGHTS:
+        raise ValueError(
+            f"{location!r} has {size} bytes, and a tensor takes {length} from {offset}"
+        )
+    with found.open("rb") as file:
+        file.seek(offset)
+        return file.read(length)
+
+
+def _count_nodes(model: onnx.ModelProto, name: str) -> None:
+    """Counts what inlining would make, since functions that call each other multiply."""
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    bodies: list[tuple[Any, Any]] = [*functions.items(), (None, model.graph)]
+    calls = {
+        key: [(node.domain, node.op_type, node.overload) for node in nodes_in(body)]
+        for key, body in bodies
+    }
+    counts: dict[Any, int] = {}
+    try:
+        for key in graphlib.TopologicalSorter(calls).static_order():
+            counts[key] = min(sum(map(counts.__getitem__, calls.get(key, ()))) or 1, MOST_NODES + 1)
+    except graphlib.CycleError:
+        raise UsageError(f"{name} is damaged: one of its functions calls itself") from None
+    if counts[None] > MOST_NODES:
+        raise LimitError(f"the graph has more than {MOST_NODES:,} nodes with its functions inlined")
+
+
+def nodes_in(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+    """Its own, and those of its subgraphs."""
+    for node in graph.node:
+        yield node
+        yield from (inner for subgraph in subgraphs_of(node) for inner in nodes_in(subgraph))
+
+
+def subgraphs_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
 def _plain(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
@@ -55,6 +108,8 @@ def _plain(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
         raise UsageError(f"{name} is damaged or is not an ONNX model: it has no graph or no opset")
     if opset_of(model) > onnx.defs.onnx_opset_version():
         raise UsageError(f"{name} has opset {opset_of(model)}, which needs a newer onnx package")
+    if model.functions:
+        _count_nodes(model, name)
     try:
         if model.functions:
             model = onnx.inliner.inline_local_functions(model, convert_version=True)
@@ -79,6 +134,22 @@ def constant_of(tensor: onnx.TensorProto) -> np.ndarray:
     except Exception as error:  # onnx and NumPy raise many kinds
         cause = str(error).split(". ")[0]
         raise UsageError(f"the tensor {tensor.name!r} is damaged: {cause}") from None
+
+
+def initializers_of(graph: onnx.GraphProto) -> dict[str, np.ndarray]:
+    found = {tensor.name: constant_of(tensor) for tensor in graph.initializer}
+    for sparse in graph.sparse_initializer:
+        name, values, at = sparse.values.name, *map(constant_of, (sparse.values, sparse.indices))
+        if math.prod(sparse.dims) > _MOST_WEIGHTS:
+            raise LimitError(f"the tensor {name!r} has more than 2^27 elements")
+        try:
+            found[name] = dense = np.zeros(sparse.dims, values.dtype)
+            dense.flat[np.ravel_multi_index(tuple(at.T), dense.shape) if at.ndim > 1 else at] = (
+                values
+            )
+        except (IndexError, TypeError, ValueError) as error:
+            raise UsageError(f"the tensor {name!r} is damaged: {error}") from None
+    return found
 
 
 def _checked_tensors(model: onnx.ModelProto, name: str) -> list[onnx.TensorProto]:

@@ -17,17 +17,19 @@ from recir.frontends.onnx import control, fused, library, lists
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import LOWERINGS, Live, Refused, Unknown, Unsupported, is_fixed
 from recir.frontends.onnx.lowering import applied, call_of, results_of
-from recir.frontends.onnx.model import constant_of
-from recir.frontends.onnx.ops import recurrent
+from recir.frontends.onnx.model import MOST_NODES, constant_of, initializers_of, subgraphs_of
+from recir.frontends.onnx.ops import movement, recurrent
+from recir.frontends.onnx.sequences.loops import ByPass, lowered_by_pass
 from recir.frontends.onnx.sequences.rules import lowered_in_time
 from recir.frontends.onnx.sequences.streams import Clock, FixedLength, Stream, follows_time
 
 Names = MutableMapping[str, Any]
 
 TYPES = ("float32", "float16", "bfloat16", "bool", "int32", "int64")
-_MOST_NODES = 100_000  # with each pass of a Loop counted
+_NARROW_TYPES = ("int8", "uint8", "int16", "uint16")
 _RANDOM = ("Random", "Multinomial", "Bernoulli")
 _SHAPE_OPS = ("Shape", "Size")
+_MOVES = {"Identity", *movement.MOVEMENT} - {"Scatter", "ScatterElements", "ScatterND"}
 _OWN_OPS = {*_SHAPE_OPS, "Constant", "Identity", "CastLike"}
 _OWN_OPS |= {*control.FORMS, *fused.FORMS, *lists.FORMS}
 
@@ -35,10 +37,6 @@ _OWN_OPS |= {*control.FORMS, *fused.FORMS, *lists.FORMS}
 def label_of(node: onnx.NodeProto) -> str:
     name = node.name or next(filter(None, node.output), "")
     return name if node.op_type.lower() in name.lower() else f"{name} {node.op_type}"
-
-
-def subgraphs_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
 class Walk:
@@ -50,22 +48,32 @@ class Walk:
         self._refusal: RecirError | None = None
         self._visited = self._expanding = 0
 
-    def graph(self, graph: onnx.GraphProto, given: Names, outer: Names | None = None) -> list[Any]:
-        """The outputs. `given` has the inputs, and `outer` what a subgraph may capture."""
-        own = {tensor.name: constant_of(tensor) for tensor in graph.initializer}
-        names = ChainMap({**own, **given}, outer or {})
-        return self._nodes(graph.node, names, [output.name for output in graph.output])
+    def graph(
+        self,
+        graph: onnx.GraphProto,
+        given: Names,
+        outer: Names | None = None,
+        wanted: list[str] | None = None,
+    ) -> list[Any]:
+        """The outputs, or those wanted. `given` has the inputs, and `outer` what is captured."""
+        names = ChainMap({**initializers_of(graph), **given}, outer or {})
+        return self._nodes(graph.node, names, wanted or [output.name for output in graph.output])
 
-    def check_type(self, value: Any) -> None:
-        if isinstance(value, Live | Stream) and (dtype := value.dtype).name not in TYPES:
-            self._missing[f"the type {'string' if dtype.kind == 'O' else dtype.name}"] += 1
+    def check_type(self, value: Any, is_moved: bool) -> None:
+        """`is_moved` says that no arithmetic made the value, which in a narrow type could wrap."""
+        if isinstance(value, Live | Stream):
+            dtype = value.dtype
+            if dtype.name not in TYPES and not (is_moved and dtype.name in _NARROW_TYPES):
+                self._missing[f"the type {'string' if dtype.kind == 'O' else dtype.name}"] += 1
 
-    def raise_faults(self) -> None:
+    def raise_faults(self, hint: str) -> None:
+        if any(what.startswith("the type") for what in self._missing):
+            hint = ""  # it would keep outputs of that type
         if self._missing:
             listed = ", ".join(f"{what} ({count})" for what, count in self._missing.most_common())
-            raise UsageError(f"the graph uses what recir does not support: {listed}")
+            raise UsageError(f"the graph uses what recir does not support: {listed}{hint}")
         if self._refusal:
-            raise self._refusal
+            raise UsageError(f"{self._refusal}{hint}") from self._refusal.__cause__
 
     def _nodes(self, nodes: Iterable[onnx.NodeProto], names: ChainMap, wanted: list[str]) -> list:
         waiting = _needed(list(fused.with_counts(list(nodes))), wanted)
@@ -100,8 +108,8 @@ class Walk:
 
     def _visit(self, group: list[onnx.NodeProto], names: ChainMap) -> None:
         self._visited += len(group)
-        if self._visited > _MOST_NODES:
-            raise LimitError(f"the graph has more than {_MOST_NODES:,} nodes to run")
+        if self._visited > MOST_NODES:
+            raise LimitError(f"the graph has more than {MOST_NODES:,} nodes to run")
         if not self._expanding:
             self.builder.label = " + ".join(map(label_of, group))
         node, operands = group[0], _operands(group[0], names)
@@ -121,7 +129,7 @@ class Walk:
                 if name in names.maps[0]:
                     raise UsageError(f"the graph is damaged: it defines {name!r} twice")
                 if name:
-                    self.check_type(value)
+                    self.check_type(value, each.op_type in _MOVES)
                     names[name] = value
             self._on_node()
 
@@ -154,6 +162,8 @@ class Walk:
         for node in nodes:
             op = _op_of(node)
             known = op in LOWERINGS or op in _OWN_OPS or _is_composite(op, self.opset)
+            # A function that failed once is taken to fail again.
+            known &= op in LOWERINGS or op in _OWN_OPS or op not in self._missing
             if not known and (live or library.schema_of(op, self.opset) is None):
                 self._missing[op] += 1
             for graph in subgraphs_of(node):
@@ -174,6 +184,8 @@ class Walk:
             node, operands = helper.make_node("Cast", [], node.output, to=to), operands[:1]
         elif op == "Range":  # runtimes take a list of one number for a scalar
             operands = [o.reshape(()) if isinstance(o, np.ndarray) else o for o in operands]
+        elif op == "STFT" and len(operands[0].shape) == 2:  # as PyTorch's older exporter has it
+            operands[0] = control.apply(self, "Unsqueeze", operands[0], np.array([2], np.int64))
         elif op in _SHAPE_OPS:
             return [self._measured(node, operands[0])]
         elif op in control.FORMS:
@@ -185,6 +197,8 @@ class Walk:
         return self.apply(node, operands)
 
     def apply(self, node: onnx.NodeProto, operands: Sequence[Any]) -> list[Any]:
+        if any(isinstance(operand, ByPass) for operand in operands):
+            return lowered_by_pass(self.clock, node, self.opset, list(operands))
         if any(map(follows_time, operands)):
             return lowered_in_time(self.clock, node, self.opset, list(operands))
         return applied(self.builder, node, self.opset, operands)
@@ -229,13 +243,13 @@ def _flat(operands: list[Any]) -> Iterator[Any]:
     return (item for o in operands for item in (o if isinstance(o, list) else [o]))
 
 
-def _reads(node: onnx.NodeProto) -> set[str]:
+def names_read(node: onnx.NodeProto) -> set[str]:
     """Its operands, and what its subgraphs capture."""
     found = set(node.input)
     for graph in subgraphs_of(node):
         own = {value.name for value in (*graph.input, *graph.initializer)}
         own.update(name for inner in graph.node for name in inner.output)
-        found |= {output.name for output in graph.output}.union(*map(_reads, graph.node)) - own
+        found |= {output.name for output in graph.output}.union(*map(names_read, graph.node)) - own
     return found - {""}
 
 
@@ -251,6 +265,6 @@ def _needed(
     waiting = list(wanted)
     while waiting:
         for place in makers.pop(waiting.pop(), ()):
-            found[place] = _reads(nodes[place])
+            found[place] = names_read(nodes[place])
             waiting += found[place]
     return [(nodes[place], found[place]) for place in sorted(found)]

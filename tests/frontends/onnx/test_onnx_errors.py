@@ -1,5 +1,7 @@
 """Each bad file or option gets an error that names the cause."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -30,14 +32,10 @@ def refusal(source, error=recir.UsageError, **options):
     return str(caught.value)
 
 
-def test_states_are_proposed():
-    assert "state={'h': 'next'} (--state h=next)" in refusal(cell(), shapes={"x": (1, 3)})
-
-
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"shapes": {}}, "'x' has a size that is left open, in [batch, 3]: give it, as in shapes="),
+        ({"shapes": {}}, "'x' has a size that is left open, in [batch, 3]. Call recir.onnx.load("),
         ({"shapes": {"x": (1, 5)}}, "[batch, 3], which [1, 5] does not fit"),
         ({"shapes": {"x": (0, 3)}}, "positive integers"),
         ({"shapes": {"x": 3}}, "positive integers"),
@@ -47,6 +45,8 @@ def test_states_are_proposed():
         ),
         ({"state": {"hh": "next"}}, "'hh' is not an input of the graph"),
         ({"state": {"h": "nxt"}}, "'nxt' is not an output of the graph"),
+        ({"outputs": ["z"]}, "'z' is not an output of the graph"),
+        ({"outputs": "y"}, "outputs must list one or more names"),
         ({"state": ["h"]}, "state must map the names of inputs"),
         ({"state": {"h": "next", "x": "y"}}, "no input that is neither a state nor a constant"),
         ({"constants": {"rate": 0.5}}, "must be of the type int64"),
@@ -128,6 +128,48 @@ def test_external_data_has_to_be_whole_and_in_the_models_folder(place, tmp_path)
     (folder / "model.onnx").write_bytes(model.SerializeToString())
     assert "inside the model's folder" in refusal(folder / "model.onnx", **GOOD)
     assert "external data is not loaded" in refusal(model, **GOOD)
+
+
+def test_external_data_may_lie_where_the_model_links_to(tmp_path):
+    """That is the layout of the Hugging Face cache."""
+    for name in "blobs", "snapshot":
+        (tmp_path / name).mkdir()
+    path, options = tmp_path / "snapshot" / "model.onnx", {"location": "data", "size_threshold": 0}
+    onnx.save(cell(), path, save_as_external_data=True, **options)
+    for name, blob in ("model.onnx", "1a"), ("data", "2b"):
+        path.with_name(name).rename(tmp_path / "blobs" / blob)
+        path.with_name(name).symlink_to(f"../blobs/{blob}")
+    layers = [recir.onnx.load(source, **GOOD, backend="reference") for source in (path, cell())]
+    np.testing.assert_equal(*(dict(layer.weights) for layer in layers))
+    (tmp_path / "blobs" / "2b").rename(tmp_path / "elsewhere")
+    (tmp_path / "blobs" / "2b").symlink_to("../elsewhere")
+    assert "leads out of it" in refusal(path, **GOOD)
+
+
+@pytest.mark.parametrize(
+    ("first", "error", "cause"),
+    [("Relu", recir.LimitError, "100,000 nodes"), ("vendor.f9", recir.UsageError, "calls itself")],
+)
+def test_functions_are_counted_before_they_are_inlined(first, error, cause):
+    model, names = graph("(float[2] x) => (y) { y = vendor.f9(x) }"), "abcdefghijk"
+    for depth in range(10):
+        op = f"vendor.f{depth - 1}" if depth else first
+        body = " ".join(f"{b} = {op}({a})" for a, b in itertools.pairwise(names))
+        header = '<domain: "vendor", opset_import: ["" : 17, "vendor" : 1]>'
+        model.functions.append(
+            onnx.parser.parse_function(f"{header} f{depth} (a) => (k) {{{body}}}")
+        )
+    assert cause in refusal(model, error)
+
+
+def test_each_use_of_an_unsupported_function_is_counted():
+    body = """a, s, z = DynamicQuantizeLinear(x)  f = Cast<to = 1>(a)
+        y, t, u = DynamicQuantizeLinear(f)"""
+    assert "DynamicQuantizeLinear (2)" in refusal(graph(f"(float[2] x) => (y) {{ {body} }}"))
+
+
+def test_arithmetic_in_a_narrow_integer_type_is_refused():
+    assert "the type int16 (1)" in refusal(graph("(int16[2] x) => (y) { y = Add(x, x) }"))
 
 
 def test_a_newer_opset():

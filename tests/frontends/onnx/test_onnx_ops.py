@@ -187,3 +187,31 @@ def test_ops_whose_form_changes_with_the_opset(body, opsets):
     for opset in opsets:
         x = noise(np.random.default_rng(0), (2, 3, 4))
         check(body, {"x": x}, opset, scales=np.float32([1, 1, 2.5]), **stored)
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("output", ["y, i", "v, y"])
+def test_top_k_takes_the_first_of_equals(output, largest):
+    x = np.float32([[1, -np.inf, 3, 1, 3], [-np.inf, -np.inf, 0, np.inf, np.inf]]).T
+    check(f"{output} = TopK<axis = 0, largest = {largest}>(x, k)", {"x": x}, k=[4])
+
+
+def test_elements_are_gathered_at_indices_known_at_run_time():
+    inputs = {"x": noise(np.random.default_rng(0), (3, 4)), "z": np.float32([[-3, 2], [0, -1]])}
+    for axis in 0, 1:
+        check(f"i = Cast<to = 7>(z)  y = GatherElements<axis = {axis}>(x, i)", inputs)
+
+
+def test_a_signal_of_rank_2():
+    x = noise(np.random.default_rng(0), (1, 16))
+    model = model_of("y = STFT(x, hop, , size)", {"x": x}, hop=8, size=8)
+    spectra = np.fft.rfft(x.reshape(2, 8))
+    wanted = np.stack([spectra.real, spectra.imag], -1)
+    assert_allclose(row_of(model, {"x": x}), wanted.ravel(), atol=1e-5)
+
+
+def test_samples_of_16_bits_and_sparse_weights():
+    model = graph("(int16[3] x) => (y) { r = Transpose(x)  f = Cast<to = 1>(r)  y = Mul(f, w) }")
+    parts = (onnx.numpy_helper.from_array(a, "w") for a in (np.float32([2, 3]), np.int64([0, 2])))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [3]))
+    assert row_of(model, {"x": np.int16([-32768, 5, 7])}).tolist() == [-65536, 0, 21]

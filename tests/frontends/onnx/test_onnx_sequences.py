@@ -17,10 +17,34 @@ STORED = {
     **{"zero": [0], "one": [1], "two": [2], "back": [-1], "end": [2**62], "axis": 2, "last": -1},
     **{"causal": [0, 0, 2, 0, 0, 0], "late": [0, 0, 0, 0, 0, 1], "scale": np.float32([1, 2])},
     **{"both": (2, 6, 2), "front": (1, 2, 2), "start": (1, 2), "fixed": [23, 2]},
+    **{"behind": [-2], "yes": True, "limit": 2**62, "picks": [False, True], "first": 0, "unit": 1},
+    **{"lengths": np.int32([9]), "folded": [1, -1, 2, 1], "block": [65_535], "gain": np.float32(1)},
 }
 SCAN = """Scan<num_scan_inputs = 1, {} body = step (h, row) => (g, out) {{
     s = Add(h, row)  g = Tanh(s)  out = Neg(g)
 }}>"""
+# As tf2onnx writes a masked recurrence: with a counter, and a sequence that is carried unchanged.
+KERAS_LOOP = """
+    shape = Shape(t)  n = Gather(shape, first)  any = Less(first, n)  mask = Greater(t, gain)
+    count, h, same, y = Loop<body = step (int64 pass, bool going, int64 i, old, rows)
+        => (more, j, new, kept, out) {
+        kept = Identity(rows)  row = Gather(kept, i)  skip = Gather(mask, i)
+        s = Add(old, row)  g = Tanh(s)  new = Where(skip, old, g)  out = Identity(new)
+        j = Add(i, unit)  below = Less(j, n)  more = And(below, going)
+    }>(limit, any, first, start, t)"""
+# And a layer norm, with a channel for each token.
+KERAS_NORM = """
+    n = Shape<end = 1>(t)  ones = Expand(gain, n)  z = Reshape(t, folded)
+    mean = ReduceMean<axes = [0, 2, 3], keepdims = 0>(z)
+    spread = ReduceSumSquare<axes = [0, 2, 3], keepdims = 0>(z)
+    y = BatchNormalization(z, ones, ones, mean, spread)"""
+
+
+def loop(read):
+    return f"""Loop<body = step (int64 i, bool going, old) => (more, new, out) {{
+        own = Gather(t, i)  row = {read}  s = Sum(old, own, row)  new = Tanh(s)
+        out = Neg(new)  more = Identity(going)
+    }}>"""
 
 
 def sequence(body, length="time", opset=17):
@@ -43,6 +67,16 @@ def sequence(body, length="time", opset=17):
         f"h, y = {SCAN.format('')}(start, t)",
         "n = Shape(x)  c = ConstantOfShape<value = float[1] {3}>(n)  y = Mul(x, c)",
         "y = Reshape(t, fixed)",
+        "y = AveragePool<kernel_shape = [3], pads = [2, 0]>(x)",
+        "s = Sigmoid(t)  y = LayerNormalization(t, s)",
+        "y = Compress<axis = 1>(x, picks)",
+        "i = ArgMax<axis = 1>(x)  y = GatherElements<axis = 1>(x, i)",
+        "i = ArgMax<axis = 1>(x)  y = OneHot<axis = 1>(i, two, scale)",
+        "y, i = TopK<axis = 1>(x, one)",
+        "y = GRU<hidden_size = 2>(t, W, R, , lengths)",
+        f"n = Shape<end = 1>(t)  h, y = {loop('Gather(t, i)')}(n, yes, start)",
+        KERAS_LOOP,
+        KERAS_NORM,
     ],
 )
 def test_it_streams_as_it_runs_whole(body, length):
@@ -65,8 +99,11 @@ def test_what_follows_the_padding_runs_on_it_too():
         ("y = Softmax(x)", "Softmax", "works across time"),
         ("y = InstanceNormalization(x, b, b)", "InstanceNormalization", "works across time"),
         ("u = Transpose<perm = [0, 2, 1]>(x)  y = MatMul(u, x)", "MatMul", "works across time"),
-        ("y = Gather<axis = 2>(x, last)", "Gather", "works across time"),
-        ("y = Slice(x, back, end, two)", "Slice", "reduces over time|looks ahead"),
+        ("y = Gather<axis = 2>(x, axis)", "Gather", "works across time"),
+        ("z = Gather<axis = 2>(x, back)  y = Add(x, z)", "Add", "every token the end of"),
+        ("y = Slice(x, behind, end, two)", "Slice", "reduces over time|looks ahead"),
+        (f"h, y = {loop('Gather(t, last)')}(limit, yes, start)", "Loop", "one pass for each token"),
+        (f"h, y = {loop('Gather(t, i)')}(axis, yes, start)", "Loop", "one pass for each token"),
         ("y = Slice(x, back, zero, two, back)", "Slice", "reverses time"),
         ("y = Pad(x, late)", "Pad", "one row for each token"),
         ('y = Pad<mode = "reflect">(x, causal)', "Pad", "looks ahead"),
@@ -133,4 +170,45 @@ def test_the_count_of_tokens_goes_on_past_what_float32_adds_one_to():
 def test_a_threshold_on_the_length_is_refused_wherever_it_lies(body, limit):
     text = f"(float[1, 2, time] x) => (y) {{ n = Shape<start = 2>(x)  {body} }}"
     with pytest.raises(recir.UsageError, match=r"length of the sequence|reduces over time"):
-        recir.onnx.load(graph(text, limit=[limit], **STORED), time={"x": 2})
+        recir.onnx.load(graph(text, **STORED | {"limit": [limit]}), time={"x": 2})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "r = GRU<hidden_size = 2>(t, W, R)  z = Gather(r, last)  y = Tanh(z)",
+        "r = CumSum(x, axis)  y = Slice(r, back, end, two)",
+        "n = Shape<end = 1>(t)  m = Sub(n, one)  r = CumSum(t, first)  y = Gather(r, m)",
+        "p = Pad(x, causal)  y = Slice(p, behind, end, two)",
+        f"n = Shape<end = 1>(t)  y, rows = {loop('Gather(t, i)')}(n, yes, start)",
+    ],
+)
+def test_the_last_step_gives_its_value_so_far(body):
+    model, x = sequence(body), noise(np.random.default_rng(0), (1, 2, 6))
+    session = session_of(model)
+    wanted = np.stack([session.run(None, {"x": x[..., :n]})[0].ravel() for n in range(1, 7)])
+    layer = recir.onnx.load(model, time={"x": 2}, backend="reference")
+    assert is_close(layer.run(layer.init(), by_token(x, 2)), wanted)
+
+
+def test_the_last_step_of_a_block_is_refused():
+    body = "c = Slice(t, zero, block)  y, h = GRU<hidden_size = 2>(c, W, R)"
+    check_stream(sequence(body), 2)
+    with pytest.raises(recir.UsageError, match="depends on the length"):
+        recir.onnx.load(sequence(body.replace("y, h", "h, y")), time={"x": 2})
+
+
+def test_a_pass_may_not_read_another_position():
+    body = f"n = Shape<end = 1>(t)  h, y = {loop('Gather(t, last)')}(n, yes, start)"
+    with pytest.raises(recir.UsageError, match="reads the whole sequence"):
+        recir.onnx.load(sequence(body), time={"x": 2})
+
+
+@pytest.mark.parametrize(
+    "body", ["y = GRU<hidden_size = 2>(t, W, R)", "p = Pad(x, causal)  y = Conv(p, w)"]
+)
+def test_an_export_of_one_step_keeps_its_memory(body):
+    x = noise(np.random.default_rng(0), (1, 2, 6))
+    (y,) = session_of(sequence(body)).run(None, {"x": x})
+    layer = recir.onnx.load(sequence(body, 1), time={"x": 2}, backend="reference")
+    assert is_close(layer.run(layer.init(), by_token(x, 2)), by_token(y, y.shape.index(6)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import (
     LOWERINGS,
     Call,
@@ -20,7 +21,7 @@ from recir.frontends.onnx.program import A, B, C, D, Value, constant
 from recir.ir.functions import atleast, floor, where
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_MOVES = ["Compress", "DepthToSpace", "GatherElements", "GatherND", "ReverseSequence"]
+_MOVES = ["Compress", "DepthToSpace", "GatherND", "ReverseSequence"]
 _MOVES += ["SpaceToDepth", "Split", "Tile", "Transpose", "Trilu"]
 _COMBINATIONS = {"add": A + B, "mul": A * B, "max": FOLDS["Max"], "min": FOLDS["Min"]}
 
@@ -109,6 +110,27 @@ def _gather(call: Call) -> Value:
     found = call.builder.lookup(np.moveaxis(data, axis, 0), from_start)
     picked = range(len(rows.shape))
     return np.moveaxis(found, picked, [axis + k for k in picked])
+
+
+def taken_along(builder: ArrayBuilder, data: Value, indices: Value) -> Value:
+    """`np.take_along_axis` on the last axis, at indices that are known only at run time."""
+    if data.size > 2**24:
+        raise Unsupported("in more than 2^24 elements")
+    size = data.shape[-1]
+    starts = constant(np.arange(0, data.size, size)).reshape(*data.shape[:-1], 1)
+    from_start = builder.map(where(-A, A + size, A), indices)
+    places = builder.map(where(-A, -1, where(size - A, A + B, -1)), from_start, starts)
+    return builder.lookup(data.ravel(), places)
+
+
+@lowers("GatherElements")
+def _gather_elements(call: Call) -> Value:
+    axis, given = call.axis(), call.operands[1]
+    data, indices = (np.moveaxis(call.value(place), axis, -1) for place in (0, 1))
+    data = data[tuple(map(slice, indices.shape[:-1]))]
+    if isinstance(given, Live):
+        return np.moveaxis(taken_along(call.builder, data, indices), -1, axis)
+    return np.moveaxis(np.take_along_axis(data, np.moveaxis(given, axis, -1), -1), -1, axis)
 
 
 @lowers("OneHot")

@@ -9,6 +9,7 @@ import numpy as np
 
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import Call, Unsupported, axis_of, lowers
+from recir.frontends.onnx.ops.movement import taken_along
 from recir.frontends.onnx.program import (
     A,
     B,
@@ -52,7 +53,7 @@ def axes_of(call: Call) -> list[int]:
     rank = len(call.operands[0].shape)
     if call.op.startswith("Global") or call.op == "InstanceNormalization":
         return list(range(2, rank))
-    if call.op in ("GroupNormalization", "LRN", "BatchNormalization"):
+    if call.op in ("GroupNormalization", "LRN"):
         return list(range(1, rank)) if call.op == "GroupNormalization" else [1]
     if call.op.startswith("Cum"):
         return [axis_of(axis, rank) for axis in call.integers("axis", 1) or []]
@@ -128,6 +129,26 @@ def _reduce(call: Call) -> Value:
     keep = call.attributes.get("keepdims", 1)
     shape = [1 if a in axes else n for a, n in enumerate(whole.shape) if keep or a not in axes]
     return result.reshape(shape)
+
+
+@lowers("TopK")
+def _top(call: Call) -> list[Value]:
+    """Each step picks the first of the best that remain. NaN counts as the largest."""
+    builder, axis, (count,) = call.builder, call.axis(), call.integers("k", 1) or [0]
+    x = np.moveaxis(call.value(0), axis, -1)
+    if not count or not x.size:
+        return [np.zeros(call.shape, np.float32)] * 2
+    key = where(atleast(A, A), A, math.inf)
+    keys = builder.map(key if call.attributes.get("largest", 1) else -key, x)
+    with builder.inner(count, [np.zeros(x.shape, np.float32)]) as (state,):
+        taken = state.ids().reshape(x.shape)
+        best = builder.reduce("maxof", where(A, -math.inf, B), [taken, keys], 1)[..., None]
+        first = builder.reduce("argmax", where(A, 0, atleast(B, C)), [taken, keys, best], 1)
+        places = constant(np.arange(x.shape[-1]))
+        builder.assign(state, builder.map(where(abs(B - C), A, 1), taken, first[..., None], places))
+        picked = builder.recorded(first)
+    indices = np.moveaxis(builder.steps(picked, count, x.shape[:-1]), 0, -1)
+    return [np.moveaxis(each, -1, axis) for each in (taken_along(builder, x, indices), indices)]
 
 
 @lowers(*SOFTMAXES)

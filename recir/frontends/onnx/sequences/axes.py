@@ -27,6 +27,13 @@ def labels_of(call: Call) -> tuple[list[Labels], list[Labels]]:
     if op == "Gather":
         data, rows, axis = _without(ranks[0], [call.axis()]), range(-ranks[1], 0), call.axis()
         return [data, rows], [[*data[:axis], *rows, *data[axis + 1 :]]]
+    if op == "GatherElements":
+        return [_without(ranks[0], [call.axis()]), range(ranks[0])], [range(ranks[0])]
+    if op == "OneHot":
+        place = axis_of(call.attributes["axis"], ranks[0] + 1)
+        return [range(ranks[0])], [[*range(place), None, *range(place, ranks[0])]]
+    if op == "BatchNormalization":
+        return [range(ranks[0]), *[[1]] * 4], [range(ranks[0])] * results
     if op in ("MatMul", "Gemm", "Einsum"):
         return _of_product(call, ranks)
     if op in recurrent.CELLS:
@@ -37,6 +44,8 @@ def labels_of(call: Call) -> tuple[list[Labels], list[Labels]]:
     labels = _without(ranks[0], _axes_worked_along(call, ranks[0]))
     if not call.attributes.get("keepdims", 1):
         return [labels], [[label for label in labels if label is not None]]
+    if op in ("LayerNormalization", "RMSNormalization"):
+        return [labels[ranks[0] - rank :] for rank in ranks], [labels] * results
     return [labels], [labels] * results
 
 
@@ -47,18 +56,17 @@ def _without(rank: int, axes: Iterable[int]) -> list[int | None]:
 
 def _axes_worked_along(call: Call, rank: int) -> Iterable[int]:
     op = call.op
-    normalising = (*reductions.NORMALISATIONS, "BatchNormalization", "LpNormalization", "LRN")
+    normalising = (*reductions.NORMALISATIONS, "LpNormalization", "LRN")
     if op in (*reductions.REDUCTIONS, *reductions.SOFTMAXES, *reductions.RUNNING, *normalising):
         return reductions.axes_of(call)
     if op in ("Conv", "ConvTranspose", "STFT", "DepthToSpace", "SpaceToDepth", *windows.POOLS):
         return range(1, rank)
-    if op == "Split":
+    if op in ("Split", "TopK", "Compress") and "axis" in call.attributes:
         return [call.axis()]
     if op == "Pad":
         return [axis for axis, pads in enumerate(movement.pads_of(call)) if any(pads)]
     if op == "Slice":
-        starts = call.integers("starts", 1) or []
-        return [axis_of(axis, rank) for axis in call.integers("axes", 3) or range(len(starts))]
+        return movement.spans_of(call)
     if op == "Tile":
         return [axis for axis, count in enumerate(call.integers("repeats", 1) or []) if count != 1]
     if op == "Trilu":

@@ -23,20 +23,23 @@ from recir.frontends.onnx.call import (
 )
 from recir.frontends.onnx.lowering import applied
 from recir.frontends.onnx.ops import movement, recurrent, reductions, windows
-from recir.frontends.onnx.program import Shape, constant
+from recir.frontends.onnx.program import A, B, Shape, constant
 from recir.frontends.onnx.sequences.axes import labels_of
 from recir.frontends.onnx.sequences.streams import (
     ByLength,
     Clock,
     FixedLength,
+    Reach,
     Stream,
     by_length,
     check_not_final,
     follows_time,
     moved,
 )
+from recir.ir.functions import where
 
 _ACROSS = "works across time, so it looks ahead"
+_SHORTEST_BLOCK = 1024  # a constant end from here on bounds the length, and picks no part
 _TO_THE_END = 2**31 - 1  # exporters write this or more for the open end of a slice
 
 
@@ -261,26 +264,53 @@ def _is_steady(operand: Any) -> bool:
     return bool(((second != first) | (extremes == first)).all())
 
 
-def _slice(clock: Clock, call: Call, x: Stream) -> list[Stream] | None:
-    cuts, rest = set(), []
+def _slice(clock: Clock, call: Call, x: Stream) -> list[Any] | None:
+    cuts, tails, rest = set(), set(), []
     for probe in (0, 1):
         spans = movement.spans_of(replace(call, operands=_at(call, probe)))
         start, end, step = spans.pop(x.axis, (0, _TO_THE_END, 1))
         length = x.shape_at(probe)[x.axis]
         if step != 1:
             raise Refused("reverses time, so it looks ahead" if step < 0 else "skips tokens")
+        if (
+            clock.is_open
+            and isinstance(call.operand(2), np.ndarray | None)
+            and _SHORTEST_BLOCK <= end < _TO_THE_END
+        ):
+            clock.is_cut, end = True, _TO_THE_END
         if clock.is_open and length < max(end, -start) < _TO_THE_END:
             raise Refused("cuts the sequence at a fixed length")
         start, end, _ = slice(start, end).indices(length)
         cuts.add((start, length - end))
+        tails.add(length - start if end == length else 0)
         rest.append(spans)
-    if len(cuts) > 1 or rest[0] != rest[1] or not all(map(_is_steady, call.operands[1:])):
+    # At a fixed length, a longer tail may as well be all but the first positions.
+    tail = tails.pop() if len(tails) == 1 else 0
+    is_tail = tail > 0 if clock.is_open else tail == 1
+    if (
+        (len(cuts) > 1 and not is_tail)
+        or rest[0] != rest[1]
+        or not all(map(_is_steady, call.operands[1:]))
+    ):
         raise Refused("takes a fixed part of the sequence, so it reduces over time")
     if rest[0]:
         starts, ends, steps = np.array(list(rest[0].values()), np.int64).T
         operands = [x, starts, ends, np.array(list(rest[0]), np.int64), steps]
         (x,) = _on_frames(clock, helper.make_node("Slice", [], ["result"]), 13, operands, [x.axis])
-    return [clock.sliced(x, *cuts.pop())]
+    return [clock.last(x, tail) if is_tail else clock.sliced(x, *cuts.pop())]
+
+
+def _gather(clock: Clock, call: Call, x: Stream) -> list[Live] | None:
+    """The last position, as a classifier reads it."""
+    if call.axis() != x.axis or isinstance(call.operands[1], Live | Stream):
+        return None
+    places = [_at(call, probe)[1] for probe in (0, 1)]
+    pairs = zip(places, x.lengths, strict=True)
+    if not _is_steady(call.operands[1]) or not all(
+        np.isin(at, (-1, n - 1)).all() for at, n in pairs
+    ):
+        return None
+    return [moved(clock.last(x, 1), lambda ids: ids.take(0 * places[0], x.axis))]  # type: ignore[list-item]
 
 
 def _window(clock: Clock, call: Call, x: Stream) -> list[Stream] | None:
@@ -289,12 +319,18 @@ def _window(clock: Clock, call: Call, x: Stream) -> list[Stream] | None:
         return None
     geometry, along = windows.windows_of(call), x.axis - 2
     window, transposed = geometry[along], call.op == "ConvTranspose"
+    clock.reaches(Reach.HISTORY if window.reach else Reach.NONE)
     if window.stride != 1:
         raise Refused("has a stride along time, so it does not give one row for each token")
     x.check_unmixed()
     reach, before, after = window.reach, window.before, window.after
     if call.op == "AveragePool" and before and not call.attributes["count_include_pad"]:
-        raise Unsupported("along time without count_include_pad")
+        ones = np.ones(x.frame.shape, x.dtype)
+        counting = replace(x, frame=ones, prefix=(ones,) * len(x.prefix))
+        node = library.changed(call.node, count_include_pad=1)
+        padded = replace(call, node=node, attributes=call.attributes | {"count_include_pad": 1})
+        means = [(_window(clock, padded, each) or [])[0] for each in (x, counting)]
+        return _on_frames(clock, helper.make_node("Div", [], ["result"]), 13, means, [x.axis])
     if transposed:
         before, after = reach - before, window.count - window.size + before
     x = _repadded(clock, x, before, after, -np.inf if call.op == "MaxPool" else 0)
@@ -335,18 +371,16 @@ def _cell(clock: Clock, call: Call, x: Stream) -> list[Any] | None:
     batch_first, count = call.attributes.get("layout", 0), 2 if call.op == "LSTM" else 1
     if x.axis != batch_first:
         return None
+    clock.reaches(Reach.RECURRENCE)
     if call.attributes["direction"] != "forward":
         raise Refused("runs backwards along time, so it looks ahead")
     operands = [call.operand(place) for place in range(4 + 2 * count)]
-    for probe in (0, 1) if operands[4] is not None else ():
-        lengths = _at(call, probe)[4]
-        if not is_fixed(lengths) or (lengths != x.lengths[probe]).any():
-            raise Unsupported("along time with sequence_lens")
+    going = None if operands[4] is None else _within_lengths(clock, call, x)
     (x,), shape = clock.from_the_start([x]), [1, 1, operands[2].shape[-1]]
     shape[1 - batch_first] = x.shape[1 - batch_first]
     starts = [np.zeros(shape, x.dtype) if o is None else o for o in operands[5 : 5 + count]]
     states = [clock.carried(start) for start in starts]
-    operands[4 : 5 + count] = [None, *(state.value for state in states)]
+    operands[4 : 5 + count] = [going, *(state.value for state in states)]
     if any(map(follows_time, operands[1:])):
         raise Refused(_ACROSS)
     for operand in operands:
@@ -355,6 +389,21 @@ def _cell(clock: Clock, call: Call, x: Stream) -> list[Any] | None:
     rows, *finals = applied(clock.builder, node, call.opset, [x.frame, *operands[1:]])
     advanced = (state.advance(final, x) for state, final in zip(states, finals, strict=True))
     return [replace(x, frame=rows), *advanced]
+
+
+def _within_lengths(clock: Clock, call: Call, x: Stream) -> Live | None:
+    """The `sequence_lens` of one step: 1 until a sequence has ended. None if none ever does."""
+    given = call.operands[4]
+    # A constant covers the lengths that are tried, but not every length of an open axis.
+    is_known = isinstance(given, ByLength) or (is_fixed(given) and not clock.is_open)
+    covered = ((_at(call, probe)[4] >= x.lengths[probe]).all() for probe in (0, 1))
+    if is_known and _is_steady(given) and all(covered):
+        return None
+    if follows_time(given):
+        raise Refused("has sequence_lens that depend on the whole sequence")
+    check_not_final(given)
+    token = clock.counted(constant(0), constant(1))
+    return Live(clock.builder.map(where(A - B, 1, 0), value_of(given), token), given.dtype)
 
 
 def _resize(clock: Clock, call: Call, x: Stream) -> list[Stream] | None:
@@ -382,6 +431,7 @@ _ALONG_TIME: dict[str, Callable[[Clock, Call, Stream], list[Any] | None]] = {
     **dict.fromkeys(["Conv", "ConvTranspose", *windows.POOLS], _window),
     **dict.fromkeys(reductions.RUNNING, _running),
     **dict.fromkeys(recurrent.CELLS, _cell),
+    "Gather": _gather,
     "Pad": _pad,
     "Resize": _resize,
     "Slice": _slice,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,12 @@ PROBES = (100_003, 120_014)
 # A length of 1 is left out, since the first token is as well the start of a longer sequence.
 _EXTREMES = (2, 2**30)
 _DIGIT = 2**24
+
+
+class Reach(IntEnum):
+    """How far the ops of a graph reach back in time."""
+
+    NONE, HISTORY, RECURRENCE = range(3)
 
 
 class FixedLength(Exception):
@@ -116,6 +123,8 @@ class Clock:
     def __init__(self, builder: ArrayBuilder, lengths: tuple[int, ...]) -> None:
         self.builder, self.lengths = builder, lengths
         self.node = ""  # the one being lowered
+        self.reach = Reach.NONE  # also that of an op which was then refused
+        self.is_cut = False  # whether the graph drops what comes after some fixed length
         self.handed_on: list[tuple[Value, Value]] = []  # from the graph's states to their updates
         self._histories: dict[tuple, Value] = {}
         self._counter: Value | None = None
@@ -123,6 +132,24 @@ class Clock:
     @property
     def is_open(self) -> bool:
         return self.lengths == PROBES
+
+    def reaches(self, reach: Reach) -> None:
+        self.reach = max(self.reach, reach)
+
+    def is_unfinished(self, result: Any) -> bool:
+        """Whether it is from the end of a sequence that does not end where the input does."""
+        final = result.final if isinstance(result, Live) else ""
+        return final == UNFINISHED or (bool(final) and self.is_cut)
+
+    def last(self, stream: Stream, count: int) -> Live:
+        """The last positions so far, along the time axis."""
+        stream.check_unmixed()
+        if stream.lost or stream.lengths[0] != self.lengths[0] + stream.lead:
+            raise Refused("takes the end of a sequence that does not end where the input does")
+        if count > max(stream.lead, 0) + 1:
+            raise Refused("takes a fixed part of the sequence, so it reduces over time")
+        frames = self.builder.ids(self.window(stream, count - 1)).swapaxes(0, stream.axis + 1)[0]
+        return Live(frames, stream.dtype, f"the end of the sequence from {self.node}")
 
     def measured(self, operand: Any, measure: Callable[[Shape], Any]) -> ByLength | np.ndarray:
         if not isinstance(operand, Stream):
@@ -268,6 +295,7 @@ class Clock:
     def carried(self, start: Any) -> Carried:
         """The state of a recurrent op that runs along time."""
         builder = self.builder
+        self.reaches(Reach.RECURRENCE)
         if isinstance(start, np.ndarray):
             tensor = builder.state(start.shape, constant(start))
             return Carried(self, Live(tensor.ids(), start.dtype), tensor)

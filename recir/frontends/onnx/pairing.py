@@ -1,0 +1,124 @@
+"""Guesses which outputs of a graph feed back into its inputs, from its data flow and its names."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import onnx
+
+from recir.frontends.onnx.interface import declared_shape, shapes_agree
+from recir.frontends.onnx.walk import names_read
+
+_STATE_WORDS = re.compile(
+    r"\b(\w*(state|cache|hidden|memory|buffer|history|recurrent|carry)\w*"
+    r"|[hc]|[hc][xn]|mem|buf|cell|ctx|context|past|present|prev|offset|rnn|lstm|gru)\b"
+)
+_SIGNAL_WORDS = re.compile(
+    r"\b(wav\w*|audio|speech|spec\w*|stft|mag|mel|mic|mix|far\w*|ref|noisy|feat\w*|frames?|obs\w*)\b"
+)
+_ROLE_WORDS = re.compile(r"\b(in|out|(in|out)puts?|new|next|old|prev|past|present|init\w*|final)\b")
+_VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast")
+_PRODUCTS = re.compile("MatMul|Gemm|Conv|Einsum")
+CELLS = re.compile("LSTM|GRU|RNN")  # vendors have quantised ones
+_STARTS = {5: 1, 6: 2}  # a cell's operands that are initial states, and their final ones
+
+
+@dataclass
+class _Ancestry:
+    """What a value is computed from."""
+
+    products: dict[str, float] = field(default_factory=dict)  # the fewest on a path, by input
+    depth: int = 0  # the most products on any path
+    is_view: bool = False  # of an input
+
+
+def state_pairs(
+    graph: onnx.GraphProto, inputs: Sequence[onnx.ValueInfoProto], stored: set[str]
+) -> dict[str, str]:
+    """The output for each of `inputs` that is a state. Those in `stored` may be mere weights."""
+    flow, starts = _traced(graph, [value.name for value in inputs])
+    outputs = list({value.name: value for value in graph.output if value.name in flow}.values())
+    fed = [value.name for value in inputs if value.name not in stored]
+    deepest = max(outputs, key=lambda value: flow[value.name].depth, default=None)
+
+    def candidates() -> Iterator[tuple[tuple[float, ...], str, str, bool]]:
+        for place, given in enumerate(inputs):
+            words = _words(given.name)
+            is_state = given.name in starts or bool(_STATE_WORDS.search(words))
+            is_signal = given.name in (*fed[:1], *stored) or bool(_SIGNAL_WORDS.search(words))
+            for spot, output in enumerate(outputs):
+                ancestry, theirs = flow[output.name], _words(output.name)
+                if ancestry.is_view and [*ancestry.products] == [given.name]:
+                    continue
+                products = ancestry.products.get(given.name, math.inf)
+                is_named, is_twin = bool(_STATE_WORDS.search(theirs)), _stem(words) == _stem(theirs)
+                # An update takes in another input, unless it counts.
+                is_update = products <= 1 and (len(ancestry.products) > 1 or _may_count(given))
+                if is_state:
+                    is_pair = is_twin or is_named or products < math.inf
+                else:
+                    is_pair = not is_signal and (is_twin or is_update)
+                if is_pair and _fits(given, output):
+                    apart = abs((len(inputs) - place) - (len(outputs) - spot))
+                    rank = (not is_twin, not is_state, products, not is_named, apart)
+                    is_doubtful = output is deepest and not (is_state or is_twin)
+                    yield (is_doubtful, *rank), given.name, output.name, is_doubtful
+
+    pairs: dict[str, str] = {}
+    for _, name, output, is_doubtful in sorted(candidates()):
+        is_free = name not in pairs and output not in pairs.values()
+        leaves_a_layer = set(fed) - {name, *pairs} and len(pairs) + 1 < len(outputs)
+        if is_free and leaves_a_layer and not (is_doubtful and pairs):
+            pairs[name] = output
+    return {value.name: pairs[value.name] for value in inputs if value.name in pairs}
+
+
+def _traced(graph: onnx.GraphProto, inputs: list[str]) -> tuple[dict[str, _Ancestry], set[str]]:
+    """Each value that depends on the data of an input, and the inputs that a cell starts from."""
+    flow = {name: _Ancestry({name: 0}, is_view=True) for name in inputs}
+    starts: set[str] = set()
+    for node in graph.node:
+        read = {name: flow[name] for name in names_read(node) if name in flow}
+        if not read or node.op_type in ("Shape", "Size"):
+            continue
+        is_cell = bool(CELLS.search(node.op_type))
+        cost = int(is_cell or bool(_PRODUCTS.search(node.op_type)))
+        given = dict(enumerate(node.input)) if is_cell else {}
+        carried = {end: given[start] for start, end in _STARTS.items() if given.get(start) in flow}
+        for name in carried.values():
+            starts.update(flow[name].products if len(flow[name].products) == 1 else ())
+        for place, output in enumerate(node.output):
+            flow[output] = made = _Ancestry(depth=cost + max(each.depth for each in read.values()))
+            made.is_view = node.op_type in _VIEWS and all(each.is_view for each in read.values())
+            for name, ancestry in read.items():
+                for source, products in ancestry.products.items():
+                    total = products + cost * (carried.get(place) != name)
+                    made.products[source] = min(total, made.products.get(source, total))
+        flow.pop("", None)
+    return flow, starts
+
+
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", name)).lower()
+
+
+def _stem(words: str) -> list[str]:
+    """What the names of a state and its update share, as `h0` and `hN` do."""
+    stem = _ROLE_WORDS.sub("", words).split()
+    return stem[:-1] if stem[-1:] in (["0"], ["n"]) else stem or [words]
+
+
+def _may_count(value: onnx.ValueInfoProto) -> bool:
+    return all(size == 1 for size in declared_shape(value) or ())
+
+
+def _fits(given: onnx.ValueInfoProto, output: onnx.ValueInfoProto) -> bool:
+    ours, theirs = declared_shape(given), declared_shape(output)
+    if output.type.tensor_type.elem_type not in (0, given.type.tensor_type.elem_type):
+        return False
+    if ours is None or theirs is None or shapes_agree(ours, theirs):
+        return True
+    return [size for size in ours if size != 1] == [size for size in theirs if size != 1]
