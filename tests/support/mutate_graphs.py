@@ -135,6 +135,7 @@ def run_damaged(seed, backend):
         options = {"time": {"x": axis}}
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.onnx")).write_bytes(damaged_bytes(model, rng))
+        options = recir.onnx.suggest(path) if seed % 8 == 2 else {} if seed % 16 == 3 else options
         layer = recir.onnx.load(path, **options, backend=backend)
     layer.step(layer.init(), *(np.ones(n, np.float32) for n in layer.recurrence.input_widths))
 

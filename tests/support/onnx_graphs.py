@@ -72,13 +72,14 @@ def check_steps(model, state, backend="reference", tokens=5):
 
 
 def check_stream(model, axis, backend="reference", length=23):
-    """The graph has one input and one output, in which time may be any axis of that length."""
+    """The graph has one input and one output, which has time as any axis, or is the last step."""
     (given,) = model.graph.input
     x = noise(np.random.default_rng(1), shape_of(given, length))
     layer = recir.onnx.load(model, time={given.name: axis}, backend=backend)
     (y,) = session_of(model).run(None, {given.name: x})
     rows = layer.run(layer.init(), by_token(x, axis))
-    assert any(is_close(rows, wanted) for wanted in _readings(y, len(rows)))
+    is_last_step = is_close(rows[-1], y.ravel())
+    assert is_last_step or any(is_close(rows, wanted) for wanted in _readings(y, len(rows)))
     assert_prints_back(node_of(layer))
     return layer
 

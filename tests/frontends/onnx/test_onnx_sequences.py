@@ -212,3 +212,16 @@ def test_an_export_of_one_step_keeps_its_memory(body):
     (y,) = session_of(sequence(body)).run(None, {"x": x})
     layer = recir.onnx.load(sequence(body, 1), time={"x": 2}, backend="reference")
     assert is_close(layer.run(layer.init(), by_token(x, 2)), by_token(y, y.shape.index(6)))
+
+
+def test_an_export_of_one_step_may_have_that_length_in_its_reshapes():
+    cells = "r = GRU<hidden_size = 2>(t, W, R)  {}  y = GRU<hidden_size = 2>(u, W, R)"
+    x = noise(np.random.default_rng(0), (1, 2, 6))
+    (y,) = session_of(sequence(cells.format("u = Squeeze(r, one)"))).run(None, {"x": x})
+    reshape = "s = Constant<value_ints = [1, 1, 2]>()  u = Reshape({}, s)"
+    model = sequence(cells.format(reshape.format("r")), 1)
+    layer = recir.onnx.load(model, time={"x": 2}, backend="reference")
+    assert is_close(layer.run(layer.init(), by_token(x, 2)), by_token(y, 0))
+    swapped = "q = Transpose<perm = [1, 2, 0, 3]>(r)  " + reshape.format("q")
+    with pytest.raises(recir.UsageError, match="may be time"):
+        recir.onnx.load(sequence(cells.format(swapped), 1), time={"x": 2})

@@ -38,7 +38,7 @@ def labels_of(call: Call) -> tuple[list[Labels], list[Labels]]:
         return _of_product(call, ranks)
     if op in recurrent.CELLS:
         if call.attributes.get("layout"):
-            return [["batch"], *[[]] * 3, *[["batch"]] * 3], [["batch"]] * results
+            return [["batch", None], *[[]] * 3, *[["batch"]] * 3], [["batch"]] * results
         second = [None, "batch"]
         return [second, *[[]] * 3, ["batch"], second, second], [[None, *second], second, second]
     labels = _without(ranks[0], _axes_worked_along(call, ranks[0]))

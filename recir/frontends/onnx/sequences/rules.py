@@ -103,6 +103,9 @@ def _frame_by_frame(clock: Clock, call: Call) -> list[Stream]:
     time, *others = {dict(enumerate(labels[k])).get(s.axis) for k, s in streams.items()}
     if others or time is None or time not in results[0]:
         raise Refused(_ACROSS)
+    sizes = (pair for k, s in streams.items() for pair in zip(labels[k], s.shape, strict=False))
+    if clock.is_guessed and (None, 1) in sizes:
+        raise Refused("works along an axis of size 1 that may be time; export more than one step")
     like, operands = next(iter(streams.values())), list(call.operands)
     for place, operand in enumerate(operands):
         axis = labels[place].index(time) if time in labels[place] else None
@@ -163,7 +166,18 @@ def _reshape(clock: Clock, call: Call, shape: Shape, other: Shape) -> Stream:
         length = positions + clock.lengths[0] - x.lengths[0]
         if shape == other and not misfit and length > 1 and clock.is_open:
             raise FixedLength(length)
+        if shape == other and not misfit and length == positions == x.frame.shape[x.axis] == 1:
+            # The export of one step. Time keeps its place among neighbouring axes of size 1.
+            places, own = _unit_axes(shape, slower), _unit_axes(x.frame.shape, slower)
+            for axis in places[: own.index(x.axis) + 1][-1:]:
+                clock.is_guessed = True
+                return _with_frame_shape(clock, "Reshape", x, shape, axis)
     raise Refused("splits the time axis, or fixes its length")
+
+
+def _unit_axes(shape: Shape, slower: int) -> list[int]:
+    """The axes of size 1 that have so many elements before them."""
+    return [k for k, size in enumerate(shape) if size == 1 and math.prod(shape[:k]) == slower]
 
 
 def _growing_axis(clock: Clock, shape: Shape, other: Shape) -> tuple[int, tuple[int, int]]:

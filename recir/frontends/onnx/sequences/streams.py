@@ -125,6 +125,7 @@ class Clock:
         self.node = ""  # the one being lowered
         self.reach = Reach.NONE  # also that of an op which was then refused
         self.is_cut = False  # whether the graph drops what comes after some fixed length
+        self.is_guessed = False  # whether time was taken to be one of several axes of size 1
         self.handed_on: list[tuple[Value, Value]] = []  # from the graph's states to their updates
         self._histories: dict[tuple, Value] = {}
         self._counter: Value | None = None
