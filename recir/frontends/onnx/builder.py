@@ -15,11 +15,11 @@ from recir.frontends.onnx.program import (
     ArrayProgram,
     B,
     Definition,
+    IdTensor,
     Role,
     Shape,
     Steps,
     Value,
-    Variable,
     compact,
     constant,
     content_of,
@@ -39,7 +39,7 @@ class ArrayBuilder:
         self.program = ArrayProgram()
         self.label = ""  # the graph's name for what is being built
         self._steps = self.program.token
-        self._known: dict[tuple, Variable] = {}
+        self._known: dict[tuple, IdTensor] = {}
 
     def ids(self, value: Value) -> Value:
         """The value as ids, so that it can be mixed with others."""
@@ -175,7 +175,7 @@ class ArrayBuilder:
         operands = [first, rows.reshape(rows.shape + (1,) * (table.ndim - 1))]
         return self._let(shape, A, operands, "at")
 
-    def state(self, shape: Shape, start: Value | None = None) -> Variable:
+    def state(self, shape: Shape, start: Value | None = None) -> IdTensor:
         """A state of the token. `start` is a constant."""
         tensor = self.program.variable("state", shape, self.label)
         if start is not None and start.any():
@@ -183,13 +183,13 @@ class ArrayBuilder:
         self.program.token.states.append(tensor)
         return tensor
 
-    def assign(self, tensor: Variable, value: Value) -> None:
+    def assign(self, tensor: IdTensor, value: Value) -> None:
         """Gives a state its update, or an output its value."""
         fitted = value.reshape(tensor.dims)
         tensor.definition = self._definition(tensor, A, [fitted], self._steps)
 
     @contextmanager
-    def inner(self, length: int, starts: Sequence[Value]) -> Iterator[list[Variable]]:
+    def inner(self, length: int, starts: Sequence[Value]) -> Iterator[list[IdTensor]]:
         """Opens an inner recurrence, and yields its states."""
         outer, known = self._steps, self._known
         steps = Steps((*outer.lengths, length))
@@ -210,13 +210,13 @@ class ArrayBuilder:
         self._define(tensor, A, [sequence.reshape(len(sequence), *tensor.dims)])
         return tensor.ids().reshape(sequence.shape[1:])
 
-    def recorded(self, value: Value) -> Variable:
+    def recorded(self, value: Value) -> IdTensor:
         """A let of the current step that holds `value`, for `steps`."""
         tensor = self._variable("let", value.shape)
         self._define(tensor, A, [value.reshape(tensor.dims)])
         return tensor
 
-    def steps(self, inner: Variable, length: int, shape: Shape) -> Value:
+    def steps(self, inner: IdTensor, length: int, shape: Shape) -> Value:
         """What a tensor of a finished inner recurrence held after each step."""
         tensor = self.program.variable("steps", (length, *inner.dims), inner.label)
         tensor.inner = inner
@@ -276,7 +276,7 @@ class ArrayBuilder:
         )
         return dims, rest, reshaped
 
-    def _variable(self, role: Role, shape: Shape) -> Variable:
+    def _variable(self, role: Role, shape: Shape) -> IdTensor:
         return self.program.variable(role, tuple(size for size in shape if size != 1), self.label)
 
     def _let(
@@ -295,7 +295,7 @@ class ArrayBuilder:
 
     def _define(
         self,
-        tensor: Variable,
+        tensor: IdTensor,
         formula: Expr,
         operands: list[Value],
         reducer: str = "",
@@ -308,7 +308,7 @@ class ArrayBuilder:
 
     def _definition(
         self,
-        tensor: Variable,
+        tensor: IdTensor,
         formula: Expr,
         operands: list[Value],
         steps: Steps,

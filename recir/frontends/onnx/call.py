@@ -27,7 +27,7 @@ class Live:
         return self.ids.shape
 
 
-class Unsupported(Exception):
+class UnsupportedOp(Exception):
     """A form of an op that recir lacks. The message completes the op's name: `with dropout`."""
 
 
@@ -40,7 +40,7 @@ class Refused(Exception):
 
 
 @dataclass
-class Call:
+class OpCall:
     """An operand is a `Live`, a constant array, a list of these, or None if it is left out."""
 
     builder: ArrayBuilder
@@ -59,7 +59,7 @@ class Call:
     def shape(self) -> Shape:
         """That of the first result."""
         if self.shapes[0] is None:
-            raise Unsupported("with a shape that depends on the data")
+            raise UnsupportedOp("with a shape that depends on the data")
         return self.shapes[0]
 
     def operand(self, place: int) -> Any:
@@ -75,7 +75,7 @@ class Call:
         """An operand that has to be a constant."""
         found = self.operand(place)
         if found is not None and not isinstance(found, np.ndarray):
-            raise Unsupported(f"with operand {place} known only at run time")
+            raise UnsupportedOp(f"with operand {place} known only at run time")
         return found
 
     def integers(self, name: str, place: int) -> list[int] | None:
@@ -90,7 +90,7 @@ class Call:
         return place < len(self.node.output) and bool(self.node.output[place])
 
 
-Lowering = Callable[[Call], Value | Sequence[Value | None]]
+Lowering = Callable[[OpCall], Value | Sequence[Value | None]]
 LOWERINGS: dict[str, Lowering] = {}
 
 

@@ -14,7 +14,7 @@ from onnx import helper
 
 from recir.frontends.onnx import library
 from recir.frontends.onnx.builder import ArrayBuilder
-from recir.frontends.onnx.call import Live, Refused, Unknown, Unsupported, axis_of, value_of
+from recir.frontends.onnx.call import Live, Refused, Unknown, UnsupportedOp, axis_of, value_of
 from recir.frontends.onnx.sequences.loops import Passes, is_counter
 from recir.frontends.onnx.sequences.streams import Carried, Clock, Reach, Stream, follows_time
 
@@ -68,7 +68,7 @@ def _if(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names) -
     branches = (_run(walk, given[name], [], names) for name in ("then_branch", "else_branch"))
     for first, second in zip(*branches, strict=True):
         if isinstance(first, list) or first.shape != second.shape:
-            raise Unsupported("with a condition known only at run time and branches that differ")
+            raise UnsupportedOp("with a condition known only at run time and branches that differ")
         scalar = replace(condition, ids=condition.ids.reshape(()))
         results.append(apply(walk, "Where", scalar, first, second))
     return results
@@ -83,7 +83,7 @@ def _loop(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names)
     going = going if heeded else np.array(True)
     for number in itertools.count():
         if not isinstance(count, np.ndarray | None) or not isinstance(going, np.ndarray):
-            raise Unsupported("with a number of passes that is known only at run time")
+            raise UnsupportedOp("with a number of passes that is known only at run time")
         if not going.item() or (count is not None and number >= count.item()):
             break
         walk.builder.program.spend(2**17)  # so that a loop with no end meets the limit
@@ -91,7 +91,7 @@ def _loop(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names)
         going, carried = more if heeded else going, results[: len(carried)]
         rows.append(results[len(carried) :])
     if not rows and len(node.output) > len(carried):
-        raise Unsupported("with no passes")
+        raise UnsupportedOp("with no passes")
     return [*carried, *(stacked(walk, column, 0) for column in zip(*rows, strict=True))]
 
 
@@ -209,7 +209,7 @@ def _scan_in_time(
 ) -> tuple[list[Any], list[Stream]]:
     pairs = list(zip(sequences, axes, strict=True))
     if any(isinstance(s, Stream) and s.axis != axis for s, axis in pairs):
-        raise Unsupported("along another axis of a sequence than time")
+        raise UnsupportedOp("along another axis of a sequence than time")
     streams = clock.from_the_start([clock.as_stream(sequence, axis) for sequence, axis in pairs])
     carried = [clock.carried(start) for start in starts]
     states, rows = step([each.value for each in carried], [s.squeezed() for s in streams])

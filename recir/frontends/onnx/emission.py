@@ -14,10 +14,10 @@ from recir.frontends.onnx import reads
 from recir.frontends.onnx.program import (
     ArrayProgram,
     Definition,
+    IdTensor,
     Shape,
     Steps,
     Value,
-    Variable,
     content_of,
     filled,
 )
@@ -32,8 +32,8 @@ def emitted(program: ArrayProgram, **prose: Any) -> Lowered:
     return emitter.builder.node(prose={QUIET_KEY: True, **prose}), emitter.weights
 
 
-def _needed(program: ArrayProgram) -> set[Variable]:
-    found: set[Variable] = set()
+def _needed(program: ArrayProgram) -> set[IdTensor]:
+    found: set[IdTensor] = set()
     waiting = [*program.inputs, *program.outputs, *program.kept]
     while waiting:
         variable = waiting.pop()
@@ -51,7 +51,7 @@ class _Emitter:
         self.weights: dict[str, Value] = {}
         self._program, self._live = program, _needed(program)
         self._by_content: dict[tuple, ir.Ref] = {}
-        self._refs: dict[Variable, ir.Ref] = {}
+        self._refs: dict[IdTensor, ir.Ref] = {}
         # The graph's own tensors choose first, then each op's last let, which is its result.
         ordered = [*program.kept, *program.inputs, *program.outputs, *program.variables[::-1]]
         self._names = {
@@ -77,7 +77,7 @@ class _Emitter:
             if state.start:
                 region.init(*self._assignment(state.start)[:3])
         for item in filter(self._is_live, steps.lets):
-            if isinstance(item, Variable):
+            if isinstance(item, IdTensor):
                 self._refs[item] = region.let(*self._assignment(item.definition))
             else:
                 self._fill(region.scan(self._over(item.lengths)[-1]), item)
@@ -86,8 +86,8 @@ class _Emitter:
         if region.over and not states:  # a scan needs a state, even if it only maps over its steps
             region.update(self.builder.name("idle"), [], literal(0))
 
-    def _is_live(self, item: Variable | Steps) -> bool:
-        if isinstance(item, Variable):
+    def _is_live(self, item: IdTensor | Steps) -> bool:
+        if isinstance(item, IdTensor):
             return item in self._live
         return any(map(self._is_live, [*item.states, *item.lets]))
 
@@ -128,7 +128,7 @@ class _Emitter:
                 body = ir.Sum(index, body) if reducer == "sum" else ir.Extreme(reducer, index, body)
         return name, own[: len(target.dims)], body, None if name == target.label else target.label
 
-    def _ref(self, variable: Variable) -> ir.Ref:
+    def _ref(self, variable: IdTensor) -> ir.Ref:
         return self._ref(variable.inner).steps if variable.inner else self._refs[variable]
 
     def _value(self, pattern: reads.Pattern, indices: list[ir.Index], reader: str) -> ir.Expr:

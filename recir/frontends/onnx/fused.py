@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from recir.frontends.onnx.call import Live, Unsupported
+from recir.frontends.onnx.call import Live, UnsupportedOp
 from recir.frontends.onnx.control import Walker, apply
 from recir.frontends.onnx.program import A, constant
 
@@ -27,7 +27,7 @@ _ACTIVATIONS = {
 
 def _activated(walk: Walker, x: Any, name: str, parameters: Attributes) -> Any:
     if name not in _ACTIVATIONS:
-        raise Unsupported(f"with the activation {name!r}")
+        raise UnsupportedOp(f"with the activation {name!r}")
     if name == "Clip" and walk.opset >= 11:
         return apply(walk, name, x, *(np.array(bound, x.dtype) for bound in parameters.values()))
     return apply(walk, name, x, **parameters)
@@ -72,7 +72,7 @@ def _shape_of_nonzero(walk: Walker, given: Attributes, operands: list[Any]) -> A
     if isinstance(x, np.ndarray):
         return np.array([x.ndim, np.count_nonzero(x)], np.int64)[span]
     if not isinstance(x, Live):
-        raise Unsupported("on a tensor with a time axis")
+        raise UnsupportedOp("on a tensor with a time axis")
     flags = apply(walk, "Cast", x, to=onnx.TensorProto.BOOL).ids.ravel()
     count = walk.builder.reduce("sum", A, [flags], 1)
     shape = walk.builder.joined([constant([len(x.shape)]), count[None]])

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from recir.frontends.onnx.call import Unsupported, axis_of
+from recir.frontends.onnx.call import UnsupportedOp, axis_of
 from recir.frontends.onnx.control import Walker, apply, stacked
 
 
 def _place(operands: list[Any], which: int, default: int = 0) -> int:
     given = operands[which] if which < len(operands) else None
     if not isinstance(given, np.ndarray | None):
-        raise Unsupported("with a position known only at run time")
+        raise UnsupportedOp("with a position known only at run time")
     return default if given is None else int(given.item())
 
 
@@ -40,7 +40,7 @@ def _split(walk: Walker, given: dict[str, Any], operands: list[Any]) -> list[Any
     x, sizes = operands[0], operands[1] if len(operands) > 1 else None
     axis = axis_of(given["axis"], len(x.shape))
     if not isinstance(sizes, np.ndarray | None) or getattr(x, "axis", None) == axis:
-        raise Unsupported("along time, or with sizes known only at run time")
+        raise UnsupportedOp("along time, or with sizes known only at run time")
     length = x.shape[axis]
     if sizes is None or not sizes.ndim:
         starts = np.arange(0, length, 1 if sizes is None else int(sizes))

@@ -12,7 +12,7 @@ import onnx
 from recir.api.entry import compile
 from recir.frontends.onnx import library
 from recir.frontends.onnx.builder import ArrayBuilder
-from recir.frontends.onnx.call import LOWERINGS, Call, Live, Refused, Unsupported, is_fixed
+from recir.frontends.onnx.call import LOWERINGS, Live, OpCall, Refused, UnsupportedOp, is_fixed
 from recir.frontends.onnx.emission import emitted
 from recir.frontends.onnx.ops import elementwise, movement
 from recir.frontends.onnx.program import Value, constant, is_constant
@@ -20,9 +20,9 @@ from recir.frontends.onnx.program import Value, constant, is_constant
 
 def call_of(
     builder: ArrayBuilder, node: onnx.NodeProto, opset: int, operands: Sequence[Any]
-) -> Call:
+) -> OpCall:
     """Checks the node, and that its results are small enough to make."""
-    call = Call(builder, node, opset, list(operands), library.attributes_of(node, opset))
+    call = OpCall(builder, node, opset, list(operands), library.attributes_of(node, opset))
     for dtype, shape in library.inferred(node, opset, operands):
         if shape is not None and min(shape, default=0) < 0:
             raise Refused(f"would give a tensor of shape {list(shape)}")
@@ -40,20 +40,20 @@ def applied(
         if call.op in _FOLDS:
             return [_FOLDS[call.op](call, operands[0])]
         if _rounds(call):
-            with contextlib.suppress(Unsupported):
+            with contextlib.suppress(UnsupportedOp):
                 return _interpreted(call)
         try:
             return library.evaluated(node, opset, operands)
         except NotImplementedError:
-            raise Unsupported("") from None
+            raise UnsupportedOp("") from None
     if call.op not in LOWERINGS:
-        raise Unsupported("")
+        raise UnsupportedOp("")
     with np.errstate(all="ignore"):
         found = LOWERINGS[call.op](call)
     return results_of(call, found if isinstance(found, Sequence) else [found])
 
 
-def _dequantized(call: Call, x: np.ndarray) -> np.ndarray:
+def _dequantized(call: OpCall, x: np.ndarray) -> np.ndarray:
     def spread(values: np.ndarray) -> np.ndarray:
         if block := call.attributes.get("block_size"):
             return constant(values).take(np.arange(x.shape[call.axis()]) // block, call.axis())
@@ -68,7 +68,7 @@ def _dequantized(call: Call, x: np.ndarray) -> np.ndarray:
 _FOLDS = {"DequantizeLinear": _dequantized, "Slice": movement.sliced}
 
 
-def _rounds(call: Call) -> bool:
+def _rounds(call: OpCall) -> bool:
     """Whether it is float arithmetic, for which the evaluator's bits differ between machines.
 
     The evaluator also gives each op its newest meaning. Only element-wise ops have just one.
@@ -80,7 +80,7 @@ def _rounds(call: Call) -> bool:
     return x.size > 0 and (x.dtype.name in types or call.op in ("Resize", "Upsample"))
 
 
-def _interpreted(call: Call) -> list[Any]:
+def _interpreted(call: OpCall) -> list[Any]:
     """The results of a node on constants, from its own lowering."""
     call.builder.program.spend(2**19)
     builder, (first, *rest) = ArrayBuilder(), call.operands
@@ -102,7 +102,7 @@ def _interpreted(call: Call) -> list[Any]:
     return results
 
 
-def results_of(call: Call, values: Sequence[Value | None]) -> list[Any]:
+def results_of(call: OpCall, values: Sequence[Value | None]) -> list[Any]:
     final = next((o.final for o in call.operands if isinstance(o, Live) and o.final), "")
     results: list[Any] = []
     for dtype, value in zip(call.dtypes, values, strict=False):

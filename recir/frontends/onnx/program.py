@@ -64,7 +64,7 @@ def compact(value: Value) -> Value:
 
 
 @dataclass(eq=False)
-class Variable:
+class IdTensor:
     """A tensor of the node, whose elements have the ids from `base` on.
 
     A `table` is a constant that is kept whole, `carried` is the state of an inner recurrence, and
@@ -76,7 +76,7 @@ class Variable:
     base: int
     label: str
     values: Value | None = None
-    inner: Variable | None = None
+    inner: IdTensor | None = None
     # A let has one. A state has its start, if that is not zero, and its update.
     definition: Definition | None = None
     start: Definition | None = None
@@ -98,7 +98,7 @@ class Definition:
     second operand replaces the first subscript of the first.
     """
 
-    target: Variable
+    target: IdTensor
     formula: Expr
     operands: list[Value]
     steps: Steps
@@ -111,27 +111,27 @@ class Steps:
     """One token, or one step of an inner recurrence."""
 
     lengths: Shape = ()
-    lets: list[Variable | Steps] = field(default_factory=list)
-    states: list[Variable] = field(default_factory=list)
+    lets: list[IdTensor | Steps] = field(default_factory=list)
+    states: list[IdTensor] = field(default_factory=list)
 
 
 class ArrayProgram:
     def __init__(self) -> None:
-        self.variables: list[Variable] = []
+        self.variables: list[IdTensor] = []
         self.token = Steps()
-        self.inputs: list[Variable] = []
-        self.outputs: list[Variable] = []
-        self.kept: list[Variable] = []  # the graph's own states, which stay even if unread
+        self.inputs: list[IdTensor] = []
+        self.outputs: list[IdTensor] = []
+        self.kept: list[IdTensor] = []  # the graph's own states, which stay even if unread
         self.fitted: dict[tuple, Any] = {}  # what `reads.fit` has found, by content
         self._bases = np.zeros(_MOST_TENSORS, np.int64)
         self._next = self._work = 0
         self.variable("constant", (), "zero").values = constant(0)
 
-    def variable(self, role: Role, dims: Shape, label: str) -> Variable:
+    def variable(self, role: Role, dims: Shape, label: str) -> IdTensor:
         if len(self.variables) == _MOST_TENSORS:
             raise LimitError(f"the graph needs more than {_MOST_TENSORS:,} tensors")
         self.afford(dims)
-        made = Variable(role, tuple(map(int, dims)), self._next, label)
+        made = IdTensor(role, tuple(map(int, dims)), self._next, label)
         self._bases[len(self.variables)] = self._next
         self.variables.append(made)
         self._next += max(made.size, 1)
@@ -154,7 +154,7 @@ class ArrayProgram:
         """For each id, its tensor's place in `variables`."""
         return np.asarray(np.searchsorted(self._bases[: len(self.variables)], ids, "right") - 1)
 
-    def sources(self, value: Value) -> list[Variable]:
+    def sources(self, value: Value) -> list[IdTensor]:
         if is_constant(value) or not value.size:
             return []
         low, high = self.owners(np.array([value.min(), value.max()]))

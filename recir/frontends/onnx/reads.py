@@ -10,8 +10,8 @@ import numpy as np
 
 from recir.frontends.onnx.program import (
     ArrayProgram,
+    IdTensor,
     Value,
-    Variable,
     compact,
     content_of,
     is_constant,
@@ -49,7 +49,7 @@ class Numbers:
 
 @dataclass(frozen=True)
 class Gather:
-    variable: Variable
+    variable: IdTensor
     subscripts: tuple[Affine | Numbers, ...]  # numbers are a table of subscripts
 
 
@@ -209,7 +209,7 @@ class _Fitter:
             parts.append(Gather(source, tuple(found)))
         return Overlay(tuple(parts))
 
-    def _located(self, ids: Value, sources: list[Variable]) -> tuple[Value, Value]:
+    def _located(self, ids: Value, sources: list[IdTensor]) -> tuple[Value, Value]:
         """Each element's tensor, and a place whose differences are those of its subscripts."""
         owners, places = np.zeros(ids.shape, np.int64), np.zeros(ids.shape, np.int64)
         for source in sources:
@@ -243,7 +243,7 @@ class _Fitter:
         return self.fitted(folded, (*positions[:axis], *both, *positions[axis + 1 :]))
 
 
-def _affine_read(source: Variable, ids: Value, positions: tuple[AxisIndex, ...]) -> Gather | None:
+def _affine_read(source: IdTensor, ids: Value, positions: tuple[AxisIndex, ...]) -> Gather | None:
     """One read that gives all of `ids`, and is out of range exactly where they are 0."""
     known = ids > 0
     first = np.unravel_index(known.argmax(), ids.shape) if ids.ndim else ()

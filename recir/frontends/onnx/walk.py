@@ -15,7 +15,7 @@ from onnx import helper
 from recir.errors import LimitError, RecirError, UsageError
 from recir.frontends.onnx import control, fused, library, lists
 from recir.frontends.onnx.builder import ArrayBuilder
-from recir.frontends.onnx.call import LOWERINGS, Live, Refused, Unknown, Unsupported, is_fixed
+from recir.frontends.onnx.call import LOWERINGS, Live, Refused, Unknown, UnsupportedOp, is_fixed
 from recir.frontends.onnx.lowering import applied, call_of, results_of
 from recir.frontends.onnx.model import MOST_NODES, constant_of, initializers_of, subgraphs_of
 from recir.frontends.onnx.ops import movement, recurrent
@@ -144,7 +144,7 @@ class Walk:
         self.clock.node = title
         try:
             yield
-        except Unsupported as fault:
+        except UnsupportedOp as fault:
             self._missing[f"{_op_of(node)} {fault}".strip()] += len(group)
         except Refused as fault:
             self._refusal = self._refusal or UsageError(f"{fault.culprit or title} {fault}")
@@ -174,7 +174,7 @@ class Walk:
         if op in fused.FORMS:
             return [fused.FORMS[op](self, library.attributes_of(node, self.opset), operands)]
         if library.schema_of(op, self.opset) is None or op.startswith(_RANDOM):
-            raise Unsupported("")
+            raise UnsupportedOp("")
         if op == "Constant" and [a.name for a in node.attribute] == ["value"]:
             return [constant_of(node.attribute[0].t)]
         if op == "Identity":
@@ -219,8 +219,8 @@ class Walk:
         self.opset, opset, self._expanding = opset, self.opset, self._expanding + 1
         try:
             found = iter(self._nodes(function.node, ChainMap(given), wanted))
-        except (Unsupported, onnx.shape_inference.InferenceError):
-            raise Unsupported("") from None
+        except (UnsupportedOp, onnx.shape_inference.InferenceError):
+            raise UnsupportedOp("") from None
         finally:
             self.opset, self._expanding = opset, self._expanding - 1
         return [next(found) if name else None for name in node.output]

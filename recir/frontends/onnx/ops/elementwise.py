@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from recir.frontends.onnx.builder import ArrayBuilder
-from recir.frontends.onnx.call import LOWERINGS, Call, Unsupported, lowers
+from recir.frontends.onnx.call import LOWERINGS, OpCall, UnsupportedOp, lowers
 from recir.frontends.onnx.program import (
     A,
     B,
@@ -127,18 +127,18 @@ def with_attributes(formula: Expr, attributes: Mapping[str, float]) -> Expr:
     return filled(formula, {name: literal(value) for name, value in attributes.items()})
 
 
-def _is_integral(call: Call) -> bool:
+def _is_integral(call: OpCall) -> bool:
     return call.operands[0].dtype.kind in "iu"
 
 
 @lowers(*FORMULAS)
-def _formula(call: Call) -> Value:
+def _formula(call: OpCall) -> Value:
     formula = with_attributes(FORMULAS[call.op], call.attributes)
     return call.builder.map(formula, *map(call.value, range(len(call.operands))))
 
 
 @lowers(*FOLDS)
-def _fold(call: Call) -> Value:
+def _fold(call: OpCall) -> Value:
     result = call.value(0)
     for place in range(1, len(call.operands)):
         result = call.builder.map(FOLDS[call.op], result, call.value(place))
@@ -146,7 +146,7 @@ def _fold(call: Call) -> Value:
 
 
 @lowers("Div")
-def _div(call: Call) -> Value:
+def _div(call: OpCall) -> Value:
     quotient = call.builder.map(A / B, call.value(0), call.value(1))
     return call.builder.map(_TRUNCATED, quotient) if _is_integral(call) else quotient
 
@@ -173,7 +173,7 @@ def _fmod(builder: ArrayBuilder, x: Value, y: Value) -> Value:
 
 
 @lowers("Mod")
-def _mod(call: Call) -> Value:
+def _mod(call: OpCall) -> Value:
     x, y, each = call.value(0), call.value(1), call.builder.map
     if _is_integral(call):
         whole = each(_TRUNCATED, each(A / B, x, y))
@@ -186,7 +186,7 @@ def _mod(call: Call) -> Value:
 
 
 @lowers("Pow")
-def _pow(call: Call) -> Value:
+def _pow(call: OpCall) -> Value:
     base, exponent = call.value(0), call.value(1)
     only = compact(exponent)
     special = _POWERS.get(only.item()) if is_constant(only) and only.size == 1 else None
@@ -195,7 +195,7 @@ def _pow(call: Call) -> Value:
 
 
 @lowers("Clip")
-def _clip(call: Call) -> Value:
+def _clip(call: OpCall) -> Value:
     x = call.value(0)
     for place, name in ((1, "min"), (2, "max")):
         bound = constant(call.attributes[name]) if name in call.attributes else call.optional(place)
@@ -205,7 +205,7 @@ def _clip(call: Call) -> Value:
 
 
 @lowers("Round")
-def _round(call: Call) -> Value:
+def _round(call: OpCall) -> Value:
     x = call.value(0)
     tie = where(atleast(A - B, 0.5), B - 2 * floor(B / 2), 0)
     below = call.builder.map(floor(A), x)
@@ -213,14 +213,14 @@ def _round(call: Call) -> Value:
 
 
 @lowers("Gelu")
-def _gelu(call: Call) -> Value:
+def _gelu(call: OpCall) -> Value:
     by_tanh = tanh(0.7978846 * (A + 0.044715 * A * A * A))
     step = by_tanh if call.attributes["approximate"] == "tanh" else erf(A * 0.70710678)
     return call.builder.map(0.5 * A * (1 + step), call.value(0))
 
 
 @lowers("Asinh")
-def _asinh(call: Call) -> Value:
+def _asinh(call: OpCall) -> Value:
     small = log1p(abs(A) + A * A / (1 + sqrt(1 + A * A)))
     size = where(abs(A) - 1e9, log(abs(A)) + 0.69314718, small)
     return call.builder.map(where(-A, -1, 1) * size, call.value(0))
@@ -236,7 +236,7 @@ def _atan(builder: ArrayBuilder, x: Value) -> Value:
 
 
 @lowers("Atan", "Asin", "Acos")
-def _arc(call: Call) -> Value:
+def _arc(call: OpCall) -> Value:
     builder, x = call.builder, call.value(0)
     if call.op == "Acos":
         half = _atan(builder, builder.map(sqrt((1 - A) / (1 + A)), x))
@@ -258,7 +258,7 @@ def _narrowed(builder: ArrayBuilder, x: Value, digits: int, exponent: int) -> Va
 
 
 @lowers("Cast")
-def _cast(call: Call) -> Value:
+def _cast(call: OpCall) -> Value:
     target = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(call.attributes["to"]))
     source = call.operands[0].dtype
     if target.kind == "b" and source.kind != "b":
@@ -271,10 +271,10 @@ def _cast(call: Call) -> Value:
 
 
 @lowers("Dropout")
-def _dropout(call: Call) -> list[Value]:
+def _dropout(call: OpCall) -> list[Value]:
     ratio, training = call.operand(1), call.fixed(2)
     if training and not (isinstance(ratio, np.ndarray) and ratio == 0):
-        raise Unsupported("in training mode")
+        raise UnsupportedOp("in training mode")
     return [call.value(0), np.ones(call.value(0).shape, np.float32)]
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import (
     LOWERINGS,
-    Call,
     Live,
+    OpCall,
     Refused,
-    Unsupported,
+    UnsupportedOp,
     axis_of,
     lowers,
     value_of,
@@ -27,7 +27,7 @@ _COMBINATIONS = {"add": A + B, "mul": A * B, "max": FOLDS["Max"], "min": FOLDS["
 
 
 @lowers(*_MOVES)
-def _moved(call: Call) -> list[Value]:
+def _moved(call: OpCall) -> list[Value]:
     """The first operand is the data. The others steer, and have to be constants."""
     operands = [call.builder.ids(call.value(0)), *map(call.fixed, range(1, len(call.operands)))]
     results = [ids.astype(np.int64) for ids in evaluated(call.node, call.opset, operands)]
@@ -36,7 +36,7 @@ def _moved(call: Call) -> list[Value]:
     return results
 
 
-def spans_of(call: Call) -> dict[int, tuple[int, int, int]]:
+def spans_of(call: OpCall) -> dict[int, tuple[int, int, int]]:
     """The start, the end and the step of a `Slice`, by axis."""
     starts, ends = call.integers("starts", 1) or [], call.integers("ends", 2) or []
     rank, steps = len(call.operands[0].shape), call.integers("steps", 4) or [1] * len(starts)
@@ -44,7 +44,7 @@ def spans_of(call: Call) -> dict[int, tuple[int, int, int]]:
     return dict(zip(axes, zip(starts, ends, steps, strict=True), strict=True))
 
 
-def sliced(call: Call, x: np.ndarray) -> np.ndarray:
+def sliced(call: OpCall, x: np.ndarray) -> np.ndarray:
     """Unlike in NumPy, a start before the first element is that element, also going backwards."""
     for axis, (start, end, step) in spans_of(call).items():
         x = x[(slice(None),) * axis + (slice(max(start, -x.shape[axis]), end, step),)]
@@ -52,12 +52,12 @@ def sliced(call: Call, x: np.ndarray) -> np.ndarray:
 
 
 @lowers("Slice")
-def _slice(call: Call) -> Value:
+def _slice(call: OpCall) -> Value:
     return sliced(call, call.builder.ids(call.value(0)))
 
 
 @lowers("Scatter", "ScatterElements", "ScatterND")
-def _scatter(call: Call) -> Value:
+def _scatter(call: OpCall) -> Value:
     builder, indices = call.builder, call.fixed(1)
     reduction = call.attributes.get("reduction", "none")
     assert indices is not None
@@ -75,7 +75,7 @@ def _scatter(call: Call) -> Value:
         flat[targets] = updates
         return result
     if reduction not in _COMBINATIONS:
-        raise Unsupported(f"with the reduction {reduction!r}")
+        raise UnsupportedOp(f"with the reduction {reduction!r}")
     while targets.size:  # each round takes one update for each element
         builder.program.afford(targets.shape)
         met, first = np.unique(targets, return_index=True)
@@ -85,24 +85,24 @@ def _scatter(call: Call) -> Value:
 
 
 @lowers(*RESHAPES)
-def _reshape(call: Call) -> Value:
+def _reshape(call: OpCall) -> Value:
     call.fixed(1)
     return call.builder.untangled(call.value(0).reshape(call.shape))
 
 
 @lowers("Expand")
-def _expand(call: Call) -> Value:
+def _expand(call: OpCall) -> Value:
     call.fixed(1)
     return np.broadcast_to(call.value(0), call.shape)
 
 
 @lowers("Concat")
-def _concat(call: Call) -> Value:
+def _concat(call: OpCall) -> Value:
     return call.builder.joined([value_of(operand) for operand in call.operands], call.axis())
 
 
 @lowers("Gather")
-def _gather(call: Call) -> Value:
+def _gather(call: OpCall) -> Value:
     data, axis, rows = call.value(0), call.axis(), call.operands[1]
     if not isinstance(rows, Live):
         return np.asarray(np.take(data, rows, axis))
@@ -115,7 +115,7 @@ def _gather(call: Call) -> Value:
 def taken_along(builder: ArrayBuilder, data: Value, indices: Value) -> Value:
     """`np.take_along_axis` on the last axis, at indices that are known only at run time."""
     if data.size > 2**24:
-        raise Unsupported("in more than 2^24 elements")
+        raise UnsupportedOp("in more than 2^24 elements")
     size = data.shape[-1]
     starts = constant(np.arange(0, data.size, size)).reshape(*data.shape[:-1], 1)
     from_start = builder.map(where(-A, A + size, A), indices)
@@ -124,7 +124,7 @@ def taken_along(builder: ArrayBuilder, data: Value, indices: Value) -> Value:
 
 
 @lowers("GatherElements")
-def _gather_elements(call: Call) -> Value:
+def _gather_elements(call: OpCall) -> Value:
     axis, given = call.axis(), call.operands[1]
     data, indices = (np.moveaxis(call.value(place), axis, -1) for place in (0, 1))
     data = data[tuple(map(slice, indices.shape[:-1]))]
@@ -134,7 +134,7 @@ def _gather_elements(call: Call) -> Value:
 
 
 @lowers("OneHot")
-def _one_hot(call: Call) -> Value:
+def _one_hot(call: OpCall) -> Value:
     call.fixed(1)
     axis, (off, on) = axis_of(call.attributes["axis"], len(call.shape)), call.value(2).reshape(2, 1)
     depth, each = call.shape[axis], call.builder.map
@@ -143,7 +143,7 @@ def _one_hot(call: Call) -> Value:
     return np.moveaxis(each(test, which[..., None], constant(np.arange(depth)), on, off), -1, axis)
 
 
-def pads_of(call: Call) -> list[tuple[int, int]]:
+def pads_of(call: OpCall) -> list[tuple[int, int]]:
     """What `Pad` adds before and after each axis."""
     rank, pads = len(call.operands[0].shape), call.integers("pads", 1) or []
     axes = [axis_of(axis, rank) for axis in call.integers("axes", 3) or range(rank)]
@@ -151,16 +151,16 @@ def pads_of(call: Call) -> list[tuple[int, int]]:
     return [given.get(axis, (0, 0)) for axis in range(rank)]
 
 
-def fill_of(call: Call) -> Value:
+def fill_of(call: OpCall) -> Value:
     fill = call.optional(2)
     return constant(call.attributes.get("value", 0)) if fill is None else fill.reshape(())
 
 
 @lowers("Pad")
-def _pad(call: Call) -> Value:
+def _pad(call: OpCall) -> Value:
     builder, pads, mode = call.builder, pads_of(call), call.attributes["mode"]
     if mode not in ("constant", "reflect", "edge", "wrap"):
-        raise Unsupported(f"with mode {mode!r}")
+        raise UnsupportedOp(f"with mode {mode!r}")
     x = builder.ids(call.value(0))
     sized = zip(pads, x.shape, strict=True)
     x = x[tuple(slice(max(-before, 0), size + min(after, 0)) for (before, after), size in sized)]

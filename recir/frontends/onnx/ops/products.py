@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from recir.frontends.onnx.builder import ArrayBuilder
-from recir.frontends.onnx.call import Call, lowers
+from recir.frontends.onnx.call import OpCall, lowers
 from recir.frontends.onnx.program import A, B, Value, constant, is_constant
 
 
@@ -19,12 +19,12 @@ def matmul(builder: ArrayBuilder, left: Value, right: Value) -> Value:
 
 
 @lowers("MatMul")
-def _matmul(call: Call) -> Value:
+def _matmul(call: OpCall) -> Value:
     return matmul(call.builder, call.value(0), call.value(1))
 
 
 @lowers("Gemm")
-def _gemm(call: Call) -> Value:
+def _gemm(call: OpCall) -> Value:
     builder, given = call.builder, call.attributes
 
     def scaled(value: Value, factor: float) -> Value:
@@ -41,7 +41,7 @@ def _gemm(call: Call) -> Value:
     )
 
 
-def letters_of(call: Call) -> tuple[list[str], str]:
+def letters_of(call: OpCall) -> tuple[list[str], str]:
     """A letter for each axis of the operands of `Einsum`, and of its result."""
     given, arrow, wanted = call.attributes["equation"].replace(" ", "").partition("->")
     terms = given.split(",")
@@ -60,7 +60,7 @@ def letters_of(call: Call) -> tuple[list[str], str]:
 
 
 @lowers("Einsum")
-def _einsum(call: Call) -> Value:
+def _einsum(call: OpCall) -> Value:
     terms, wanted = letters_of(call)
 
     def along(value: Value, term: str, letters: str) -> Value:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from recir.frontends.onnx.call import Call, Live, Refused, Unsupported, lowers
+from recir.frontends.onnx.call import Live, OpCall, Refused, UnsupportedOp, lowers
 from recir.frontends.onnx.ops.elementwise import ALPHA, BETA, FORMULAS, with_attributes
 from recir.frontends.onnx.program import A, B, C, D, Value, constant, filled
 from recir.ir import Expr
@@ -41,11 +41,11 @@ def kinship(node: onnx.NodeProto, operands: list[Any]) -> Any:
 
 
 @lowers(*CELLS)
-def _alone(call: Call) -> list[Value]:
+def _alone(call: OpCall) -> list[Value]:
     return side_by_side([call])[0]
 
 
-def side_by_side(calls: Sequence[Call]) -> list[list[Value]]:
+def side_by_side(calls: Sequence[OpCall]) -> list[list[Value]]:
     """The results of each call."""
     direction = calls[0].attributes["direction"]
     ways = {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}[direction]
@@ -73,7 +73,7 @@ def side_by_side(calls: Sequence[Call]) -> list[list[Value]]:
 class _Lane:
     """One direction of one node."""
 
-    def __init__(self, call: Call, place: int, way: int) -> None:
+    def __init__(self, call: OpCall, place: int, way: int) -> None:
         self.call, self.way, self._place = call, way, place
         defaults = CELLS[call.op][1]
         names = [n.decode() for n in call.attributes.get("activations", [])] or defaults * 2
@@ -81,7 +81,7 @@ class _Lane:
         formulas = []
         for name in names:
             if name.lower() not in _ACTIVATIONS:
-                raise Unsupported(f"with the activation {name!r}")
+                raise UnsupportedOp(f"with the activation {name!r}")
             formula, usual = _ACTIVATIONS[name.lower()]
             formulas.append(
                 with_attributes(formula, {k: next(given[k], v) for k, v in usual.items()})

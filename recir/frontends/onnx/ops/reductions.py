@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from recir.frontends.onnx.builder import ArrayBuilder
-from recir.frontends.onnx.call import Call, Unsupported, axis_of, lowers
+from recir.frontends.onnx.call import OpCall, UnsupportedOp, axis_of, lowers
 from recir.frontends.onnx.ops.movement import taken_along
 from recir.frontends.onnx.program import (
     A,
@@ -48,7 +48,7 @@ NORMALISATIONS = (
 )
 
 
-def axes_of(call: Call) -> list[int]:
+def axes_of(call: OpCall) -> list[int]:
     """The axes of the first operand along which the op mixes elements."""
     rank = len(call.operands[0].shape)
     if call.op.startswith("Global") or call.op == "InstanceNormalization":
@@ -98,7 +98,7 @@ def _product(builder: ArrayBuilder, x: Value) -> Value:
 
 
 @lowers(*REDUCTIONS)
-def _reduce(call: Call) -> Value:
+def _reduce(call: OpCall) -> Value:
     builder, axes, whole = call.builder, axes_of(call), call.value(0)
     x, count = _last(whole, axes), math.prod(whole.shape[axis] for axis in axes)
     if call.op == "ReduceProd":
@@ -117,7 +117,7 @@ def _reduce(call: Call) -> Value:
         result = builder.map(count - 1 - A, result) if last else result
     else:
         if call.op == "ReduceMean" and call.operands[0].dtype.kind in "iu":
-            raise Unsupported("of integers")
+            raise UnsupportedOp("of integers")
         term, reducer, after = _REDUCTIONS[call.op]
         may_hide_nan = reducer != "sum" and call.operands[0].dtype.kind not in "biu"
         result = (builder.extreme if may_hide_nan else builder.reduce)(
@@ -132,7 +132,7 @@ def _reduce(call: Call) -> Value:
 
 
 @lowers("TopK")
-def _top(call: Call) -> list[Value]:
+def _top(call: OpCall) -> list[Value]:
     """Each step picks the first of the best that remain. NaN counts as the largest."""
     builder, axis, (count,) = call.builder, call.axis(), call.integers("k", 1) or [0]
     x = np.moveaxis(call.value(0), axis, -1)
@@ -152,7 +152,7 @@ def _top(call: Call) -> list[Value]:
 
 
 @lowers(*SOFTMAXES)
-def _softmax(call: Call) -> Value:
+def _softmax(call: OpCall) -> Value:
     builder, axes, x = call.builder, axes_of(call), call.value(0)
     if call.op == "Hardmax":
         rows = _last(x, axes)
@@ -175,7 +175,7 @@ def _by_channel(value: Value, rank: int) -> Value:
 
 
 @lowers(*NORMALISATIONS)
-def _normalise(call: Call) -> list[Value | None]:
+def _normalise(call: OpCall) -> list[Value | None]:
     builder, axes, x = call.builder, axes_of(call), call.value(0)
     shape, scale, bias, mean = x.shape, call.value(1), call.optional(2), None
     if call.op == "GroupNormalization":
@@ -199,9 +199,9 @@ def _normalise(call: Call) -> list[Value | None]:
 
 
 @lowers("BatchNormalization")
-def _batch_normalise(call: Call) -> Value:
+def _batch_normalise(call: OpCall) -> Value:
     if call.attributes.get("training_mode") or any(map(call.wants, range(1, 5))):
-        raise Unsupported("in training mode")
+        raise UnsupportedOp("in training mode")
     builder, x, epsilon = call.builder, call.value(0), call.attributes["epsilon"]
     given = scale, bias, mean, variance = [_by_channel(call.value(k), x.ndim) for k in range(1, 5)]
     if all(map(is_constant, given)):
@@ -212,14 +212,14 @@ def _batch_normalise(call: Call) -> Value:
 
 
 @lowers("LpNormalization")
-def _lp_normalise(call: Call) -> Value:
+def _lp_normalise(call: OpCall) -> Value:
     x, axes = call.value(0), axes_of(call)
     length = np.expand_dims(norm(call.builder, _last(x, axes), 1, call.attributes["p"]), axes[0])
     return call.builder.map(where(atleast(0, B), 0, A / B), x, length)
 
 
 @lowers("LRN")
-def _local_response(call: Call) -> Value:
+def _local_response(call: OpCall) -> Value:
     builder, x, size = call.builder, call.value(0), call.attributes["size"]
     builder.program.afford((*x.shape, size))
     widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.ndim)]
@@ -235,7 +235,7 @@ RUNNING = {"CumSum": (A + B, 0), "CumProd": (A * B, 1)}
 
 
 @lowers(*RUNNING)
-def _running(call: Call) -> Value:
+def _running(call: OpCall) -> Value:
     builder, (axis,), (formula, start) = call.builder, axes_of(call), RUNNING[call.op]
     order = slice(None, None, -1 if call.attributes["reverse"] else 1)
     x = np.moveaxis(call.value(0), axis, 0)[order]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from recir.frontends.onnx.builder import ArrayBuilder
-from recir.frontends.onnx.call import Call, Unsupported, axis_of, lowers
+from recir.frontends.onnx.call import OpCall, UnsupportedOp, axis_of, lowers
 from recir.frontends.onnx.ops.windows import gathered
 from recir.frontends.onnx.program import A, B, Value, constant, is_constant
 
@@ -34,13 +34,13 @@ def _transformed(builder: ArrayBuilder, x: Value, basis: np.ndarray) -> Value:
     return builder.dot(matrix, x[..., None, None, :, :], 2).swapaxes(-1, -2)
 
 
-def transformed_axis(call: Call) -> int:
+def transformed_axis(call: OpCall) -> int:
     (axis,) = call.integers("axis", 2) or [-2]
     return axis_of(axis, len(call.operands[0].shape))
 
 
 @lowers("DFT")
-def _dft(call: Call) -> Value:
+def _dft(call: OpCall) -> Value:
     axis, half = transformed_axis(call), call.attributes["onesided"]
     x = np.moveaxis(call.value(0), axis, -2)
     to_real = half and call.attributes["inverse"]
@@ -58,7 +58,7 @@ def _dft(call: Call) -> Value:
 
 
 @lowers("STFT")
-def _stft(call: Call) -> Value:
+def _stft(call: OpCall) -> Value:
     builder, window = call.builder, call.optional(2)
     (step,) = call.integers("step", 1) or [1]
     (length,) = call.integers("length", 3) or call.value(2).shape
@@ -81,7 +81,7 @@ def _stft(call: Call) -> Value:
     return _transformed(builder, frames, basis)
 
 
-def resized_axes(call: Call) -> dict[int, np.ndarray]:
+def resized_axes(call: OpCall) -> dict[int, np.ndarray]:
     """The scale or the size of each axis that may change."""
     shape = call.operands[0].shape
     given = [call.fixed(place) for place in ((1,) if call.opset < 11 else (2, 3))]
@@ -94,7 +94,7 @@ def resized_axes(call: Call) -> dict[int, np.ndarray]:
     }
 
 
-def _coordinates(call: Call, size: int, wanted: np.ndarray) -> np.ndarray:
+def _coordinates(call: OpCall, size: int, wanted: np.ndarray) -> np.ndarray:
     """Where each result lies in the input, along one axis."""
     mode = call.attributes.get("coordinate_transformation_mode", "asymmetric")
     if wanted.dtype.kind == "i":
@@ -118,17 +118,17 @@ def _coordinates(call: Call, size: int, wanted: np.ndarray) -> np.ndarray:
         "align_corners": results * (size - 1) / max(count - 1, 1),
     }
     if mode not in coordinates:
-        raise Unsupported(f"with {mode}")
+        raise UnsupportedOp(f"with {mode}")
     return coordinates[mode]
 
 
-def _nearest(call: Call, size: int, wanted: np.ndarray) -> np.ndarray:
+def _nearest(call: OpCall, size: int, wanted: np.ndarray) -> np.ndarray:
     early = "floor" if wanted >= 1 else "ceil"  # before opset 11
     rounded = _ROUNDINGS[call.attributes.get("nearest_mode", early)]
     return rounded(_coordinates(call, size, wanted)).clip(0, size - 1).astype(int)
 
 
-def _interpolation(call: Call, size: int, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _interpolation(call: OpCall, size: int, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The positions and weights of each result. The position -1 has no weight."""
     at, count = _coordinates(call, size, wanted)[:, None], _TAPS[call.attributes["mode"]]
     near = np.floor(at).astype(int) + np.arange(count) + 1 - count // 2
@@ -147,10 +147,10 @@ def _interpolation(call: Call, size: int, wanted: np.ndarray) -> tuple[np.ndarra
 
 
 @lowers("Resize", "Upsample")
-def _resize(call: Call) -> Value:
+def _resize(call: OpCall) -> Value:
     builder, given, x = call.builder, call.attributes, call.value(0)
     if given.get("antialias") or given.get("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise Unsupported("with antialias or a kept aspect ratio")
+        raise UnsupportedOp("with antialias or a kept aspect ratio")
     for axis, wanted in resized_axes(call).items():
         along, size = np.moveaxis(x, axis, -1), x.shape[axis]
         if given["mode"] == "nearest":

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from recir.frontends.onnx.builder import ArrayBuilder
-from recir.frontends.onnx.call import Call, Refused, Unsupported, lowers
+from recir.frontends.onnx.call import OpCall, Refused, UnsupportedOp, lowers
 from recir.frontends.onnx.ops.reductions import norm
 from recir.frontends.onnx.program import A, B, Value, constant
 from recir.ir.functions import where
@@ -41,7 +41,7 @@ class Window:
         return starts[:, None] + np.arange(self.kernel) * self.dilation
 
 
-def windows_of(call: Call) -> list[Window]:
+def windows_of(call: OpCall) -> list[Window]:
     given, sizes = call.attributes, call.operands[0].shape[2:]
     rank, padding = len(sizes), given["auto_pad"]
     kernels = given["kernel_shape"] if call.op in POOLS else call.operands[1].shape[2:]
@@ -98,7 +98,7 @@ def _at_last(*places: np.ndarray) -> Any:
     return (..., *places)
 
 
-def _patches(call: Call, taps: Sequence[np.ndarray]) -> Value:
+def _patches(call: OpCall, taps: Sequence[np.ndarray]) -> Value:
     """The input of a convolution as `[batch, group, 1, *positions, channel, *taps]`."""
     rank, x = len(taps), call.value(0)
 
@@ -109,18 +109,18 @@ def _patches(call: Call, taps: Sequence[np.ndarray]) -> Value:
     return call.builder.viewed(x, view, rank + 1, range(2, x.ndim))
 
 
-def _check_channels(call: Call, read: int) -> None:
+def _check_channels(call: OpCall, read: int) -> None:
     if call.operands[0].shape[1] != read:
         raise Refused(f"has weights for {read} channels, not {call.operands[0].shape[1]}")
 
 
-def _bias(call: Call, rank: int) -> Value | None:
+def _bias(call: OpCall, rank: int) -> Value | None:
     bias = call.optional(2)
     return None if bias is None else bias.reshape(call.attributes["group"], -1, *[1] * rank)
 
 
 @lowers("Conv")
-def _conv(call: Call) -> Value:
+def _conv(call: OpCall) -> Value:
     windows, weights, groups = windows_of(call), call.value(1), call.attributes["group"]
     _check_channels(call, weights.shape[1] * groups)
     rank = len(windows)
@@ -160,7 +160,7 @@ def _phases(window: Window) -> Iterator[_Phases]:
 
 
 @lowers("ConvTranspose")
-def _conv_transpose(call: Call) -> Value:
+def _conv_transpose(call: OpCall) -> Value:
     builder, windows, weights = call.builder, windows_of(call), call.value(1)
     _check_channels(call, len(weights))
     rank, groups, batch = len(windows), call.attributes["group"], len(call.value(0))
@@ -183,9 +183,9 @@ def _conv_transpose(call: Call) -> Value:
 
 
 @lowers(*POOLS)
-def _pool(call: Call) -> Value:
+def _pool(call: OpCall) -> Value:
     if call.wants(1):
-        raise Unsupported("with indices")
+        raise UnsupportedOp("with indices")
     builder, windows, x = call.builder, windows_of(call), call.value(0)
     rank = len(windows)
     builder.program.afford(tuple(size for w in windows for size in (w.count, w.kernel)))

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 
-from recir.frontends.onnx.call import Call, Unsupported, axis_of
+from recir.frontends.onnx.call import OpCall, UnsupportedOp, axis_of
 from recir.frontends.onnx.ops import movement, products, recurrent, reductions, signals, windows
 from recir.frontends.onnx.ops.elementwise import ELEMENTWISE
 
 Labels = Sequence[Hashable]
 
 
-def labels_of(call: Call) -> tuple[list[Labels], list[Labels]]:
+def labels_of(call: OpCall) -> tuple[list[Labels], list[Labels]]:
     """Those of the operands, as far as these have any, and those of each result."""
     op, ranks = call.op, [0 if o is None else len(o.shape) for o in call.operands]
     results = len(call.node.output)
@@ -54,7 +54,7 @@ def _without(rank: int, axes: Iterable[int]) -> list[int | None]:
     return [None if axis in worked else axis for axis in range(rank)]
 
 
-def _axes_worked_along(call: Call, rank: int) -> Iterable[int]:
+def _axes_worked_along(call: OpCall, rank: int) -> Iterable[int]:
     op = call.op
     normalising = (*reductions.NORMALISATIONS, "LpNormalization", "LRN")
     if op in (*reductions.REDUCTIONS, *reductions.SOFTMAXES, *reductions.RUNNING, *normalising):
@@ -75,10 +75,10 @@ def _axes_worked_along(call: Call, rank: int) -> Iterable[int]:
         return [signals.transformed_axis(call), rank - 1]
     if op in ("Resize", "Upsample"):
         return signals.resized_axes(call)
-    raise Unsupported("on a tensor with a time axis")
+    raise UnsupportedOp("on a tensor with a time axis")
 
 
-def _of_product(call: Call, ranks: list[int]) -> tuple[list[Labels], list[Labels]]:
+def _of_product(call: OpCall, ranks: list[int]) -> tuple[list[Labels], list[Labels]]:
     if call.op == "Einsum":
         terms, result = products.letters_of(call)
         return [[c if term.count(c) == 1 else None for c in term] for term in terms], [result]

@@ -14,10 +14,10 @@ from onnx import helper
 from recir.frontends.onnx import library
 from recir.frontends.onnx.call import (
     LOWERINGS,
-    Call,
     Live,
+    OpCall,
     Refused,
-    Unsupported,
+    UnsupportedOp,
     is_fixed,
     value_of,
 )
@@ -52,7 +52,7 @@ class _Extent:
 
 
 def lowered_in_time(clock: Clock, node: onnx.NodeProto, opset: int, operands: list[Any]) -> list:
-    call = Call(clock.builder, node, opset, operands, library.attributes_of(node, opset))
+    call = OpCall(clock.builder, node, opset, operands, library.attributes_of(node, opset))
     op, first = call.op, operands[0]
     shapes = [library.inferred(node, opset, _at(call, probe))[0][1] for probe in (0, 1)]
     only_constants = all(is_fixed(o) or isinstance(o, ByLength) for o in operands)
@@ -61,7 +61,7 @@ def lowered_in_time(clock: Clock, node: onnx.NodeProto, opset: int, operands: li
     if op in _SHAPERS and shapes[0] is not None and shapes[1] is not None:
         return [_SHAPERS[op](clock, call, shapes[0], shapes[1])]
     if op not in LOWERINGS:
-        raise Unsupported("")
+        raise UnsupportedOp("")
     if op == "Concat" and any(isinstance(o, Stream) and o.axis == call.axis() for o in operands):
         return [_concat(clock, call)]
     rule = _ALONG_TIME.get(op) if isinstance(first, Stream) else None
@@ -69,7 +69,7 @@ def lowered_in_time(clock: Clock, node: onnx.NodeProto, opset: int, operands: li
     return _frame_by_frame(clock, call) if found is None else found
 
 
-def _on_lengths(call: Call) -> list[ByLength | np.ndarray]:
+def _on_lengths(call: OpCall) -> list[ByLength | np.ndarray]:
     """Arithmetic on the length of the sequence, at each length that is tried."""
     count = max(len(o.at) for o in call.operands if isinstance(o, ByLength))
     tried = [_at(call, probe) for probe in range(count)]
@@ -82,7 +82,7 @@ def _on_lengths(call: Call) -> list[ByLength | np.ndarray]:
     return list(map(by_length, *results))
 
 
-def _at(call: Call, probe: int) -> list[Any]:
+def _at(call: OpCall, probe: int) -> list[Any]:
     """The operands at one of the clock's lengths."""
 
     def one(operand: Any) -> Any:
@@ -93,7 +93,7 @@ def _at(call: Call, probe: int) -> list[Any]:
     return [one(operand) for operand in call.operands]
 
 
-def _frame_by_frame(clock: Clock, call: Call) -> list[Stream]:
+def _frame_by_frame(clock: Clock, call: OpCall) -> list[Stream]:
     """An op that carries the time axis through."""
     if any(isinstance(operand, ByLength) for operand in call.operands):
         raise Refused("depends on the length of the sequence, so it looks ahead in time")
@@ -151,7 +151,7 @@ def _with_frame_shape(clock: Clock, op: str, x: Stream, shape: Sequence[int], ax
     return _on_frames(clock, node, 13, [x, np.array(shape, np.int64)], [axis])[0]
 
 
-def _reshape(clock: Clock, call: Call, shape: Shape, other: Shape) -> Stream:
+def _reshape(clock: Clock, call: OpCall, shape: Shape, other: Shape) -> Stream:
     x = call.operands[0]
     if isinstance(x, Stream):
         slower = math.prod(x.frame.shape[: x.axis]) * x.outer
@@ -188,7 +188,7 @@ def _growing_axis(clock: Clock, shape: Shape, other: Shape) -> tuple[int, tuple[
     return axis, (shape[axis], other[axis])
 
 
-def _expand(clock: Clock, call: Call, shape: Shape, other: Shape) -> Stream:
+def _expand(clock: Clock, call: OpCall, shape: Shape, other: Shape) -> Stream:
     x = call.operands[0]
     if call.op == "ConstantOfShape":
         fill = call.attributes.get("value")
@@ -215,7 +215,7 @@ def _expand(clock: Clock, call: Call, shape: Shape, other: Shape) -> Stream:
     return _with_frame_shape(clock, "Expand", x, frame, axis)
 
 
-def _range(clock: Clock, call: Call, shape: Shape, other: Shape) -> Stream:
+def _range(clock: Clock, call: OpCall, shape: Shape, other: Shape) -> Stream:
     start, _, step = call.operands
     if follows_time(start) or follows_time(step):
         raise Refused("depends on the length of the sequence, so it looks ahead in time")
@@ -235,7 +235,7 @@ def _repadded(clock: Clock, x: Stream, before: int, after: int, fill: Any = 0) -
     return clock.padded(x, _filler(x, fill, max(before, 0)), max(after, 0))
 
 
-def _pad(clock: Clock, call: Call, x: Stream) -> list[Stream] | None:
+def _pad(clock: Clock, call: OpCall, x: Stream) -> list[Stream] | None:
     if any(map(follows_time, call.operands[1:])):
         return None
     pads, fill = movement.pads_of(call), movement.fill_of(call)
@@ -243,7 +243,7 @@ def _pad(clock: Clock, call: Call, x: Stream) -> list[Stream] | None:
     if before > 0 and (call.attributes["mode"] != "constant" or isinstance(call.operand(2), Live)):
         if call.attributes["mode"] != "edge":
             raise Refused("pads time with later tokens, so it looks ahead")
-        raise Unsupported("along time in the mode 'edge'")
+        raise UnsupportedOp("along time in the mode 'edge'")
     node = helper.make_node("Pad", [], ["result"], mode=call.attributes["mode"])
     widths = np.array(pads, np.int64).T.ravel()
     value = fill.astype(x.dtype) if call.operand(2) is None else call.operands[2]
@@ -251,7 +251,7 @@ def _pad(clock: Clock, call: Call, x: Stream) -> list[Stream] | None:
     return [_repadded(clock, x, before, after, fill)]
 
 
-def _concat(clock: Clock, call: Call) -> Stream:
+def _concat(clock: Clock, call: OpCall) -> Stream:
     place, *more = (k for k, operand in enumerate(call.operands) if not is_fixed(operand))
     if more:
         raise Refused(
@@ -278,7 +278,7 @@ def _is_steady(operand: Any) -> bool:
     return bool(((second != first) | (extremes == first)).all())
 
 
-def _slice(clock: Clock, call: Call, x: Stream) -> list[Any] | None:
+def _slice(clock: Clock, call: OpCall, x: Stream) -> list[Any] | None:
     cuts, tails, rest = set(), set(), []
     for probe in (0, 1):
         spans = movement.spans_of(replace(call, operands=_at(call, probe)))
@@ -314,7 +314,7 @@ def _slice(clock: Clock, call: Call, x: Stream) -> list[Any] | None:
     return [clock.last(x, tail) if is_tail else clock.sliced(x, *cuts.pop())]
 
 
-def _gather(clock: Clock, call: Call, x: Stream) -> list[Live] | None:
+def _gather(clock: Clock, call: OpCall, x: Stream) -> list[Live] | None:
     """The last position, as a classifier reads it."""
     if call.axis() != x.axis or isinstance(call.operands[1], Live | Stream):
         return None
@@ -327,7 +327,7 @@ def _gather(clock: Clock, call: Call, x: Stream) -> list[Live] | None:
     return [moved(clock.last(x, 1), lambda ids: ids.take(0 * places[0], x.axis))]  # type: ignore[list-item]
 
 
-def _window(clock: Clock, call: Call, x: Stream) -> list[Stream] | None:
+def _window(clock: Clock, call: OpCall, x: Stream) -> list[Stream] | None:
     """A convolution or a pool: the frames that it reaches back to are a history."""
     if x.axis < 2 or any(map(follows_time, call.operands[1:])):
         return None
@@ -369,7 +369,7 @@ def _window(clock: Clock, call: Call, x: Stream) -> list[Stream] | None:
     return [replace(found, prefix=tuple(prefix))]
 
 
-def _running(clock: Clock, call: Call, x: Stream) -> list[Stream] | None:
+def _running(clock: Clock, call: OpCall, x: Stream) -> list[Stream] | None:
     if reductions.axes_of(call) != [x.axis]:
         return None
     if call.attributes["reverse"]:
@@ -381,7 +381,7 @@ def _running(clock: Clock, call: Call, x: Stream) -> list[Stream] | None:
     return [replace(x, frame=total.value if call.attributes["exclusive"] else after)]
 
 
-def _cell(clock: Clock, call: Call, x: Stream) -> list[Any] | None:
+def _cell(clock: Clock, call: OpCall, x: Stream) -> list[Any] | None:
     batch_first, count = call.attributes.get("layout", 0), 2 if call.op == "LSTM" else 1
     if x.axis != batch_first:
         return None
@@ -405,7 +405,7 @@ def _cell(clock: Clock, call: Call, x: Stream) -> list[Any] | None:
     return [replace(x, frame=rows), *advanced]
 
 
-def _within_lengths(clock: Clock, call: Call, x: Stream) -> Live | None:
+def _within_lengths(clock: Clock, call: OpCall, x: Stream) -> Live | None:
     """The `sequence_lens` of one step: 1 until a sequence has ended. None if none ever does."""
     given = call.operands[4]
     # A constant covers the lengths that are tried, but not every length of an open axis.
@@ -420,7 +420,7 @@ def _within_lengths(clock: Clock, call: Call, x: Stream) -> Live | None:
     return Live(clock.builder.map(where(A - B, 1, 0), value_of(given), token), given.dtype)
 
 
-def _resize(clock: Clock, call: Call, x: Stream) -> list[Stream] | None:
+def _resize(clock: Clock, call: OpCall, x: Stream) -> list[Stream] | None:
     """Sizes name the length of the sequence too; the frame's takes its place."""
     if call.operand(3) is None or "axes" in call.attributes:
         return None
@@ -441,7 +441,7 @@ _SHAPERS = {
     "Range": _range,
 }
 # These return None if they do not work along time after all.
-_ALONG_TIME: dict[str, Callable[[Clock, Call, Stream], list[Any] | None]] = {
+_ALONG_TIME: dict[str, Callable[[Clock, OpCall, Stream], list[Any] | None]] = {
     **dict.fromkeys(["Conv", "ConvTranspose", *windows.POOLS], _window),
     **dict.fromkeys(reductions.RUNNING, _running),
     **dict.fromkeys(recurrent.CELLS, _cell),

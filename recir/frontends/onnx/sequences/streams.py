@@ -11,7 +11,7 @@ import numpy as np
 
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import Live, Refused, value_of
-from recir.frontends.onnx.program import A, B, C, Shape, Value, Variable, compact, constant
+from recir.frontends.onnx.program import A, B, C, IdTensor, Shape, Value, compact, constant
 from recir.ir.functions import atleast, where
 
 Frame = Live | np.ndarray
@@ -319,7 +319,7 @@ class Carried:
 
     clock: Clock
     value: Live
-    tensor: Variable | None
+    tensor: IdTensor | None
 
     def advance(self, result: Frame, over: Stream) -> Frame:
         """Stores the new state, and returns it as the op's final one."""
