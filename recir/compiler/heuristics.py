@@ -54,8 +54,6 @@ class Heuristics(NamedTuple):
     split_share: int = 16  # a statement with less than this part of the work keeps its tests
     alternate_trip: int = 2048  # elements that a trip must walk forwards, for the prefetcher
     alternate_caches: int = 2  # times the last cache, beyond which turning round only costs
-    prefetch_length: int = 512  # elements; the hardware follows a longer stretch by itself
-    prefetch_distance: int = 2048  # bytes
     # Threads
     thread_work: int = 8000  # the fewest instructions that are worth handing to another thread
     thread_barrier: float = 0.4  # of those, to hand work out and wait for it

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from recir.compiler.autodiff import differentiate
 from recir.compiler.memory.layout_assignment import assign_layouts
-from recir.compiler.memory.narrow_weights import keep_narrow
+from recir.compiler.memory.narrow_weights import keep_narrow, widen_panels
 from recir.compiler.memory.planning import place_scratch
 from recir.compiler.plan import Nests, Plan
 from recir.compiler.program import Program
@@ -16,16 +16,14 @@ from recir.compiler.schedule.alternate import alternate
 from recir.compiler.schedule.axes import add_axes
 from recir.compiler.schedule.blocks import usual_block
 from recir.compiler.schedule.fusion import build_nests
-from recir.compiler.schedule.index_set_splitting import split_index_sets
+from recir.compiler.schedule.index_set_splitting import split_index_sets, unroll
 from recir.compiler.schedule.parallel import share_loops
-from recir.compiler.schedule.prefetch import prefetch
+from recir.compiler.schedule.prefetch import prefetch_panels
 from recir.compiler.schedule.token_lanes import along_tokens
 from recir.compiler.schedule.transposes import insert_transposes
-from recir.compiler.schedule.unroll import unroll
 from recir.compiler.schedule.unroll_and_jam import unroll_and_jam
 from recir.compiler.schedule.vector_width import best_registers
 from recir.compiler.schedule.vectorize import choose_lanes
-from recir.compiler.schedule.widen import widen_panels
 from recir.compiler.simplify.align import align
 from recir.compiler.simplify.dead import drop_dead, drop_outputs
 from recir.compiler.simplify.hoist import hoist
@@ -84,9 +82,8 @@ def _hoist(plan: Plan) -> Plan:
 
 def _fuse(plan: Plan) -> Plan:
     nests, notes = build_nests(plan.program, plan.choices)
-    return replace(
-        plan, nests=nests, program=plan.program.changed(plan.program.statements, (), notes)
-    )
+    program = plan.program.changed(plan.program.statements, notes=notes)
+    return replace(plan, nests=nests, program=program)
 
 
 def _narrowed(plan: Plan) -> Plan:
@@ -140,30 +137,18 @@ VECTOR_PASSES = (
     Pass("in_place", _program(lambda p: place_states(p.program, p.choices.in_place))),
 )
 LOOP_PASSES = (
-    Pass(
-        "narrow",
-        _program(lambda p: keep_narrow(p.program, dict(p.spec.stored), p.choices.machine)),
-        lambda p: p.spec.stored,
-    ),
+    Pass("narrow", _program(keep_narrow), lambda p: p.spec.stored),
     Pass("axes", add_axes),
-    Pass(
-        "token_lanes",
-        _program(lambda p: along_tokens(p.program, p.heuristics)),
-        lambda p: p.spec.token_lanes,
-    ),
+    Pass("token_lanes", _program(along_tokens), lambda p: p.spec.token_lanes),
     Pass("fusion", _fuse),
     Pass("width", _narrowed, lambda p: p.choices.narrows and not p.spec.is_row_major),
     Pass("widen", widen_panels, lambda p: p.spec.stored and not p.spec.streams),
-    Pass("unroll", _nests(lambda p: unroll(p.program, p.nests, p.choices))),
+    Pass("unroll", _nests(unroll)),
     Pass("jam", _nests(lambda p: unroll_and_jam(p.program, p.nests, p.choices))),
-    Pass("peel", _nests(lambda p: split_index_sets(p.program, p.nests, p.heuristics)), _optimises),
-    Pass(
-        "alternate",
-        _nests(lambda p: alternate(p.program, p.nests, p.choices.machine)),
-        lambda p: p.choices.alternate,
-    ),
+    Pass("peel", _nests(split_index_sets), _optimises),
+    Pass("alternate", _nests(alternate), lambda p: p.choices.alternate),
     Pass("arrange", _arrange),
-    Pass("prefetch", prefetch, _optimises),
+    Pass("prefetch", prefetch_panels, _optimises),
     Pass("scratch", place_scratch),
 )
 # These make a second kernel of a finished plan, so that the one for a single thread pays nothing.

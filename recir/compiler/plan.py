@@ -12,7 +12,7 @@ from recir.compiler.heuristics import Heuristics
 from recir.compiler.layout import Layout
 from recir.compiler.program import Program, Statement, Streams, Tokens, count
 from recir.compiler.spec import Spec
-from recir.ir import Index, Read, Subscript
+from recir.ir import Index, Read
 from recir.lazy import lazy
 
 _LONG_STEP = 50_000  # work, beside which reading a clock costs nothing
@@ -80,7 +80,7 @@ class Loop:
     is_vector: bool = False
     merged: tuple[Index, ...] = ()  # inner indices that are coalesced with it, to bound the depth
     sharing: Sharing | None = None  # threads take it together
-    prefetches: tuple[Prefetch | NextPanel, ...] = ()
+    prefetches: tuple[Read | NextPanel, ...] = ()  # of each trip; a read stands for its vector
 
     @lazy
     def statements(self) -> list[Statement]:
@@ -149,15 +149,6 @@ class Sharing:
 
     along: Index
     parts: int  # the threads that its work is worth, with a whole block of tokens
-
-
-@dataclass(frozen=True)
-class Prefetch:
-    """Asks for `length` elements, which lie `ahead` elements after `start`."""
-
-    start: Read
-    ahead: Subscript
-    length: int
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from recir.compiler.analysis.costs import cost_along_streams, program_cost, waiting_cost
-from recir.compiler.analysis.footprint import weight_floats
+from recir.compiler.analysis.footprint import has_large_weights, weight_floats
 from recir.compiler.analysis.products import shares_weights
 from recir.compiler.buffers import Role
 from recir.compiler.choices import Choices
@@ -21,8 +21,8 @@ from recir.compiler.pipeline import (
     Pass,
 )
 from recir.compiler.plan import Plan, walk
-from recir.compiler.schedule.blocks import has_large_weights, longest_block
-from recir.compiler.schedule.prefetch import prefetch_next_rows
+from recir.compiler.schedule.blocks import longest_block
+from recir.compiler.schedule.prefetch import prefetch_rows
 from recir.compiler.simplify.lower import init_program, token_program
 from recir.compiler.spec import STEP, KernelList, Spec, Work
 from recir.compiler.verify import verify
@@ -125,7 +125,7 @@ class Planner(KernelList[Plan]):
         run = self.run
         if any(takes_rows_as_lanes(run.program, s) for s in run.program.statements):
             return None
-        return prefetch_next_rows(replace(run, spec=replace(spec, tokens=run.spec.tokens)))
+        return prefetch_rows(replace(run, spec=replace(spec, tokens=run.spec.tokens)))
 
     def _batch(self, spec: Spec) -> Plan | None:
         if self.grouping is None:

@@ -309,9 +309,10 @@ def test_a_stereo_filter_writes_its_rows_in_its_one_loop():
     assert len(planner_of("biquad_cascade").run.nests) == 1
 
 
-def test_a_tile_prefetches_the_rows_of_the_next():
-    time = loops_around(planner_of("rwkv7").run, "S'")[1]
-    assert {(p.start.tensor, p.length) for p in time.prefetches} >= {("k", 64), ("y", 64)}
+def test_a_kernel_on_listed_rows_prefetches_the_next_tokens():
+    plan = planner_of("hgrn").indexed
+    wanted = loops_around(plan, "h'")[-1].prefetches
+    assert wanted and all(read.subscripts[0].offset == 1 for read in wanted)
 
 
 def large_product(**choices):
@@ -328,12 +329,11 @@ def test_tiles_of_tokens_share_out_the_prefetch_of_the_next_panel():
     assert (wanted.start.tensor, wanted.tiles, wanted.back) == ("W@0", plan.time, 0)
 
 
-@pytest.mark.parametrize(("machine", "panel", "asks"), [(Machine(), 64, 1), (FEW_REGISTERS, 16, 0)])
-def test_a_panel_is_as_wide_as_a_tile_and_a_step_that_reads_two_asks_for_none(machine, panel, asks):
+@pytest.mark.parametrize(("machine", "panel"), [(Machine(), 64), (FEW_REGISTERS, 16)])
+def test_a_panel_is_as_wide_as_a_tile(machine, panel):
     planner = large_product(machine=machine)
     path = next(path for s, path in walk(planner.run.nests) if s.over)
     assert planner.step.layouts["W@0"].block == path[0].width == panel
-    assert len(prefetches_of(planner.step)) == asks
 
 
 def test_a_run_widens_each_panel_of_codes_once_for_all_its_tiles():

@@ -1,4 +1,4 @@
-"""How much of the states and weights a loop touches, to judge what stays in the cache."""
+"""Counts the states and weights that a loop touches, to judge what stays in the cache."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 from recir.compiler.buffers import Role
+from recir.compiler.plan import Plan
 from recir.compiler.program import Program, Statement, own
 from recir.ir import Index, Read
 
@@ -29,3 +30,7 @@ def weight_floats(program: Program) -> int:
     read = (program.buffers[name] for name, readers in program.readers.items() if readers)
     weights = (buffer for buffer in read if buffer.role is Role.WEIGHT)
     return sum(buffer.numel * buffer.element.bytes for buffer in weights) // 4
+
+
+def has_large_weights(plan: Plan) -> bool:
+    return weight_floats(plan.program) > plan.choices.machine.second_level

@@ -9,18 +9,18 @@ from __future__ import annotations
 from dataclasses import replace
 
 from recir.compiler.analysis.footprint import resident
-from recir.compiler.machine import Machine
-from recir.compiler.plan import Loop, Nests, Order, Path, map_loops, taken_by
-from recir.compiler.program import Program, Tokens
+from recir.compiler.plan import Loop, Nests, Order, Path, Plan, map_loops, taken_by
+from recir.compiler.program import Tokens
 
 
-def alternate(program: Program, nests: Nests, machine: Machine) -> Nests:
+def alternate(plan: Plan) -> Nests:
     """In a kernel for a sequence, only loops inside the one over tokens can turn."""
+    program, machine = plan.program, plan.choices.machine
     sizes = resident(program, program.statements, {})
     floats = sum(n * program.buffers[read.tensor].element.bytes for read, n in sizes.items()) // 4
     most = machine.heuristics.alternate_caches * machine.third_level
     if sum(sizes.values()) <= machine.first_level or floats > most:
-        return nests
+        return plan.nests
 
     def change(loop: Loop, path: Path) -> Loop:
         per_token = program.tokens is None or any(isinstance(o.along, Tokens) for o in path)
@@ -31,4 +31,4 @@ def alternate(program: Program, nests: Nests, machine: Machine) -> Nests:
         turns = moving >= machine.heuristics.alternate_trip and not loop.is_unrolled
         return replace(loop, order=Order.ALTERNATING) if turns else loop
 
-    return map_loops(nests, change)
+    return map_loops(plan.nests, change)

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from recir.compiler.analysis import dependence
-from recir.compiler.analysis.footprint import weight_floats
+from recir.compiler.analysis.footprint import has_large_weights
 from recir.compiler.heuristics import Heuristics
 from recir.compiler.plan import Plan
 from recir.compiler.program import Program
-
-
-def has_large_weights(plan: Plan) -> bool:
-    return weight_floats(plan.program) > plan.choices.machine.second_level
 
 
 def usual_block(plan: Plan) -> int:

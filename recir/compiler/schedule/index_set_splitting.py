@@ -1,6 +1,7 @@
 """Splits a loop's range where its bounds checks and index tests change, so that no part has any.
 
-A loop whose index is divided by a constant is strip-mined, which takes the division out.
+A tiny loop is unrolled, which also keeps its values in registers. A loop whose index is divided by
+a constant is strip-mined, which takes the division out.
 """
 
 from __future__ import annotations
@@ -9,13 +10,37 @@ from collections.abc import Iterator
 
 from recir.compiler.analysis.ranges import index_test
 from recir.compiler.heuristics import Heuristics
-from recir.compiler.plan import Loop, Nests, Path, code_length, map_loops
-from recir.compiler.program import Kind, Program
+from recir.compiler.plan import Loop, Nests, Path, Plan, code_length, map_loops
+from recir.compiler.program import Kind, Program, Statement
 from recir.compiler.schedule.transformations import split, strip_mined
 from recir.ir import Index, Quotient, Remainder, Subscript
 
 
-def split_index_sets(program: Program, nests: Nests, heuristics: Heuristics) -> Nests:
+def unroll(plan: Plan) -> Nests:
+    def change(loop: Loop, _: Path) -> Loop:
+        if loop.is_vector or loop.is_dynamic or loop.merged or not all(map(_is_flat, loop.body)):
+            return loop
+        most = plan.choices.unroll
+        allowed = 2 * most - 1 if _moves_masks(plan.program, loop) else most
+        is_short = loop.size * code_length(loop) <= plan.heuristics.unroll_length * allowed
+        return split(loop, range(loop.size)) if is_short and loop.size <= allowed else loop
+
+    return map_loops(plan.nests, change)
+
+
+def _is_flat(item: Loop | Statement) -> bool:
+    return isinstance(item, Statement) or (item.is_unrolled and all(map(_is_flat, item.body)))
+
+
+def _moves_masks(program: Program, loop: Loop) -> bool:
+    """Whether its trips differ in which elements of a read are in range, as a filter's taps do."""
+    reads = (r for s in loop.body if isinstance(s, Statement) for r in s.reads)
+    return any(loop.along in r.free and len(r.free) > 1 and not program.in_range(r) for r in reads)
+
+
+def split_index_sets(plan: Plan) -> Nests:
+    program, heuristics = plan.program, plan.heuristics
+
     def change(loop: Loop, _: Path) -> Loop:
         if loop.is_dynamic or loop.is_unrolled or loop.merged:
             return loop
@@ -27,7 +52,7 @@ def split_index_sets(program: Program, nests: Nests, heuristics: Heuristics) -> 
         are_few = len(cut.ranges) - len(loop.ranges) <= heuristics.split_cuts
         return cut if is_short and are_few else loop
 
-    return map_loops(nests, change)
+    return map_loops(plan.nests, change)
 
 
 def _strip(loop: Loop) -> int:

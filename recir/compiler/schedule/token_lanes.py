@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from recir.compiler.analysis import dependence
 from recir.compiler.buffers import Role
-from recir.compiler.heuristics import Heuristics
+from recir.compiler.plan import Plan
 from recir.compiler.program import (
     REDUCTIONS,
     Kind,
@@ -25,11 +25,11 @@ from recir.compiler.state.circular_buffers import NARROW_ROW
 from recir.ir import Expr, Index, Read
 
 
-def along_tokens(program: Program, heuristics: Heuristics) -> Program:
-    tokens = program.tokens
+def along_tokens(plan: Plan) -> Program:
+    program, tokens = plan.program, plan.time
     groups = dependence.sequential_groups(program, program.statements)
     parallel = (group[0] for group in groups if not dependence.carried_axes(program, group))
-    chosen = {s for s in parallel if _pays(program, s, heuristics) and _is_legal(program, s)}
+    chosen = {s for s in parallel if _pays(plan, s) and _is_legal(program, s)}
     temporaries = Temporaries(program.buffers)
     staged: dict[Read, Read] = {}
     statements: list[Statement] = []
@@ -80,10 +80,10 @@ def _is_legal(program: Program, statement: Statement) -> bool:
     return is_plain and all(_can_run_along_tokens(program, a) for a in statement.accesses)
 
 
-def _pays(program: Program, statement: Statement, heuristics: Heuristics) -> bool:
-    rows = (count(own(a.free)) for a in statement.accesses if _across(program, a))
+def _pays(plan: Plan, statement: Statement) -> bool:
+    rows = (count(own(a.free)) for a in statement.accesses if _across(plan.program, a))
     is_narrow = count(own(statement.free)) <= NARROW_ROW
-    return is_narrow and all(size <= heuristics.widest_transposed_row for size in rows)
+    return is_narrow and all(size <= plan.heuristics.widest_transposed_row for size in rows)
 
 
 def _across(program: Program, access: Read) -> Index | None:

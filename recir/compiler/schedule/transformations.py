@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 
@@ -60,18 +61,14 @@ def narrowed(loop: Loop, lanes: int) -> Loop:
     return replace(loop, ranges=tuple(map(cut, loop.ranges)))
 
 
-def split(loop: Loop, points: set[int]) -> Loop:
-    """Index-set splitting: a new range starts with each trip that starts at one of `points`."""
+def split(loop: Loop, points: Iterable[int]) -> Loop:
+    """Index-set splitting: a range starts at each of `points`. With all values, that unrolls."""
     ranges: list[Range] = []
     for each in loop.ranges:
         starts = each.values[:: each.step]
         bounds = [each.start, *sorted(at for at in points if at in starts[1:]), each.stop]
         ranges += (each._replace(start=start, stop=stop) for start, stop in pairwise(bounds))
     return replace(loop, ranges=tuple(ranges))
-
-
-def unrolled(loop: Loop) -> Loop:
-    return split(loop, set(range(loop.size)))
 
 
 def _with_remainder(size: int, step: int, last: int) -> tuple[Range, ...]:

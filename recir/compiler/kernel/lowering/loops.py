@@ -18,7 +18,7 @@ from recir.compiler.kernel.lowering.coordinates import Point
 from recir.compiler.kernel.lowering.iterations import Iterations
 from recir.compiler.kernel.lowering.memory import Memory
 from recir.compiler.kernel.values import BOOL, F32, Constant, Type, Variable
-from recir.compiler.plan import Item, NextPanel
+from recir.compiler.plan import Item
 from recir.compiler.program import REDUCTIONS, Kind, Statement
 from recir.ir import Const, Expr, Index, IndexValue, Op, Read, postorder
 
@@ -51,13 +51,13 @@ class NestWriter:
             for places in self._iterations.of(item, points[0]):
                 inside: list[Point] = [{**point, **place} for point in points for place in places]
                 for wanted in item.prefetches:
-                    moves = {tuple(p[i] for i in wanted.start.free): p for p in inside}
-                    for point in moves.values():
-                        if isinstance(wanted, NextPanel):
+                    start = wanted if isinstance(wanted, Read) else wanted.start
+                    for point in {tuple(p[i] for i in start.free): p for p in inside}.values():
+                        if isinstance(wanted, Read):
+                            self._memory.prefetch(wanted, point, item.step)
+                        else:
                             share = self._iterations.share(wanted, point)
                             self._memory.prefetch_panel(wanted, point, item.along, share)
-                        else:
-                            self._memory.prefetch(wanted, point)
                 for part in item.body:
                     if isinstance(part, Statement) and part in totals:
                         self._accumulate(part, totals[part], inside)

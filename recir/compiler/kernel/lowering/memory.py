@@ -15,7 +15,7 @@ from recir.compiler.kernel.lowering.iterations import Share
 from recir.compiler.kernel.lowering.places import Access, Accesses
 from recir.compiler.kernel.values import BOOL, I32, Array, Constant
 from recir.compiler.machine import LINE
-from recir.compiler.plan import NextPanel, Plan, Prefetch
+from recir.compiler.plan import NextPanel, Plan
 from recir.compiler.program import PARTIALS, Statement
 from recir.errors import LimitError
 from recir.ir import Index, Read
@@ -119,10 +119,8 @@ class Memory:
         rows = stride, max(1, place.lanes), place.valid
         return routines.total(self._builder, place.address, PARTIALS, *rows)
 
-    def prefetch(self, wanted: Prefetch, point: Point) -> None:
-        place = self._places.of(wanted.start, point, {})
-        ahead = place.evaluator.coordinate(wanted.ahead).at
-        self._builder.emit("prefetch", place.address.after(ahead), detail=wanted.length)
+    def prefetch(self, read: Read, point: Point, length: int) -> None:
+        self._builder.emit("prefetch", self._places.of(read, point, {}).address, detail=length)
 
     def prefetch_panel(self, panel: NextPanel, point: Point, terms: Index, share: Share) -> None:
         """Each term asks for a little, a line at most, so that the tiles cover it between them."""
