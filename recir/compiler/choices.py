@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from recir.compiler.heuristics import Heuristics
 from recir.compiler.machine import Machine
 from recir.compiler.program import PARTIALS
 
 
-@dataclass(frozen=True)
-class Blocks:
-    """How a lane index is cut: `full` vectors of `width` lanes, and one of `rest` elements."""
+class Blocks(NamedTuple):
+    """How an index is cut into vectors: of `width` lanes, but for a remainder in `last` lanes."""
 
     width: int
-    full: int
-    rest: int
-    rest_width: int
-
-    @property
-    def count(self) -> int:
-        return self.full + bool(self.rest)
-
-    @property
-    def extent(self) -> int:
-        """The lanes of all blocks, padding included."""
-        return self.full * self.width + self.rest_width
+    last: int
+    number: int
+    extent: int  # the lanes of them all, padding included
 
 
 @dataclass(frozen=True)
@@ -71,7 +62,8 @@ class Choices:
             pieces = -(-groups // (wanted // PARTIALS))
             width = -(-groups // pieces) * PARTIALS
         full, rest = divmod(size, width)
-        return Blocks(width, full, rest, self._padded(rest) if rest else 0)
+        last = self._padded(rest) if rest else 0
+        return Blocks(width, last, full + bool(rest), full * width + last)
 
     def _padded(self, size: int) -> int:
         if size < self.vector_width:

@@ -94,10 +94,6 @@ def _narrowed(plan: Plan) -> Plan:
     return replace(plan, choices=choices, nests=build_nests(plan.program, choices)[0])
 
 
-def _arrange(plan: Plan) -> Plan:
-    return replace(plan, layouts=assign_layouts(plan.program, plan.nests, plan.fixed, plan.choices))
-
-
 def _optimises(plan: Plan) -> bool:
     return not plan.spec.plain
 
@@ -147,7 +143,7 @@ LOOP_PASSES = (
     Pass("jam", _nests(lambda p: unroll_and_jam(p.program, p.nests, p.choices))),
     Pass("peel", _nests(split_index_sets), _optimises),
     Pass("alternate", _nests(alternate), lambda p: p.choices.alternate),
-    Pass("arrange", _arrange),
+    Pass("arrange", assign_layouts),
     Pass("prefetch", prefetch_panels, _optimises),
     Pass("scratch", place_scratch),
 )

@@ -244,7 +244,7 @@ def test_lets_whose_lifetimes_do_not_overlap_share_scratch():
 )
 def test_blocks_are_even(size, widths):
     blocks = Choices().blocks(size)
-    assert [blocks.width] * blocks.full + [blocks.rest_width] * bool(blocks.rest) == widths
+    assert [blocks.width] * (blocks.number - 1) + [blocks.last or blocks.width] == widths
 
 
 def test_tiny_loops_are_unrolled():

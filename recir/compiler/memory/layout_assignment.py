@@ -7,18 +7,16 @@ both its writer and all of its readers.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from recir.compiler.buffers import Buffer, Role
 from recir.compiler.choices import Choices
 from recir.compiler.layout import Layout
 from recir.compiler.machine import LINE, MOST_LANES, Machine, whole_lines
-from recir.compiler.plan import Loop, Nests, Path, walk
+from recir.compiler.plan import Loop, Path, Plan, walk
 from recir.compiler.program import (
     PARTIALS,
     Kind,
-    Program,
     Statement,
     Tokens,
     dimension_of,
@@ -51,19 +49,18 @@ class _Contraction:
     lane_loop: Loop | None = None  # that of the minor dimension, if that is one of them
 
 
-def assign_layouts(
-    program: Program, nests: Nests, fixed: Mapping[str, Layout], choices: Choices
-) -> dict[str, Layout]:
-    """The layout of every buffer that the nests touch, by storage. The `fixed` ones are kept."""
+def assign_layouts(plan: Plan) -> Plan:
+    """Gives a layout to each storage that the nests touch, unless it has a fixed one."""
     uses: dict[str, list[_Use]] = {}
-    for statement, path in walk(nests):
+    for statement, path in walk(plan.nests):
         for access in statement.accesses:
-            storage = program.buffers[access.tensor].storage
+            storage = plan.program.buffers[access.tensor].storage
             uses.setdefault(storage, []).append(_Use(access, statement, path))
-    return {
-        name: fixed.get(name) or _layout(program.buffers[name], found, choices)
+    layouts = {
+        name: plan.fixed.get(name) or _layout(plan.program.buffers[name], found, plan.choices)
         for name, found in uses.items()
     }
+    return replace(plan, layouts=layouts)
 
 
 def _contraction(buffer: Buffer, uses: list[_Use]) -> _Contraction:
@@ -125,7 +122,7 @@ def _layout(buffer: Buffer, uses: list[_Use], choices: Choices) -> Layout:
             size = extent = PARTIALS
         elif lane_loop:
             size = lane_loop.width
-        elif minor != axis and blocks.count > 1 and _keeps_to_blocks(uses, minor, shape[minor]):
+        elif minor != axis and blocks.number > 1 and _keeps_to_blocks(uses, minor, shape[minor]):
             inner = order[order.index(minor) + 1 :]
             if any(places.get(d, shape[d]) > 1 for d in inner):
                 size = _panel_width(buffer, uses, blocks.width, choices.machine)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from recir.compiler.buffers import Role
 from recir.compiler.machine import LINE, whole_lines
-from recir.compiler.plan import Item, Plan, walk
+from recir.compiler.plan import Plan, walk
 from recir.errors import LimitError
 
 MAX_SCRATCH = 2**30  # elements
@@ -53,14 +52,9 @@ def _lifetimes(plan: Plan) -> dict[str, tuple[int, int]]:
     """The first and the last nest that use each temporary."""
     buffers, spans = plan.program.buffers, dict[str, tuple[int, int]]()
     for position, nest in enumerate(plan.nests):
-        for name in _touched(plan, nest):
+        for name in (buffers[a.tensor].storage for s, _ in walk([nest]) for a in s.accesses):
             if buffers[name].role is Role.TEMP:
                 spans[name] = (spans.get(name, (position,))[0], position)
             elif plan.spec.stream_lanes and buffers[name].role is not Role.WEIGHT:
                 spans[name] = (0, len(plan.nests))
     return spans
-
-
-def _touched(plan: Plan, nest: Item) -> Iterator[str]:
-    accesses = (access for statement, _ in walk([nest]) for access in statement.accesses)
-    return (plan.program.buffers[access.tensor].storage for access in accesses)

@@ -142,12 +142,10 @@ class Candidates:
     def _is_worth_tiling(self, component: Component, candidate: Candidate, bound: Bound) -> bool:
         program, choices = self._program, self._choices
         if candidate.by_vectors:
-            return choices.blocks(candidate.along.size).count > 1
+            return choices.blocks(candidate.along.size).number > 1
         # What a group leaves for each token is read back token by token, so it should lie that way.
-        largest, members = (
-            max(component.statements, key=lambda s: s.points),
-            set(component.statements),
-        )
+        largest = max(component.statements, key=lambda s: s.points)
+        members = set(component.statements)
         leaves_rows = any(
             (s.points == largest.points and s.over is None) or reader.over == candidate.along
             for s in component.statements

@@ -47,10 +47,7 @@ class _Fuser:
 
     def nest(self, statements: Sequence[Statement], bound: Bound) -> Nests:
         groups = dependence.sequential_groups(self.program, statements, bound)
-        components = [
-            Component(group, dependence.carried_axes(self.program, group, bound))
-            for group in groups
-        ]
+        components = [Component(g, dependence.carried_axes(self.program, g, bound)) for g in groups]
         size = self.choices.heuristics.fusion_window
         windows = (components[at : at + size] for at in range(0, len(components), size))
         return tuple(item for window in windows for item in self._items(window, bound))
@@ -60,10 +57,7 @@ class _Fuser:
         loops: dict[int, Candidate] = {}
         for seed in sorted(range(len(components)), key=lambda at: -components[at].work):
             if level.is_open(seed) and level.candidates[seed]:
-                options = [
-                    (level.grown(seed, candidate), candidate)
-                    for candidate in level.candidates[seed]
-                ]
+                options = [(level.grown(seed, each), each) for each in level.candidates[seed]]
                 group, candidate = max(options, key=lambda option: level.gain(option[0]))
                 level.close(group)
                 loops[group] = candidate
@@ -77,14 +71,9 @@ class _Fuser:
                 yield from chosen[0].statements
 
     def _loop(self, components: list[Component], candidate: Candidate, bound: Bound) -> Loop:
-        index, statements = (
-            candidate.along,
-            [s for component in components for s in component.statements],
-        )
-        first, reverse = (
-            statements[0],
-            any(True in component.ways(index) for component in components),
-        )
+        statements = [statement for each in components for statement in each.statements]
+        index, first = candidate.along, statements[0]
+        reverse = any(True in component.ways(index) for component in components)
         merged: tuple[Index, ...] = ()
         is_plain = not (candidate.by_vectors or reverse or isinstance(index, Axis))
         if len(bound) >= MAX_DEPTH and len(statements) == 1 and is_plain:
@@ -100,7 +89,7 @@ class _Fuser:
         choices = self.choices
         if not isinstance(loop.along, Tokens):
             blocks = choices.blocks(loop.size)
-            return vectorised(loop, blocks.width, blocks.rest_width)
+            return vectorised(loop, blocks.width, blocks.last)
         # A sum along tokens has nothing else to do while it waits for an addition.
         registers = choices.registers * (1 + any(s.over for s in loop.statements))
         lanes = min(registers * choices.vector_width, 1 << loop.size.bit_length() - 1, MOST_LANES)
@@ -117,9 +106,7 @@ class _Level:
         self._accumulators = max(2, choices.machine.register_file // 2 // choices.registers)
         self._fuses = choices.fuse and len(bound) < MAX_DEPTH
         self.candidates = [fuser.candidates.of(component, bound) for component in components]
-        self._statements = [
-            statement for component in components for statement in component.statements
-        ]
+        self._statements = [statement for each in components for statement in each.statements]
         component_of = [at for at, component in enumerate(components) for _ in component.statements]
         self._links: list[list[tuple[int, dependence.Dependence]]] = [[] for _ in components]
         self._needs = [0] * len(components)
@@ -154,16 +141,10 @@ class _Level:
         return group
 
     def _suits(self, at: int, seed: int, candidate: Candidate) -> bool:
-        components, candidates, bound = (
-            (self._components[at], self._components[seed]),
-            self._candidates,
-            self._bound,
-        )
-        mine, theirs = (candidates.product_of(component, bound) for component in components)
-        is_kin = mine is not None and mine is theirs
-        return self._fuses and (
-            is_kin or not any(candidates.keeps_apart(u, candidate, bound) for u in components)
-        )
+        pair, bound = (self._components[at], self._components[seed]), self._bound
+        mine, theirs = (self._candidates.product_of(each, bound) for each in pair)
+        apart = (self._candidates.keeps_apart(each, candidate, bound) for each in pair)
+        return self._fuses and ((mine is not None and mine is theirs) or not any(apart))
 
     def _obstacle(self, at: int, group: int, index: Index) -> dependence.Dependence | str | None:
         """What makes it illegal or unprofitable for a component to join the group's loop."""

@@ -57,20 +57,15 @@ class _Jammer:
     def _tiles(self, loop: Loop, vectors: Loop | None) -> Iterator[_Tile]:
         # A loop over vectors tries the tiles of the one inside it, since it may have to narrow.
         inner = loop.body[-1] if loop.is_vector and _has_one_job(loop) else loop
-        while (
-            loop.is_vector and isinstance(inner, Loop) and inner.is_dynamic and len(inner.body) == 1
-        ):
-            deeper = inner.body[0]
-            if not (isinstance(deeper, Loop) and deeper.is_dynamic):
+        while loop.is_vector and isinstance(inner, Loop) and inner.is_dynamic:
+            deeper, *others = inner.body
+            if others or not (isinstance(deeper, Loop) and deeper.is_dynamic):
                 break
             inner = deeper
         if not isinstance(inner, Loop) or not (self._is_legal(inner) and self._may_pay(inner)):
             return
-        most = min(
-            self._heuristics.jam_copies,
-            inner.size,
-            self._heuristics.jam_length // code_length(inner),
-        )
+        fitting = self._heuristics.jam_length // code_length(inner)
+        most = min(self._heuristics.jam_copies, inner.size, fitting)
         jams = [min(self._choices.jam, inner.size)] if self._choices.jam else range(2, most + 1)
         width = self._choices.vector_width
         narrower = [] if vectors or self._choices.jam else range(width, 4 * width + 1, width)
@@ -112,9 +107,8 @@ class _Jammer:
         registers = machine.registers(width)
 
         def times(expr: Expr) -> int:
-            return (registers if lane in expr.free else 1) * (
-                copies if tile.along in expr.free else 1
-            )
+            each = registers if lane in expr.free else 1
+            return each * copies if tile.along in expr.free else each
 
         statements = [item for item in loop.body if isinstance(item, Statement)]
         inner = [item for item in loop.body if isinstance(item, Loop)]

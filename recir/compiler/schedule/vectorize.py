@@ -52,10 +52,8 @@ def choose_lanes(plan: Plan) -> Program:
         if read.tensor not in wanted:
             return read
         main, _ = wanted[read.tensor].most_common(1)[0]
-        if (
-            weight.numel > machine.second_level
-            and wanted[read.tensor][minor] * machine.heuristics.sparse_read < weight.numel
-        ):
+        is_sparse = wanted[read.tensor][minor] * plan.heuristics.sparse_read < weight.numel
+        if is_sparse and weight.numel > machine.second_level:
             minor = plan.packed.get(weight.name, main)
         name = weight.name if minor is None else f"{weight.name}@{minor}"
         buffers[name] = replace(weight, name=name, source=weight.name, minor=minor)

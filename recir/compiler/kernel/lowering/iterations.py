@@ -27,14 +27,6 @@ class Counts(NamedTuple):
     turn: Int  # it differs by one from one call to the next
 
 
-class Share(NamedTuple):
-    """One tile's part in prefetching the next panel, which lies `onwards` panels from this one."""
-
-    tile: Int
-    tiles: Int
-    onwards: Int
-
-
 class Iterations:
     """While one of its iterators is paused, the builder is inside the loops that it has opened."""
 
@@ -70,10 +62,10 @@ class Iterations:
             for at in self._trips(loop, each, point):
                 yield from self._trip(loop, each, at)
 
-    def share(self, panel: NextPanel, point: Point) -> Share:
+    def share(self, panel: NextPanel, point: Point) -> tuple[Int, Int]:
+        """The tiles that share the prefetch of the next panel, and how many panels on it lies."""
         tiles = (greatest(1, self._extent(panel.tiles)) + (panel.jam - 1)) // panel.jam
-        onwards = select(self._turn(point), -panel.back, 1) if panel.back else Int(1)
-        return Share(point[panel.tiles].at // panel.jam, tiles, onwards)
+        return tiles, select(self._turn(point), -panel.back, 1) if panel.back else Int(1)
 
     def _extent(self, index: Index) -> Int:
         """The run-time extent of an index, which is at most its size."""

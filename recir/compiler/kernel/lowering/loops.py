@@ -57,7 +57,7 @@ class NestWriter:
                             self._memory.prefetch(wanted, point, item.step)
                         else:
                             share = self._iterations.share(wanted, point)
-                            self._memory.prefetch_panel(wanted, point, item.along, share)
+                            self._memory.prefetch_panel(wanted, point, item.along, *share)
                 for part in item.body:
                     if isinstance(part, Statement) and part in totals:
                         self._accumulate(part, totals[part], inside)

@@ -11,7 +11,6 @@ from recir.compiler.kernel.builder import KernelBuilder
 from recir.compiler.kernel.code import Address, Operand
 from recir.compiler.kernel.integers import Int, least, select
 from recir.compiler.kernel.lowering.coordinates import Point, Position, Values
-from recir.compiler.kernel.lowering.iterations import Share
 from recir.compiler.kernel.lowering.places import Access, Accesses
 from recir.compiler.kernel.values import BOOL, I32, Array, Constant
 from recir.compiler.machine import LINE
@@ -122,16 +121,19 @@ class Memory:
     def prefetch(self, read: Read, point: Point, length: int) -> None:
         self._builder.emit("prefetch", self._places.of(read, point, {}).address, detail=length)
 
-    def prefetch_panel(self, panel: NextPanel, point: Point, terms: Index, share: Share) -> None:
+    def prefetch_panel(
+        self, panel: NextPanel, point: Point, terms: Index, tiles: Int, onwards: Int
+    ) -> None:
         """Each term asks for a little, a line at most, so that the tiles cover it between them."""
         place, lanes = self._places.of(panel.start, point, {}), point[panel.lanes]
         layout, term = place.layout, point[terms].at
         row, column = layout.block_stride // terms.size, lanes.at % layout.block
         line = 4 * LINE // place.address.array.element.bytes
-        each = least(line, (share.tiles + (lanes.lanes * row // layout.block - 1)) // share.tiles)
+        each = least(line, (tiles + (lanes.lanes * row // layout.block - 1)) // tiles)
         # A narrowed loop passes over a panel several times, and each pass takes a part of the next.
         part = column * (layout.block_stride // layout.block)
-        ahead = share.onwards * layout.block_stride + part + (share.tile * terms.size + term) * each
+        tile = point[panel.tiles].at // panel.jam
+        ahead = onwards * layout.block_stride + part + (tile * terms.size + term) * each
         self._builder.emit("prefetch", place.address.after(ahead - term * row - column), detail=1)
 
     def _by_blocks(self, read: Read, point: Point, values: Values, block: int) -> Operand:
