@@ -309,9 +309,9 @@ def test_a_stereo_filter_writes_its_rows_in_its_one_loop():
     assert len(planner_of("biquad_cascade").run.nests) == 1
 
 
-def test_a_kernel_on_listed_rows_prefetches_the_next_tokens():
-    plan = planner_of("hgrn").indexed
-    wanted = loops_around(plan, "h'")[-1].prefetches
+@pytest.mark.parametrize(("cell", "state"), [("hgrn", "h'"), ("mamba1", "s'")])  # tiled, too
+def test_a_kernel_on_listed_rows_prefetches_the_next_tokens(cell, state):
+    wanted = loops_around(planner_of(cell).indexed, state)[1].prefetches
     assert wanted and all(read.subscripts[0].offset == 1 for read in wanted)
 
 

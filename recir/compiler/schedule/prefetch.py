@@ -32,7 +32,7 @@ def _prefetching(plan: Plan, find: Callable[[Plan, Path], Iterator[Read | NextPa
 
 def _next_rows(plan: Plan, path: Path) -> Iterator[Read]:
     loop, outer = path[-1], {loop.along for loop in path}
-    for access in (a for s in loop.statements if s.lane == loop.along for a in s.accesses):
+    for access in (a for s in loop.statements for a in s.accesses if s.lane in a.free):
         is_row = plan.program.buffers[access.tensor].role in (Role.INPUT, Role.OUTPUT)
         if is_row and plan.program.is_plain(access) and loop.along in access.free <= outer:
             token, *rest = access.subscripts

@@ -54,7 +54,7 @@ class NestWriter:
                     start = wanted if isinstance(wanted, Read) else wanted.start
                     for point in {tuple(p[i] for i in start.free): p for p in inside}.values():
                         if isinstance(wanted, Read):
-                            self._memory.prefetch(wanted, point, item.step)
+                            self._memory.prefetch(wanted, point)
                         else:
                             share = self._iterations.share(wanted, point)
                             self._memory.prefetch_panel(wanted, point, item.along, *share)

@@ -118,8 +118,9 @@ class Memory:
         rows = stride, max(1, place.lanes), place.valid
         return routines.total(self._builder, place.address, PARTIALS, *rows)
 
-    def prefetch(self, read: Read, point: Point, length: int) -> None:
-        self._builder.emit("prefetch", self._places.of(read, point, {}).address, detail=length)
+    def prefetch(self, read: Read, point: Point) -> None:
+        place = self._places.of(read, point, {})
+        self._builder.emit("prefetch", place.address, detail=place.valid)
 
     def prefetch_panel(
         self, panel: NextPanel, point: Point, terms: Index, tiles: Int, onwards: Int
