@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from recir.api import preconditions
-from recir.api.internal import core_of, node_of, stored_weights
+from recir.api.internal import core_of, stored_weights
 from recir.api.layer import Layer
 from recir.api.options import Options
 from recir.api.recurrence import Recurrence
@@ -37,7 +37,7 @@ def chain(layers: Iterable[Layer[Recurrence]]) -> Layer[Recurrence]:
         first = first_places.setdefault(id(layer), number)
         if first == number:
             weights |= {f"{number}.{name}": held for name, held in stored_weights(layer).items()}
-        node = node_of(layer)
+        node = core_of(layer).written
         names = {w.tensor: f"{first}.{fill(w.tensor, layer.application)}" for w in node.weights}
         sources = _spans(links[-1].node, node, number) if links else range(len(node.inputs))
         links.append(Member(node, sources, names))

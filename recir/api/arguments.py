@@ -220,7 +220,8 @@ def state_values(node: Node, values: Any, streams: int | None, dtype: np.dtype) 
     for name, value in values.items():
         if name not in tensors:
             raise unknown_name(name, "a state tensor", tensors)
-        tensor, array = tensors[name], as_floats(value, f"state '{name}'", dtype)
+        tensor, what = tensors[name], f"state '{name}'"
+        array = _int64(value, what) if tensor.is_integer else as_floats(value, what, dtype)
         if _holds(array.shape, tensor):
             arrays[name] = array.reshape(1, *tensor.shape)
         elif array.shape[:1] == (streams,) and _holds(array.shape[1:], tensor):
@@ -232,6 +233,21 @@ def state_values(node: Node, values: Any, streams: int | None, dtype: np.dtype) 
                 f"not {list(array.shape)}"
             )
     return arrays
+
+
+def require_float_states(node: Node, user: str) -> None:
+    if names := [state.name for state in node.states if state.is_integer]:
+        raise UsageError(
+            f"{user} keeps states in float arrays, and {names[0]!r} holds integers; "
+            "bind the node and use the layer"
+        )
+
+
+def _int64(value: Any, what: str) -> np.ndarray:
+    array = np.asarray(as_whole(value, what))
+    if array.dtype.kind not in "iub" or (array.dtype == np.uint64 and (array >= 2**63).any()):
+        raise UsageError(f"{what} holds 64-bit integers, so it cannot take {array.dtype} values")
+    return array.astype(np.int64)
 
 
 def _holds(shape: tuple[int, ...], tensor: Tensor) -> bool:

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from recir.api import arguments
+from recir.api.arguments import require_float_states
 from recir.api.core import Core
+from recir.api.guards import require_guards
 from recir.api.preconditions import entries_of, require_weights
 from recir.api.weights import source_for
 from recir.errors import SpecError, UsageError, violation
@@ -43,6 +45,7 @@ class Buffers:
 
     def init(self, weights: Any, state: Any) -> None:
         engine = self._engine
+        require_float_states(self._node, "`Recurrence.init`")
         arrays = self._judged_weights(weights)
         views = self._checked_state(self._state.listed(state))
         _refuse_overlap(views)
@@ -55,6 +58,8 @@ class Buffers:
 
     def step(self, inputs: Any, given: Any, state: Any, out: Any, judge: bool = True) -> None:
         """With `judge`, the preconditions are checked on weights that it has not met before."""
+        if self._node.integers:
+            require_float_states(self._node, "`Recurrence.step`")
         inputs = self._inputs.listed(inputs)
         weights = self._weights.listed(given)
         state = self._state.listed(state)
@@ -64,6 +69,8 @@ class Buffers:
                 self._judged_weights(given)
                 break
         if engine.try_step_buffers((*inputs, *weights, *state), out, self._ranges):
+            if self._node.guards:
+                require_guards(self._node, state[-1].ravel(), False)
             return
         rows = arguments.input_rows(self._node, inputs, engine.dtype, None, timed=False)
         for bounds in self._ranges:
@@ -76,6 +83,8 @@ class Buffers:
         engine.step_buffers([*read, *copies[:-1]], copies[-1])
         for view, copy in zip(written, copies, strict=True):
             view[...] = copy.reshape(view.shape)
+        if self._node.guards:
+            require_guards(self._node, copies[-2], False)
 
     def _judged_weights(self, given: Any) -> list[np.ndarray]:
         """Refuses what `bind` would, and remembers the rest for as long as their memory lives."""

@@ -9,7 +9,7 @@ import numpy as np
 from recir.api.options import Options
 from recir.api.preconditions import input_ranges
 from recir.frontends import language
-from recir.ir import Node
+from recir.ir import Node, with_fault_state
 from recir.ir.text import as_json
 from recir.lazy import lazy
 
@@ -21,7 +21,8 @@ class Core:
         if isinstance(source, Node):
             language.check_built(source)
         self._source, self.options = source, options
-        self.node = source if isinstance(source, Node) else language.build(source)
+        self.written = source if isinstance(source, Node) else language.build(source)
+        self.node = with_fault_state(self.written)
         self.fingerprint = language.fingerprint(self.node)
         self.input_ranges = input_ranges(self.node.prose, self.node)
         self.engine = options.engine_for(self.node, self.fingerprint)

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from recir.api.arguments import require_float_states
 from recir.api.core import Core
 from recir.errors import UsageError
 
@@ -25,6 +26,7 @@ def layer_files(
 def recurrence_files(core: Core, folder: str | os.PathLike[str], name: str) -> tuple[Path, Path]:
     from recir.codegen.c.export import export_recurrence
 
+    require_float_states(core.node, "an export without weights")
     return export_recurrence(_compiled(core), folder, name)
 
 

@@ -65,8 +65,9 @@ class Request:
         """The local names that each word of `wrt` stands for."""
         node = self._node
         meanings: dict[str, set[str]] = {"inputs": set(), "weights": set(), "state": set()}
+        floats = [tensor for tensor in node.states if not tensor.is_integer]
         pairs = [(word, t.name) for t in node.inputs for word in ("inputs", t.name, t.value)]
-        pairs += [(word, t.name) for t in node.states for word in ("state", t.name)]
+        pairs += [(word, t.name) for t in floats for word in ("state", t.name)]
         for weight in node.weights:
             # A tensor's gradient is the sum over all of the declarations that name it.
             tensor = self._tensors[weight.name]
@@ -100,6 +101,7 @@ class Request:
                 raise UsageError(f"dy must have the shape {list(flat)}, not {list(rows.shape)}")
             named = dstate.to_dict() if isinstance(dstate, State) else dstate
             given = arguments.state_values(node, {} if named is None else named, batch, dtype)
+            given = {name: given[name] for name in given if name not in node.integers}
             final = {n: np.broadcast_to(a, (streams, *a.shape[1:])) for n, a in given.items()}
             for tensor, array, checksum in zip(node.inputs, inputs, checksums, strict=True):
                 if _checksum(array) != checksum:

@@ -14,6 +14,7 @@ import numpy as np
 
 from recir.api import arguments, exporting, gradients, saving, sequences
 from recir.api.core import Maker, core_of
+from recir.api.guards import faults_in, require_guards
 from recir.api.sequences import Selection
 from recir.api.state import State
 from recir.api.weights import Weights
@@ -132,6 +133,7 @@ class Layer(Generic[Maker]):
         """
         self._check(state)
         plain = lengths is mask is reset is offsets is None and reverse is False
+        plain = plain and not self._core.node.guards
         if plain and threads is _ONE and (count := _tokens_at_a_glance(state, inputs)):
             runner = state._runners.get(self) or _keep(
                 state._runners,
@@ -185,7 +187,7 @@ class Layer(Generic[Maker]):
         node, given = self._core.node, Selection(lengths, mask, reset, offsets, reverse)
         leading, work = sequences.checked(self._core, state.batch, inputs, 1, given)
         targets = (a.target for a in (*node.lets, *node.updates, *node.parts, node.readout))
-        computed = {t.name: t for t in targets if HIDDEN not in t.name}
+        computed = {t.name: t for t in targets if HIDDEN not in t.name and not t.is_integer}
         chosen = arguments.names_among(names, "names", computed, "a let, a state or the readout")
         outs = {name: self._new_rows(work, computed[name].numel) for name in chosen}
         self._compute(state, work, outs)
@@ -223,6 +225,7 @@ class Layer(Generic[Maker]):
         else:
             _clear_padding(rows, work)
             pullback = self._bound.vjp(final._block, work, *asked)
+        require_guards(self._core.node, faults_in(self._core, final._block), True)
         checked = request.checked(pullback, work.rows, final.batch, leading, rows.shape)
         return rows.reshape(*leading, rows.shape[-1]), final, checked
 
@@ -264,7 +267,7 @@ class Layer(Generic[Maker]):
         memory = state._block, state.batch, state._workspace, self._core.input_ranges
         stepper = bound.stepper(*memory) if count == 1 else bound.threaded_stepper(*memory, count)
         key = self if threads is _ONE else (self, type(threads), threads)
-        return _keep(state._steppers, key, stepper)
+        return _keep(state._steppers, key, state._guarded(stepper))
 
     def _step_converted(
         self, stepper: Stepper, state: State, inputs: tuple[Any, ...], out: Any, threads: int

@@ -63,6 +63,11 @@ def fitted(
         saved = migrated(saved, core.json, core.fingerprint)
     shapes = {tensor.name: tensor.shape for tensor in core.node.states}
     misfits = {name: _misfit(saved, name, shape, batch) for name, shape in shapes.items()}
+    for name in (name for name, misfit in misfits.items() if misfit is None):
+        if (saved.state[name].dtype.kind == "i") != (name in core.node.integers):
+            misfits[name] = (
+                f"its state {name!r} holds integers where this node's does not, or floats"
+            )
     applied = [name for name, misfit in misfits.items() if misfit is None]
     report = LoadReport(
         applied,

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, Generic
 
 import numpy as np
 
 from recir.api import arguments, saving
 from recir.api.core import Maker, core_of
+from recir.api.guards import faults_in, guarded, require_guards
 from recir.errors import LimitError, UsageError
 from recir.formats.arrays import as_whole
 from recir.formats.checkpoint_file import read_checkpoint
@@ -86,7 +87,7 @@ class State(Generic[Maker]):
         """An independent snapshot."""
         twin = State(self._rec, self._batch)
         version = self._workspace.guard.version()
-        twin._block[...] = self._block
+        self._core.engine.copy_block(twin._block, self._block)
         self._workspace.guard.require_unchanged(version)
         return twin
 
@@ -95,7 +96,7 @@ class State(Generic[Maker]):
         chosen = self._rows(rows)
         taken = State(self._rec, len(chosen))
         version = self._workspace.guard.version()
-        np.take(self._block, chosen, axis=0, out=taken._block, mode="wrap")
+        self._core.engine.copy_block(taken._block, self._block, chosen)
         self._workspace.guard.require_unchanged(version)
         return taken
 
@@ -110,12 +111,29 @@ class State(Generic[Maker]):
         self._assign(values)
         return report
 
-    def _changing(self, tokens: int) -> AbstractContextManager[None]:
-        """Holds the state for a call in which a stream takes about so many tokens."""
+    @contextmanager
+    def _changing(self, tokens: int) -> Iterator[None]:
+        """Holds the state for a call in which a stream takes about so many tokens.
+
+        It raises if one of the node's guards has then failed.
+        """
         size = self._block.size
         is_cheap = tokens * (size + self._core.weight_count) >= _WORK_FOR_A_COPY * size
         is_kept = size <= _ALWAYS_KEPT or (is_cheap and size <= _NEVER_KEPT)
-        return self._workspace.guard.changing(self._block if is_kept else None)
+        node, faults = self._core.node, faults_in(self._core, self._block)
+        with self._workspace.guard.changing(self._block if is_kept else None):
+            was_sound = not (node.guards and faults.any())
+            yield
+            if node.guards and is_kept:
+                require_guards(node, faults, was_sound)
+        if node.guards:
+            require_guards(node, faults, False)
+
+    def _guarded(self, stepper: Stepper) -> Stepper:
+        undoes = self._block.size <= _ALWAYS_KEPT
+        return (
+            guarded(stepper, self._core, self._block, undoes) if self._core.node.guards else stepper
+        )
 
     @contextmanager
     def _lent(self, tokens: int) -> Iterator[State[Maker]]:

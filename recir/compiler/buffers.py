@@ -50,6 +50,14 @@ class Ring:
 
 
 @dataclass(frozen=True)
+class Filling:
+    """A state that is written a row at a time. Past the last row that was written, it is +0."""
+
+    axis: int  # counted from the end
+    count: str  # the state that counts the rows up to that one
+
+
+@dataclass(frozen=True)
 class Box:
     """The part of a state tensor that a buffer holds between tokens."""
 
@@ -72,6 +80,7 @@ class Buffer:
     ring: Ring | None = None
     view: int | None = None  # in a ring: its oldest row, counted from the origin
     box: Box | None = None
+    filling: Filling | None = None
 
     @property
     def numel(self) -> int:

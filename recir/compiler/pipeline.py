@@ -15,6 +15,7 @@ from recir.compiler.program import Program
 from recir.compiler.schedule.alternate import alternate
 from recir.compiler.schedule.axes import add_axes
 from recir.compiler.schedule.blocks import usual_block
+from recir.compiler.schedule.extents import find_limits, limit_loops
 from recir.compiler.schedule.fusion import build_nests
 from recir.compiler.schedule.index_set_splitting import split_index_sets, unroll
 from recir.compiler.schedule.parallel import share_loops
@@ -36,6 +37,7 @@ from recir.compiler.state.expansion import record_states
 from recir.compiler.state.in_place import place_states
 from recir.compiler.state.multibuffering import rotate_states
 from recir.compiler.state.partition import cut_states
+from recir.compiler.state.row_writes import store_rows
 from recir.errors import LimitError
 
 MAX_STATEMENTS = 16384
@@ -98,6 +100,10 @@ def _optimises(plan: Plan) -> bool:
     return not plan.spec.plain
 
 
+def _is_forward(plan: Plan) -> bool:
+    return plan.spec.work.wanted is None and _optimises(plan)
+
+
 def _owns_lanes(plan: Plan) -> bool:
     return not plan.spec.stream_lanes
 
@@ -106,6 +112,7 @@ def _owns_lanes(plan: Plan) -> bool:
 STATEMENT_PASSES = (
     Pass("merge", _program(lambda p: merge_indices(p.program)), lambda p: not p.spec.work.init),
     Pass("dead", _program(lambda p: drop_dead(p.program))),
+    Pass("rows", _program(lambda p: store_rows(p.program)), _moves),
     Pass("split", _program(lambda p: _split(p.program))),
     Pass("align", _program(lambda p: align(p.program))),
     Pass("gradient", _gradient, lambda p: p.spec.work.wanted is not None),
@@ -130,6 +137,7 @@ VECTOR_PASSES = (
     ),
     Pass("lanes", _program(choose_lanes), _owns_lanes),
     Pass("staging", _program(lambda p: insert_transposes(p.program)), _owns_lanes),
+    Pass("extents", _program(lambda p: find_limits(p.program)), _is_forward),
     Pass("in_place", _program(lambda p: place_states(p.program, p.choices.in_place))),
 )
 LOOP_PASSES = (
@@ -143,6 +151,7 @@ LOOP_PASSES = (
     Pass("jam", _nests(lambda p: unroll_and_jam(p.program, p.nests, p.choices))),
     Pass("peel", _nests(split_index_sets), _optimises),
     Pass("alternate", _nests(alternate), lambda p: p.choices.alternate),
+    Pass("limit", _nests(lambda p: limit_loops(p.nests))),
     Pass("arrange", assign_layouts),
     Pass("prefetch", prefetch_panels, _optimises),
     Pass("scratch", place_scratch),

@@ -79,6 +79,7 @@ class Loop:
     order: Order = Order.FORWARD
     is_vector: bool = False
     merged: tuple[Index, ...] = ()  # inner indices that are coalesced with it, to bound the depth
+    limit: Read | None = None  # trips that start at this value or later are left out
     sharing: Sharing | None = None  # threads take it together
     prefetches: tuple[Read | NextPanel, ...] = ()  # of each trip; a read stands for its vector
 

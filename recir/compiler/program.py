@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from typing import NamedTuple
 
 from recir.compiler.buffers import Buffer, Role
 from recir.compiler.machine import op_cost
@@ -58,12 +59,19 @@ class Kind(Enum):
     # `over` into partial sum k % PARTIALS, and a total adds those up as a balanced tree.
     FOLD = "fold"
     TOTAL = "total"
-    # `target = base + term` for each element of `term` in turn. The target overwrites the base,
-    # and has its subscripts, which may be of any kind.
+    # `target = base + term`, or `term` alone, for each element of `term` in turn. The target
+    # overwrites the base, and has its subscripts, which may be of any kind.
     SCATTER = "scatter"
 
 
 REDUCTIONS = (Kind.SUM, Kind.MAX, Kind.MIN)
+
+
+class Limit(NamedTuple):
+    """No point of a statement is needed from `stop` on, which is read at run time and is at least 1."""
+
+    along: Index
+    stop: Read
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +87,7 @@ class Statement:
     across: Index | None = None
     shifts: tuple[tuple[Index, bool], ...] = ()  # loops that must run one way; True is descending
     scans: tuple[Scan, ...] = ()  # the inner recurrences that it takes part in, outermost first
+    limit: Limit | None = None
 
     @property
     def name(self) -> str:
@@ -100,7 +109,8 @@ class Statement:
 
     @lazy
     def reads(self) -> list[Read]:
-        return [expr for expr in self.exprs if isinstance(expr, Read)]
+        counts = [self.limit.stop] if self.limit else []
+        return [*(expr for expr in self.exprs if isinstance(expr, Read)), *counts]
 
     @property
     def accesses(self) -> list[Read]:
@@ -144,6 +154,8 @@ class Statement:
         body = rewrite(self.body, lambda e: change(e) if isinstance(e, Read) else e)
         if self.kind is Kind.SCATTER and isinstance(base := body.args[0], Read):
             return replace(self, target=Read(self.name, base.subscripts), body=body)
+        if self.limit and isinstance(count := change(self.limit.stop), Read):
+            return replace(self, body=body, limit=self.limit._replace(stop=count))
         return replace(self, body=body)
 
     def map_accesses(self, change: Callable[[Read], Read]) -> Statement:

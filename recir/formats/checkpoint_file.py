@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
+import operator
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -26,12 +28,15 @@ from recir.formats.safetensors_file import (
 from recir.formats.source import unreadable
 from recir.formats.tensors import reader_for
 from recir.frontends import language
+from recir.ir import SECOND_DIALECT, with_fault_state
 
 FORMAT = "recir.checkpoint"
-VERSION = 1
+VERSION = 2  # for nodes in the second dialect; other files are still of version 1
 
 _DTYPES = {"float32": "F32", "float64": "F64"}
 _SHORTEST_SIGNATURE = 9
+_MOST_ELEMENTS = 2**32  # of a batch's state
+_WORTH_TRIMMING = 2**12  # elements
 
 
 @dataclass(frozen=True)
@@ -54,24 +59,29 @@ def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> No
             raise CheckpointError(
                 f"{path} holds a float32 layer, so it cannot take a float64 state"
             )
-        state = {name: array.astype(layer.dtype) for name, array in checkpoint.state.items()}
+        state = {
+            n: x if x.dtype.kind == "i" else x.astype(layer.dtype)
+            for n, x in checkpoint.state.items()
+        }
         checkpoint = replace(layer, batch=checkpoint.batch, state=state)
     manifest = dict(vars(checkpoint))
     arrays, entries = {}, {}
+    version = VERSION if checkpoint.node.get("dialect") == SECOND_DIALECT else 1
     for kind, group in (("weight", manifest.pop("weights")), ("state", manifest.pop("state"))):
         for name, array in group.items():
-            arrays[f"{kind}.{name}"] = array
+            stored = _trimmed(array) if version > 1 and kind == "state" else array
+            arrays[f"{kind}.{name}"] = stored
             entries[f"{kind}.{name}"] = {
                 "kind": kind,
                 "name": name,
                 "node": checkpoint.fingerprint,
                 "shape": array.shape,
-                "sha256": _array_digest(array),
+                "sha256": _array_digest(stored),
             }
     text = json.dumps({**manifest, "arrays": entries})
     metadata = {
         "format": FORMAT,
-        "version": str(VERSION),
+        "version": str(version),
         "manifest": text,
         "manifest_sha256": _text_digest(text),
     }
@@ -98,7 +108,10 @@ def layer_in(path: str | os.PathLike[str], fingerprint: str) -> Checkpoint | Non
     saved = read_checkpoint(path)
     with suppress(SpecError):
         # The recir that wrote the file may have computed fingerprints in another way.
-        if fingerprint in (saved.fingerprint, language.fingerprint(language.build(saved.node))):
+        if fingerprint in (
+            saved.fingerprint,
+            language.fingerprint(with_fault_state(language.build(saved.node))),
+        ):
             return saved
     raise CheckpointError(
         f"{path} holds the layer of another node, whose weights a state would replace; "
@@ -140,9 +153,9 @@ def _manifest(metadata: dict[str, str], path: str | os.PathLike[str]) -> dict[st
     if version.isdecimal() and int(version) > VERSION:
         raise CheckpointError(
             f"{path} is a version {version} checkpoint, from a newer recir; "
-            f"this one reads version {VERSION}"
+            f"this one reads up to version {VERSION}"
         )
-    if version != str(VERSION):
+    if version not in ("1", "2"):
         raise ValueError(f"its version is {version!r}")
     text = metadata.get("manifest", "")
     if _text_digest(text) != metadata.get("manifest_sha256"):
@@ -159,16 +172,30 @@ def _verified(file: IO[bytes], stored: dict[str, Entry], manifest: dict[str, Any
         raise ValueError(f"its arrays and its metadata disagree about {strays[0]!r}")
     groups: dict[str, dict[str, np.ndarray]] = {"weight": {}, "state": {}}
     for key, entry in entries.items():
-        if (stored[key].type, list(stored[key].shape)) != (
-            _DTYPES[manifest["dtype"]],
-            entry["shape"],
-        ):
+        shape, held, is_state = entry["shape"], list(stored[key].shape), entry["kind"] == "state"
+        is_trimmed = is_state and all(map(operator.le, held, shape)) and len(held) == len(shape)
+        fits = held == shape or (is_trimmed and math.prod(shape) <= _MOST_ELEMENTS)
+        if not fits or stored[key].type not in (_DTYPES[manifest["dtype"]], *["I64"] * is_state):
             raise ValueError(f"array {key!r} does not have the type and shape that were saved")
         array = read_array(file, stored[key])
         if _array_digest(array) != entry["sha256"]:
             raise ValueError(f"array {key!r} does not match its checksum")
+        if held != shape:
+            array, part = np.zeros(shape, array.dtype), array
+            array[*map(slice, held)] = part
         groups[entry["kind"]][entry["name"]] = array
     return Checkpoint(**manifest, weights=groups["weight"], state=groups["state"])
+
+
+def _trimmed(array: np.ndarray) -> np.ndarray:
+    """Without the +0 at the end of each axis, which is most of a cache that has hardly been used."""
+    if array.size < _WORTH_TRIMMING:
+        return array
+    for axis in np.argsort(array.shape)[::-1]:
+        others = tuple(each for each in range(array.ndim) if each != axis)
+        is_used = array.view(f"u{array.itemsize}").any(others)
+        array = array[*[slice(None)] * axis, : max(1, len(np.trim_zeros(is_used, "b")))]
+    return array
 
 
 def _array_digest(array: np.ndarray) -> str:

@@ -5,10 +5,12 @@ from recir.ir.builder import Builder, Ref, Region
 from recir.ir.expr import (
     ARITY,
     EXTREMES,
+    INTEGER_OPS,
     ROUNDING_OPS,
     Const,
     Extreme,
     IndexValue,
+    Integer,
     Op,
     Read,
     Reduction,
@@ -17,16 +19,31 @@ from recir.ir.expr import (
     reads_of,
     rewrite,
 )
-from recir.ir.node import DIALECT, HIDDEN, Assignment, Input, Node, Output, Scan, Tensor, Weight
+from recir.ir.guards import FAULT, with_fault_state
+from recir.ir.node import (
+    DIALECT,
+    HIDDEN,
+    SECOND_DIALECT,
+    Assignment,
+    Input,
+    Node,
+    Output,
+    Scan,
+    Tensor,
+    Weight,
+)
 from recir.ir.subscript import LOOKUP_LIMIT, Lookup, Quotient, Remainder, Subscript
 
 __all__ = [
     "ARITY",
     "DIALECT",
     "EXTREMES",
+    "FAULT",
     "HIDDEN",
+    "INTEGER_OPS",
     "LOOKUP_LIMIT",
     "ROUNDING_OPS",
+    "SECOND_DIALECT",
     "Assignment",
     "Builder",
     "Const",
@@ -35,6 +52,7 @@ __all__ = [
     "Index",
     "IndexValue",
     "Input",
+    "Integer",
     "Lookup",
     "Node",
     "Op",
@@ -53,4 +71,5 @@ __all__ = [
     "postorder",
     "reads_of",
     "rewrite",
+    "with_fault_state",
 ]

@@ -13,15 +13,25 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from recir.ir.base import Expr, Index
-from recir.ir.expr import ARITY, EXTREMES, Const, IndexValue, Read
+from recir.ir.expr import ARITY, EXTREMES, INTEGER_OPS, Const, IndexValue, Integer, Read
 from recir.ir.functions import where
-from recir.ir.node import DIALECT, HIDDEN, Assignment, Input, Node, Output, Scan, Tensor, Weight
+from recir.ir.node import (
+    DIALECT,
+    HIDDEN,
+    Assignment,
+    Input,
+    Node,
+    Output,
+    Scan,
+    Tensor,
+    Weight,
+)
 from recir.ir.subscript import Subscript
 
 RESERVED = frozenset(
     {*ARITY, *EXTREMES, "sum", "size", "at", "pi", "inf", "per_layer"}
     | {"rowsum", "rowmean", "rowmax"}
-) - {"neg", "add", "sub", "mul", "div", "pow", "gate"}
+) - {"neg", "add", "sub", "mul", "div", "pow", "gate", "float", *INTEGER_OPS}
 _LONGEST_NAME = 40
 
 # An expression stands for `at` of its value.
@@ -62,21 +72,37 @@ class Region:
         self.lets: list[Assignment | Region] = []
         self.updates: list[Assignment] = []
 
-    def let(self, name: str, indices: Sequence[Index], body: Expr, label: str | None = None) -> Ref:
-        self.lets.append(_assignment(name, indices, body, label))
+    def let(
+        self,
+        name: str,
+        indices: Sequence[Index],
+        body: Expr,
+        label: str | None = None,
+        is_integer: bool = False,
+        guard: str | None = None,
+    ) -> Ref:
+        """With `guard`, which says what is wrong otherwise, every element has to be positive."""
+        self.lets.append(replace(_assignment(name, indices, body, label, is_integer), guard=guard))
         return Ref(name, self.over)
 
     def state(self, name: str) -> Ref:
         """A state before the step, or after it in an output. `update` declares it."""
         return Ref(name + HIDDEN if self.over else name, self.over)
 
-    def init(self, name: str, indices: Sequence[Index], body: Expr) -> None:
-        self.inits.append(_assignment(name, indices, body, None))
+    def init(
+        self, name: str, indices: Sequence[Index], body: Expr, is_integer: bool = False
+    ) -> None:
+        self.inits.append(_assignment(name, indices, body, None, is_integer))
 
     def update(
-        self, name: str, indices: Sequence[Index], body: Expr, label: str | None = None
+        self,
+        name: str,
+        indices: Sequence[Index],
+        body: Expr,
+        label: str | None = None,
+        is_integer: bool = False,
     ) -> None:
-        self.updates.append(_assignment(name, indices, body, label))
+        self.updates.append(_assignment(name, indices, body, label, is_integer))
 
     def scan(self, over: Index, reverse: bool = False) -> Region:
         """An inner recurrence, which comes after the lets so far. It needs a state."""
@@ -178,8 +204,12 @@ def regions_of(node: Node) -> Region:
     return top
 
 
-def _assignment(name: str, indices: Sequence[Index], body: Expr, label: str | None) -> Assignment:
-    return Assignment(Tensor(name, tuple(indices)), body, "", "", label=label)
+def _assignment(
+    name: str, indices: Sequence[Index], body: Expr, label: str | None, is_integer: bool = False
+) -> Assignment:
+    return Assignment(
+        Tensor(name, tuple(indices), is_integer=is_integer), body, "", "", label=label
+    )
 
 
 def _placed(assignments: list[Assignment], section: str) -> list[Assignment]:
@@ -221,5 +251,6 @@ def _before(update: Assignment, start: Assignment | None) -> Assignment:
     if scan.reverse:
         steps_done = min(scan.over.size, 1 << 24) - 1 - steps_done
     previous = Ref(target.name)(*outer, Subscript(scan.over, 1 if scan.reverse else -1), *own)
-    body = where(steps_done, previous, Ref(start.target.name)(*outer, *own) if start else 0)
+    zero = Integer(0) if target.is_integer else Const(0)
+    body = where(steps_done, previous, Ref(start.target.name)(*outer, *own) if start else zero)
     return replace(update, target=replace(target, name=target.name + HIDDEN), body=body)

@@ -11,7 +11,7 @@ from recir.ir.base import Expr, Index
 from recir.ir.builder import Builder, Ref, Region, regions_of
 from recir.ir.expr import Extreme, IndexValue, Read, Reduction, Sum, postorder, reads_of
 from recir.ir.functions import ravel, strides, unravel, where, with_lookups
-from recir.ir.node import HIDDEN, Assignment, Node, Tensor
+from recir.ir.node import DIALECT, HIDDEN, SECOND_DIALECT, Assignment, Node, Tensor
 from recir.ir.subscript import Lookup, Subscript
 
 
@@ -59,7 +59,8 @@ def compose(members: Sequence[Member], outputs: Sequence[int], **fields: Any) ->
     for place, number in enumerate(outputs):
         is_taken = number in read or number in outputs[:place]
         inlined[number].add_outputs(f"out{place}_" * is_taken)
-    return builder.node(**fields)
+    is_second = any(member.node.dialect == SECOND_DIALECT for member in members)
+    return builder.node(SECOND_DIALECT if is_second else DIALECT, **fields)
 
 
 def substitute(
@@ -129,19 +130,20 @@ class _Inlined:
     def copy(self, source: Region, target: Region, is_read: bool = False) -> None:
         """If the row `is_read`, lets hold the new states that it needs, as it will be lets too."""
         for start in source.inits:
-            target.init(*self._assignment(start)[:3])
+            target.init(*self._assignment(start)[:3], start.target.is_integer)
         for item in source.lets:
             if isinstance(item, Region):
                 self.copy(item, target.scan(self._index(item.over[-1]), item.reverse))
             else:
-                target.let(*self._assignment(item))
+                target.let(*self._assignment(item), item.target.is_integer, item.guard)
         for update in source.updates:
             name, indices, body, label = self._assignment(update)
+            is_integer = update.target.is_integer
             if is_read and update.target.name in self._read_out:
                 new = f"new{self._number}_{update.target.name}"
                 self._new_states[update.target.name] = new
-                body = target.let(new, indices, body)(*indices)
-            target.update(name, indices, body, label)
+                body = target.let(new, indices, body, None, is_integer)(*indices)
+            target.update(name, indices, body, label, is_integer)
 
     def row_as_lets(self) -> list[Tensor]:
         self._names |= self._new_states

@@ -19,10 +19,14 @@ ARITY = {
     # The dialect's. `atleast(a, b)` is 1 if a >= b, else 0.
     **dict.fromkeys(["sin", "cos", "floor", "log1p", "detach"], 1),
     "atleast": 2,
+    # The second dialect's. The predicates take two floats or two integers, and give 0 or 1.
+    **dict.fromkeys(["int", "float"], 1),
+    **dict.fromkeys(["less", "equal", "mod", "bitand", "bitor", "bitxor"], 2),
     # For gradients: `gate(g, e)` is +0 if g is 0, else e.
     "gate": 2,
 }
 ROUNDING_OPS = frozenset(["exp", "log", "tanh", "erf", "sigmoid", "pow", "sin", "cos", "log1p"])
+INTEGER_OPS = frozenset(["int", "less", "equal", "mod", "bitand", "bitor", "bitxor"])  # by result
 EXTREMES = ("maxof", "minof", "argmax")
 
 
@@ -47,6 +51,16 @@ class Const(Expr):
             return struct.unpack("<f", struct.pack("<I", self.bits))[0]
         magnitude = (self.bits & 0x7FFFFF) * 2.0**-149
         return -magnitude if self.bits >> 31 else magnitude
+
+
+class Integer(Expr):
+    """An int64."""
+
+    __slots__ = ("value",)
+    value: int
+
+    def __new__(cls, value: int) -> Self:
+        return cls._intern((), (), value=value)
 
 
 class IndexValue(Expr):
@@ -89,7 +103,7 @@ class Read(Expr):
 
 
 class Op(Expr):
-    """A primitive from `ARITY`, rounded to float32."""
+    """A primitive from `ARITY`. On floats it rounds to float32, and on integers it wraps round."""
 
     __slots__ = ("name",)
     name: str

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from recir.ir.base import Expr
-from recir.ir.expr import Const, Op, Read
+from recir.ir.expr import Const, Integer, Op, Read
 from recir.ir.subscript import LOOKUP_LIMIT, Subscript
 
 
@@ -39,12 +39,12 @@ sin, cos, tanh, sigmoid, relu = _primitives("sin cos tanh sigmoid relu")
 maximum, minimum, where, atleast = _primitives("max min where atleast")
 
 
-def with_lookups(read: Read, looked_up: Iterable[Expr]) -> Expr:
+def with_lookups(read: Read, looked_up: Iterable[Expr], is_integer: bool = False) -> Expr:
     """A lookup that the arithmetic cancels, as in `at(e) % 1`, still makes the read +0 on NaN."""
     expr: Expr = read
     for value in looked_up:
         if value not in read.args:
-            expr = where(LOOKUP_LIMIT - abs(value), expr, 0)
+            expr = where(LOOKUP_LIMIT - abs(value), expr, Integer(0) if is_integer else 0)
     return expr
 
 

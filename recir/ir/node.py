@@ -12,6 +12,7 @@ from recir.ir.expr import ROUNDING_OPS, Op, postorder
 from recir.lazy import lazy
 
 DIALECT = "recir-1"
+SECOND_DIALECT = "recir-2"  # which adds integers and guards
 HIDDEN = "'"  # in the name of each tensor and index that the front end adds
 
 
@@ -21,6 +22,7 @@ class Tensor:
 
     name: str
     indices: tuple[Index, ...]
+    is_integer: bool = field(default=False, kw_only=True)  # only a let or a state may be
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -76,6 +78,7 @@ class Assignment:
     text: str  # empty in a node that was built and not parsed
     scans: tuple[Scan, ...] = ()  # around a let, outermost first
     label: str | None = None  # what it stands for outside, such as an op of a graph
+    guard: str | None = None  # on a let that has to be positive everywhere: what it means if not
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,15 @@ class Node:
         """Every input, weight, let, state and part, and the readout, by local name."""
         computed = (a.target for a in (*self.lets, *self.updates, *self.parts, self.readout))
         return {tensor.name: tensor for tensor in (*self.inputs, *self.weights, *computed)}
+
+    @lazy
+    def integers(self) -> frozenset[str]:
+        """The names of the integer tensors."""
+        return frozenset(name for name, tensor in self.tensors.items() if tensor.is_integer)
+
+    @lazy
+    def guards(self) -> tuple[Assignment, ...]:
+        return tuple(let for let in self.lets if let.guard is not None)
 
     @lazy
     def expressions(self) -> tuple[Expr, ...]:

@@ -10,8 +10,8 @@ import numpy as np
 
 from recir.ir.base import Expr, Index
 from recir.ir.builder import Region, regions_of
-from recir.ir.expr import Const, IndexValue, Op, Read, Reduction
-from recir.ir.node import HIDDEN, Assignment, Node
+from recir.ir.expr import Const, IndexValue, Integer, Op, Read, Reduction
+from recir.ir.node import HIDDEN, SECOND_DIALECT, Assignment, Node
 from recir.ir.subscript import Lookup, Quotient, Subscript
 
 # An operator's precedence, and its text, in which a number is an operand of at least that one.
@@ -27,14 +27,24 @@ _OPERATORS: dict[str, tuple[int, Sequence[str | int]]] = {
 _Fragment = str | tuple[Expr, int]
 
 
-def spell(expr: Expr, depth: float = 5, written: Callable[[Read], Read] = lambda read: read) -> str:
-    """`expr` down to `depth` levels. `written` gives each read in the form to print."""
+def spell(
+    expr: Expr,
+    depth: float = 5,
+    written: Callable[[Read], Read] = lambda read: read,
+    point: str = "",
+) -> str:
+    """`expr` down to `depth` levels. `written` gives each read in the form to print.
+
+    `point` follows a float that would otherwise be digits alone.
+    """
     texts: list[str] = []
     pending: list[tuple[_Fragment, float]] = [((expr, 0), depth)]
     while pending:
         fragment, room = pending.pop()
         if isinstance(fragment, str):
             texts.append(fragment)
+        elif isinstance(fragment[0], Const):
+            texts += (number := _number(fragment[0])), point * number.lstrip("-").isdigit()
         elif room <= 0 and isinstance(fragment[0], Op | Reduction):
             texts.append("...")
         else:
@@ -44,6 +54,7 @@ def spell(expr: Expr, depth: float = 5, written: Callable[[Read], Read] = lambda
 
 def as_json(node: Node) -> dict[str, Any]:
     """The checker makes the same node of it."""
+    point = ".0" * (node.dialect == SECOND_DIALECT)  # where digits could be an integer
     scans = {let.target.name: let.scans for let in node.lets}
 
     def formula(assignment: Assignment) -> str:
@@ -54,7 +65,7 @@ def as_json(node: Node) -> dict[str, Any]:
             name = read.tensor.removesuffix(HIDDEN)
             return Read(name, read.subscripts[shared:]) if shared else read
 
-        return f"{assignment.target} = {spell(assignment.body, math.inf, written)}"
+        return f"{assignment.target} = {spell(assignment.body, math.inf, written, point)}"
 
     def members(region: Region) -> dict[str, Any]:
         found = {
@@ -80,6 +91,8 @@ def as_json(node: Node) -> dict[str, Any]:
         **members(regions_of(node)),
         "readout": readouts[0] if node.readout.where == "readout" and not node.parts else readouts,
         "names": _given(labels) or None,
+        "integers": [name for name in labels if name in node.integers] or None,
+        "guards": {let.target.name: let.guard for let in node.guards} or None,
     }
     return _given(whole) | dict(node.prose)
 
@@ -89,8 +102,8 @@ def _given(members: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fragments(expr: Expr, least: int, written: Callable[[Read], Read]) -> list[_Fragment]:
-    if isinstance(expr, Const):
-        return [_number(expr)]
+    if isinstance(expr, Integer):
+        return [f"int({expr.value % 2**64})"]
     if isinstance(expr, IndexValue):
         return [expr.index.name]
     if isinstance(expr, Read):

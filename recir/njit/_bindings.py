@@ -36,7 +36,7 @@ class _Directory:
             launch = bound.stepper(*memory)
         else:
             launch = bound.runner(*memory, always=True).launch
-        if native := without_python(launch):
+        if (native := without_python(launch)) and not node_of(layer).guards:  # which Python raises
             row, (launcher, table) = next(self._added) % ROWS, native
             record = record_of(table)
             self.words[row] = key, launcher, id(table), record.ctypes.data

@@ -88,7 +88,7 @@ def _pull_body(body: ir.Expr, block: Block, scope: Scope, grad: Array, grads: Te
     adjoints = {body: _summed_to(grad, block.shape_of(body.free))}
     for expr in reversed(values):
         adjoint = adjoints.pop(expr, None)
-        if adjoint is None:  # it is only looked up
+        if adjoint is None or values[expr].dtype.kind == "i":  # it is only looked up, or is whole
             continue
         if isinstance(expr, ir.Op):
             slopes = SLOPES[expr.name](values[expr], *(values[arg] for arg in expr.args))

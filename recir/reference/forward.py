@@ -38,7 +38,9 @@ def init(
     """The state before the first token."""
     with quiet_ieee():
         scope = Scope(shaped(node.weights, weights, dtype), dtype, functions)
-        state = {tensor.name: np.zeros(tensor.shape, dtype) for tensor in node.states}
+        state = {
+            tensor.name: np.zeros(tensor.shape, dtype_of(tensor, dtype)) for tensor in node.states
+        }
         return state | scope.assign_all(node.init)
 
 
@@ -83,7 +85,7 @@ def run(
 def tabulate(indices: tuple[ir.Index, ...], body: ir.Expr) -> np.ndarray:
     """The float32 values, over `indices`, of an expression that reads no tensor."""
     with quiet_ieee():
-        return Scope({}, np.float32).compute(indices, body)
+        return Scope({}, np.float32).compute(ir.Tensor("", indices), body)
 
 
 @contextmanager
@@ -92,13 +94,19 @@ def quiet_ieee() -> Iterator[None]:
         yield
 
 
+def dtype_of(tensor: ir.Tensor, floats: DTypeLike) -> DTypeLike:
+    return np.int64 if tensor.is_integer else floats
+
+
 def shaped(
     tensors: Iterable[ir.Tensor], arrays: Mapping[str, Any], dtype: DTypeLike
 ) -> dict[str, Any]:
     """A `Sliceable` stays as it is."""
     given = ((tensor, arrays[tensor.name]) for tensor in tensors)
     return {
-        t.name: x if isinstance(x, Sliceable) else np.ascontiguousarray(x, dtype).reshape(t.shape)
+        t.name: x
+        if isinstance(x, Sliceable)
+        else np.ascontiguousarray(x, dtype_of(t, dtype)).reshape(t.shape)
         for t, x in given
     }
 
@@ -110,7 +118,7 @@ def added(total: np.ndarray, terms: np.ndarray, is_ours: bool = False) -> np.nda
     if total.size == 1:
         return np.add.accumulate(terms)[-1, ...]
     # NumPy reorders a sum only along the axis that lies last in memory.
-    return np.add.reduce(terms, 0, initial=-0.0)
+    return np.add.reduce(terms, 0, initial=-np.zeros((), terms.dtype))
 
 
 def token_scope(
@@ -135,21 +143,24 @@ class Scope:
 
     def assign_all(self, assignments: Iterable[ir.Assignment]) -> Tensors:
         """Computes all the targets, and only then lets bodies see them."""
-        new = {a.target.name: self.compute(a.target.indices, a.body) for a in assignments}
+        new = {a.target.name: self.compute(a.target, a.body) for a in assignments}
         self.tensors |= new
         return new
 
     def assign_lets(self, lets: Sequence[ir.Assignment]) -> Tensors:
-        new = {let.target.name: np.zeros(let.target.shape, self.dtype) for let in lets}
+        new = {
+            let.target.name: np.zeros(let.target.shape, dtype_of(let.target, self.dtype))
+            for let in lets
+        }
         self.tensors |= new
         for let, at in in_order(lets):
             for block in cover(let.target.indices, let.body, at):
                 block.part_of(new[let.target.name])[...] = self.evaluate(let.body, block)[let.body]
         return new
 
-    def compute(self, indices: tuple[ir.Index, ...], body: ir.Expr) -> np.ndarray:
-        result = np.empty([index.size for index in indices], self.dtype)
-        for block in cover(indices, body):
+    def compute(self, target: ir.Tensor, body: ir.Expr) -> np.ndarray:
+        result = np.empty(target.shape, dtype_of(target, self.dtype))
+        for block in cover(target.indices, body):
             block.part_of(result)[...] = self.evaluate(body, block)[body]
         return result
 
@@ -157,12 +168,16 @@ class Scope:
         """The value of each expression in `body`, operands first, but of none in a reduction."""
         values: dict[ir.Expr, Array] = {}
         for expr in _outside_reductions(body):
-            if isinstance(expr, ir.Op):
+            if isinstance(expr, ir.Op) and expr.name == "float":
+                values[expr] = values[expr.args[0]].astype(self.dtype)
+            elif isinstance(expr, ir.Op):
                 values[expr] = self._functions[expr.name](*(values[arg] for arg in expr.args))
             elif isinstance(expr, ir.Read):
                 values[expr] = self._read(expr, block, values)
             elif isinstance(expr, ir.Const):
                 values[expr] = self.dtype.type(expr.value)
+            elif isinstance(expr, ir.Integer):
+                values[expr] = np.int64(expr.value)
             elif isinstance(expr, ir.Sum):
                 values[expr] = self._sum(expr, block)
             elif isinstance(expr, ir.Extreme):
@@ -178,9 +193,12 @@ class Scope:
         best, winner = None, np.zeros(shape, np.int64)
         for span, terms in self.terms(expr, block):
             field = np.concatenate([terms[:1] if best is None else best[None], terms])
-            scores = -field if expr.name == "minof" else field.copy()
-            # np.argmax takes the first of equals, and the first NaN: only a leading one may win.
-            scores[1:][np.isnan(terms)] = -np.inf
+            if field.dtype.kind == "i":
+                scores = ~field if expr.name == "minof" else field
+            else:
+                scores = -field if expr.name == "minof" else field.copy()
+                # np.argmax takes the first of equals, and the first NaN, which may only lead.
+                scores[1:][np.isnan(terms)] = -np.inf
             place = np.argmax(scores, axis=0, keepdims=True)
             best = np.take_along_axis(field, place, 0)[0, ...]
             winner = np.where(place[0] > 0, span.start + place[0] - 1, winner)
@@ -204,18 +222,18 @@ class Scope:
             tensor = tensor[box]
         if is_computed(read):
             positions, inside = block.picks(read, tensor.shape, values)
-            return np.where(inside, tensor.take(positions), self.dtype.type(0))
+            return np.where(inside, tensor.take(positions), tensor.dtype.type(0))
         window = block.window(read, tensor)
         shape = block.shape_of(read.free)
         if window and window[1].shape == shape:
             return window[1]
-        padded = np.zeros(shape, self.dtype)
+        padded = np.zeros(shape, tensor.dtype)
         if window:
             padded[window[0]] = window[1]
         return padded
 
     def _sum(self, expr: ir.Sum, block: Block) -> Array:
-        total = np.zeros(block.shape_of(expr.free), self.dtype)
+        total = np.zeros(block.shape_of(expr.free), np.int8)  # it takes the terms' type
         is_new = isinstance(expr.body, ir.Op) and expr.body.name == "mul"
         for _, terms in self.terms(expr, block):
             total = added(total, terms, is_new and terms.flags.writeable)

@@ -28,12 +28,17 @@ _cos = _rounded_once(np.cos)
 # np.power turns `x ^ 0.5` into a square root, which differs from C at -0 and -inf.
 _pow = _rounded_once(np.float_power)
 
+
+def _is_integer(x: Array) -> bool:
+    return x.dtype.kind == "i"
+
+
 VALUES: dict[str, Callable[..., Array]] = {
     "neg": np.negative,
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
-    "div": np.divide,
+    "div": lambda a, b: a // b if _is_integer(a) else a / b,
     "sqrt": np.sqrt,
     "abs": np.abs,
     "exp": _exp,
@@ -52,6 +57,13 @@ VALUES: dict[str, Callable[..., Array]] = {
     "log1p": _rounded_once(np.log1p),
     "detach": lambda x: x,
     "atleast": lambda a, b: (a >= b).astype(a.dtype),
+    "int": lambda x: np.where(np.abs(x) < 2.0**63, x, 0).astype(np.int64),
+    "less": lambda a, b: (a < b).astype(np.int64),
+    "equal": lambda a, b: (a == b).astype(np.int64),
+    "mod": np.mod,
+    "bitand": np.bitwise_and,
+    "bitor": np.bitwise_or,
+    "bitxor": np.bitwise_xor,
 }
 
 # From the result and the operands, the slope along each operand.
@@ -82,4 +94,5 @@ SLOPES: dict[str, Callable[..., tuple[Array, ...]]] = {
     "log1p": lambda y, x: (1 / (1 + x),),
     "detach": lambda y, x: (0,),
     "atleast": lambda y, a, b: (0, 0),
+    "float": lambda y, x: (0,),
 }

@@ -217,6 +217,13 @@ class Engine(ABC):
         flat = aligned_zeros(streams * self.state_size, self.dtype)
         return flat.reshape(streams, self.state_size)
 
+    def copy_block(self, target: np.ndarray, source: np.ndarray, rows: Any = None) -> None:
+        """Gives the streams of `target` the state of those of `source`, or of those in `rows`."""
+        if rows is None:
+            target[...] = source
+        else:
+            np.take(source, rows, axis=0, out=target, mode="wrap")
+
     @abstractmethod
     def read_state(self, block: np.ndarray, tensor: Tensor) -> np.ndarray:
         """A copy, `[streams, *shape]`."""

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import mmap
 import threading
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
+from recir.compiler.limbs import joined, limb_names, with_limbs
 from recir.formats.arrays import FLOAT32, aligned_zeros
 from recir.formats.stored import as_stored
 from recir.ir import Tensor
@@ -38,6 +40,7 @@ from recir.runtime.thread_pool import prepare_pool, with_pool
 from recir.runtime.weights import Weights
 
 _TABLES = 64  # batch sizes that a layer remembers
+_WORTH_A_MAPPING = 2**16  # bytes
 _FEW = 16  # streams for a thread
 _MANY = 64  # tokens, for a call whose number is not known
 
@@ -50,8 +53,24 @@ class CompiledEngine(Engine):
         self.passed = Checker().passed
         self._per_thread = threading.local()
 
+    def new_block(self, streams: int) -> np.ndarray:
+        size = streams * self.state_size * FLOAT32.itemsize
+        if not self.states.fills or size < _WORTH_A_MAPPING:
+            return super().new_block(streams)
+        # NumPy would ask for huge pages, so that one row would take megabytes.
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        return np.frombuffer(memory, FLOAT32).reshape(streams, self.state_size)
+
+    def copy_block(self, target: np.ndarray, source: np.ndarray, rows: Any = None) -> None:
+        if self.states.fills:
+            packing.copy_used(self.states, target, source, slice(None) if rows is None else rows)
+        else:
+            super().copy_block(target, source, rows)
+
     def read_state(self, block: np.ndarray, tensor: Tensor) -> np.ndarray:
-        value = packing.read_state(self.states, block, tensor.name)
+        read = partial(packing.read_state, self.states, block)
+        limbs = limb_names(tensor.name)
+        value = joined([*map(read, limbs)]) if tensor.is_integer else read(tensor.name)
         return value.reshape(len(block), *tensor.shape)
 
     def column_of(self, scalar: str) -> int:
@@ -60,7 +79,9 @@ class CompiledEngine(Engine):
         return part.start
 
     def write_state(self, block: np.ndarray, tensor: Tensor, value: np.ndarray) -> None:
-        packing.write_state(self.states, block, tensor.name, value)
+        parts = with_limbs({tensor.name: value})
+        for name in limb_names(tensor.name) if tensor.is_integer else [tensor.name]:
+            packing.write_state(self.states, block, name, parts[name])
 
     def initial(self, weights: Arrays) -> np.ndarray:
         block = self.new_block(1)

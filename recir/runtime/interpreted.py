@@ -23,33 +23,39 @@ from recir.runtime.base import (
 
 
 class InterpretedEngine(Engine):
-    """A block's row is the state tensors one after another."""
+    """A block's row is the state tensors one after another, with an integer one's raw bits."""
 
     def __init__(self, node: Node, dtype: np.dtype) -> None:
         self.node, self.dtype = node, dtype
-        ends = list(itertools.accumulate(tensor.numel for tensor in node.states))
+        sizes = [t.numel * self._dtype_of(t).itemsize // dtype.itemsize for t in node.states]
+        ends = list(itertools.accumulate(sizes))
         self._spans = {
-            tensor.name: slice(end - tensor.numel, end)
-            for tensor, end in zip(node.states, ends, strict=True)
+            tensor.name: slice(end - size, end)
+            for tensor, size, end in zip(node.states, sizes, ends, strict=True)
         }
         self.state_size = ends[-1] if ends else 0
         self.state_format = ("reference", dtype.name, *self._spans)
 
+    def _dtype_of(self, tensor: Tensor) -> np.dtype:
+        return np.dtype(np.int64) if tensor.is_integer else self.dtype
+
     def read_state(self, block: np.ndarray, tensor: Tensor) -> np.ndarray:
-        return block[:, self._spans[tensor.name]].reshape((len(block), *tensor.shape)).copy()
+        held = block[:, self._spans[tensor.name]].copy().view(self._dtype_of(tensor))
+        return held.reshape((len(block), *tensor.shape))
 
     def column_of(self, scalar: str) -> int:
         return self._spans[scalar].start
 
     def write_state(self, block: np.ndarray, tensor: Tensor, value: np.ndarray) -> None:
-        block[:, self._spans[tensor.name]] = value.reshape(len(value), tensor.numel)
+        flat = np.ascontiguousarray(value, self._dtype_of(tensor)).reshape(len(value), tensor.numel)
+        block[:, self._spans[tensor.name]] = flat.view(self.dtype)
 
     def unpacked(self, row: np.ndarray) -> Arrays:
-        return {t.name: row[self._spans[t.name]].reshape(t.shape).copy() for t in self.node.states}
+        return {t.name: self.read_state(row[None], t)[0, ...] for t in self.node.states}
 
     def packed(self, values: Arrays) -> np.ndarray:
         return np.concatenate(
-            [np.empty(0, self.dtype), *(np.ravel(values[n]) for n in self._spans)]
+            [np.empty(0, self.dtype), *(np.ravel(values[n]).view(self.dtype) for n in self._spans)]
         )
 
     def initial(self, weights: Arrays) -> np.ndarray:

@@ -39,6 +39,12 @@ def leading_rows(layout: Layout, start: int, stop: int) -> tuple[int, Layout]:
 def read_state(states: StateLayout, block: np.ndarray, tensor: str) -> np.ndarray:
     """Row-major, with a leading axis of streams. Some other dimensions may have been merged."""
     parts = states.parts_of(tensor)
+    if parts[0].filling:
+        (part,) = parts
+        value = np.zeros((len(block), *part.shape), block.dtype)
+        rows, layout = _first_rows(part, _used(states, part, block).max(initial=0))
+        value[rows] = unpack(block, part.start, layout)
+        return value
     if len(parts) == 1 and parts[0].ring is None:
         return unpack(block, parts[0].start, parts[0].layout)
     value = np.empty((len(block), *parts[0].box.whole), block.dtype)
@@ -56,9 +62,15 @@ def write_state(
     value: np.ndarray,
     origin_of: Callable[[Ring], int] | None = None,
 ) -> None:
-    """`value` has one tensor for all streams, or one each. `origin_of` places the rings."""
+    """`value` has one tensor for all streams, or one each.
+
+    With `origin_of`, which places the rings, the block may hold anything beforehand.
+    """
     for part in states.parts_of(tensor):
         piece = value.reshape(len(value), *part.box.whole)[:, *_box(part)]
+        if part.filling:
+            _write_filled(states, part, block, piece, is_dirty=origin_of is not None)
+            continue
         if part.ring and (origin_of or part.ring.axis is not None):
             _origins(part, block)[...] = origin_of(part.ring) if origin_of else 0
         for streams, origin in _by_origin(part, block):
@@ -68,6 +80,51 @@ def write_state(
                 pack(block[streams], start, layout, own[rows])
             if part.ring and part.ring.doubled and len(stretches) > 1:
                 pack(block[streams], *_placed(part, origin), own)
+
+
+def copy_used(states: StateLayout, target: np.ndarray, source: np.ndarray, streams: Any) -> None:
+    """Copies `source[streams]`, but for the rows that neither side has ever written."""
+    filled = [part for part in states.parts if part.filling]
+    for part in filled:
+        counts = (_used(states, part, block).max(initial=0) for block in (target, source))
+        _, layout = _first_rows(part, max(counts))
+        for to, origin in zip(
+            *(_laid_out(b, part.start, layout) for b in (target, source)), strict=True
+        ):
+            to[...] = origin[streams]
+    start = 0
+    for part in sorted(filled, key=lambda part: part.start):
+        target[:, start : part.start] = source[streams, start : part.start]
+        start = part.start + part.layout.size
+    target[:, start:] = source[streams, start:]
+
+
+def _used(states: StateLayout, part: Part, block: np.ndarray) -> np.ndarray:
+    """A view of how many rows each stream has, up to the last that it has written."""
+    assert part.filling is not None
+    return block[:, states.starts[part.filling.count]]
+
+
+def _first_rows(part: Part, count: float) -> tuple[Any, Layout]:
+    """Where so many rows lie in the tensor, and their layout."""
+    assert part.filling is not None
+    shape, axis = list(part.shape), part.filling.axis
+    shape[axis] = min(int(count), shape[axis])
+    rows = (..., slice(shape[axis]), *[slice(None)] * (-1 - axis))
+    return rows, replace(part.layout, shape=tuple(shape))
+
+
+def _write_filled(
+    states: StateLayout, part: Part, block: np.ndarray, value: np.ndarray, is_dirty: bool
+) -> None:
+    assert part.filling is not None
+    used, axis = _used(states, part, block), value.ndim + part.filling.axis
+    others = tuple(each for each in range(value.ndim) if each != axis)
+    count = len(np.trim_zeros(np.asarray(value, block.dtype).view(np.uint32).any(others), "b"))
+    stale = value.shape[axis] if is_dirty else used.max(initial=0)
+    rows, layout = _first_rows(part, max(count, stale))
+    pack(block, part.start, layout, value[rows])
+    used[...] = count
 
 
 def read_box(memory: np.ndarray, layout: Layout, box: Sequence[range]) -> np.ndarray:
@@ -137,7 +194,15 @@ def _views(
     block: np.ndarray, start: int, layout: Layout, value: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Matching views of both sides: the whole, or else the full blocks and then the rest."""
+    value, cut = value.reshape(len(value), *layout.shape), layout.blocked  # some may be merged
+    sides = [value]
+    if cut is not None:
+        sides = np.split(value, [layout.shape[cut] // layout.block * layout.block], axis=cut + 1)
+    for laid_out, side in zip(_laid_out(block, start, layout), sides, strict=False):
+        yield laid_out, side.reshape(len(value), *laid_out.shape[1:])
 
+
+def _laid_out(block: np.ndarray, start: int, layout: Layout) -> Iterator[np.ndarray]:
     def view(offset: int, shape: list[int], strides: list[int]) -> np.ndarray:
         steps = [block.strides[0], *(stride * block.itemsize for stride in strides)]
         return np.lib.stride_tricks.as_strided(
@@ -145,14 +210,11 @@ def _views(
         )
 
     shape, strides, cut = list(layout.shape), list(layout.strides), layout.blocked
-    value = value.reshape(len(value), *shape)  # some dimensions may have been merged
     if cut is None:
-        yield view(0, shape, strides), value
+        yield view(0, shape, strides)
         return
-    full, rest = divmod(shape[cut], layout.block)
-    head, tail = np.split(value, [full * layout.block], axis=cut + 1)
-    pieces = [*shape[:cut], full, layout.block, *shape[cut + 1 :]]
-    stepping = [*strides[:cut], layout.block_stride, *strides[cut:]]
-    yield view(0, pieces, stepping), head.reshape(len(value), *pieces)
-    if rest:
-        yield view(full * layout.block_stride, list(tail.shape[1:]), strides), tail
+    full, shape[cut] = divmod(shape[cut], layout.block)
+    blocks = [*shape[:cut], full, layout.block, *shape[cut + 1 :]]
+    yield view(0, blocks, [*strides[:cut], layout.block_stride, *strides[cut:]])
+    if shape[cut]:
+        yield view(full * layout.block_stride, shape, strides)

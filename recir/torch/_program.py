@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from recir.api.arguments import require_float_states
 from recir.api.entry import compile
-from recir.api.internal import core_of, step_unjudged
+from recir.api.internal import core_of, node_of, step_unjudged
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.api.sequences import Selection
@@ -64,6 +65,7 @@ def program_of(description: str) -> Program:
 
 class Program:
     def __init__(self, rec: Recurrence, application: int) -> None:
+        require_float_states(node_of(rec), "the PyTorch module")
         self.rec, self._application = rec, application
         names = [fill(weight.tensor, application) for weight in rec.weights]
         self.tensors = list(dict.fromkeys(names))  # tied declarations share one

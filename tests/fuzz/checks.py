@@ -177,7 +177,7 @@ def c(trial):
     if not toolchains:
         return
     toolchain = rng.choice(toolchains)
-    if rng.random() < 0.7:
+    if rng.random() < 0.7 or "integers" in trial.case.node:
         found = exported.run_layer(trial.layer, inputs, toolchain)
     else:
         weights = [trial.weights[w.tensor] for w in trial.rec.weights]

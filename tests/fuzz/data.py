@@ -38,6 +38,8 @@ def stored(weights, kind, folder):
 
 def identity(values):
     """The bits that tell float32 values apart. All NaNs are one."""
+    if values.dtype.kind == "i":
+        return values
     return np.where(np.isnan(values), np.uint32(0x7FC00000), values.view(np.uint32))
 
 

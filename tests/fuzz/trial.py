@@ -50,9 +50,9 @@ class Trial:
         weights = {w.tensor: self.draw(w.tensor, w.shape) for w in rec.weights}
         self.stored, self.weights = stored(weights, case.stored, folder)
         self.inputs = [self.draw(x.value, (SEQUENCES, self.tokens, x.numel)) for x in rec.inputs]
-        self.given = {
-            s.name: self.draw(s.name, (SEQUENCES, *s.shape)) for s in rec.state if not s.init_body
-        }
+        whole = (*case.node.get("integers", ()), "fault")  # these start from their init, or from 0
+        drawn = (s for s in rec.state if not s.init_body and s.name not in whole)
+        self.given = {s.name: self.draw(s.name, (SEQUENCES, *s.shape)) for s in drawn}
         self.reference = rec.bind(self.weights)
         self._expected = {}
 

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from recir.api.internal import core_of
+
 DRIVER = Path(__file__).with_name("c") / "driver.c"
 STRICT = "-Wall -Wextra -Wpedantic -Wshadow -Werror"
 _WASM = "-nostdlib -Wl,--no-entry"
@@ -108,13 +110,19 @@ def drive(source, toolchain, rec, inputs, weights=None):
     given = ([tokens], *inputs, *(weights or ()))
     request = np.concatenate([np.asarray(array, np.float32).ravel() for array in given])
     shapes = [(tokens, rec.out_width), *(record.shape for record in rec.state)]
-    sizes, count = [math.prod(shape) for shape in shapes], 2 if weights is None else 1
+    types = [
+        np.dtype("f4"),
+        *(np.dtype("i8" if s.is_integer else "f4") for s in core_of(rec).node.states),
+    ]
+    sizes = [math.prod(shape) * t.itemsize // 4 for shape, t in zip(shapes, types, strict=True)]
+    count = 2 if weights is None else 1
     command = [*toolchain.runner, str(program), str(len(request) + 1 + count * sum(sizes))]
     done = subprocess.run(command, input=request.tobytes(), capture_output=True)
     assert not (done.returncode or done.stderr), f"{done.returncode}: {done.stderr.decode()[:3000]}"
 
     answer, passes = np.frombuffer(done.stdout, np.float32), []
     for numbers in answer[1:].reshape(count, -1):
-        rows, *states = map(np.reshape, np.split(numbers, np.cumsum(sizes[:-1], dtype=int)), shapes)
+        parts = np.split(numbers, np.cumsum(sizes[:-1], dtype=int))
+        rows, *states = map(np.reshape, map(np.ndarray.view, map(np.copy, parts), types), shapes)
         passes.append((rows, {r.name: s for r, s in zip(rec.state, states, strict=True)}))
     return Result(int(answer[0]), passes)

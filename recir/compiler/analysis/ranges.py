@@ -24,6 +24,7 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "neg": np.negative,
     "abs": np.abs,
     "floor": np.floor,
+    "distance": lambda a, b: np.abs(a - b),
     "relu": lambda a: np.where(a > 0, a, np.float32(0)),
     "max": lambda a, b: np.where(a >= b, a, b),
     "min": lambda a, b: np.where(a <= b, a, b),

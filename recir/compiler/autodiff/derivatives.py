@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from functools import partial
 
+from recir.compiler.kernel.math import wide
 from recir.compiler.program import ZERO
 from recir.ir import Const, Expr, Op
 
 SELECTIONS = frozenset(["where", "max", "min", "relu"])
-STOPS = frozenset(["floor", "detach", "atleast"])  # no gradient passes them
+# No gradient passes these.
+STOPS = frozenset(["floor", "detach", "atleast", "distance", *wide.FUNCTIONS])
 
 _ONE = Const.of(1)
 _mul, _div, _sub, _neg, _where = (partial(Op, n) for n in ("mul", "div", "sub", "neg", "where"))

@@ -7,7 +7,7 @@ lane, but for "shuffle". Nothing is fused or reordered, and integers wrap round.
 | op | args | detail | Result |
 |---|---|---|---|
 | add sub mul | x, y | | |
-| div | x, y | | For integers it rounds towards 0, and `y` is a positive constant |
+| div | x, y | | For integers it rounds towards 0, and `y` is not 0 or -1 |
 | neg abs sqrt | x | | Floats |
 | and or xor | x, y | | Integers or bools |
 | not | x | | Integers or bools |

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from recir.compiler.buffers import Box, Buffer, Ring
+from recir.compiler.buffers import Box, Buffer, Filling, Ring
 from recir.compiler.layout import Layout
 from recir.compiler.machine import whole_lines
 from recir.compiler.plan import Plan
@@ -24,6 +24,7 @@ class Part:
     layout: Layout
     ring: Ring | None = None
     view: int = 0
+    filling: Filling | None = None
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,8 @@ class StateLayout:
         def part(buffer: Buffer) -> Part:
             shape, home = buffer.shape[bool(plan.time) :], buffer.storage
             box = buffer.box or Box(buffer.name, shape, (0,) * len(shape))
-            return Part(
-                box, shape, starts[home], layouts[home], buffers[home].ring, buffer.view or 0
-            )
+            ring, view = buffers[home].ring, buffer.view or 0
+            return Part(box, shape, starts[home], layouts[home], ring, view, buffer.filling)
 
         held = (
             b for b in buffers.values() if b.name in layouts or (b.box and b.storage in layouts)
@@ -74,12 +74,19 @@ class StateLayout:
     @property
     def tensors(self) -> dict[str, int]:
         """The number of elements of each."""
-        return {part.box.tensor: math.prod(part.box.whole) for part in self.parts}
+        counts = {part.filling.count for part in self.parts if part.filling}
+        parts = (part for part in self.parts if part.box.tensor not in counts)
+        return {part.box.tensor: math.prod(part.box.whole) for part in parts}
+
+    @lazy
+    def fills(self) -> bool:
+        """Whether some tensor is written a row at a time."""
+        return any(part.filling for part in self.parts)
 
     @property
     def moves(self) -> bool:
         """Whether some tensor is not simply one buffer."""
-        return any(part.ring or part.shape != part.box.whole for part in self.parts)
+        return self.fills or any(p.ring or p.shape != p.box.whole for p in self.parts)
 
     def parts_of(self, tensor: str) -> list[Part]:
         return self._by_tensor.get(tensor, [])

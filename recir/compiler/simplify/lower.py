@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from recir.compiler.buffers import Buffer, Role
 from recir.compiler.program import ZERO, Kind, Program, Statement, identity
+from recir.compiler.simplify.integers import legalised
 from recir.ir import (
     Assignment,
     Const,
@@ -33,6 +34,7 @@ _NOWHERE = Const.of(2.0**30)  # beyond any index
 
 def token_program(node: Node, outputs: Iterable[str] | None = None) -> Program:
     """One token. `outputs` names the lets, states and readout to write out; by default the last."""
+    node = legalised(node)
     row = node.readout.target
     wanted = [row.name] if outputs is None else list(outputs)
     updates = {tensor.name: f"{tensor.name}'" for tensor in node.states}
@@ -69,6 +71,7 @@ def token_program(node: Node, outputs: Iterable[str] | None = None) -> Program:
 
 def init_program(node: Node) -> Program:
     """The `init` bodies, with the state tensors that they assign as outputs."""
+    node = legalised(node)
     buffers = [
         *_buffers(node.weights, Role.WEIGHT),
         *_buffers((assignment.target for assignment in node.init), Role.OUTPUT),

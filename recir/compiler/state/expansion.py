@@ -26,7 +26,11 @@ def record_states(program: Program, heuristics: Heuristics) -> Program:
     statements: list[Statement] = []
 
     def must_leave(reader: Statement, state: str) -> bool:
-        if buffers[state].ring is not None or program.state_of.get(reader.name) == state:
+        if (
+            buffers[state].ring
+            or buffers[state].filling
+            or program.state_of.get(reader.name) == state
+        ):
             return False
         if reader.name in backward and not buffers[state].reverse:
             return True

@@ -28,8 +28,10 @@ def place_states(program: Program, in_place: bool = True) -> Program:
     buffers: list[Buffer] = []
     updates, notes = dict(program.updates), []
     still = (state for state in program.updates if program.buffers[state].ring is None)
-    largest_first = sorted(still, key=lambda state: -program.buffers[state].numel)
-    for state in largest_first:
+    # A row write cannot go through a second buffer, so it has the first choice, and then the largest.
+    for state in sorted(
+        still, key=lambda s: (not program.buffers[s].filling, -program.buffers[s].numel)
+    ):
         new = program.buffers[program.updates[state]]
         at = position[new.name]
         update = statements[at]

@@ -23,6 +23,9 @@ def nesting(plan: Plan) -> Iterator[str]:
             yield f"the loops around {statement.name} are not those of its indices"
         if statement.kind in REDUCTIONS and (not path or path[-1].along != statement.over):
             yield f"the innermost loop of {statement.name} is not the one that it runs over"
+        for loop in path:
+            if loop.limit and statement.limit != (loop.along, loop.limit):
+                yield f"the loop over {loop.along.name} stops before {statement.name} is done"
         if statement.kind is Kind.FOLD and statement.lane != statement.over:
             yield f"the fold {statement.name} does not run along its lanes"
         if plan.spec.indexed and takes_rows_as_lanes(program, statement):

@@ -29,6 +29,7 @@ class BodyChecker:
         )
         # Each index in scope, as a subscript.
         self.live = {name: ir.Subscript(names.bound(name)) for name in bound}
+        self.has_faults = False
         self.columns: dict[ir.Expr, int] = {}  # where each expression is first written
 
     def lower(self, root: Term) -> ir.Expr:
@@ -46,10 +47,10 @@ class BodyChecker:
                 first, steps = term.chain()
                 expr = self.value(first)
                 for step in steps:
-                    expr = ir.Op(step.word.text, expr, self.value(step.args[1]))
+                    expr = self.operation(step.word, step.word.text, expr, self.value(step.args[1]))
                     self.columns.setdefault(expr, step.word.column)
             case "operator":
-                expr = ir.Op(word.text, *[self.value(arg) for arg in term.args])
+                expr = self.operation(word, word.text, *[self.value(arg) for arg in term.args])
             case "number":
                 expr = self._number(word)
             case "name":
@@ -60,6 +61,16 @@ class BodyChecker:
                 expr = self._reduction("sum", word, term.args[0])
         self.columns.setdefault(expr, word.column)
         return expr
+
+    def looked_up(self, term: Term) -> ir.Expr:
+        """The operand of an `at`."""
+        return self.value(term)
+
+    def operation(self, word: Word, name: str, *args: ir.Expr) -> ir.Expr:
+        return ir.Op(name, *args)
+
+    def reduction(self, name: str, index: ir.Index, body: ir.Expr) -> ir.Expr:
+        return ir.Sum(index, body) if name == "sum" else ir.Extreme(name, index, body)
 
     def live_index(self, word: Word) -> ir.Index:
         if word.text in self.live:
@@ -83,6 +94,7 @@ class BodyChecker:
 
     def fault(self, rule: int, text: str, word: Word) -> ir.Expr:
         self.names.report.point(rule, text, self.statement.place, word.column)
+        self.has_faults = True
         return _FAULTY
 
     def _reduction(self, name: str, word: Word, term: Term) -> ir.Expr:
@@ -95,7 +107,7 @@ class BodyChecker:
         if not rebinds:
             del self.live[word.text]
         index = self.names.index(word, self.statement.place)
-        return ir.Sum(index, body) if name == "sum" else ir.Extreme(name, index, body)
+        return self.reduction(name, index, body)
 
     def _number(self, word: Word) -> ir.Expr:
         bits = literals.float32_bits(word.text)
@@ -134,7 +146,7 @@ class BodyChecker:
         if arity and name == "at":
             return self.fault(31, "at(...) is for subscripts; floor(...) rounds a value down", word)
         if arity == len(args):
-            return ir.Op(name, *args)
+            return self.operation(word, name, *args)
         return self._refuse_call(word, len(args))
 
     def _refuse_call(self, word: Word, count: int) -> ir.Expr:
@@ -176,7 +188,8 @@ class BodyChecker:
             subscripts.append(found)
         read = ir.Read(name, tuple(subscripts))
         self.columns.setdefault(read, word.column)
-        return with_lookups(read, checker.looked_up) if checker else read
+        is_integer = word.text in self.names.integers
+        return with_lookups(read, checker.looked_up, is_integer) if checker else read
 
     def _check_rank(self, read: Term, source: ParsedAssignment) -> None:
         if not source.owner and len(source.indices or ()) == len(read.args):

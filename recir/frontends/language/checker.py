@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from recir import ir
@@ -17,9 +17,16 @@ from recir.frontends.language.parsed import ParsedAssignment, ParsedNode, Parsed
 from recir.frontends.language.report import Report, listed, shown
 from recir.frontends.language.source import fill_sizes, plain_copy
 from recir.frontends.language.structure import read_outline
-from recir.frontends.language.vocabulary import DIALECT
+from recir.frontends.language.types import TypedBodyChecker
+from recir.frontends.language.vocabulary import SECOND_DIALECT
 from recir.frontends.language.warnings import node_warnings
 from recir.garbage import without_collection
+
+_WHY_NOT = {
+    "names": "which has its outside name",
+    "integers": "which holds floats; int(...) and float(...) convert",
+    "guards": "and a guard is a let",
+}
 
 
 @without_collection()
@@ -86,7 +93,9 @@ class _Checker:
             self._check_loop(loop)
         for statement in self.outline.statements:
             self._check_statement(statement)
-        self._check_labels()
+        self._check_listed("names", self.outline.labels, ("let", "update", "readout"))
+        self._check_listed("integers", self.outline.integers, ("let", "update"))
+        self._check_listed("guards", self.outline.guards, ("let",))
         self._check_init()
         self._check_shared("inputs", "value")
         self._check_shared("weights", "tensor")
@@ -112,7 +121,7 @@ class _Checker:
                 lists = {"init": region.inits, "update": region.updates, "readout": builder.outputs}
                 lists[each.section].append(self._assignment(each))
         node = builder.node(
-            DIALECT if self.outline.dialect else None,
+            self.outline.dialect,
             slot=members.get("state"),
             out=members.get("out"),
             by_application="tensor_index" in members,
@@ -126,9 +135,11 @@ class _Checker:
         return statement.name.text, self.indices[statement]
 
     def _assignment(self, statement: ParsedAssignment) -> ir.Assignment:
-        target = ir.Tensor(*self._declared(statement))
-        label = self.outline.labels.get(target.name)
-        return ir.Assignment(target, self.bodies[statement], *statement.place, label=label)
+        name, indices = self._declared(statement)
+        target = ir.Tensor(name, indices, is_integer=name in self.names.integers)
+        label, guard = self.outline.labels.get(name), self.outline.guards.get(name)
+        body = self.bodies[statement]
+        return ir.Assignment(target, body, *statement.place, label=label, guard=guard)
 
     def _check_loop(self, loop: ParsedScan) -> None:
         reason = self.names.why_no_index(loop.over)
@@ -137,15 +148,17 @@ class _Checker:
         if reason and loop.over:
             self.report.add(32, reason, f"{loop.where}.over")
 
-    def _check_labels(self) -> None:
+    def _check_listed(self, key: str, names: Iterable[str], sections: tuple[str, ...]) -> None:
+        """The key names tensors, which have to be of these sections."""
         tensors = self.names.tensors
-        for name in self.outline.labels:
-            if name in tensors and tensors[name].section in ("inputs", "weights"):
-                text = f"{shown(name)} is {self.names.kind(name)}, which has its outside name"
-                self.report.add(32, text, "names")
+        for name in names:
+            if name in tensors and tensors[name].section not in sections:
+                self.report.add(
+                    32, f"{shown(name)} is {self.names.kind(name)}, {_WHY_NOT[key]}", key
+                )
             elif name not in tensors and self.outline.knows_tensors:
                 hint = self.report.suggest(32, name, tensors)
-                self.report.add(32, f"no tensor is called {shown(name)}{hint}", "names")
+                self.report.add(32, f"no tensor is called {shown(name)}{hint}", key)
 
     def _check_statement(self, statement: ParsedAssignment) -> None:
         words, place = statement.indices or (), statement.place
@@ -162,7 +175,8 @@ class _Checker:
                     self.report.point(32, text, place, word.column)
                 seen.add(word.text)
         if statement.body:
-            checker = BodyChecker(statement, self.names)
+            is_typed = self.outline.dialect == SECOND_DIALECT
+            checker = (TypedBodyChecker if is_typed else BodyChecker)(statement, self.names)
             self.bodies[statement] = checker.lower(statement.body)
             self.columns[place.where] = checker.columns
 

@@ -30,7 +30,8 @@ def _assignment(assignment: ir.Assignment) -> list[Any]:
     rows = {expr: row for row, expr in enumerate(ir.postorder(assignment.body))}
     body = [(_label(expr, rows), [rows[arg] for arg in expr.args]) for expr in rows]
     scans = [(scan.over, scan.reverse, scan.where) for scan in assignment.scans]
-    return [str(assignment.target), body, *scans]
+    marks = ["integer"] * assignment.target.is_integer + ["guard"] * (assignment.guard is not None)
+    return [str(assignment.target), body, *scans, *marks]
 
 
 def _label(expr: ir.Expr, rows: dict[ir.Expr, int]) -> Any:
@@ -40,6 +41,8 @@ def _label(expr: ir.Expr, rows: dict[ir.Expr, int]) -> Any:
         return expr.name
     if isinstance(expr, ir.Const):
         return expr.bits
+    if isinstance(expr, ir.Integer):
+        return "int", expr.value
     assert isinstance(expr, ir.IndexValue | ir.Reduction)
     return (expr.name, expr.index) if isinstance(expr, ir.Extreme) else expr.index
 

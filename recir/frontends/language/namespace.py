@@ -9,7 +9,7 @@ from recir.frontends.language.automaton import Word
 from recir.frontends.language.parsed import ParsedAssignment, ParsedNode
 from recir.frontends.language.report import Location, Report, listed, shown
 from recir.frontends.language.structure import IDENTIFIER
-from recir.frontends.language.vocabulary import EXTENDED, STRICT
+from recir.frontends.language.vocabulary import VOCABULARIES
 
 _KINDS = {
     "inputs": "an input",
@@ -24,10 +24,11 @@ class Namespace:
     def __init__(self, outline: ParsedNode, report: Report) -> None:
         self.outline = outline
         self.report = report
-        self.words = EXTENDED if outline.dialect else STRICT
+        self.words = VOCABULARIES[outline.dialect]
         self.reserved = self.words.reserved
         self.indices = {name: ir.Index(name, size or 1) for name, size in outline.sizes.items()}
         self.tensors: dict[str, ParsedAssignment] = {}
+        self.integers = set(outline.integers)
         self.measured: set[str] = set()  # the indices that `size` names
         self.ambiguous: set[str] = set()  # refused under rule 31; their uses are not judged
         for name in outline.sizes:

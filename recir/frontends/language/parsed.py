@@ -52,11 +52,13 @@ class ParsedNode:
     """A size that is open or malformed is None."""
 
     members: dict[str, Any] = field(default_factory=dict)
-    dialect: bool = False
+    dialect: str | None = None
     sizes: dict[str, int | None] = field(default_factory=dict)
     statements: list[ParsedAssignment] = field(default_factory=list)
     loops: list[ParsedScan] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)
+    integers: list[str] = field(default_factory=list)
+    guards: dict[str, str] = field(default_factory=dict)
     # Once a fault may have hidden a name, one that seems undeclared is no fault of its own.
     knows_tensors: bool = True
     knows_indices: bool = True

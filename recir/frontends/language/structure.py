@@ -13,12 +13,13 @@ from recir.frontends.language.parsed import ParsedAssignment, ParsedNode, Parsed
 from recir.frontends.language.report import Location, Report, counted, shown
 from recir.frontends.language.source import is_size, without_prose
 from recir.frontends.language.syntax import ParseError, parse
-from recir.frontends.language.vocabulary import DIALECT, IN_THE_DIALECT
+from recir.frontends.language.vocabulary import DIALECT, IN_THE_DIALECT, SECOND_DIALECT
 
 IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 SECTIONS = ("inputs", "weights", "init", "let", "update", "readout")
 _KEYS = ("op", "in", "state", "out", "index", "tensor_index", *SECTIONS)
 _DIALECT_KEYS = ("dialect", "names")
+_SECOND_KEYS = ("integers", "guards")
 _LOOP_KEYS = ("over", "reverse", "init", "let", "update")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -65,13 +66,17 @@ class _Reader:
         self.members = members
         self.report = report
         self.dialect = "dialect" in members and not strict
-        self.outline = ParsedNode(members, self.dialect)
+        name = SECOND_DIALECT if members.get("dialect") == SECOND_DIALECT else DIALECT
+        self.outline = ParsedNode(members, name if self.dialect else None)
 
     def check_keys(self, weight_index: bool) -> None:
-        self._check_known(self.members, _KEYS + _DIALECT_KEYS if self.dialect else _KEYS)
-        if self.dialect and self.members["dialect"] != DIALECT:
-            text = f'this recir knows "{DIALECT}", not {shown(self.members["dialect"])}'
-            self.report.add(4, text, "dialect")
+        is_second = self.outline.dialect == SECOND_DIALECT
+        self._check_known(
+            self.members, _KEYS + _DIALECT_KEYS * self.dialect + _SECOND_KEYS * is_second
+        )
+        if self.dialect and self.members["dialect"] != self.outline.dialect:
+            text = f'this recir knows "{DIALECT}" and "{SECOND_DIALECT}", not '
+            self.report.add(4, text + shown(self.members["dialect"]), "dialect")
         for key in ("state", "out"):
             if not _is_name(self.members.get(key, "")):
                 self._malformed(self.members, key, "a name")
@@ -81,7 +86,14 @@ class _Reader:
         elif "tensor_index" in self.members and not weight_index:
             self.report.add(19, 'needs a block that has "weight_index"', "tensor_index")
         if self.dialect:
-            self._read_labels()
+            self.outline.labels = self._texts("names", '{"y": "outside name"}')
+        if is_second:
+            self.outline.guards = self._texts("guards", '{"ok": "what is wrong if it fails"}')
+            names = self.members.get("integers", [])
+            if isinstance(names, list) and all(map(_is_name, names)):
+                self.outline.integers = names
+            else:
+                self._malformed(self.members, "integers", "a list of names of lets and states")
 
     def read_sizes(self, allow_open: bool) -> None:
         index = self.members.get("index")
@@ -118,16 +130,19 @@ class _Reader:
                 hint = "; a document's nodes are always strict"
             elif key in _DIALECT_KEYS and not where:
                 hint += IN_THE_DIALECT
+            elif key in _SECOND_KEYS and not where:
+                hint += IN_THE_DIALECT.replace(DIALECT, SECOND_DIALECT)
             subject = "an inner recurrence" if where else "a recurrence"
             self.report.add(4, f"{subject} has no key {shown(key)}{hint}", where or None)
             self.outline.knows_tensors &= not meant
 
-    def _read_labels(self) -> None:
-        names = self.members.get("names", {})
-        if isinstance(names, dict) and all(map(_is_name, without_prose(names).values())):
-            self.outline.labels = without_prose(names)
-        else:
-            self._malformed(self.members, "names", 'an object such as {"y": "outside name"}')
+    def _texts(self, key: str, example: str) -> dict[str, str]:
+        """An object that gives some tensors a text each."""
+        texts = self.members.get(key, {})
+        if isinstance(texts, dict) and all(map(_is_name, without_prose(texts).values())):
+            return without_prose(texts)
+        self._malformed(self.members, key, f"an object such as {example}")
+        return {}
 
     def _inputs(self) -> list[_Entry]:
         values = self._list(self.members, "in", "value names", needed=True)

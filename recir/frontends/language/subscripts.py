@@ -35,7 +35,7 @@ _BY_CONSTANT: dict[str, Callable[..., ir.Subscript]] = {
 class Body(Protocol):
     """What a subscript needs of the body that it is in."""
 
-    def value(self, term: Term) -> ir.Expr: ...
+    def looked_up(self, term: Term) -> ir.Expr: ...
     def live_index(self, word: Word) -> ir.Index: ...
     def size(self, call: Term) -> int | None: ...
     def fault(self, rule: int, text: str, word: Word) -> ir.Expr: ...
@@ -80,7 +80,7 @@ class SubscriptChecker:
         if term.kind == "operator":
             return self._bounded("mul", self._whole(term.args[0]), -1)
         if word.text == "at":
-            self.looked_up.append(self.body.value(term.args[0]))
+            self.looked_up.append(self.body.looked_up(term.args[0]))
             return ir.Subscript.looked_up(self.looked_up[-1])
         if word.text == "size":
             size = self.body.size(term)

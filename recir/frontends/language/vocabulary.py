@@ -9,7 +9,7 @@ import numpy as np
 
 from recir import ir
 
-DIALECT = ir.DIALECT
+DIALECT, SECOND_DIALECT = ir.DIALECT, ir.SECOND_DIALECT
 IN_THE_DIALECT = f'; the dialect has it, in a bare node with "dialect": "{DIALECT}"'
 ROW_FUNCTIONS = ("rowsum", "rowmean", "rowmax")
 
@@ -17,10 +17,11 @@ ROW_FUNCTIONS = ("rowsum", "rowmean", "rowmax")
 class Vocabulary(NamedTuple):
     functions: dict[str, int]  # with their numbers of arguments
     constants: dict[str, int]  # with their bits
+    states: tuple[str, ...] = ()  # that recir adds
 
     @property
     def reserved(self) -> set[str]:
-        return {*self.functions, *self.constants, *ROW_FUNCTIONS, "sum", "per_layer"}
+        return {*self.functions, *self.constants, *self.states, *ROW_FUNCTIONS, "sum", "per_layer"}
 
 
 STRICT = Vocabulary(
@@ -38,6 +39,17 @@ EXTENDED = Vocabulary(
     },
     {**STRICT.constants, "inf": 0x7F800000},
 )
+
+WITH_INTEGERS = Vocabulary(
+    {
+        **EXTENDED.functions,
+        **dict.fromkeys(["int", "float"], 1),
+        **dict.fromkeys(["less", "equal", "mod", "bitand", "bitor", "bitxor"], 2),
+    },
+    EXTENDED.constants,
+    (ir.FAULT,),
+)
+VOCABULARIES = {None: STRICT, DIALECT: EXTENDED, SECOND_DIALECT: WITH_INTEGERS}
 
 # People copy these, so each is finite wherever the function is, and so is its gradient.
 _SOFTPLUS = "where(x - 20, x, log(1 + exp(min(20, x))))"
@@ -88,12 +100,12 @@ DIALECT_SPELLINGS = {
 _ELSEWHERE = ("erfinv", "erfcx", "sinc", "celu", "rrelu", "glu", "cumsum", "logsumexp", "median")
 
 
-def advice(name: str, dialect: bool) -> str | None:
+def advice(name: str, dialect: str | None) -> str | None:
     """What to add about a missing function that is known elsewhere; None for a likely misspelling.
 
     The nearest name would mislead here: `sin` is no slip for `min`, nor `gelu` for `relu`.
     """
-    known = (EXTENDED if dialect else STRICT).functions
+    known = VOCABULARIES[dialect].functions
     plain = name.lower().replace("_", "")
     if plain in known:
         return None
@@ -101,6 +113,8 @@ def advice(name: str, dialect: bool) -> str | None:
         return f"; write {SPELLINGS[plain]}"
     if plain in EXTENDED.functions:
         return IN_THE_DIALECT
+    if plain in WITH_INTEGERS.functions:
+        return IN_THE_DIALECT.replace(DIALECT, SECOND_DIALECT)
     if plain in DIALECT_SPELLINGS:
         where = "" if dialect else f'in a bare node with "dialect": "{DIALECT}", '
         return f"; {where}write {DIALECT_SPELLINGS[plain]}"

@@ -19,7 +19,7 @@ Interval = tuple[float, float]
 LARGE = 1  # the style of values up to 100
 
 _POSITIVE = (0.5, 1.5)
-_KEEP_THEIR_OPERANDS = ("floor", "detach", "max", "min", "add")
+_KEEP_THEIR_OPERANDS = ("floor", "detach", "max", "min", "add", "int", "float")
 _ZEROS = (0.0, -0.0)
 _EXTREMES = (math.nan, math.inf, -math.inf, 1e-40, -1e-40, 3e38, -3e38)
 
@@ -29,12 +29,24 @@ class Data:
 
     def __init__(self, node: ir.Node) -> None:
         self._intervals, self._fans = _intervals(node), _fan_ins(node)
+        self._integers = node.integers
         numbers = {e.value for e in node.expressions if isinstance(e, ir.Const)}
         # Tests compare with these, so they make ties, and multiples of them cross thresholds.
         self._constants = [1.0, *sorted(n for n in numbers if 1e-6 < abs(n) < 1e9)]
 
     def values(self, rng: np.random.Generator, name: str, size: int, style: int) -> np.ndarray:
         """Of an input or a state."""
+        values = self._floats(rng, name, size, style)
+        if name not in self._integers:
+            return values
+        if name in self._intervals and style % 8 != 3:
+            return np.floor(values).astype(np.int64)
+        # Of every length, and half of them next to a power of two, where limbs carry.
+        whole = rng.integers(-(2**63), 2**63, size) >> rng.integers(60 * (style % 2 == 0), 63, size)
+        edges = (1 << rng.choice([21, 24, 42, 63], size)) - rng.integers(2, size=size)
+        return np.where(rng.random(size) < 0.5 * (style % 4 == 3), edges, whole)
+
+    def _floats(self, rng: np.random.Generator, name: str, size: int, style: int) -> np.ndarray:
         values = rng.random(size, np.float32)
         if name in self._intervals:
             low, high = self._intervals[name]
@@ -106,6 +118,13 @@ def _intervals(node: ir.Node) -> dict[str, Interval]:
     for expr in node.expressions:
         if isinstance(expr, ir.Op) and expr.name in ("sqrt", "log", "log1p", "pow", "div"):
             pending.append((expr.args[expr.name == "div"], _POSITIVE))
+        elif isinstance(expr, ir.Op) and expr.name in ("less", "equal", "sub"):
+            for index, other in expr.args, expr.args[::-1]:  # such as a position in a cache
+                counted = (
+                    index.args[0] if isinstance(index, ir.Op) and index.name == "int" else index
+                )
+                if isinstance(counted, ir.IndexValue) and not other.free:
+                    pending.append((other, (0, counted.index.size)))
     for read in (expr for expr in node.expressions if isinstance(expr, ir.Read) and expr.args):
         for subscript, size in zip(read.subscripts, node.tensors[read.tensor].shape, strict=True):
             pending += _lookups(subscript, 0, size)

@@ -11,6 +11,7 @@ import numpy as np
 
 from recir import ir, reference
 from recir.compiler.analysis import dependence
+from recir.compiler.kernel.math import wide
 from recir.compiler.kernel.math.evaluate import evaluate
 from recir.compiler.program import PARTIALS, Kind, Program, Statement
 from recir.reference.blocks import Block, cover
@@ -21,6 +22,7 @@ from recir.runtime.base import Arrays
 FUNCTIONS: Functions = {
     **VALUES,
     **{name: partial(evaluate, name) for name in ir.ROUNDING_OPS},
+    **{name: partial(evaluate, name) for name in ("distance", *wide.FUNCTIONS)},
     "gate": lambda test, x: np.where(test == 0, np.float32(0), x),
 }
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recir import ir, reference
+from recir.compiler.limbs import with_limbs
 from recir.errors import CompilerError
 from recir.reference.forward import quiet_ieee
 from recir.runtime.base import Arrays
@@ -109,11 +110,12 @@ class Trials:
             for name, width in harness.inputs.items():
                 given[name] = self._data.values(rng, name, width, 0).reshape(1, 1, width)
             if kernel.plan.derivative is None:
-                wanted = reference.init(node, given, functions=expected.FUNCTIONS)
+                wanted = with_limbs(reference.init(node, given, functions=expected.FUNCTIONS))
             else:
                 wanted = expected.backward(kernel.plan.derivative, given)
             block = np.zeros((1, harness.states.size), np.float32)
             found = harness.call(block, given, [range(1)]) | harness.read_carried(block)
+            wanted = {name: wanted[name] for name in found}
             _compare(_checksums(found), _checksums(wanted), "the interpreter")
             if _is_finite(found):
                 return
@@ -130,7 +132,7 @@ class Trials:
         if RESET.name in given:  # every other single token, and one in five of a sequence
             flags = rng.random(tokens) < 0.2 if tokens > 1 else [seed % 2]
             given[RESET.name] = np.array(flags, np.float32)
-        return given | {name: given[name].reshape(1, tokens, -1) for name in harness.inputs}
+        return with_limbs(given) | {n: given[n].reshape(1, tokens, -1) for n in harness.inputs}
 
     def _tokens(self, harness: Harness, draw: _Draw, most: int = _MOST_TOKENS) -> bool:
         """Single tokens from unrelated states. Returns whether the results told enough."""
@@ -154,7 +156,7 @@ class Trials:
         names = {*harness.forward.tensors, *(() if derivative else harness.outputs)}
         known = self._checksums.setdefault((draw.gain, number), {})
         if not names <= known.keys():
-            values = expected.token(node, draw.values, _without_reset(node, draw, given))
+            values = with_limbs(expected.token(node, draw.values, _without_reset(node, draw, given)))
             known |= _checksums({n: values[n] for n in {*names, node.readout.target.name}})
         if derivative is None:
             return known

@@ -51,8 +51,16 @@ static void answer(size_t tokens) {
 #else
 static char first[MODEL_SELFTEST_BYTES] ALIGNED, second[MODEL_STATE_BYTES] ALIGNED;
 
+static long long values[MODEL_SNAPSHOT_BYTES / 4 + 1]; /* room for any one tensor */
+
+/* An integer takes the place of two floats. */
 static void report(const void *state) {
-  for (size_t k = 0; k != MODEL_STATES; k++) model_read_state(state, k, take(model_states[k].size));
+  for (size_t k = 0; k != MODEL_STATES; k++) {
+    const size_t floats = model_states[k].size * (model_is_integer(k) ? 2 : 1);
+    volatile char *answer = (volatile char *)take(floats);
+    model_read_state(state, k, values);
+    for (size_t at = 0; at != floats * sizeof(float); at++) answer[at] = ((char *)values)[at];
+  }
 }
 
 static void answer(size_t tokens) {
@@ -77,8 +85,8 @@ static void answer(size_t tokens) {
   soil((char *)out, tokens * WIDTH * sizeof(float));
   model_run(first, rows, out, cut);
   for (size_t k = 0; k != MODEL_STATES; k++) {
-    model_read_state(first, k, next);
-    model_write_state(second, k, next);
+    model_read_state(first, k, values);
+    model_write_state(second, k, values);
   }
   soil(first, sizeof first);
   for (size_t at = 0; at != MODEL_SNAPSHOT_BYTES; at++) ((volatile char *)first)[at] = second[at];

@@ -11,10 +11,12 @@ from recir.codegen.c.export import selftest
 from recir.codegen.c.export.calls import Arguments, call, listed
 from recir.codegen.c.export.files import Destination
 from recir.codegen.c.export.states import copier
+from recir.codegen.c.text import remark
 from recir.codegen.c.unit import Unit
 from recir.compiler.kernel.signature import Parameter, Purpose
 from recir.compiler.machine import whole_lines
 from recir.errors import LimitError
+from recir.ir import FAULT
 from recir.runtime.base import Arrays
 from recir.runtime.compiled import CompiledBound
 from recir.runtime.kernels import Kernel
@@ -57,6 +59,12 @@ def export_layer(
         run=run,
         readers=_cases(unit, bound, inwards=False),
         writers=_cases(unit, bound, inwards=True),
+        integers=" || ".join(f"tensor == {n}" for n, t in enumerate(node.states) if t.is_integer)
+        or 0,
+        fault=f"(int)((const float *)state)[{engine.column_of(FAULT)}]" if node.guards else 0,
+        guards="".join(
+            f"\n   {n}: {remark(let.guard or '')}" for n, let in enumerate(node.guards, 1)
+        ),
         initial=initial_name,
         initial_words=len(initial),
         spare=spare,
@@ -97,8 +105,9 @@ def _cases(unit: Unit, bound: CompiledBound, inwards: bool) -> str:
     """Of the `switch` that picks the tensor to copy."""
     engine, cast = bound.engine, "(float *)" if inwards else "(const float *)"
     return "".join(
-        f"\n    case {number}: {unit.kernel(copier(engine.states, tensor.name, inwards))}"
-        f"({cast}state, values); return 0;"
+        f"\n    case {number}: {unit.kernel(copier(engine.states, tensor, inwards))}"
+        f"({cast}state, ({'const ' * inwards}rc_{'i64' if tensor.is_integer else 'f32'} *)values);"
+        " return 0;"
         for number, tensor in enumerate(engine.node.states)
     )
 

@@ -38,6 +38,7 @@ def export_recurrence(
         "op",
         init=call(unit, init, {**arguments, Purpose.OUTPUT: arguments[Purpose.STATE]}),
         step=call(unit, step, arguments),
+        fault=f"*state[{len(node.states) - 1}] != 0" if node.guards else 0,
         init_bytes=init_bytes,
         scratch_bytes=max(init_bytes, step_bytes),
         most_stack=_MOST_STACK,

@@ -8,7 +8,7 @@ import numpy as np
 
 from recir import reference
 from recir.errors import CompilerError
-from recir.ir import Node
+from recir.ir import FAULT, Node
 from recir.runtime.base import Arrays, Workspace
 from recir.runtime.check import expected
 from recir.runtime.compiled import CompiledBound
@@ -34,8 +34,11 @@ def fields(bound: CompiledBound) -> dict[str, Any]:
     for number, kinds in enumerate(_KINDS * (4 if width < _FEW else 1)):
         seed = number * TOKENS * width % 2**32
         inputs = _inputs(node, seed, kinds)
-        checksum = expected.checksum(_interpreted(node, weights, first, inputs))
-        if checksum == expected.checksum(_compiled(bound, inputs)):
+        rows, faults = _interpreted(node, weights, first, inputs)
+        if expected.checksum(rows) == expected.checksum(_compiled(bound, inputs)):
+            # A failed guard spoils the rows of a whole call: first a step, and then a run.
+            rows[[faults[0], *faults[-1:] * (TOKENS - 1)]] = np.nan
+            checksum = expected.checksum(rows)
             trials.append(f"{{{seed}u, {kinds}, {checksum:#010x}u}}, ")
         elif not bound.kernels.flush_subnormals:  # which the reference cannot do
             raise CompilerError(
@@ -65,12 +68,14 @@ def _inputs(node: Node, seed: int, kinds: int) -> list[np.ndarray]:
 
 def _interpreted(
     node: Node, weights: dict[str, Any], state: Arrays, inputs: list[np.ndarray]
-) -> np.ndarray:
-    rows = []
+) -> tuple[np.ndarray, list[bool]]:
+    """The rows, and after each whether a guard has failed."""
+    rows, faults = [], []
     for token in zip(*inputs, strict=True):
         state = reference.step(node, weights, state, token, functions=expected.FUNCTIONS)
         rows.append(state[node.readout.target.name])
-    return np.array(rows)
+        faults.append(bool(node.guards and state[FAULT]))
+    return np.array(rows), faults
 
 
 def _compiled(bound: CompiledBound, inputs: list[np.ndarray]) -> np.ndarray:

@@ -7,14 +7,18 @@ from contextlib import ExitStack
 from recir.compiler.kernel.builder import KernelBuilder
 from recir.compiler.kernel.code import Address, Function
 from recir.compiler.kernel.integers import Int
-from recir.compiler.kernel.values import Array
+from recir.compiler.kernel.values import F32, I32, I64, Array
+from recir.compiler.limbs import LIMB_BITS, limb_names
 from recir.compiler.memory.states import Part, StateLayout
+from recir.ir import Tensor
 
 
-def copier(states: StateLayout, tensor: str, inwards: bool) -> Function:
+def copier(states: StateLayout, tensor: Tensor, inwards: bool) -> Function:
     """It takes the state and the values, and writes the state if `inwards`."""
-    builder, state, values = KernelBuilder(), Array("state"), Array("values")
-    for part in states.parts_of(tensor):
+    builder, state = KernelBuilder(), Array("state")
+    values = Array("values", I64 if tensor.is_integer else F32)
+    names = limb_names(tensor.name) if tensor.is_integer else [tensor.name]
+    for limb, part in ((n, part) for n, name in enumerate(names) for part in states.parts_of(name)):
         (place, origin), flat = _placed(builder, state, part, inwards), Int()
         layout, ring = part.layout, part.ring
         with ExitStack() as loops:
@@ -30,9 +34,25 @@ def copier(states: StateLayout, tensor: str, inwards: bool) -> Function:
                     place, at = place + at // layout.block * layout.block_stride, at % layout.block
                 place += at * stride
             sides = Address(state, place), Address(values, flat)
-            builder.store(sides[not inwards], builder.load(sides[inwards]))
+            if tensor.is_integer:
+                _copy_limb(builder, *sides, limb, inwards)
+            else:
+                builder.store(sides[not inwards], builder.load(sides[inwards]))
     name, written = ("write", (0,)) if inwards else ("read", (1,))
     return Function(name, (state, values), builder.finished(), written=written)
+
+
+def _copy_limb(
+    builder: KernelBuilder, held: Address, whole: Address, limb: int, inwards: bool
+) -> None:
+    """Outwards, the low limb comes first and the others are added to it."""
+    weight = 2 ** (LIMB_BITS * limb)
+    if inwards:
+        part = builder.integer(builder.load(whole), -(2**63), 2**63 - 1) // weight
+        builder.store(held, builder.convert(part % 2**LIMB_BITS if limb < 2 else part, F32))
+    else:
+        part = builder.integer(builder.convert(builder.load(held), I32)) * weight
+        builder.store(whole, part + builder.integer(builder.load(whole)) if limb else part)
 
 
 def _placed(builder: KernelBuilder, state: Array, part: Part, inwards: bool) -> tuple[Int, Int]:

@@ -12,6 +12,18 @@ RC_INLINE int rc_overwrites(const float *const *inputs, const float *out) {
   return found;
 }
 
+RC_INLINE int rc_fault(const void *state) { return $fault; }
+
+/* After a guard has failed, the rows mean nothing. */
+RC_INLINE void rc_spoil(const void *state, float *out, size_t tokens) {
+  if (rc_fault(state))
+    for (size_t at = 0; at < tokens * ${NAME}_OUT_WIDTH; at++) ((rc_word *)(void *)out)[at] = 0x7FC00000;
+}
+
+int ${name}_fault(const void *state) { return rc_fault(state); }
+
+int ${name}_is_integer(size_t tensor) { return $integers; }
+
 size_t ${name}_state_bytes(void) { return ${NAME}_STATE_BYTES; }
 
 void ${name}_init(void *state) {
@@ -24,6 +36,7 @@ void ${name}_step(void *state, const float *const *inputs, float *out) {
   float *row = rc_overwrites(inputs, out) ? (float *)state + $spare : out;
   rc_one_token((float *)state, inputs, row);
   if (row != out) rc_copy(out, row, ${NAME}_OUT_WIDTH);
+  rc_spoil(state, out, 1);
   rc_leave(mode);
 }
 
@@ -41,16 +54,17 @@ void ${name}_run(void *state, const float *const *inputs, float *out, size_t tok
   } else if (tokens) {
     rc_tokens((float *)state, inputs, out, tokens);
   }
+  rc_spoil(state, out, tokens);
   rc_leave(mode);
 }
 
-int ${name}_read_state(const void *state, size_t tensor, float *values) {
+int ${name}_read_state(const void *state, size_t tensor, void *values) {
   switch (tensor) {$readers
     default: return -1;
   }
 }
 
-int ${name}_write_state(void *state, size_t tensor, const float *values) {
+int ${name}_write_state(void *state, size_t tensor, const void *values) {
   switch (tensor) {$writers
     default: return -1;
   }

@@ -15,9 +15,15 @@ void ${name}_step(void *state, const float *const *inputs, float *out);
 void ${name}_run(void *state, const float *const *inputs, float *out, size_t tokens);
 
 /* Copy the tensor ${name}_states[tensor] in row-major order. They return 0, or -1 if there is no
-   such tensor. Write only to a state that ${name}_init has started. */
-int ${name}_read_state(const void *state, size_t tensor, float *values);
-int ${name}_write_state(void *state, size_t tensor, const float *values);
+   such tensor. Write only to a state that ${name}_init has started. The values are floats, or long
+   longs if the tensor holds integers. */
+int ${name}_read_state(const void *state, size_t tensor, void *values);
+int ${name}_write_state(void *state, size_t tensor, const void *values);
+int ${name}_is_integer(size_t tensor);
+
+/* 0, or the number of the first guard that has failed since ${name}_init. From the call in which one
+   fails, all rows are NaN.$guards */
+int ${name}_fault(const void *state);
 
 /* 0 if this build gives recir's bits. Both check the compiler's arithmetic. The second also runs the
    model, in ${NAME}_SELFTEST_BYTES of aligned memory. So does the first, on the stack, if that is

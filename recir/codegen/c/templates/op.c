@@ -19,6 +19,8 @@ void ${name}_step(const float *const *inputs, const float *const *weights, float
     float *out, void *scratch) {
   const rc_mode mode = rc_enter();
   $step;
+  if ($fault) /* a guard has failed */
+    for (size_t at = 0; at != ${NAME}_OUT_WIDTH; at++) ((rc_word *)(void *)out)[at] = 0x7FC00000;
   rc_leave(mode);
 }
 

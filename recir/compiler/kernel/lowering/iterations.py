@@ -53,13 +53,13 @@ class Iterations:
             yield
         del self._taken[loop.along]
 
-    def of(self, loop: Loop, point: Point) -> Copies:
-        """The points of each copy of the body."""
+    def of(self, loop: Loop, point: Point, limit: Int | None) -> Copies:
+        """The points of each copy of the body. `limit` is the value of the loop's own."""
         if loop.is_dynamic:
             yield from self._dynamic(loop)
             return
         for each in loop.in_order(loop.ranges):
-            for at in self._trips(loop, each, point):
+            for at in self._trips(loop, each, point, limit):
                 yield from self._trip(loop, each, at)
 
     def share(self, panel: NextPanel, point: Point) -> tuple[Int, Int]:
@@ -75,7 +75,7 @@ class Iterations:
         tokens = (p.at for index, p in point.items() if isinstance(index, Tokens))
         return next(tokens, self._counts.turn) % 2
 
-    def _trips(self, loop: Loop, each: Range, point: Point) -> Iterator[Int]:
+    def _trips(self, loop: Loop, each: Range, point: Point, limit: Int | None) -> Iterator[Int]:
         """The first value of each trip of a constant range that this thread takes."""
         builder, taken, start = self._builder, self._taken.get(loop.along), each.values.start
         first = start // loop.step  # threads count the trips of the whole loop
@@ -84,6 +84,8 @@ class Iterations:
                 yield Int(start)
             return
         low, high = Int(first), Int(first + each.trips)
+        if limit is not None and each.trips > 1:
+            high = least(high, (limit + (each.step - 1 - start)) // each.step + first)
         if taken:
             low, high = greatest(low, taken[0]), least(high, taken[1])
         with builder.loop(low, high, reverse=loop.reverse, hint=_hint(loop)) as trip:

@@ -7,18 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import islice
 
 from recir.compiler.analysis.ranges import within
 from recir.compiler.kernel.builder import KernelBuilder
 from recir.compiler.kernel.code import ARITHMETIC, Operand
-from recir.compiler.kernel.integers import equal
+from recir.compiler.kernel.integers import Int, equal, greatest
 from recir.compiler.kernel.lowering.coordinates import Point
 from recir.compiler.kernel.lowering.iterations import Iterations
 from recir.compiler.kernel.lowering.memory import Memory
-from recir.compiler.kernel.values import BOOL, F32, Constant, Type, Variable
-from recir.compiler.plan import Item
+from recir.compiler.kernel.values import BOOL, F32, I32, Constant, Type, Variable
+from recir.compiler.plan import Item, Loop
 from recir.compiler.program import REDUCTIONS, Kind, Statement
 from recir.ir import Const, Expr, Index, IndexValue, Op, Read, postorder
 
@@ -48,7 +48,7 @@ class NestWriter:
                 for s in item.body
                 if isinstance(s, Statement) and s.kind in REDUCTIONS and s.over == item.along
             }
-            for places in self._iterations.of(item, points[0]):
+            for places in self._iterations.of(item, points[0], self._limit(item, points)):
                 inside: list[Point] = [{**point, **place} for point in points for place in places]
                 for wanted in item.prefetches:
                     start = wanted if isinstance(wanted, Read) else wanted.start
@@ -66,6 +66,15 @@ class NestWriter:
             for statement, each in totals.items():
                 for point, total in zip(points, each, strict=True):
                     self._memory.store(statement.target, point, self._read(total), {})
+
+    def _limit(self, loop: Loop, points: list[Point]) -> Int | None:
+        """The greatest at any of the points."""
+        if loop.limit is None:
+            return None
+        builder, counts = self._builder, (self._memory.load(loop.limit, at, {}) for at in points)
+        return reduce(
+            greatest, (builder.integer(builder.convert(n, I32), 1, loop.size) for n in counts)
+        )
 
     def _statement(self, statement: Statement, point: Point) -> None:
         memory, values = self._memory, dict[Expr, Operand]()

@@ -15,7 +15,7 @@ from recir.compiler.kernel.builder import KernelBuilder
 from recir.compiler.kernel.code import Function
 from recir.compiler.kernel.values import F32, I32, Type, Value
 
-from . import simple
+from . import simple, wide
 from .exponential import exp
 from .lanes import Lanes
 from .logarithm import log, log1p
@@ -48,6 +48,9 @@ FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     "floor": simple.floor,
     "floor_index": simple.floor_index,
     "widen_half": simple.widen_half,
+    "second": simple.second,
+    "distance": simple.distance,
+    **wide.FUNCTIONS,
 }
 
 

@@ -17,7 +17,7 @@ _LANEWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
-    "div": np.divide,
+    "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
     "neg": np.negative,
     "abs": np.abs,
     "sqrt": np.sqrt,

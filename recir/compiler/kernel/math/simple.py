@@ -39,6 +39,16 @@ def atleast(a: Lanes, b: Lanes) -> Lanes:
     return a.like(0.0).replace(_holds("le", b, a), 1.0)
 
 
+def second(old: Lanes, new: Lanes) -> Lanes:
+    """What a scatter does that replaces an element."""
+    return new
+
+
+def distance(a: Lanes, b: Lanes) -> Lanes:
+    """Of two whole numbers, so that a pass may take it for a test of equality."""
+    return abs(a - b)
+
+
 def floor(x: Lanes) -> Lanes:
     """By additions, since SSE2 has no instruction for it."""
     size = abs(x)
