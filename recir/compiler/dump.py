@@ -34,6 +34,7 @@ def outline(nests: Nests, program: Program | None = None, indent: str = "") -> I
             item.is_vector and f"in vectors of {item.width}",
             item.jam > 1 and f"{item.jam} at a time",
             item.order is not Order.FORWARD and item.order.value,
+            item.limit and f"up to {spell(item.limit)}",
             item.sharing and f"with threads along {index_name(item.sharing.along)}",
         ]
         names = ", ".join(map(index_name, (item.along, *item.merged)))

@@ -68,7 +68,7 @@ REDUCTIONS = (Kind.SUM, Kind.MAX, Kind.MIN)
 
 
 class Limit(NamedTuple):
-    """No point of a statement is needed from `stop` on, which is read at run time and is at least 1."""
+    """A statement is not needed from `stop` on, which is read at run time and is at least 1."""
 
     along: Index
     stop: Read

@@ -188,13 +188,13 @@ def _verified(file: IO[bytes], stored: dict[str, Entry], manifest: dict[str, Any
 
 
 def _trimmed(array: np.ndarray) -> np.ndarray:
-    """Without the +0 at the end of each axis, which is most of a cache that has hardly been used."""
+    """Without the +0 at the end of each axis, which is most of a cache that is hardly used."""
     if array.size < _WORTH_TRIMMING:
         return array
     for axis in np.argsort(array.shape)[::-1]:
         others = tuple(each for each in range(array.ndim) if each != axis)
-        is_used = array.view(f"u{array.itemsize}").any(others)
-        array = array[*[slice(None)] * axis, : max(1, len(np.trim_zeros(is_used, "b")))]
+        used = np.flatnonzero(array.view(f"u{array.itemsize}").any(others))
+        array = np.split(array, [used.max(initial=0) + 1], axis)[0]
     return array
 
 

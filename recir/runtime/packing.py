@@ -120,7 +120,10 @@ def _write_filled(
     assert part.filling is not None
     used, axis = _used(states, part, block), value.ndim + part.filling.axis
     others = tuple(each for each in range(value.ndim) if each != axis)
-    count = len(np.trim_zeros(np.asarray(value, block.dtype).view(np.uint32).any(others), "b"))
+    count = (
+        np.flatnonzero(np.asarray(value, block.dtype).view(np.uint32).any(others)).max(initial=-1)
+        + 1
+    )
     stale = value.shape[axis] if is_dirty else used.max(initial=0)
     rows, layout = _first_rows(part, max(count, stale))
     pack(block, part.start, layout, value[rows])

@@ -18,7 +18,11 @@ def vjp(trial):
     dy = trial.draw("dy", (*live.shape, trial.width))
     dy = trial.guarded(np.where(live[..., None], dy, np.nan))
     first = trial.start(sequences, trial.reference).to_dict()
-    dstate = {name: trial.draw(f"d.{name}", tensor.shape) for name, tensor in first.items()}
+    dstate = {
+        name: trial.draw(f"d.{name}", tensor.shape)
+        for name, tensor in first.items()
+        if tensor.dtype.kind == "f"
+    }
 
     def gradients(layer, **options):
         state = None if through_init else layer.init(first, batch=len(sequences))
@@ -79,7 +83,7 @@ def _check_slope(exact, point, found, lengths, dy, dstate):
         layer = exact.bind(moved["weights"])
         state = layer.init(moved["state"], batch=len(lengths))
         total = np.vdot(layer.run(state, *moved["inputs"].values(), lengths=lengths), dy)
-        return total + sum(np.vdot(a, dstate[name]) for name, a in state.to_dict().items())
+        return total + sum(np.vdot(a, dstate[name]) for name, a in state.to_dict(dstate).items())
 
     step = 1e-7
     below, here, above = loss(-step), loss(0), loss(step)

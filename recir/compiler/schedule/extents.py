@@ -19,6 +19,7 @@ from recir.compiler.program import (
     Temporaries,
     expanded,
 )
+from recir.compiler.simplify.dead import drop_dead
 from recir.compiler.simplify.scans import find_scans
 from recir.ir import Const, Expr, Index, IndexValue, Op, Read, Subscript
 
@@ -26,25 +27,40 @@ _IDENTITIES = {Kind.SUM: 0.0, Kind.MAX: -math.inf, Kind.MIN: math.inf}
 
 
 def find_limits(program: Program) -> Program:
-    temporaries, counts = Temporaries(program.buffers), dict[tuple[Expr, int], Statement]()
-    limits: dict[str, Limit] = {}
-    for statement in reversed(program.statements):
-        if (limit := _bound(program, statement)) is not None:
-            assert statement.over is not None
-            key = limit, statement.over.size
-            if key not in counts:
-                counts[key] = Statement(
-                    temporaries.new("extent", ()), _count(*key), statement.origin
-                )
-            limits[statement.name] = Limit(statement.over, counts[key].target)
-        elif needed := _needed(program, statement, limits):
-            limits[statement.name] = needed
-    if not limits:
+    """Gives statements the limits past which nothing needs them."""
+    limited = _with_limited_reductions(program)
+    if limited is program:
         return program
-    limited = (replace(s, limit=limits.get(s.name)) for s in program.statements)
-    indices = dict.fromkeys(extent.along.name for extent in limits.values())
-    notes = [f"loops over {name} stop at an extent that is read at run time" for name in indices]
-    return find_scans(program.changed([*counts.values(), *limited], temporaries.made, notes))
+    limits = {statement.name: statement.limit for statement in limited.statements}
+    for statement in reversed(limited.statements):
+        limits[statement.name] = statement.limit or _needed(limited, statement, limits)
+    return find_scans(limited.changed(replace(s, limit=limits[s.name]) for s in limited.statements))
+
+
+def _with_limited_reductions(program: Program) -> Program:
+    """Each makes its own test, since a temporary that held the tests could itself stop early."""
+    temporaries, made = Temporaries(program.buffers), dict[tuple[Expr, Index], list[Statement]]()
+    statements = []
+    for statement in program.statements:
+        bound, over, origin = _bound(program, statement), statement.over, statement.origin
+        if bound is not None and over is not None:
+            if (bound, over) not in made:
+                value, count = temporaries.new("bound", ()), temporaries.new("extent", ())
+                made[bound, over] = [Statement(value, bound, origin)]
+                made[bound, over].append(Statement(count, _count(value, over.size), origin))
+            value, count = (each.target for each in made[bound, over])
+            body = Op("where", Op("sub", value, IndexValue(over)), *statement.body.args[1:])
+            statement = replace(statement, body=body, limit=Limit(over, count))
+        statements.append(statement)
+    if not made:
+        return program
+    notes = (
+        f"loops over {over.name} stop at an extent that is read at run time" for _, over in made
+    )
+    scalars = (statement for pair in made.values() for statement in pair)
+    return drop_dead(
+        program.changed([*scalars, *statements], temporaries.made, dict.fromkeys(notes))
+    )
 
 
 def limit_loops(nests: Nests, path: Path = ()) -> Nests:
@@ -90,19 +106,23 @@ def _count(limit: Expr, size: int) -> Expr:
     return Op("neg", Op("floor", Op("neg", within)))
 
 
-def _needed(program: Program, statement: Statement, limits: dict[str, Limit]) -> Limit | None:
+def _needed(
+    program: Program, statement: Statement, limits: dict[str, Limit | None]
+) -> Limit | None:
     """The extent of a temporary, if all of its readers have it along the same dimension."""
     if not program.is_intermediate(statement.name) or statement.kind is Kind.CARRY:
         return None
     found: set[tuple[Index | None, Read]] = set()
     for reader in program.readers[statement.name]:
-        if reader.name not in limits:
+        if (limit := limits[reader.name]) is None:
             return None
-        index, count = limits[reader.name]
+        index, count = limit
         for read in (read for read in reader.reads if read.tensor == statement.name):
             pairs = zip(statement.target.subscripts, read.subscripts, strict=True)
             along = (mine.along for mine, theirs in pairs if theirs == Subscript(index))
             found.add((next(along, None), count))
-    own, count = found.pop() if len(found) == 1 else (None, None)
+    if len(found) != 1:
+        return None
+    own, count = found.pop()
     is_step = any(scan.over == own for scan in statement.scans)
-    return Limit(own, count) if own and count and not is_step else None
+    return Limit(own, count) if own and not is_step else None

@@ -28,7 +28,7 @@ def place_states(program: Program, in_place: bool = True) -> Program:
     buffers: list[Buffer] = []
     updates, notes = dict(program.updates), []
     still = (state for state in program.updates if program.buffers[state].ring is None)
-    # A row write cannot go through a second buffer, so it has the first choice, and then the largest.
+    # A row write cannot go through a second buffer, so it chooses first, and then the largest.
     for state in sorted(
         still, key=lambda s: (not program.buffers[s].filling, -program.buffers[s].numel)
     ):
