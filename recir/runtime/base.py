@@ -117,7 +117,7 @@ class Bound(ABC):
         return self.initial() if self.engine.node.init else None
 
     def restart(self, block: np.ndarray, streams: Any = slice(None)) -> None:
-        block[streams] = 0 if self.start is None else self.start
+        self.engine.restart(block, streams, self.start)
 
     def rebound(self, engine: Engine) -> Bound:
         """The same weights on another engine."""
@@ -216,6 +216,10 @@ class Engine(ABC):
     def new_block(self, streams: int) -> np.ndarray:
         flat = aligned_zeros(streams * self.state_size, self.dtype)
         return flat.reshape(streams, self.state_size)
+
+    def restart(self, block: np.ndarray, streams: Any, start: np.ndarray | None) -> None:
+        """Gives some streams the state of the one in `start`, or else zeros."""
+        block[streams] = 0 if start is None else start
 
     def copy_block(self, target: np.ndarray, source: np.ndarray, rows: Any = None) -> None:
         """Gives the streams of `target` the state of those of `source`, or of those in `rows`."""

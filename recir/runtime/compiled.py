@@ -61,6 +61,13 @@ class CompiledEngine(Engine):
         memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         return np.frombuffer(memory, FLOAT32).reshape(streams, self.state_size)
 
+    def restart(self, block: np.ndarray, streams: Any, start: np.ndarray | None) -> None:
+        if not self.states.fills:
+            return super().restart(block, streams, start)
+        start = self.new_block(1) if start is None else start
+        for stream in np.arange(len(block))[streams]:
+            self.copy_block(block[stream : stream + 1], start)
+
     def copy_block(self, target: np.ndarray, source: np.ndarray, rows: Any = None) -> None:
         if self.states.fills:
             packing.copy_used(self.states, target, source, slice(None) if rows is None else rows)

@@ -69,7 +69,9 @@ class Unit:
         if spelled not in self._names:
             self._names[spelled] = spelled
             printer = Printer(math.define(name, lanes, lanes), self, single=True)
-            self._library.add(printer.text(spelled, "RC_INLINE"))
+            self._library.add(
+                printer.text(spelled, "RC_APART" if name in math.OUT_OF_LINE else "RC_INLINE")
+            )
         return spelled
 
     def long_math(self, name: str, lanes: int) -> Function | None:

@@ -121,12 +121,18 @@ class Emitter:
 
     def _math(self, builder: ir.IRBuilder, name: str, *parts: ir.Value) -> ir.Value:
         lanes = parts[0].type.count
+        if name in math.OUT_OF_LINE and lanes > (width := self.target.vector_width):
+            registers = (range(first, first + width) for first in range(0, lanes, width))
+            operands = ([vectors.picked(builder, [x], r) for x in parts] for r in registers)
+            return vectors.joined(builder, [self._math(builder, name, *xs) for xs in operands])
         function = math.define(name, lanes, self.target.vector_width)
         args = [
             SplitVector(kind, [x])
             for kind, x in zip(math.parameter_types(name, lanes), parts, strict=True)
         ]
-        if name in math.LONG:
+        if name in math.OUT_OF_LINE:
+            result = self._call(builder, f"{name}.{lanes}", function, args, inline=False)
+        elif name in math.LONG:
             self._calls["math"] += 1
             inline = self._calls["math"] <= _MOST_INLINED
             result = self._call(builder, f"{name}.{lanes}.{inline}", function, args, inline)

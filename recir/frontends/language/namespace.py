@@ -28,7 +28,6 @@ class Namespace:
         self.reserved = self.words.reserved
         self.indices = {name: ir.Index(name, size or 1) for name, size in outline.sizes.items()}
         self.tensors: dict[str, ParsedAssignment] = {}
-        self.integers = set(outline.integers)
         self.measured: set[str] = set()  # the indices that `size` names
         self.ambiguous: set[str] = set()  # refused under rule 31; their uses are not judged
         for name in outline.sizes:
@@ -40,6 +39,10 @@ class Namespace:
         for statement in outline.statements:
             if statement.name and statement.section != "init":
                 self._declare(statement, statement.name)
+        computed = (
+            name for name, each in self.tensors.items() if each.section in ("let", "update")
+        )
+        self.integers = {*computed} & {*outline.integers}
         self.by_outer_name = {source.outer_name: name for name, source in self.tensors.items()}
 
     def index(self, word: Word, place: Location) -> ir.Index:

@@ -156,7 +156,9 @@ class Trials:
         names = {*harness.forward.tensors, *(() if derivative else harness.outputs)}
         known = self._checksums.setdefault((draw.gain, number), {})
         if not names <= known.keys():
-            values = with_limbs(expected.token(node, draw.values, _without_reset(node, draw, given)))
+            values = with_limbs(
+                expected.token(node, draw.values, _without_reset(node, draw, given))
+            )
             known |= _checksums({n: values[n] for n in {*names, node.readout.target.name}})
         if derivative is None:
             return known
@@ -225,6 +227,7 @@ def _without_reset(node: ir.Node, draw: _Draw, given: Arrays) -> Arrays:
     if RESET.name not in given or not given[RESET.name].any():
         return given
     start = reference.init(node, draw.values, functions=expected.FUNCTIONS)
+    start = {name: value for name, value in start.items() if name != ir.FAULT or not node.guards}
     return given | start | {RESET.name: np.zeros_like(given[RESET.name])}
 
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 
 from recir.ir import (
+    FAULT,
     HIDDEN,
     Assignment,
     Const,
     Expr,
     Index,
     Input,
+    Integer,
     Node,
     Op,
     Read,
     Subscript,
-    Tensor,
     rewrite,
 )
 
@@ -27,16 +28,20 @@ RESET = Input(f"reset{HIDDEN}", (_ONE,), "reset")
 def gated(node: Node) -> Node:
     """`RESET` follows the node's inputs, as 0 or 1. A `where` only picks, so no bit changes."""
     starts = {
-        a.target.name: replace(a, target=Tensor(f"{a.target.name}{HIDDEN}init", a.target.indices))
+        a.target.name: replace(a, target=replace(a.target, name=f"{a.target.name}{HIDDEN}init"))
         for a in node.init
     }
     states, flag = {tensor.name for tensor in node.states}, Read(RESET.name, (Subscript(None, 0),))
+    states -= {FAULT} if node.guards else set()  # a reset does not take back a failed guard
 
     def rule(expr: Expr) -> Expr:
         if not isinstance(expr, Read) or expr.tensor not in states:
             return expr
-        start = starts.get(expr.tensor)
-        fresh = Read(start.target.name, expr.subscripts) if start else Const.of(0)
+        start, zero = (
+            starts.get(expr.tensor),
+            Integer(0) if expr.tensor in node.integers else Const(0),
+        )
+        fresh = Read(start.target.name, expr.subscripts) if start else zero
         return Op("where", flag, fresh, expr)
 
     def rewritten(assignments: tuple[Assignment, ...]) -> tuple[Assignment, ...]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from recir.ir import Node
+from recir.ir import FAULT, Node
 from recir.lazy import lazy
 from recir.runtime.base import Adjoints, Arrays, Bound, Engine, Pullback, Tokens, Workspace
 from recir.runtime.masks import gathering
@@ -29,11 +29,13 @@ class RaggedRunner:
     def run(self, block: np.ndarray, ragged: Ragged, outs: Arrays, workspace: Workspace) -> None:
         """As `Bound.compute`, but `outs` are `[N, width]`, and 0 in the rows that are not taken."""
         bound = self._bound
-        if ragged.reset is not None and (not self._is_native or self._driver.prefers_gate(ragged)):
+        # The driver's reset would forget that a guard has failed.
+        can_drive = self._is_native and not self.engine.node.guards
+        if ragged.reset is not None and (not can_drive or self._driver.prefers_gate(ragged)):
             flagged, ending = ragged.for_gated_node()
             with self._gated.engine.holding(self.engine, block) as held:
                 self._gated.run(held, flagged, outs, workspace)
-            bound.restart(block, ending)
+            self._restart(block, ending)
             return
         if ragged.is_plain:
             made = {name: ragged.by_stream(out) for name, out in outs.items()}
@@ -44,6 +46,12 @@ class RaggedRunner:
             gathering.run(bound, block, ragged, outs, workspace)
         for out in outs.values():
             ragged.clear_padding(out)
+
+    def _restart(self, block: np.ndarray, streams: np.ndarray) -> None:
+        """A stream whose guard has failed stays as it is, so that the caller sees the fault."""
+        if self.engine.node.guards:
+            streams = streams[block[streams, self.engine.column_of(FAULT)] == 0]
+        self._bound.restart(block, streams)
 
     def vjp(
         self,
@@ -64,7 +72,7 @@ class RaggedRunner:
             return earlier
 
         # The final state of these streams is that of a run of no tokens from the `init` bodies.
-        bound.restart(block, ending)
+        self._restart(block, ending)
         count = len(ending)
         *rows, no_rows = (np.empty((count, 0, x.shape[1]), x.dtype) for x in (*ragged.rows, out))
         last = bound.vjp(block[ending], Tokens(rows, [0] * count), no_rows, wanted, True)

@@ -30,7 +30,7 @@ class Integers(Typed, Dialect):
             self.add_scan(whole, pool)
         for _ in range(rng.randint(1, 3)):
             own = self.axes()
-            body = self.whole(own, whole, pool, 3)
+            body = self.whole(own, whole, pool, rng.choice((1, 2, 2, 3)))
             whole.append(self.integer("t", own))
             self.assign("let", whole[-1], body)
             floats.append(self.new_let(own, self.fraction(self.aligned(whole[-1]), own, pool)))

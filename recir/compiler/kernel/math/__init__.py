@@ -22,8 +22,9 @@ from .logarithm import log, log1p
 from .power import power
 from .sigmoidal import erf, sigmoid, tanh
 from .trigonometric import cos, sin
+from .wide import OUT_OF_LINE
 
-__all__ = ["FUNCTIONS", "LONG", "define", "parameter_types"]
+__all__ = ["FUNCTIONS", "LONG", "OUT_OF_LINE", "define", "parameter_types"]
 
 # Those that are worth a function of their own in the machine code.
 LONG: dict[str, Callable[..., Lanes]] = {

@@ -6,9 +6,10 @@ A function whose result is an integer takes first the number of the limb to give
 from collections.abc import Callable
 
 from recir.compiler.kernel.math.lanes import Lanes
-from recir.compiler.kernel.values import F32, I32, I64
+from recir.compiler.kernel.values import F32, F64, I32, I64
 from recir.compiler.limbs import LIMB_BITS
 
+_BASE = 2.0**LIMB_BITS
 # Adding this leaves a whole number in the low bits. Unlike a conversion, it is defined for junk.
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
@@ -48,14 +49,26 @@ def _less(a: Lanes, b: Lanes, c: Lanes, x: Lanes, y: Lanes, z: Lanes) -> Lanes:
     return a.like(0.0).replace(_joined(a, b, c) < _joined(x, y, z), 1.0)
 
 
-def _to_float(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
-    return _joined(a, b, c).convert(F32)
+def _to_float(low: Lanes, middle: Lanes, high: Lanes) -> Lanes:
+    """Through float64, since few processors convert 64-bit lanes. It rounds only once."""
+    # Where the sum would be too long for a float64, it only matters whether the low limb is 0.
+    low = low.replace((abs(high) >= 2.0**9) & (low > 0.0), 2.0**20)
+    a, b, c = (limb.convert(F64) for limb in (low, middle, high))
+    return ((c * _BASE + b) * _BASE + a).convert(F32)
 
 
 def _from_float(k: Lanes, x: Lanes) -> Lanes:
-    return _limb(k, x.like(0.0).replace(abs(x) < 2.0**63, x).convert(I64))
+    """Each step is exact."""
+    size = x.like(0.0).replace(abs(x) < 2.0**63, abs(x)).math("floor")
+    whole = size.replace(x < 0.0, -size)
+    own = (
+        whole.replace(k.equals(1.0), whole / _BASE).replace(k > 1.0, whole / _BASE**2).math("floor")
+    )
+    return (own - (own / _BASE).math("floor") * _BASE).replace(k > 1.0, own) + 0.0
 
 
+# A processor divides one lane at a time, which takes too much code to repeat.
+OUT_OF_LINE = ("wide_div", "wide_mod")
 FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     "wide_add": _binary(Lanes.__add__),
     "wide_sub": _binary(Lanes.__sub__),
