@@ -52,8 +52,10 @@ def vjp(trial):
     error, name = furthest(found, wide)
     assert error < 1e-3, f"vjp values: {name} is off by {error:.3g} of its largest element"
     if "detach" not in json.dumps(node):
-        point = flat(recir.Gradients(inputs, trial.weights, {} if through_init else first))
-        _check_slope(exact, point, found, lengths, np.nan_to_num(dy), dstate)
+        given = {} if through_init else first
+        floats = {name: tensor for name, tensor in given.items() if name in dstate}
+        point = flat(recir.Gradients(inputs, trial.weights, floats))
+        _check_slope(exact, point, given, found, lengths, np.nan_to_num(dy), dstate)
 
 
 def flat(gradients):
@@ -71,13 +73,13 @@ def furthest(found, wanted):
     return max(errors)
 
 
-def _check_slope(exact, point, found, lengths, dy, dstate):
+def _check_slope(exact, point, given, found, lengths, dy, dstate):
     """Central differences along one direction, which owe nothing to the reference's gradients."""
     rng = np.random.default_rng(0)
     direction = {key: rng.standard_normal(array.shape) for key, array in point.items()}
 
     def loss(distance):
-        moved = {"inputs": {}, "weights": {}, "state": {}}
+        moved = {"inputs": {}, "weights": {}, "state": dict(given)}
         for key, array in point.items():
             moved[key[0]][key[1]] = array + distance * direction[key]
         layer = exact.bind(moved["weights"])
