@@ -236,7 +236,7 @@ class Scope:
         total = np.zeros(block.shape_of(expr.free), np.int8)  # it takes the terms' type
         is_new = isinstance(expr.body, ir.Op) and expr.body.name == "mul"
         for _, terms in self.terms(expr, block):
-            total = added(total, terms, is_new and terms.flags.writeable)
+            total = added(total.astype(terms.dtype), terms, is_new and terms.flags.writeable)
         return total
 
 

@@ -169,8 +169,8 @@ def test_foreign_and_newer_files(layer, path):
     save_file(state.to_dict(), path)
     refused(state, path, "not a recir checkpoint", strict=False)
     state.save(path)
-    save_file(load_file(path), path, metadata_of(path) | {"version": "2"})
-    refused(state, path, "version 2.*newer")
+    save_file(load_file(path), path, metadata_of(path) | {"version": "3"})
+    refused(state, path, "version 3.*newer")
     with pytest.raises(recir.UsageError, match="No such file"):
         state.load(path.with_name("absent"))
 
@@ -219,7 +219,7 @@ def test_a_state_does_not_replace_a_layer_that_it_cannot_join(layer, path):
         with pytest.raises(CheckpointError, match=words):
             other.init().save(path)
     assert path.read_bytes() == before
-    save_file(load_file(path), path, metadata_of(path) | {"version": "2"})
+    save_file(load_file(path), path, metadata_of(path) | {"version": "3"})
     with pytest.raises(CheckpointError, match="newer"):
         layer.init().save(path)
 

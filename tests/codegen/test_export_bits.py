@@ -12,6 +12,7 @@ from kernel_kinds import KINDS
 from nodes import node_of
 
 import recir
+from recir.compiler import heuristics
 
 # Every math function, a product with weights, shifted and strided reads, a transpose, and sizes
 # that fill no register.
@@ -56,13 +57,8 @@ def test_rings_narrow_weights_and_the_dialect(kind, name):
 
 
 def test_gcc_keeps_a_section_whose_addresses_it_has_rebased_on_zero(monkeypatch):
-    for name, value in {
-        "compiler.kernel.cleanups.outlining.LONGEST_WHOLE": 20,
-        "compiler.kernel.cleanups.outlining.SECTION": 40,
-        "compiler.simplify.pad._REUSE": 1,
-        "compiler.schedule.fusion._STRETCH": 5,
-    }.items():
-        monkeypatch.setattr(f"recir.{name}", value)
+    small = {"longest_function": 20, "outlined_length": 40, "pad_reuse": 1, "fusion_window": 5}
+    monkeypatch.setattr(heuristics, "DEFAULTS", heuristics.Heuristics(**small))
     least = "minof(c, sum(b, x[a,b,c,2]) * 0.5 * x[a,0,c,2])"
     lets = [
         "u[b,c,d] = minof(a, x[a,1,c,d]) - 1",

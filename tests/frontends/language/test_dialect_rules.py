@@ -77,7 +77,7 @@ def test_a_documents_nodes_are_strict():
 @pytest.mark.parametrize(
     ("members", "rule", "where", "text"),
     [
-        ({"dialect": "recir-2"}, 4, "dialect", 'knows "recir-1"'),
+        ({"dialect": "recir-3"}, 4, "dialect", '"recir-2"'),
         ({"dialect": None}, 4, "dialect", "not null"),
         (reading("x[i * i]"), 31, "readout", "only by constants"),
         (reading("x[(i - i) * i]"), 31, "readout", "only by constants"),

@@ -12,15 +12,15 @@ RC_INLINE int rc_overwrites(const float *const *inputs, const float *out) {
   return found;
 }
 
-RC_INLINE int rc_fault(const void *state) { return $fault; }
+RC_INLINE int rc_failed_guard(const void *state) { return $fault; }
 
 /* After a guard has failed, the rows mean nothing. */
 RC_INLINE void rc_spoil(const void *state, float *out, size_t tokens) {
-  if (rc_fault(state))
+  if (rc_failed_guard(state))
     for (size_t at = 0; at < tokens * ${NAME}_OUT_WIDTH; at++) ((rc_word *)(void *)out)[at] = 0x7FC00000;
 }
 
-int ${name}_fault(const void *state) { return rc_fault(state); }
+int ${name}_fault(const void *state) { return rc_failed_guard(state); }
 
 int ${name}_is_integer(size_t tensor) { return $integers; }
 
