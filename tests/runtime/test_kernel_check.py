@@ -18,6 +18,7 @@ from recir.runtime.calls import SequenceCall
 from recir.runtime.canaries import JUNK
 from recir.runtime.check import Checker, expected
 from recir.runtime.check.data import Data
+from recir.runtime.check.harness import Harness
 from recir.runtime.masks import gating, runner
 from recir.runtime.weights import Weights
 
@@ -106,6 +107,18 @@ def test_a_plainer_kernel_stands_in(spoil, kernel):
     with pytest.warns(recir.RecirWarning, match=f"the {kernel} kernel {FALLS_BACK}"):
         found = use(layer_of(node), x)
     same_bits(found, wanted)
+
+
+def test_a_traced_state_is_checked_apart_from_the_state(monkeypatch):
+    layer = layer_of(SMALL, cache=False)
+    state, call = layer.init(), Harness.call
+
+    def with_wrong_rows(*args):
+        return {name: rows + 1 for name, rows in call(*args).items()}
+
+    monkeypatch.setattr(Harness, "call", with_wrong_rows)
+    with pytest.warns(recir.RecirWarning), pytest.raises(recir.RecirError, match="its s differs"):
+        layer.trace(state, draw(5, 2), names=["s"])
 
 
 def test_weights_that_a_wrong_kernel_has_derived_are_not_kept(spoil):

@@ -143,12 +143,13 @@ class Trials:
         for number in range(count):
             given = self._given(harness, number, 1, number)
             block = harness.block([given], [number])
-            found = harness.call(block, given, [range(1)]) | harness.read(block)
+            rows = harness.call(block, given, [range(1)])
             wanted = self._wanted(harness, draw, number, given)
             # A backward kernel leaves out the states that no gradient needs.
-            compared = {name: found[name] for name in found if name in wanted}
-            _compare(_checksums(compared), wanted, "the interpreter")
-            is_telling = is_telling or _is_finite(compared)
+            states = {name: x for name, x in harness.read(block).items() if name in wanted}
+            for found in rows, states:  # a traced state is in both
+                _compare(_checksums(found), wanted, "the interpreter")
+            is_telling = is_telling or _is_finite(rows | states)
         return is_telling
 
     def _wanted(self, harness: Harness, draw: _Draw, number: int, given: Arrays) -> dict[str, int]:
