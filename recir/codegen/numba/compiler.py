@@ -245,7 +245,13 @@ class _Module:
 def _read(function: Any) -> Any:
     """numba's IR, without the analysis of lifetimes, which is quadratic and serves only arrays."""
     identity = bytecode.FunctionIdentity.from_function(function)
-    return _Interpreter(identity).interpret(bytecode.ByteCode(identity))
+    code = bytecode.ByteCode(identity)
+    # On Python 3.11, over half of the instructions are the interpreter's inline caches.
+    for instruction in reversed([*code.table.values()]):
+        following = code.table.get(instruction.next)
+        if following and following.opname == "CACHE":
+            instruction.next = code.table.pop(following.offset).next
+    return _Interpreter(identity).interpret(code)
 
 
 @cache
@@ -255,6 +261,7 @@ def _contexts() -> tuple[_TypingContext, Any]:
     return typing_context, context
 
 
+@without_collection()
 def to_llvm(source: str, name: str, target: Target, framed: bool) -> str:
     """The function `name` of `source`, behind the C function `ENTRY`.
 
@@ -263,7 +270,7 @@ def to_llvm(source: str, name: str, target: Target, framed: bool) -> str:
     namespace: dict[str, Any] = {"__name__": "recir_kernel"}
     exec(compile(source, f"<recir {name}>", "exec", dont_inherit=True), namespace)
     function = namespace[name]
-    with global_compiler_lock, without_collection():
+    with global_compiler_lock:
         library = _Module(target)
         kinds = [library.context.get_value_type(kind) for kind in function.signature]
         signature = ir.FunctionType(INT, [INT.as_pointer()] if framed else kinds)
