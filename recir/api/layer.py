@@ -85,7 +85,7 @@ class Layer(Generic[Maker]):
         """Puts all streams, or those in `rows`, back to the initial state."""
         self._check(state)
         chosen = slice(None) if rows is None else state._rows(rows)
-        with state._workspace.guard.changing(whole=rows is None):
+        with state._workspace.lock.changing(whole=rows is None):
             self._bound.restart(state._block, chosen)
 
     def warm(self, batch: int | None = None, threads: int = 1) -> None:

@@ -75,29 +75,29 @@ class State(Generic[Maker]):
     def to_dict(self, names: Iterable[str] | None = None) -> dict[str, np.ndarray]:
         """Row-major copies of the state tensors, or of those in `names`, by name."""
         read, tensors = self._core.engine.read_state, {t.name: t for t in self._core.node.states}
-        version = self._workspace.guard.version()
+        version = self._workspace.lock.version()
         values = {
             name: read(self._block, tensors[name]).reshape(self._leading + tensors[name].shape)
             for name in arguments.names_among(names, "names", tensors, "a state tensor")
         }
-        self._workspace.guard.require_unchanged(version)
+        self._workspace.lock.require_unchanged(version)
         return values
 
     def copy(self) -> State[Maker]:
         """An independent snapshot."""
         twin = State(self._rec, self._batch)
-        version = self._workspace.guard.version()
+        version = self._workspace.lock.version()
         self._core.engine.copy_block(twin._block, self._block)
-        self._workspace.guard.require_unchanged(version)
+        self._workspace.lock.require_unchanged(version)
         return twin
 
     def take(self, rows: Any) -> State[Maker]:
         """A new batch made of the streams `rows`, in that order. A stream may be taken twice."""
         chosen = self._rows(rows)
         taken = State(self._rec, len(chosen))
-        version = self._workspace.guard.version()
+        version = self._workspace.lock.version()
         self._core.engine.copy_block(taken._block, self._block, chosen)
-        self._workspace.guard.require_unchanged(version)
+        self._workspace.lock.require_unchanged(version)
         return taken
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -121,7 +121,7 @@ class State(Generic[Maker]):
         is_cheap = tokens * (size + self._core.weight_count) >= _WORK_FOR_A_COPY * size
         is_kept = size <= _ALWAYS_KEPT or (is_cheap and size <= _NEVER_KEPT)
         node, faults = self._core.node, faults_in(self._core, self._block)
-        with self._workspace.guard.changing(self._block if is_kept else None):
+        with self._workspace.lock.changing(self._block if is_kept else None):
             was_sound = not (node.guards and faults.any())
             yield
             if node.guards and is_kept:
@@ -160,7 +160,7 @@ class State(Generic[Maker]):
     def _assign(self, values: Any) -> None:
         engine = self._core.engine
         arrays = arguments.state_values(engine.node, values, self._batch, engine.dtype)
-        with self._workspace.guard.changing(whole=len(arrays) == len(engine.node.states)):
+        with self._workspace.lock.changing(whole=len(arrays) == len(engine.node.states)):
             for name, array in arrays.items():
                 engine.write_state(self._block, engine.node.tensors[name], array)
 

@@ -181,7 +181,7 @@ class Model:
     def _positions(self, state: State) -> list[int]:
         check_state(self._layer, state)
         (block, workspace), (first, second), positions = memory_of(state), self._digits, []
-        version = workspace.guard.version()
+        version = workspace.lock.version()
         for stream in range(len(block)):
             low, high = block.item(stream, first), block.item(stream, second)
             if not (low >= 0 and high >= 0 and low.is_integer() and high.is_integer()):
@@ -190,7 +190,7 @@ class Model:
                     "after an id out of range, and past ctx"
                 )
             positions.append(int(low) + POSITION_BASE * int(high))
-        workspace.guard.require_unchanged(version)
+        workspace.lock.require_unchanged(version)
         return positions
 
     def _check_room(self, positions: list[int], counts: list[int]) -> None:

@@ -15,10 +15,10 @@ from llvmlite import ir
 from recir.codegen.numba.target import host
 from recir.codegen.numba.vectors import INT
 from recir.runtime.native import abi
-from recir.runtime.native.system import claim_guard, read_float_mode, release_guard
+from recir.runtime.native.system import claim_lock, read_float_mode, release_lock
 
 # Then, for each array, the address of its word in the table's frame, and its length.
-_KERNEL, _ARGUMENTS, _MODE, _MODE_MASK, _GUARD, _ARRAYS, _FIRST = range(7)
+_KERNEL, _ARGUMENTS, _MODE, _MODE_MASK, _LOCK, _ARRAYS, _FIRST = range(7)
 
 
 class Flat(NamedTuple):
@@ -46,7 +46,7 @@ def record_of(table: np.ndarray) -> np.ndarray:
         return np.zeros(_FIRST, np.int64)
     words = frame.ctypes.data + 8 * np.append(slots[:, abi.PLACE], table[abi.FIRST_ARGUMENT])
     arrays = np.stack([words[:-1], described[slots[:, abi.SHAPES] + 1]], axis=1)
-    head = [table[abi.KERNEL], words[-1], *table[[abi.MODE, abi.MODE_MASK, abi.GUARD]], count]
+    head = [table[abi.KERNEL], words[-1], *table[[abi.MODE, abi.MODE_MASK, abi.LOCK]], count]
     return np.array([*head, *arrays.ravel()], np.int64)
 
 
@@ -72,10 +72,10 @@ def try_call(
         for position, array in enumerate(arrays):
             tests += [array.is_clean, equals(array.length, _FIRST + 2 * position + 1)]
         tests += [builder.or_(ends_before(x, out), ends_before(out, x)) for x in arrays[:-1]]
-        guard = word(builder, record, _GUARD)
+        lock = word(builder, record, _LOCK)
         with (
             builder.if_then(reduce(builder.and_, tests), likely=True),
-            builder.if_then(claim_guard(builder, guard), likely=True),
+            builder.if_then(claim_lock(builder, lock), likely=True),
         ):
             for position, array in enumerate(arrays):
                 place = word(builder, record, _FIRST + 2 * position)
@@ -83,5 +83,5 @@ def try_call(
             kind = ir.FunctionType(INT, [INT]).as_pointer()
             kernel = builder.inttoptr(word(builder, record, _KERNEL), kind)
             builder.call(kernel, [word(builder, record, _ARGUMENTS)])
-            release_guard(builder, guard)
+            release_lock(builder, lock)
             builder.store(INT(1), done)

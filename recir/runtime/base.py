@@ -18,7 +18,7 @@ from recir.formats.arrays import aligned_zeros
 from recir.formats.stored import StoredTensor
 from recir.ir import Node, Tensor
 from recir.lazy import lazy
-from recir.runtime.guard import Guard
+from recir.runtime.state_lock import StateLock
 
 _DISCARDED = 2**22  # elements of rows that nobody wants, at a time
 
@@ -45,10 +45,10 @@ def _refuse(inputs: tuple[object, ...], out: object) -> bool:
 
 
 class Workspace:
-    """What a state's calls need beside it: its guard, and scratch memory for each thread."""
+    """What a state's calls need beside it: its lock, and scratch memory for each thread."""
 
     def __init__(self) -> None:
-        self.guard = Guard()
+        self.lock = StateLock()
         self._pieces: dict[int, np.ndarray] = {}
 
     def piece(self, thread: int, size: int) -> np.ndarray:
@@ -130,7 +130,7 @@ class Bound(ABC):
     def stepper(
         self, block: np.ndarray, batch: int | None, workspace: Workspace, ranges: Ranges = ()
     ) -> Stepper:
-        """It declines an input outside `ranges`, and a state that its guard withholds."""
+        """It declines an input outside `ranges`, and a state that its lock withholds."""
         return _refuse
 
     def threaded_stepper(

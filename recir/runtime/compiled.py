@@ -307,4 +307,4 @@ def _launch(
     kernel: Kernel, table: LaunchTable, block: np.ndarray, workspace: Workspace, ranges: Ranges
 ) -> Stepper:
     scratch = workspace.piece(0, kernel.signature.scratch_size)
-    return table.launch(scratch, block, guard=workspace.guard.counts, ranges=ranges)
+    return table.launch(scratch, block, lock=workspace.lock.counts, ranges=ranges)

@@ -15,7 +15,7 @@ Only the slots whose words can change are described after it.
     MODE,
     MODE_MASK,
     TOKENS_WITHOUT_GIL,
-    GUARD,  # the address of the state's two counts, or 0; see `engine.guard`
+    LOCK,  # the address of the state's two counts, or 0; see `runtime.state_lock`
     RANGES,  # 0, or the address of a count and of pairs: a slot's number and its float32 bounds
     ARRAY_TYPE,
     FLOAT32,

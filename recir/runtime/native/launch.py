@@ -99,12 +99,12 @@ class LaunchTable:
     def launch(
         self,
         *bases: np.ndarray,
-        guard: np.ndarray | None = None,
+        lock: np.ndarray | None = None,
         ranges: Sequence[tuple[Any, ...]] = (),
     ) -> Launch:
         """The builtin, with the arrays that BASED slots refer to.
 
-        `guard` is the counts of the state's guard. Each of `ranges` starts with a checked item's
+        `lock` is the counts of the state's lock. Each of `ranges` starts with a checked item's
         number, and the least and the most that its elements may be.
         """
         words, addresses = self._words.copy(), [array.ctypes.data for array in bases]
@@ -113,9 +113,9 @@ class LaunchTable:
             rows = [(self._checked[r[0]], *np.array(r[1:3], "f4").view(np.int64)) for r in ranges]
             pairs = np.append(np.int64(len(rows)), np.array(rows, np.int64))
             words[abi.RANGES] = pairs.ctypes.data
-        if guard is not None:
-            words[abi.GUARD] = guard.ctypes.data
-        words.owners, words.launcher = (self._owners, bases, guard, pairs), self._method.function
+        if lock is not None:
+            words[abi.LOCK] = lock.ctypes.data
+        words.owners, words.launcher = (self._owners, bases, lock, pairs), self._method.function
         for place, base in self._based:
             words[abi.HEADER_WORDS + place] += addresses[base]
         return _new_builtin(ctypes.addressof(self._method), words, None)

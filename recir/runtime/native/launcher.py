@@ -3,7 +3,7 @@
 Python calls it as the builtin `launch(items, last)`, bound to a table (see `abi`). It checks the
 arrays, sets the floating-point mode, and calls the kernel for each group of streams. It returns
 False, having done nothing, if an array cannot be used as it is, if an input is out of its bounds,
-or if the state's guard forbids the call.
+or if the state's lock forbids the call.
 """
 
 from recir.codegen.numba.primitives import kernel
@@ -95,9 +95,9 @@ def launch(table_array: int, arguments: int, argument_count: int):  # type: igno
         number = word(ranges, 2 * pair + 1)
         if any_outside(word(values, number), word(sizes, number), ranges + 16 * (pair + 1)):
             return call(answer, 0)
-    guard = word(table, abi.GUARD)
-    if guard:  # noqa: SIM102, since the dialect has no `and`
-        if claim(guard) == 0:
+    lock = word(table, abi.LOCK)
+    if lock:  # noqa: SIM102, since the dialect has no `and`
+        if claim(lock) == 0:
             return call(answer, 0)
 
     releases = tokens >= word(table, abi.TOKENS_WITHOUT_GIL)
@@ -119,8 +119,8 @@ def launch(table_array: int, arguments: int, argument_count: int):  # type: igno
         done += group
     if differs:
         set_float_mode(mode)
-    if guard:
-        release(guard)
+    if lock:
+        release(lock)
     if releases:
         call(word(table, abi.RESTORE_THREAD), thread)
     return call(answer, 1)

@@ -111,18 +111,18 @@ def any_outside(site: Site, address: Value, size: Value, bounds: Value) -> Value
 
 
 @primitive(types.int64)
-def claim(site: Site, guard: Value) -> Value:
-    return site.builder.zext(claim_guard(site.builder, guard), INT)
+def claim(site: Site, lock: Value) -> Value:
+    return site.builder.zext(claim_lock(site.builder, lock), INT)
 
 
 @primitive()
-def release(site: Site, guard: Value) -> None:
-    release_guard(site.builder, guard)
+def release(site: Site, lock: Value) -> None:
+    release_lock(site.builder, lock)
 
 
-def claim_guard(builder: ir.IRBuilder, guard: Value) -> Value:
-    """Makes the first of a guard's counts odd, and gives true, if both were even."""
-    ours = builder.inttoptr(guard, INT.as_pointer())
+def claim_lock(builder: ir.IRBuilder, lock: Value) -> Value:
+    """Makes the first of a lock's counts odd, and gives true, if both were even."""
+    ours = builder.inttoptr(lock, INT.as_pointer())
     even = builder.and_(builder.load_atomic(ours, "monotonic", 8), INT(-2))
     exchanged = builder.cmpxchg(ours, even, builder.add(even, INT(1)), "seq_cst", "monotonic")
     theirs = builder.load_atomic(builder.gep(ours, [INT(1)]), "seq_cst", 8)
@@ -132,7 +132,7 @@ def claim_guard(builder: ir.IRBuilder, guard: Value) -> Value:
     return builder.and_(claimed, builder.not_(is_held))
 
 
-def release_guard(builder: ir.IRBuilder, guard: Value) -> None:
-    ours = builder.inttoptr(guard, INT.as_pointer())
+def release_lock(builder: ir.IRBuilder, lock: Value) -> None:
+    ours = builder.inttoptr(lock, INT.as_pointer())
     odd = builder.load_atomic(ours, "monotonic", 8)
     builder.store_atomic(builder.add(odd, INT(1)), ours, "release", 8)

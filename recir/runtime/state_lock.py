@@ -14,7 +14,7 @@ from recir.errors import UsageError
 NATIVE, PYTHON = range(2)
 
 
-class Guard:
+class StateLock:
     """It belongs to one state. Any number of threads may read the state while none changes it."""
 
     __slots__ = ("_counts", "_holder", "counts")
