@@ -16,7 +16,7 @@ from recir.formats.stored import Q8_0_BLOCK, RAW_DTYPES, StoredTensor, as_stored
 
 Interval = tuple[float, float]
 
-LARGE = 1  # the style of values up to 100
+LARGE, SMALL, POSITIVE = 1, 4, 6  # the styles of values up to 100, up to 1/8, and from 0 to 1
 
 _POSITIVE = (0.5, 1.5)
 _KEEP_THEIR_OPERANDS = ("floor", "detach", "max", "min", "add", "int", "float")
@@ -62,7 +62,7 @@ class Data:
             _scatter(rng, values, [*_ZEROS, *_EXTREMES], 0.3 if style % 16 == 3 else 0.02)
         elif style % 8 == 5:
             values *= 2 * rng.choice(np.array(self._constants, np.float32), size)
-        elif style % 8 == 6:
+        elif style % 8 == POSITIVE:
             np.abs(values, out=values)
         return values
 

@@ -20,7 +20,7 @@ from recir.errors import CompilerError
 from recir.reference.forward import quiet_ieee
 from recir.runtime.base import Arrays
 from recir.runtime.check import expected
-from recir.runtime.check.data import LARGE, Data
+from recir.runtime.check.data import LARGE, POSITIVE, SMALL, Data
 from recir.runtime.check.harness import Harness
 from recir.runtime.kernels import Kernel, Kernels
 from recir.runtime.masks.gating import RESET
@@ -76,6 +76,10 @@ class Trials:
                     is_telling = all([self._tokens(harness, draw), self._sequences(harness, 0)])
                     if self._calls(kernel) > _MANY_CALLS:
                         self._sequences(harness, LARGE)  # for the math functions' slow paths
+                    if not harness.outputs and self._calls(kernel) > _MANY_CALLS:
+                        # States show few of the tokens, so other terms get to dominate a sum.
+                        self._sequences(harness, SMALL)
+                        self._sequences(harness, POSITIVE)
                 # What is derived from weights alone sees only one set of data in each draw.
                 if is_telling and not (kernel.prepare and self._size < _SMALL):
                     return None
@@ -210,7 +214,13 @@ class Trials:
             tokens += min(_REMAINDER, calls + (kernel.signature.group > 1))
         singles = range(min(calls + 1 + (kernel.signature.group > 1), tokens))
         growing = [cut for cut in itertools.accumulate(range(2, tokens)) if cut in singles]
-        return [[*singles, tokens], [0, tokens], *[[0, *growing, tokens]] * bool(growing[1:])]
+        ways = [[*singles, tokens], [0, tokens], *[[0, *growing, tokens]] * bool(growing[1:])]
+        if calls > _MANY_CALLS:
+            # One call ends with a whole block, before a remainder can overwrite what that left in
+            # the states. The other takes every narrower vector of tokens.
+            ends = (kernel.interface.tokens, kernel.interface.tokens - 1)
+            ways += [[0, end, tokens] for end in ends if end in singles[2:]]
+        return ways
 
     def _groups(self, harness: Harness, ways: list[Cuts]) -> list[tuple[list[int], Cuts]]:
         """The sequence that each stream takes, and the cuts, for groups of several sizes."""
