@@ -17,6 +17,7 @@ import recir.njit
 from recir.api import state as state_module
 from recir.documents.sampling import Sampler
 from recir.runtime import calls, interpreted, sequences, workers
+from recir.runtime.check import Checker
 from recir.runtime.masks import native
 
 recir.njit.register()
@@ -60,6 +61,15 @@ def uses(layer, state, path):
 @pytest.fixture
 def hooked(monkeypatch):
     """Calls a function after each piece of work that Python gives to either backend."""
+    checking = []
+
+    def check(*arguments, original=Checker._try):
+        """The kernel check calls a kernel too, unless an earlier test has left its verdict."""
+        checking.append(None)
+        original(*arguments)
+        checking.pop()
+
+    monkeypatch.setattr(Checker, "_try", check)
 
     def hook(function):
         places = (
@@ -71,7 +81,8 @@ def hooked(monkeypatch):
 
             def wrapped(*arguments, original=getattr(owner, name)):  # noqa: B008
                 result = original(*arguments)
-                function()
+                if not checking:
+                    function()
                 return result
 
             monkeypatch.setattr(owner, name, wrapped)
