@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
 import numpy as np
 
 from recir.api.core import Core
@@ -26,6 +29,20 @@ def require_guards(node: Node, faults: np.ndarray, is_undone: bool) -> None:
 def faults_in(core: Core, block: np.ndarray) -> np.ndarray:
     """A view of each stream's state `fault`, which is empty for a node without guards."""
     return block[:, core.engine.column_of(FAULT)] if core.node.guards else block[:0, :0]
+
+
+@contextmanager
+def guarded_call(
+    held: AbstractContextManager[None], core: Core, block: np.ndarray, undoes: bool
+) -> Iterator[None]:
+    """`held`, raising if a guard fails. If it `undoes` the call, the error is raised inside it."""
+    faults = faults_in(core, block)
+    with held:
+        was_sound = not faults.any()
+        yield
+        if undoes:
+            require_guards(core.node, faults, was_sound)
+    require_guards(core.node, faults, False)
 
 
 def guarded(stepper: Stepper, core: Core, block: np.ndarray, undoes: bool) -> Stepper:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Generic
 
 import numpy as np
 
 from recir.api import arguments, saving
 from recir.api.core import Maker, core_of
-from recir.api.guards import faults_in, guarded, require_guards
+from recir.api.guards import guarded, guarded_call
 from recir.errors import LimitError, UsageError
 from recir.formats.arrays import as_whole
 from recir.formats.checkpoint_file import read_checkpoint
@@ -111,8 +111,7 @@ class State(Generic[Maker]):
         self._assign(values)
         return report
 
-    @contextmanager
-    def _changing(self, tokens: int) -> Iterator[None]:
+    def _changing(self, tokens: int) -> AbstractContextManager[None]:
         """Holds the state for a call in which a stream takes about so many tokens.
 
         It raises if one of the node's guards has then failed.
@@ -120,14 +119,10 @@ class State(Generic[Maker]):
         size = self._block.size
         is_cheap = tokens * (size + self._core.weight_count) >= _WORK_FOR_A_COPY * size
         is_kept = size <= _ALWAYS_KEPT or (is_cheap and size <= _NEVER_KEPT)
-        node, faults = self._core.node, faults_in(self._core, self._block)
-        with self._workspace.lock.changing(self._block if is_kept else None):
-            was_sound = not (node.guards and faults.any())
-            yield
-            if node.guards and is_kept:
-                require_guards(node, faults, was_sound)
-        if node.guards:
-            require_guards(node, faults, False)
+        held = self._workspace.lock.changing(self._block if is_kept else None)
+        if not self._core.node.guards:
+            return held
+        return guarded_call(held, self._core, self._block, undoes=is_kept)
 
     def _guarded(self, stepper: Stepper) -> Stepper:
         undoes = self._block.size <= _ALWAYS_KEPT

@@ -9,6 +9,7 @@ import numpy as np
 
 from recir import reference
 from recir.ir import Node, Tensor
+from recir.reference.forward import dtype_of
 from recir.runtime.base import (
     Adjoints,
     Arrays,
@@ -37,7 +38,7 @@ class InterpretedEngine(Engine):
         self.state_format = ("reference", dtype.name, *self._spans)
 
     def _dtype_of(self, tensor: Tensor) -> np.dtype:
-        return np.dtype(np.int64) if tensor.is_integer else self.dtype
+        return np.dtype(dtype_of(tensor, self.dtype))
 
     def read_state(self, block: np.ndarray, tensor: Tensor) -> np.ndarray:
         held = block[:, self._spans[tensor.name]].copy().view(self._dtype_of(tensor))

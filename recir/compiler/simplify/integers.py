@@ -7,6 +7,7 @@ float arithmetic on it is exact. Any other is three limbs, which the `wide_` fun
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
@@ -19,6 +20,12 @@ from recir.ir import Const, Expr, Op
 _EXACT = 2**24  # a float32 holds every integer below this in size
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 _ZERO, _ONE = Const.of(0), Const.of(1)
+_MONOTONIC = {  # in each operand, so the extremes lie at the corners
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.floordiv,
+}
 _where, _sub = partial(Op, "where"), partial(Op, "sub")
 
 
@@ -209,16 +216,7 @@ def _arithmetic(name: str, a: _Integer, b: _Integer) -> _Integer:
 def _range(name: str, a: _Integer, b: _Integer) -> tuple[int, int]:
     corners = [(x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
     if name in ("add", "sub", "mul") or (name == "div" and b.low > 0):
-        ends = [
-            x + y
-            if name == "add"
-            else x - y
-            if name == "sub"
-            else x * y
-            if name == "mul"
-            else x // y
-            for x, y in corners
-        ]
+        ends = [_MONOTONIC[name](x, y) for x, y in corners]
         return min(ends), max(ends)
     if name == "mod":
         return min(0, b.low + 1), max(0, b.high - 1)

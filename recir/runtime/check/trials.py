@@ -19,8 +19,8 @@ from recir.compiler.limbs import with_limbs
 from recir.errors import CompilerError
 from recir.reference.forward import quiet_ieee
 from recir.runtime.base import Arrays
-from recir.runtime.check import expected
-from recir.runtime.check.data import LARGE, POSITIVE, SMALL, Data
+from recir.runtime.check import data, expected
+from recir.runtime.check.data import Data
 from recir.runtime.check.harness import Harness
 from recir.runtime.kernels import Kernel, Kernels
 from recir.runtime.masks.gating import RESET
@@ -74,15 +74,20 @@ class Trials:
                     self._tokens(harness, draw, most=1)
                 else:
                     is_telling = all([self._tokens(harness, draw), self._sequences(harness, 0)])
-                    if self._calls(kernel) > _MANY_CALLS:
-                        self._sequences(harness, LARGE)  # for the math functions' slow paths
-                    if not harness.outputs and self._calls(kernel) > _MANY_CALLS:
-                        # States show few of the tokens, so other terms get to dominate a sum.
-                        self._sequences(harness, SMALL)
-                        self._sequences(harness, POSITIVE)
+                    for style in self._further_styles(harness):
+                        self._sequences(harness, style)
                 # What is derived from weights alone sees only one set of data in each draw.
                 if is_telling and not (kernel.prepare and self._size < _SMALL):
                     return None
+
+    def _further_styles(self, harness: Harness) -> tuple[int, ...]:
+        """Large values reach the math functions' slow paths.
+
+        States show few of the tokens, so without rows other terms get to dominate a sum too.
+        """
+        if self._calls(harness.kernel) <= _MANY_CALLS:
+            return ()
+        return (data.LARGE,) if harness.outputs else (data.LARGE, data.SMALL, data.POSITIVE)
 
     def _draws(self, kernel: Kernel) -> Iterator[_Draw]:
         size, own = self._size, self._own

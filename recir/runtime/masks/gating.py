@@ -37,10 +37,8 @@ def gated(node: Node) -> Node:
     def rule(expr: Expr) -> Expr:
         if not isinstance(expr, Read) or expr.tensor not in states:
             return expr
-        start, zero = (
-            starts.get(expr.tensor),
-            Integer(0) if expr.tensor in node.integers else Const(0),
-        )
+        start = starts.get(expr.tensor)
+        zero = Integer(0) if expr.tensor in node.integers else Const(0)
         fresh = Read(start.target.name, expr.subscripts) if start else zero
         return Op("where", flag, fresh, expr)
 
