@@ -66,6 +66,11 @@ class Layer(Generic[Maker]):
         return self._application
 
     @property
+    def latency(self) -> int:
+        """By how many tokens a row comes after the token that it belongs to."""
+        return self._core.node.latency
+
+    @property
     def weights(self) -> Mapping[str, np.ndarray]:
         """Read-only arrays by tensor name, in the shapes that were bound, made when looked up."""
         return MappingProxyType(self._weights)

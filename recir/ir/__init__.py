@@ -23,6 +23,7 @@ from recir.ir.guards import FAULT, with_fault_state
 from recir.ir.node import (
     DIALECT,
     HIDDEN,
+    LATENCY_KEY,
     SECOND_DIALECT,
     Assignment,
     Input,
@@ -41,6 +42,7 @@ __all__ = [
     "FAULT",
     "HIDDEN",
     "INTEGER_OPS",
+    "LATENCY_KEY",
     "LOOKUP_LIMIT",
     "ROUNDING_OPS",
     "SECOND_DIALECT",

@@ -14,6 +14,7 @@ from recir.lazy import lazy
 DIALECT = "recir-1"
 SECOND_DIALECT = "recir-2"  # which adds integers and guards
 HIDDEN = "'"  # in the name of each tensor and index that the front end adds
+LATENCY_KEY = "_latency"
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,12 @@ class Node:
     @property
     def states(self) -> tuple[Tensor, ...]:
         return tuple(update.target for update in self.updates)
+
+    @property
+    def latency(self) -> int:
+        """By how many tokens a row comes after the token that it belongs to."""
+        stated = self.prose.get(LATENCY_KEY)
+        return stated if type(stated) is int and stated > 0 else 0
 
     @property
     def assignments(self) -> tuple[Assignment, ...]:
