@@ -102,7 +102,13 @@ def optimised(source: str, name: str, target: Target, framed: bool = True) -> ll
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
         builder = llvm.create_pass_builder(machine, options)
-        builder.getModulePassManager().run(module, builder)
+        # LLVM 22's VectorCombine can put a vector's poison flags on an unrelated scalar, which
+        # turned a range test into another. The option is global, and numba's users keep the pass.
+        llvm.set_option("recir", "-disable-vector-combine=true")
+        try:
+            builder.getModulePassManager().run(module, builder)
+        finally:
+            llvm.set_option("recir", "-disable-vector-combine=false")
     return module
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 import recir
 from recir import ir
+from recir.codegen.numba import memory
 from recir.codegen.numba.target import Target, host
 from recir.compiler import heuristics
 from recir.frontends import language
@@ -86,6 +87,7 @@ def with_random_heuristics(rng):
     return mock.patch.object(heuristics, "DEFAULTS", heuristics.Heuristics(**scaled | lowered))
 
 
+@contextlib.contextmanager
 def on_machine(name, optimised, caches=None):
     """Kernels are planned for one of `MACHINES`, and perhaps run as recir wrote them."""
     facts, target = dict(MACHINES[name]), host()
@@ -94,7 +96,16 @@ def on_machine(name, optimised, caches=None):
     if (lacking := facts.pop("without", None)) and target.is_x86:
         kept = (f"+{feature}" for feature in target.features if not feature.startswith(lacking))
         fields |= {"cpu": "x86-64", "feature_flags": ",".join(sorted(kept))}
-    return mock.patch("recir.runtime.kernels.host", lambda: type(name, (Target,), facts)(**fields))
+
+    def load_part(builder, _, *operands, real=memory.load_part):
+        """It avoids a fault of LLVM's back end, which knows the registers' true width."""
+        return real(builder, Target(**fields), *operands)
+
+    with (
+        mock.patch("recir.runtime.kernels.host", lambda: type(name, (Target,), facts)(**fields)),
+        mock.patch.object(memory, "load_part", load_part),
+    ):
+        yield
 
 
 def with_recirs_functions():

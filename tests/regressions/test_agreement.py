@@ -2,14 +2,16 @@
 
 import ctypes
 import faulthandler
+import json
 import os
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 from fuzz import runner
-from fuzz.case import random_case
+from fuzz.case import Case, random_case
 from fuzz.data import same_bits
 from fuzz.families import FAMILIES
 from fuzz.guards import Guards
@@ -17,6 +19,7 @@ from fuzz.shrink import shrink
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+FOUND = json.loads(Path(__file__).with_name("cases.json").read_text())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -25,6 +28,12 @@ def test_every_family(family):
     seed = list(FAMILIES).index(family)
     checks = list(runner.CHECKS)
     runner.check(random_case(seed, [family], [checks[seed % len(checks)]]))
+
+
+@needs_fork
+@pytest.mark.parametrize("name", FOUND)
+def test_what_the_fuzzer_once_found(name):
+    assert runner.fault_of(Case(**FOUND[name])) is None
 
 
 def test_the_comparison_tells_zeros_apart():
