@@ -56,13 +56,13 @@ class StateLayout:
         return cls(layouts, starts, size, tuple(map(part, held)))
 
     @classmethod
-    def row_major(cls, tensors: Iterable[Tensor]) -> StateLayout:
-        """Each tensor whole and in its declared order."""
+    def row_major(cls, tensors: Iterable[Tensor], gap: int = 0) -> StateLayout:
+        """Each tensor whole and in its declared order, with at least `gap` elements after it."""
         starts, size, parts = dict[str, int](), 0, []
         for tensor in tensors:
             box = Box(tensor.name, tensor.shape, (0,) * len(tensor.shape))
             parts.append(Part(box, tensor.shape, size, Layout.row_major(tensor.shape)))
-            starts[tensor.name], size = size, size + whole_lines(tensor.numel)
+            starts[tensor.name], size = size, size + whole_lines(tensor.numel + gap)
         return cls({part.box.tensor: part.layout for part in parts}, starts, size, tuple(parts))
 
     def followed_by(self, other: StateLayout) -> StateLayout:

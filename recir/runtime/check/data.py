@@ -48,7 +48,8 @@ class Data:
 
     def _floats(self, rng: np.random.Generator, name: str, size: int, style: int) -> np.ndarray:
         values = rng.random(size, np.float32)
-        if name in self._intervals:
+        # An interval that suits one reader may keep another on one branch, so style 2 has none.
+        if name in self._intervals and style % 8 != 2:
             low, high = self._intervals[name]
             margin = (high - low) / 8 * (style % 4 == 3)  # now and then, out of range
             values = values * np.float32(high - low + 2 * margin) + np.float32(low - margin)
@@ -69,8 +70,11 @@ class Data:
     def weight(
         self, rng: np.random.Generator, weight: ir.Weight, stored_type: str, gain: float
     ) -> StoredTensor:
-        """At a `gain` of 1, a sum of products is about as large as its other operand."""
-        if weight.name in self._intervals:
+        """At a `gain` of 1, a sum of products is about as large as its other operand.
+
+        Above that, a weight keeps to no interval.
+        """
+        if weight.name in self._intervals and gain <= 1:
             values = self.values(rng, weight.name, weight.numel, 0)
         else:
             values = rng.random(weight.numel, np.float32) - np.float32(0.5)

@@ -20,6 +20,7 @@ from recir.runtime.native import abi
 from recir.runtime.native.launch import Slot
 
 _THREADS = 2
+_GAP = 64  # floats of junk between states that a caller would hold in arrays of their own
 
 
 class Harness:
@@ -30,7 +31,7 @@ class Harness:
         self.forward = kernel.owner.states
         if plan.spec.is_row_major:
             tensors = () if plan.spec.work.init else kernel.owner.node.states
-            self.forward = StateLayout.row_major(tensors)
+            self.forward = StateLayout.row_major(tensors, _GAP)
         self.states = self.forward.followed_by(interface.carried)
         self._row_list = np.zeros(2 * interface.tokens + 9, np.int64) if plan.spec.indexed else None
         self._clock = np.zeros(len(plan.phases), np.int64)
@@ -83,6 +84,10 @@ class Harness:
                 tokens = slice(0, len(span))
             self._call(arrays, blocks, self._scratch.array, slice(0, streams), tokens, _THREADS)
         require_intact(state, self._scratch, *outs.values())
+        if self.kernel.plan.spec.is_row_major:
+            for part in self.forward.parts:
+                if (state.array[:, part.start + part.layout.size :][:, :_GAP] != JUNK).any():
+                    raise CompilerError(f"it writes past the end of {part.box.tensor}")
         if size > count and any((np.delete(x.array, rows, 1) != JUNK).any() for x in outs.values()):
             raise CompilerError("it writes a row that is not in its list")
         block[...] = state.array
