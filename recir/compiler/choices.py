@@ -53,14 +53,15 @@ class Choices:
 
     def blocks(self, size: int) -> Blocks:
         """Even blocks of about `registers` registers, so that no short tail runs on its own."""
-        wanted = max(self.registers * self.vector_width, PARTIALS)
+        # Whole groups of PARTIALS lanes keep a fold's order apart from the width.
+        group = self.vector_width if self.machine.short_vectors else PARTIALS
+        wanted = max(self.registers * self.vector_width, group)
         if self._padded(size) <= wanted * 3 // 2:
             width = self._padded(size)
         else:
-            # Whole groups of PARTIALS lanes keep a fold's order apart from the width.
-            groups = -(-size // PARTIALS)
-            pieces = -(-groups // (wanted // PARTIALS))
-            width = -(-groups // pieces) * PARTIALS
+            groups = -(-size // group)
+            pieces = -(-groups // (wanted // group))
+            width = -(-groups // pieces) * group
         full, rest = divmod(size, width)
         last = self._padded(rest) if rest else 0
         return Blocks(width, last, full + bool(rest), full * width + last)

@@ -30,6 +30,8 @@ class Machine:
     operations: float = 3.5  # that a cycle can start
     loads: float = 2
     latency: float = 4  # cycles from one addition to the next that needs it
+    # Whether a vector may be shorter than a fold's partial sums, which rules out gradients.
+    short_vectors: bool = False
 
     def registers(self, lanes: int) -> int:
         return -(-lanes // self.vector_width)

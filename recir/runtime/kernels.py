@@ -49,17 +49,22 @@ _FALLBACK = (
 )
 
 
-def choices_for(node: Node, schedule: Schedule, target: Target) -> Choices:
+def choices_for(
+    node: Node, schedule: Schedule, target: Target, machine: Machine | None = None
+) -> Choices:
+    """For `machine`, or else for the CPU that the kernels are compiled for."""
     chosen: dict[str, Any] = {}
     if any(sum(1 for _ in postorder(a.body)) > _LONG for a in node.assignments):
         chosen |= {"registers": 1, "unroll": 1}
     chosen |= {k: v for k, v in dataclasses.asdict(schedule).items() if v is not None}
     chosen.pop("node", None)
     chosen["narrows"] = "registers" not in chosen
-    width = chosen.pop("vector_width", target.vector_width)
     first, second, third = (size // 4 for size in target.caches)
-    machine = Machine(width, target.register_file, first, second, third, heuristics.DEFAULTS)
-    return Choices(machine, **chosen)
+    machine = machine or Machine(
+        target.vector_width, target.register_file, first, second, third, heuristics.DEFAULTS
+    )
+    width = chosen.pop("vector_width", machine.vector_width)
+    return Choices(dataclasses.replace(machine, vector_width=width), **chosen)
 
 
 def schedule_choices(node: Node) -> dict[str, list[Any]]:
@@ -243,11 +248,17 @@ def _interface_of(plan: Plan | None) -> Interface | None:
 
 class Kernels(KernelList[Kernel]):
     def __init__(
-        self, node: Node, schedule: Schedule, use_disk: bool, flush_subnormals: bool
+        self,
+        node: Node,
+        schedule: Schedule,
+        use_disk: bool,
+        flush_subnormals: bool,
+        machine: Machine | None = None,
     ) -> None:
+        """With a `machine`, they are planned for that one, and still run and are checked here."""
         self.node, self.use_disk, self.flush_subnormals = node, use_disk, flush_subnormals
-        self.target, self._schedule = host(), schedule
-        self._plan_cache = PlanCache(node, schedule, self.target, use_disk)
+        self.target, self._schedule, self._machine = host(), schedule, machine
+        self._plan_cache = PlanCache(node, schedule, self.target, use_disk, machine)
         self._variant: tuple[Hashable, ...] = ()  # the way to these from the node's first kernels
         self._planner: Callable[[], Planner] = self._first_planner
         self.types: Mapping[str, str] = {}  # of the weights that are not float32
@@ -325,7 +336,8 @@ class Kernels(KernelList[Kernel]):
     def _first_planner(self) -> Planner:
         from recir.compiler.planner import Planner
 
-        planner = Planner(self.node, choices_for(self.node, self._schedule, self.target))
+        choices = choices_for(self.node, self._schedule, self.target, self._machine)
+        planner = Planner(self.node, choices)
         try:
             assert planner.states
         except CompilerError as fault:  # no state exists yet, so their layout may change too

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from recir.codegen.numba.target import Target
+from recir.compiler.machine import Machine
 from recir.errors import RecirError
 from recir.frontends import language
 from recir.ir import Node
@@ -22,8 +23,16 @@ _T = TypeVar("_T")
 class PlanCache:
     """One file holds them all and is only ever replaced, so that they always fit each other."""
 
-    def __init__(self, node: Node, schedule: Schedule, target: Target, use_disk: bool) -> None:
-        self._key = jit.cache_key(f"{_identity(node)} {schedule}", target) if use_disk else None
+    def __init__(
+        self,
+        node: Node,
+        schedule: Schedule,
+        target: Target,
+        use_disk: bool,
+        machine: Machine | None = None,
+    ) -> None:
+        planned = f"{schedule} {machine}"
+        self._key = jit.cache_key(f"{_identity(node)} {planned}", target) if use_disk else None
         content = cache.read(self._key, "plan") if self._key else None
         self._known: dict[Hashable, Any] = pickle.loads(content) if content else {}
 

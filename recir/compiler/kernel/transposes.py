@@ -35,7 +35,7 @@ def define(width: int, *known: int | None) -> Function:
     )
     target = _Lines(Address(arrays[0], Int()), target_stride, columns)
     source = _Lines(Address(arrays[1], Int()), source_stride, rows)
-    is_fixed = None not in known
+    is_fixed = None not in known and width > 1  # a scalar machine has no use for shuffles
     if is_fixed and columns == source_stride and columns.constant <= NARROW:
         _pull_apart(builder, width, target, source)
     elif is_fixed and rows == target_stride and rows.constant <= NARROW:
