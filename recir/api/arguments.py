@@ -86,6 +86,7 @@ def input_rows(
     streams: int | None,
     timed: bool,
     packed: bool = False,
+    may_hold: bool = False,
 ) -> list[np.ndarray]:
     """Each input as `[streams, tokens, width]`, from arrays with the leading axes of the call."""
     if len(inputs) != len(node.inputs):
@@ -93,21 +94,41 @@ def input_rows(
         raise UsageError(
             f"the node takes {len(node.inputs)} inputs ({declared}), not {len(inputs)}"
         )
+    pairs = zip(node.inputs, inputs, strict=True)
+    arrays = [as_floats(value, _declared(tensor).title, dtype) for tensor, value in pairs]
+    if may_hold and len(arrays) > 1:
+        arrays = _with_held(node, arrays, streams)
     rows = [
-        token_rows(
-            as_floats(value, _declared(tensor).title, dtype),
-            tensor,
-            streams,
-            timed,
-            position,
-            packed,
-        )
-        for position, (tensor, value) in enumerate(zip(node.inputs, inputs, strict=True))
+        token_rows(array, tensor, streams, timed, position, packed)
+        for position, (tensor, array) in enumerate(zip(node.inputs, arrays, strict=True))
     ]
     if len({row.shape[1] for row in rows}) > 1:
         counts = (f"{t.name} has {r.shape[1]}" for t, r in zip(node.inputs, rows, strict=True))
         raise UsageError(f"the inputs differ in their number of tokens: {', '.join(counts)}")
     return rows
+
+
+def _with_held(node: Node, arrays: list[np.ndarray], streams: int | None) -> list[np.ndarray]:
+    """Beside a sequence, a number, a row or a row for each stream is repeated for every token."""
+    batch = () if streams is None else (streams,)
+    held: dict[int, np.ndarray] = {}
+    timed = []
+    for place, (tensor, array) in enumerate(zip(node.inputs, arrays, strict=True)):
+        rows, shape = row_shapes(tensor), array.shape
+        if not shape or shape in rows:
+            held[place] = array.reshape(-1)
+        elif batch and shape[:1] == batch and shape[1:] in rows:
+            held[place] = array.reshape(*batch, 1, tensor.numel)
+        if len(shape) > len(batch) and (place not in held or shape[len(batch) + 1 :] in rows):
+            timed.append(place)
+    # A sequence of one token may look like a row, so any other comes first.
+    if not held or (first := min(timed, key=held.__contains__, default=None)) is None:
+        return arrays
+    leading, found = (*batch, arrays[first].shape[len(batch)]), list(arrays)
+    for place in held.keys() - {first}:
+        found[place] = np.empty((*leading, node.inputs[place].numel), arrays[place].dtype)
+        found[place][...] = held[place]
+    return found
 
 
 def row_shapes(tensor: Tensor) -> tuple[tuple[int, ...], ...]:

@@ -55,7 +55,7 @@ def _padded(
     core: Core, batch: int | None, inputs: Sequence[Any], threads: Any, given: Selection
 ) -> Sequences:
     reverse = bool(given.reverse)
-    rows = arguments.input_rows(core.node, inputs, core.dtype, batch, timed=True)
+    rows = arguments.input_rows(core.node, inputs, core.dtype, batch, timed=True, may_hold=True)
     tokens = arguments.tokens_of(rows, given.lengths, threads)
     leading = (tokens.count,) if batch is None else (batch, tokens.count)
     mask, reset = _mask_and_reset(core, given, leading)
@@ -89,7 +89,9 @@ def _packed(
             f"offsets has {len(bounds)} entries, and a state of {streams} streams needs "
             f"{streams + 1}; make the state with `batch={len(bounds) - 1}`"
         )
-    rows = arguments.input_rows(core.node, inputs, core.dtype, None, timed=True, packed=True)
+    rows = arguments.input_rows(
+        core.node, inputs, core.dtype, None, timed=True, packed=True, may_hold=True
+    )
     flat, lengths = [array[0] for array in rows], bounds[1:] - bounds[:-1]
     if bounds[-1] != len(flat[0]):
         raise UsageError(f"offsets ends at {bounds[-1]}, but there are {len(flat[0])} rows")

@@ -7,9 +7,12 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from recir.api.arguments import unknown_name
 from recir.cli import tables
 from recir.errors import MissingExtraError, UsageError
+from recir.formats.arrays import as_float32
 from recir.formats.audio import AudioSource, NotAudioError
 from recir.formats.csv_file import Table, is_table_name
 from recir.formats.paths import expanded
@@ -17,6 +20,7 @@ from recir.formats.source import TensorSource
 from recir.formats.stored import Shape
 from recir.formats.tensors import fill, open_tensors, reader_for, stored_names
 from recir.frontends.language import listed_names
+from recir.ir import Input
 
 
 class Files:
@@ -31,7 +35,15 @@ class Files:
         self._with_columns = [value for value, _ in getattr(args, "columns", ()) if value]
         if hasattr(args, "columns"):
             self._check_table_options(args)
-        self.frame: int = getattr(args, "frame", 1)
+        self.frame: int | None = getattr(args, "frame", None)
+        self.hop: int | None = getattr(args, "hop", None)
+        if self.hop is not None and not self.recordings:
+            raise UsageError("--hop needs audio for --inputs")
+        self._held: dict[str, np.ndarray] = {}
+        for value, numbers in getattr(args, "hold", ()):
+            if value in self._held or value in self._inputs:
+                raise UsageError(f"--hold gives {value!r}, which is given already")
+            self._held[value] = as_float32(numbers, f"--hold {value}").ravel()
         if len({source.rate for source in self.recordings}) > 1:
             rates = ", ".join(f"{source.label} has {source.rate} Hz" for source in self.recordings)
             raise UsageError(f"the inputs must have one sample rate, but {rates}")
@@ -51,13 +63,17 @@ class Files:
 
     def shapes(self, node: dict[str, Any], split_channels: bool = False) -> dict[str, Shape]:
         """The shapes at hand, by the names of a node that is not yet checked."""
-        found, values = {}, listed_names(node, "in")
+        values = listed_names(node, "in")
+        found: dict[str, Shape] = {
+            v: (1, len(row)) for v, row in self._held.items() if row[1:].size
+        }
         if self.tables:
             self.inputs(values)  # columns that are not chosen are the cause of any open size
         for value, (source, name) in self._matched(values).items():
             shape = source.shape(name)
             if isinstance(source, AudioSource):
-                shape = -(-shape[0] // self.frame), self.frame * (1 if split_channels else shape[1])
+                frame = self.frame or self.hop or 1
+                shape = -(-shape[0] // frame), frame * (1 if split_channels else shape[1])
             found[value] = (*shape, 1) if len(shape) == 1 else shape  # a signal, and not one token
         return found | self.weight_shapes(node)
 
@@ -73,12 +89,30 @@ class Files:
         name = fill(name, self.application)
         return self.weights.shape(name) if self.weights and name in self.weights.names else None
 
-    def inputs(self, values: Sequence[str]) -> list[tuple[TensorSource, str]]:
+    def held(self, inputs: Sequence[Input]) -> dict[int, np.ndarray]:
+        """The row of each input that `--hold` gives, by its position."""
+        values = [tensor.value for tensor in inputs]
+        for value in self._held:
+            if value not in values:
+                raise unknown_name(value, "an input of the node, for --hold", values)
+        found = {}
+        for place, tensor in enumerate(inputs):
+            if (row := self._held.get(tensor.value)) is not None:
+                if len(row) not in (1, tensor.numel):
+                    raise UsageError(
+                        f"--hold gives {len(row)} numbers for {tensor.value!r}, which takes "
+                        f"{tensor.numel}"
+                    )
+                found[place] = np.broadcast_to(row, tensor.numel)
+        return found
+
+    def inputs(self, values: Sequence[str]) -> dict[int, tuple[TensorSource, str]]:
+        """The source of each input that is not held, by its position."""
         for value in self._with_columns:
             if value not in values:
                 raise unknown_name(value, "an input of the node, for --columns", values)
         matched = self._matched(values)
-        if missing := [value for value in values if value not in matched]:
+        if missing := [value for value in values if value not in (*matched, *self._held)]:
             if self.tables:
                 name = "" if len(set(values)) == 1 else f"{missing[0]}="
                 raise UsageError(
@@ -89,9 +123,10 @@ class Files:
                 f"--inputs lacks {', '.join(map(repr, missing))}; "
                 f"it has {', '.join(map(repr, list(self._inputs)[:12])) or 'no arrays'}"
             )
-        return [matched[value] for value in values]
+        return {place: matched[value] for place, value in enumerate(values) if value in matched}
 
     def _matched(self, values: Sequence[str]) -> dict[str, tuple[TensorSource, str]]:
+        values = [value for value in values if value not in self._held]
         if len(set(values)) == len(self._inputs) == 1:  # nothing to mix up
             return dict(zip(values, self._inputs.values(), strict=False))
         return {value: self._inputs[value] for value in values if value in self._inputs}

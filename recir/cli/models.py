@@ -33,7 +33,7 @@ def ids_for(model: documents.Model, files: Files, args: Namespace) -> np.ndarray
             raise LimitError(f"generated token ids are limited to {_MOST_IDS} in all")
         shape = (count,) if batch is None else (batch, count)
         return np.random.default_rng(args.seed).integers(0, model.vocab, shape)
-    ((source, name),) = files.inputs([model.layer.recurrence.inputs[0].value])
+    ((source, name),) = files.inputs([model.layer.recurrence.inputs[0].value]).values()
     ids = source.read(name)
     if ids.ndim > 1 and ids.shape[-1] == 1:  # rows of width 1, as for any node
         ids = ids[..., 0]

@@ -40,7 +40,7 @@ def add_node(parser: ArgumentParser) -> None:
 
 
 def add_graph(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("ONNX graphs", "Each of these may be repeated.")
+    group = parser.add_argument_group("ONNX graphs", "Those with a name may be repeated.")
     for name, value, metavar, about in (
         (
             "state",
@@ -128,11 +128,24 @@ def add_data(parser: ArgumentParser) -> None:
         "file, a .csv or .tsv table, or an audio file; may be repeated",
     )
     add(
+        "--hold",
+        action="append",
+        type=pair(_constant),
+        default=[],
+        metavar="NAME=VALUE",
+        help="an input that keeps one number, or one row, at every token; may be repeated",
+    )
+    add(
         "--frame",
         type=integer(1),
-        default=1,
         metavar="N",
-        help="audio samples a token (default: 1)",
+        help="audio samples a token (default: 1, or what a graph with strides takes)",
+    )
+    add(
+        "--hop",
+        type=integer(1),
+        metavar="N",
+        help="new audio samples a token; the rest of its frame are those before them",
     )
     add("--tokens", type=integer(0), metavar="T", help="how many tokens to generate, or to take")
     add("--batch", type=integer(1), metavar="B", help="how many streams to run at once")

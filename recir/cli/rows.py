@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
@@ -11,27 +11,25 @@ import numpy as np
 from numpy.lib import format as npy
 
 from recir.api.internal import node_of
+from recir.cli.delay import Flushed, Sink
 from recir.cli.files import Files
 from recir.cli.recording import Recording
 from recir.errors import MissingExtraError, UsageError
-from recir.formats import csv_file
+from recir.formats import csv_file, frames
 from recir.formats.arrays import FLOAT32
 from recir.formats.atomic import atomic_file
 from recir.formats.audio import audio_format, audio_writer
 from recir.formats.csv_numbers import is_number
 from recir.formats.tensors import writable_suffix, write_tensors
 from recir.formats.text import spreadsheet_cell
-from recir.tools.bench.workload import Feed, rows_shape
-
-Sink = Callable[[int, np.ndarray], None]  # takes a piece's first token and its rows, in order
 
 _NOT_AUDIO = (".npy", ".npz", ".safetensors", *csv_file.SUFFIXES)
 
 
-def rows_file(args: Namespace, feed: Feed, files: Files) -> AbstractContextManager[Sink]:
+def rows_file(args: Namespace, feed: Flushed, files: Files) -> AbstractContextManager[Sink]:
     """Writes `--out`. Audio, a table and a single stream's .npy file are never whole in memory."""
     if is_audio_name(args.out):
-        return _audio(args, feed, args.rate or files.rate)
+        return _audio(args, feed, files.rate)
     if csv_file.is_table_name(args.out):
         return _table(args, feed, files)
     return _tensor(args.out, feed)
@@ -61,8 +59,8 @@ def is_audio_name(path: str | None) -> bool:
 
 
 @contextmanager
-def _tensor(path: str, feed: Feed) -> Iterator[Sink]:
-    name, shape = node_of(feed.layer).out or "out", rows_shape(feed)
+def _tensor(path: str, feed: Flushed) -> Iterator[Sink]:
+    name, shape = node_of(feed.layer).out or "out", feed.shape
     if writable_suffix(path, [name]) == ".npy" and feed.batch is None:
         with atomic_file(path) as file:
             header = {"descr": FLOAT32.str, "fortran_order": False, "shape": shape}
@@ -79,7 +77,7 @@ def _tensor(path: str, feed: Feed) -> Iterator[Sink]:
 
 
 @contextmanager
-def _table(args: Namespace, feed: Feed, files: Files) -> Iterator[Sink]:
+def _table(args: Namespace, feed: Flushed, files: Files) -> Iterator[Sink]:
     """A line for each token, with the kept columns first and the streams side by side."""
     names, kept = [], []
     if args.keep:
@@ -101,7 +99,7 @@ def _table(args: Namespace, feed: Feed, files: Files) -> Iterator[Sink]:
         yield append
 
 
-def _row_names(feed: Feed) -> list[str]:
+def _row_names(feed: Flushed) -> list[str]:
     node, outputs = node_of(feed.layer), feed.layer.recurrence.outputs
     sizes = [(output.name, output.numel) for output in outputs]
     if not node.parts:
@@ -113,16 +111,22 @@ def _row_names(feed: Feed) -> list[str]:
 
 
 @contextmanager
-def _audio(args: Namespace, feed: Feed, rate: int | None) -> Iterator[Sink]:
-    """A row is `--frame` samples of some channels, and each stream adds its own."""
-    frame, width, streams = args.frame, feed.layer.recurrence.out_width, feed.batch or 1
-    if rate is None:
-        raise UsageError(f"no input is audio, so {args.out} needs --rate")
+def _audio(args: Namespace, feed: Flushed, rate: int | None) -> Iterator[Sink]:
+    """A row is some samples of some channels, and each stream adds its own."""
+    width, streams = feed.layer.recurrence.out_width, feed.batch or 1
+    hop, frame = _samples_a_token(args, feed)
     if width % frame:
         raise UsageError(
-            f"cannot write {args.out}: rows of {width} values are no audio at --frame {frame}"
+            f"cannot write {args.out}: rows of {width} values are no audio at {frame} samples a "
+            "token (--frame)"
         )
-    length = feed.samples if isinstance(feed, Recording) else feed.tokens * frame
+    if args.rate is None and (rate is None or rate * frame % hop):
+        cause = "no input is audio" if rate is None else f"{rate} Hz * {frame} / {hop} is not whole"
+        raise UsageError(f"{cause}, so {args.out} needs --rate")
+    rate = args.rate or (rate or 0) * frame // hop
+    given = feed.given
+    filler = given.tokens * hop - given.samples if isinstance(given, Recording) else 0
+    length = max(feed.shape[-2] * frame - filler * frame // hop, 0)
     channels = streams * width // frame
     with audio_writer(args.out, (length, channels), rate, args.encoding) as write:
 
@@ -131,3 +135,24 @@ def _audio(args: Namespace, feed: Feed, rate: int | None) -> Iterator[Sink]:
             write(samples.reshape(-1, channels)[: length - start * frame])
 
         yield append
+
+
+def _samples_a_token(args: Namespace, feed: Flushed) -> tuple[int, int]:
+    """Those by which the input moves on, and those of a row."""
+    given, stated = feed.given, frames.stated_in(node_of(feed.layer).prose)
+    if isinstance(given, Recording) and given.hop < given.frame:
+        if (width := feed.layer.recurrence.out_width) != given.hop * given.channels:
+            raise UsageError(
+                f"cannot write {args.out}: at --hop {given.hop}, a row has to be that many new "
+                f"samples of each channel, and it has {width} values"
+            )
+        return given.hop, given.hop
+    if stated is None or args.frame not in (None, stated.taken):
+        frame = given.frame if isinstance(given, Recording) else args.frame or 1
+        return frame, frame
+    if not stated.given or (stated.given > 1 and len(feed.layer.recurrence.outputs) > 1):
+        raise UsageError(
+            f"cannot write {args.out}: a row holds several signals, one after another; "
+            "pick one with --output"
+        )
+    return stated

@@ -29,7 +29,17 @@ def first_state(feed: Feed, args: Namespace) -> State:
     state = feed.layer.init(batch=feed.batch)
     if args.state_in is not None:
         state.load(args.state_in)
+    if isinstance(feed, Recording) and feed.hop < feed.frame and not is_fresh(feed, state):
+        raise UsageError(
+            f"with --hop {feed.hop}, the first frame needs the last {feed.frame - feed.hop} "
+            "samples of the run before, which --state-in does not hold; run the audio whole"
+        )
     return state
+
+
+def is_fresh(feed: Feed, state: State) -> bool:
+    fresh = feed.layer.init(batch=feed.batch).to_dict()
+    return all(np.array_equal(fresh[name], own, True) for name, own in state.to_dict().items())
 
 
 def updates_its_own_file(source: Source, args: Namespace) -> bool:
@@ -44,10 +54,10 @@ def check_state_out(feed: Feed, args: Namespace) -> None:
     layer_in(args.state_out, core_of(feed.layer).fingerprint)
     if not isinstance(feed, Recording):
         return
-    whole = feed.samples // feed.frame
+    whole = feed.samples // feed.hop
     if max(args.lengths or [feed.tokens]) > whole:
         raise UsageError(
-            f"the audio ends {feed.samples % feed.frame} samples into a frame of {feed.frame}, and "
+            f"the audio ends {feed.samples % feed.hop} samples into a frame of {feed.hop}, and "
             f"the state for --state-out would take the zeros that fill it; give --tokens {whole} "
             "to stop after the last whole frame, or cut the audio there"
         )

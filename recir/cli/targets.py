@@ -12,7 +12,7 @@ import numpy as np
 
 from recir import cells, documents
 from recir.api.entry import compile
-from recir.api.internal import core_of, stored_weights
+from recir.api.internal import core_of, node_of, stored_weights
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.cli import models, options
@@ -23,7 +23,7 @@ from recir.cli.sources import Source, open_source
 from recir.errors import RecirWarning, UsageError
 from recir.formats.audio import AudioSource
 from recir.frontends import language
-from recir.tools.bench.workload import Feed, Workload, generated, token_count
+from recir.tools.bench.workload import Feed, Workload, batch_of, generated, token_count
 
 
 @dataclass(frozen=True)
@@ -70,14 +70,20 @@ class Target:
     def feed(self, rec: Recurrence, args: Namespace) -> Feed:
         """What the files give, and generated data for the rest."""
         missing, files = self.missing(rec), self.files
+        held = files.held(node_of(rec).inputs)
         if self.model is not None:
+            if held:
+                raise UsageError("--hold does not apply to a whole model, which takes token ids")
             ids = models.ids_for(self.model, files, args)
             return Workload(self.model.layer, [ids[..., None].astype(np.float32, order="C")])
-        given = files.inputs([tensor.value for tensor in rec.inputs]) if files.has_inputs else []
-        if any(isinstance(source, AudioSource) for source, _ in given):
-            return Recording(self.layer(rec, args), given, files.frame, args.tokens, args.batch)
+        given = files.inputs([tensor.value for tensor in rec.inputs]) if files.has_inputs else {}
+        if files.has_inputs and not given:
+            raise UsageError("--hold gives every input, so none is left for --inputs")
+        if any(isinstance(source, AudioSource) for source, _ in given.values()):
+            return Recording(self.layer(rec, args), given, held, args)
         layer = None if "weights" in missing else self._bind(rec)
-        inputs = [source.read(name) for source, name in given] or None
+        read = {place: source.read(name) for place, (source, name) in given.items()}
+        inputs = _beside_held(rec, read, held) if read else None
         if missing and self.source.is_cell:
             count = 0 if inputs else token_count(rec, args.tokens, args.batch)
             weights, drawn = cells.example_data(
@@ -90,7 +96,8 @@ class Target:
             )
         else:
             found = Workload.of(layer, inputs)
-        return _cut(found, args.tokens, args.batch)
+        inputs = [np.broadcast_to(held.get(k, x), x.shape) for k, x in enumerate(found.inputs)]
+        return _cut(Workload(found.layer, inputs) if held else found, args.tokens, args.batch)
 
     def layer(self, rec: Recurrence, args: Namespace) -> Layer:
         """Bound to the given weights, or else to example or generated ones."""
@@ -176,6 +183,19 @@ def refuse_node_options(sizes: Mapping[str, int], files: Files) -> None:
             "a document fixes its sizes and tensor names, "
             "so --set, --sweep, --prefix and --rename do not apply"
         )
+
+
+def _beside_held(
+    rec: Recurrence, read: dict[int, np.ndarray], held: dict[int, np.ndarray]
+) -> list[np.ndarray]:
+    """All inputs in order, with a held one repeated for the streams and tokens of the others."""
+    tensors = node_of(rec).inputs
+    batch = batch_of([(tensors[place], array) for place, array in read.items()])
+    leading = next(iter(read.values())).shape[: 1 + (batch is not None)]
+    found = read | {
+        place: np.broadcast_to(row, (*leading, len(row))) for place, row in held.items()
+    }
+    return [found[place] for place in range(len(tensors))]
 
 
 def _cut(workload: Workload, tokens: int | None, batch: int | None) -> Workload:

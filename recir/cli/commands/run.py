@@ -14,6 +14,7 @@ from recir.api import arguments
 from recir.api.internal import node_of
 from recir.api.recurrence import Recurrence
 from recir.cli import models, options, output, states, tables
+from recir.cli.delay import Flushed
 from recir.cli.files import Files
 from recir.cli.rows import into, is_audio_name, rows_file
 from recir.cli.targets import one_target
@@ -22,7 +23,6 @@ from recir.formats.atomic import all_or_none
 from recir.formats.csv_file import is_table_name
 from recir.formats.tensors import writable_suffix, write_tensors
 from recir.tools.bench.watched_run import WatchedRun
-from recir.tools.bench.workload import rows_shape
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -95,13 +95,14 @@ def run(args: Namespace) -> int:
     if target.model is not None:
         models.check_ids(target.model, state, feed.between(0, feed.tokens).inputs[0], args.lengths)
 
-    done = WatchedRun(feed, state, args.lengths, args.threads, traced)
-    shown = np.zeros(rows_shape(feed) if args.out is None else 0, np.float32)
+    flushed = Flushed.of(feed, state, args, frozenset(target.files.held(node_of(rec).inputs)))
+    done = WatchedRun(flushed, state, flushed.lengths, args.threads, traced)
+    shown = np.zeros(flushed.shape if args.out is None else 0, np.float32)
     with all_or_none():
         with (
-            nullcontext(into(shown)) if args.out is None else rows_file(args, feed, target.files)
+            nullcontext(into(shown)) if args.out is None else rows_file(args, flushed, target.files)
         ) as sink:
-            done.finish(sink, show_progress=False if args.json else None)
+            done.finish(flushed.into(sink), show_progress=False if args.json else None)
         if args.trace is not None:
             write_tensors(args.trace, done.trace)
         if in_place and done.non_finite is not None:
@@ -117,7 +118,8 @@ def run(args: Namespace) -> int:
         "data": target.data_origin(rec),
         "tokens": feed.tokens,
         "batch": feed.batch,
-        "shape": list(rows_shape(feed)),
+        "latency": feed.layer.latency,
+        "shape": list(flushed.shape),
         "files": {"out": args.out, "trace": args.trace, "state_out": args.state_out},
         "non_finite": done.non_finite and dataclasses.asdict(done.non_finite),
     }
@@ -135,7 +137,7 @@ def _check_format_options(args: Namespace, files: Files) -> None:
         return
     if args.rate is not None or args.encoding is not None:
         raise UsageError("--rate and --encoding need an audio file for --out")
-    if args.frame != 1 and not files.recordings:
+    if args.frame not in (None, 1) and not files.recordings:
         raise UsageError("--frame needs audio for --inputs or --out")
 
 
@@ -160,6 +162,8 @@ def _print(summary: dict[str, Any], rows: np.ndarray) -> None:
     )
     tokens = output.counted(summary["tokens"], "token")
     print(f"{title}: {streams}{tokens} on {summary['data']}, rows {summary['shape']}")
+    if summary["latency"]:
+        print(f"the rows are without the latency of {output.counted(summary['latency'], 'token')}")
     if summary["files"]["out"] is None:
         print(np.array2string(rows, max_line_width=100, precision=6, threshold=64))
     for path in filter(None, summary["files"].values()):

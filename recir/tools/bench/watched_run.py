@@ -9,7 +9,7 @@ import numpy as np
 
 from recir.api.internal import node_of
 from recir.api.state import State
-from recir.errors import LimitError, UsageError
+from recir.errors import LimitError
 from recir.tools.bench.non_finite import NonFinite, locate, spoiled_streams
 from recir.tools.bench.progress import progress_bar
 from recir.tools.bench.workload import Feed, Workload, rows_shape
@@ -25,12 +25,12 @@ class WatchedRun:
         self,
         feed: Feed,
         state: State,
-        lengths: Sequence[int] | None,
+        lengths: np.ndarray,
         threads: int,
         traced: Sequence[str],
     ) -> None:
         self._feed, self._state, self._threads = feed, state, threads
-        self._lengths = _checked_lengths(feed, lengths)
+        self._lengths = lengths
         self._node = node_of(feed.layer)
         leading = rows_shape(feed)[:-1]
         declared = {each.target.name: each.target.shape for each in self._node.assignments}
@@ -75,14 +75,3 @@ class WatchedRun:
         for name, whole in self.trace.items():
             whole[(*[slice(None)] * (len(leading) - 1), slice(start, stop))] = values[name]
         return np.concatenate([values[p.name].reshape(*leading, p.numel) for p in parts], axis=-1)
-
-
-def _checked_lengths(feed: Feed, lengths: Sequence[int] | None) -> np.ndarray:
-    streams = 1 if feed.batch is None else feed.batch
-    if lengths is None:
-        return np.full(streams, feed.tokens, np.int64)
-    if len(lengths) != streams:
-        raise UsageError(f"--lengths has {len(lengths)} entries for {streams} streams")
-    if max(lengths) > feed.tokens:
-        raise UsageError(f"each of --lengths must be between 0 and the {feed.tokens} tokens given")
-    return np.array(lengths, np.int64)

@@ -19,7 +19,7 @@ from recir.api.state import State
 from recir.errors import LimitError
 from recir.formats.arrays import FLOAT32, as_float32
 from recir.formats.tensors import fill
-from recir.ir import Lookup, Node, Read, postorder
+from recir.ir import Lookup, Node, Read, Tensor, postorder
 
 MAX_GENERATED_ELEMENTS = 2**30
 _USUAL_TOKENS, _USUAL_ELEMENTS = 512, 2**25
@@ -58,7 +58,7 @@ class Workload:
         node = node_of(layer)
         arrays = [as_float32(value, f"input {n}") for n, value in enumerate(inputs)]
         arrays = [array[:, None] if array.ndim == 1 else array for array in arrays]
-        batch = _batch_of(node, arrays)
+        batch = batch_of(list(zip(node.inputs, arrays, strict=False)))
         rows = arguments.input_rows(node, arrays, FLOAT32, batch, timed=True)
         return cls(layer, [streams[0] if batch is None else streams for streams in rows])
 
@@ -205,10 +205,10 @@ def _drawn(
     return random.random(shape, np.float32) * (high - low) + low
 
 
-def _batch_of(node: Node, arrays: Sequence[np.ndarray]) -> int | None:
-    pairs = list(zip(node.inputs, arrays, strict=False))
-    if any(array.shape[1:] not in ((t.numel,), t.shape) for t, array in pairs):
+def batch_of(pairs: Sequence[tuple[Tensor, np.ndarray]]) -> int | None:
+    """The number of streams in these inputs, or None if they are one without an axis for it."""
+    if any(array.ndim > 1 and array.shape[1:] not in ((t.numel,), t.shape) for t, array in pairs):
         for tensor, array in pairs:
-            if array.shape[2:] in ((tensor.numel,), tensor.shape):
+            if array.ndim > 1 and array.shape[2:] in ((tensor.numel,), tensor.shape):
                 return len(array)
     return None
