@@ -50,6 +50,18 @@ class Layout:
         is_one_block = self.blocked is not None and not self.block_stride
         return is_one_block or bool(self.copied or self.paired) or any(shared)
 
+    def flattened(self, first: int) -> Layout | None:
+        """With the dimensions from `first` on as one; None unless they are row-major and dense."""
+        dense = Layout.row_major(self.shape[first:])
+        pairs = zip(dense.shape, dense.strides, self.strides[first:], strict=True)
+        is_cut = any(
+            d is not None and d >= first for d in (self.blocked, *self.copied, *self.paired)
+        )
+        if is_cut or any(size > 1 and wanted != own for size, wanted, own in pairs):
+            return None
+        shape, strides = (*self.shape[:first], dense.size), (*self.strides[:first], 1)
+        return replace(self, shape=shape, strides=strides, minor=first, extent=dense.size)
+
     def behind(self, size: int, stride: int) -> Layout:
         """With a leading dimension."""
         return replace(

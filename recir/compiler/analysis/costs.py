@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from recir.compiler.analysis.reshapes import reshaped_lanes
 from recir.compiler.buffers import Role
 from recir.compiler.machine import NARROW, Machine, op_cost
 from recir.compiler.program import Kind, Program, Statement, count, dimension_of, stride_of
@@ -92,10 +94,15 @@ def access_cost(
     loads = vectors * machine.registers(lane.size)
     # What is not made once is made again for each value of the other indices, a few at a time.
     again = max(vectors, statement.points // lane.size // _SIDE_BY_SIDE)
+    if reshaped := reshaped_lanes(program, statement, access, minor):
+        return loads + again * machine.gather_cost(lane.size, reshaped[1])
     dimension, stride = stride_of(access, lane) or (None, None)
     copy = transpose_for(program, statement, access, minor)
     if dimension is None or stride is None or (dimension != minor and copy is None):
-        return loads + again * machine.gather_cost(lane.size, None)
+        buffer, apart = program.buffers[access.tensor], None
+        if buffer.role is Role.INPUT and dimension is not None and stride is not None:
+            apart = stride * math.prod(buffer.shape[dimension + 1 :])
+        return loads + again * machine.gather_cost(lane.size, apart)
     cost: float = loads
     if copy is not None:
         tiles = count(copy.part.free) // (copy.lane.size * copy.across.size)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from recir.compiler.program import Kind, Statement
 from recir.fpmode import ieee_mode
 from recir.ir import Const, Expr, Index, IndexValue, Op, Read, Subscript, postorder
 
@@ -49,6 +50,17 @@ def branch_taken(expr: Expr, ranges: Ranges) -> Expr | None:
     if any(start < change < stop for change in changes):
         return None
     return expr.args[1 + (sum(change <= start for change in changes) + (not holds)) % 2]
+
+
+def stacked_along(statement: Statement) -> Index | None:
+    """The index along which it stacks tensors: each value picks one, and none of them has it."""
+    test = index_test(statement.body) if statement.kind is Kind.ASSIGN else None
+    index = test and test[0]
+    if not index or index == statement.lane or any(index in r.free for r in statement.reads):
+        return None
+    tests = filter(None, map(index_test, statement.exprs))
+    changes = {at for along, _, changes in tests if along == index for at in changes}
+    return index if len(changes) == index.size - 1 else None
 
 
 def bounds(subscript: Subscript, ranges: Ranges) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from recir.compiler.analysis.reshapes import reshaped_lanes
 from recir.compiler.buffers import Buffer, Role
 from recir.compiler.choices import Choices
 from recir.compiler.layout import Layout
@@ -17,6 +18,7 @@ from recir.compiler.plan import Loop, Path, Plan, walk
 from recir.compiler.program import (
     PARTIALS,
     Kind,
+    Program,
     Statement,
     Tokens,
     dimension_of,
@@ -57,7 +59,7 @@ def assign_layouts(plan: Plan) -> Plan:
             storage = plan.program.buffers[access.tensor].storage
             uses.setdefault(storage, []).append(_Use(access, statement, path))
     layouts = {
-        name: plan.fixed.get(name) or _layout(plan.program.buffers[name], found, plan.choices)
+        name: plan.fixed.get(name) or _layout(plan.program, name, found, plan.choices)
         for name, found in uses.items()
     }
     return replace(plan, layouts=layouts)
@@ -100,7 +102,8 @@ def _needs_two_steps(loop: Loop, inside: list[bool], at: list[Subscript]) -> boo
     return is_scan and all(s in steps if within else s == last for within, s in pairs)
 
 
-def _layout(buffer: Buffer, uses: list[_Use], choices: Choices) -> Layout:
+def _layout(program: Program, name: str, uses: list[_Use], choices: Choices) -> Layout:
+    buffer = program.buffers[name]
     ring, shape = buffer.ring, list(buffer.shape)
     contraction = _contraction(buffer, uses)
     minor, places, lane_loop = contraction.minor, contraction.places, contraction.lane_loop
@@ -115,7 +118,12 @@ def _layout(buffer: Buffer, uses: list[_Use], choices: Choices) -> Layout:
         order.sort(key=lambda dimension: dimension != axis)
     size = extent = 1
     pieces = 0
-    if minor is not None:
+    reshapes = (reshaped_lanes(program, use.statement, use.access, minor) for use in uses)
+    if firsts := [reshape.first for reshape, _ in filter(None, reshapes)]:
+        assert minor is not None
+        order = [*(d for d in order if d < min(firsts)), *range(min(firsts), len(shape))]
+        size = extent = shape[minor]
+    elif minor is not None:
         blocks = choices.blocks(shape[minor])
         size = extent = blocks.extent
         if uses[0].statement.kind is Kind.FOLD and buffer.role is Role.TEMP:

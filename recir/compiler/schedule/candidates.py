@@ -9,6 +9,7 @@ from typing import NamedTuple
 from recir.compiler.analysis import dependence
 from recir.compiler.analysis.footprint import resident
 from recir.compiler.analysis.products import find_products
+from recir.compiler.analysis.ranges import stacked_along
 from recir.compiler.buffers import Role
 from recir.compiler.choices import Choices
 from recir.compiler.program import REDUCTIONS, Kind, Program, Statement, Tokens, count, own
@@ -95,7 +96,8 @@ class Candidates:
         return is_long and few and not isinstance(statement.lane, Tokens)
 
     def _of_statement(self, statement: Statement, bound: Bound) -> list[Candidate]:
-        left, last = unbound(statement, bound), statement.across
+        # As the innermost loop, the index of a stack is unrolled, and its tests are gone.
+        left, last = unbound(statement, bound), statement.across or stacked_along(statement)
         product = self._products.get(statement)
         if product and product.shared_by not in bound:
             left, last = unbound(product.head, bound), product.shared_by

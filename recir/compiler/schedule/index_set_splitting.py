@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from recir.compiler.analysis.ranges import index_test
+from recir.compiler.analysis.ranges import index_test, stacked_along
 from recir.compiler.heuristics import Heuristics
 from recir.compiler.plan import Loop, Nests, Path, Plan, code_length, map_loops
 from recir.compiler.program import Kind, Program, Statement
@@ -21,6 +21,9 @@ def unroll(plan: Plan) -> Nests:
         if loop.is_vector or loop.is_dynamic or loop.merged or not all(map(_is_flat, loop.body)):
             return loop
         most = plan.choices.unroll
+        stacks = (isinstance(s, Statement) and stacked_along(s) == loop.along for s in loop.body)
+        if most > 1 and all(stacks):  # each trip has a branch of its own, so the code is no longer
+            return split(loop, range(loop.size))
         allowed = 2 * most - 1 if _moves_masks(plan.program, loop) else most
         is_short = loop.size * code_length(loop) <= plan.heuristics.unroll_length * allowed
         return split(loop, range(loop.size)) if is_short and loop.size <= allowed else loop

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from recir.compiler.analysis.costs import Minors, access_cost, arithmetic_cost, laid_out
+from recir.compiler.analysis.reshapes import reshape_in
 from recir.compiler.buffers import Buffer, Role
 from recir.compiler.machine import Machine
 from recir.compiler.plan import Plan
@@ -170,10 +171,19 @@ class _Search:
 
     def _cost(self, at: int, minors: Minors, lane: Index | None) -> float:
         return self._arithmetic[at][lane] + sum(
-            self._access_cost(at, lane, a, minors[owner] if owner in minors else _along(a, lane))
+            self._access_cost(
+                at, lane, a, minors[owner] if owner in minors else self._wish(a, lane)
+            )
             for a, owner in self._owned[at]
             if lane in a.free
         )
+
+    def _wish(self, access: Read, lane: Index | None) -> int | None:
+        """The dimension that a buffer would best run along for this access."""
+        along, shape = _along(access, lane), self._program.buffers[access.tensor].shape
+        if along is None and not self.is_packed(access.tensor):
+            return (reshape := reshape_in(access, shape)) and reshape.minor
+        return along
 
     def _access_cost(self, at: int, lane: Index | None, access: Read, minor: int | None) -> float:
         key = (at, lane, access, minor)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from recir.compiler.analysis.reshapes import reshape_in
 from recir.compiler.buffers import Role
 from recir.compiler.kernel.builder import KernelBuilder
 from recir.compiler.kernel.code import Address
@@ -137,12 +138,16 @@ class Accesses:
         layout, start = self._plan.layouts[buffer.storage], self._starts[buffer.storage]
         vectors = [point[index] for index in access.free if point[index].lanes]
         lanes, valid = (vectors[0].lanes, vectors[0].valid) if vectors else (0, 1)
-        evaluator = Evaluator(self._builder, point, values, lanes)
+        evaluator, shape = Evaluator(self._builder, point, values, lanes), buffer.shape
+        reshape = None if buffer.home or buffer.ring else reshape_in(access, shape)
+        if reshape and (flat := layout.flattened(reshape.first)):
+            access = Read(access.tensor, (*access.subscripts[: reshape.first], reshape.position))
+            layout, shape = flat, (*shape[: reshape.first], flat.shape[-1])
         at = [evaluator.coordinate(subscript) for subscript in access.subscripts]
         own = [d for d, s in enumerate(access.subscripts) if not isinstance(s.along, Axis)]
-        checked = [d for d in own if not at[d].is_within(buffer.shape[d])]
+        checked = [d for d in own if not at[d].is_within(shape[d])]
         for dimension in checked:
-            at[dimension] = evaluator.clamped(at[dimension], buffer.shape[dimension])
+            at[dimension] = evaluator.clamped(at[dimension], shape[dimension])
         for dimension in layout.copied:
             index = access.subscripts[dimension].along
             assert index is not None
