@@ -26,7 +26,7 @@ from recir.errors import (
 from recir.schedule import Schedule
 
 if TYPE_CHECKING:
-    from recir.chaining import chain
+    from recir.chaining import chain, compose
     from recir.checkpoint import load_checkpoint
     from recir.documents import Document, Model, load, load_model
     from recir.tools.tuning import tune
@@ -51,6 +51,7 @@ __all__ = [
     "chain",
     "check",
     "compile",
+    "compose",
     "infer_sizes",
     "load",
     "load_checkpoint",
@@ -63,6 +64,7 @@ _LAZY_NAMES = {
     "Document": "documents",
     "Model": "documents",
     "chain": "chaining",
+    "compose": "chaining",
     "load": "documents",
     "load_checkpoint": "checkpoint",
     "load_model": "documents",

@@ -10,10 +10,13 @@ from typing import Any, ParamSpec, get_args, get_type_hints
 
 import numpy as np
 
+from recir import ir
 from recir.api import preconditions
 from recir.api.arguments import unknown_name, whole_number
 from recir.cells._draws import Draw
 from recir.errors import LimitError, UsageError
+from recir.frontends.language.warnings import QUIET_KEY
+from recir.ir.text import as_json
 
 Size = int | None  # a parameter annotated so may be left open; one annotated `int` may not
 # Any other annotation makes an option.
@@ -34,10 +37,25 @@ class Cell:
     weights: Mapping[str, tuple[str, Draw]] = field(default_factory=dict)
     init: Sequence[str] = ()
     let: Sequence[str] = ()
-    update: Sequence[str]
+    update: Sequence[str] = ()
     readout: str
     quiet: Sequence[str] = ()  # names whose warnings are silenced
     preconditions: Sequence[dict[str, Any]] = ()
+    members: Mapping[str, Any] = field(default_factory=dict)  # further ones of its JSON
+
+    @classmethod
+    def built(cls, builder: ir.Builder, inputs: Draw, weights: Draw, **prose: Any) -> Cell:
+        """A cell in the dialect, whose formulas code has made. No person can act on a warning."""
+        node = as_json(builder.node())
+        return cls(
+            index=node["index"],
+            inputs=dict.fromkeys(node["inputs"], inputs),
+            weights={declared: (name, weights) for declared, name in node["weights"].items()},
+            let=node.get("let", ()),
+            update=node.get("update", ()),
+            readout=node["readout"],
+            members={"dialect": node["dialect"], QUIET_KEY: True, **prose},
+        )
 
 
 def expect(
@@ -153,7 +171,7 @@ def as_node(name: str, parts: Cell) -> dict[str, Any]:
         "_quiet": list(parts.quiet),
         "op": "recurrence",
         "in": [declaration.partition("[")[0] for declaration in parts.inputs],
-        "state": name,
+        "state": name if parts.update else None,
         "index": dict(parts.index),
         "inputs": list(parts.inputs),
         "weights": {declaration: tensor for declaration, (tensor, _) in parts.weights.items()},
@@ -163,5 +181,6 @@ def as_node(name: str, parts: Cell) -> dict[str, Any]:
         "readout": parts.readout,
         "out": "out",
         preconditions.KEY: list(parts.preconditions),
+        **parts.members,
     }
     return {key: value for key, value in node.items() if value}

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from recir.ir.base import Expr, Index
 from recir.ir.builder import Builder, Ref, Region, regions_of
-from recir.ir.expr import Extreme, IndexValue, Read, Reduction, Sum, postorder, reads_of
-from recir.ir.functions import ravel, strides, unravel, where, with_lookups
+from recir.ir.expr import Extreme, IndexValue, Integer, Read, Reduction, Sum, postorder, reads_of
+from recir.ir.functions import minimum, ravel, strides, unravel, where, with_lookups
 from recir.ir.node import DIALECT, HIDDEN, SECOND_DIALECT, Assignment, Node, Tensor
 from recir.ir.subscript import Lookup, Subscript
 
@@ -27,6 +27,9 @@ class Member(NamedTuple):
     # For each of its inputs: a position among the inputs of the whole, or a span that is as wide.
     sources: Sequence[int | Span]
     tensors: Mapping[str, str]  # what its weight tensors are called in the whole
+    number: int | None = None  # in its names, if that is not its position
+    start: int = 0  # the tokens before it starts, for which its state stays and its row is 0
+    label: str | None = None  # of its row as an output, whose parts become `label.part`
 
 
 def compose(members: Sequence[Member], outputs: Sequence[int], **fields: Any) -> Node:
@@ -40,7 +43,11 @@ def compose(members: Sequence[Member], outputs: Sequence[int], **fields: Any) ->
     rows: dict[int, list[Tensor]] = {}
     spans = (source for member in members for source in member.sources if isinstance(source, Span))
     read = {span.member for span in spans}
-    inlined = [_Inlined(builder, member.node, number) for number, member in enumerate(members)]
+    started = _clock(builder, {member.start for member in members} - {0})
+    inlined = [
+        _Inlined(builder, m.node, at if m.number is None else m.number, started.get(m.start))
+        for at, m in enumerate(members)
+    ]
     for number, (member, each) in enumerate(zip(members, inlined, strict=True)):
         for tensor, source in zip(member.node.inputs, member.sources, strict=True):
             if isinstance(source, Span):
@@ -58,9 +65,18 @@ def compose(members: Sequence[Member], outputs: Sequence[int], **fields: Any) ->
     builder.inputs = [each for _, each in sorted(zip(inputs, builder.inputs, strict=True))]
     for place, number in enumerate(outputs):
         is_taken = number in read or number in outputs[:place]
-        inlined[number].add_outputs(f"out{place}_" * is_taken)
+        inlined[number].add_outputs(f"out{place}_" * is_taken, members[number].label)
     is_second = any(member.node.dialect == SECOND_DIALECT for member in members)
     return builder.node(SECOND_DIALECT if is_second else DIALECT, **fields)
+
+
+def _clock(builder: Builder, starts: set[int]) -> dict[int, Expr]:
+    """For each count, a value that is positive from the token after that many on."""
+    if not starts:
+        return {}
+    elapsed = builder.state("elapsed")()
+    builder.update("elapsed", [], minimum(elapsed + 1, max(starts)))
+    return {n: builder.let(f"after{n}", [], elapsed - (n - 0.5))() for n in sorted(starts)}
 
 
 def substitute(
@@ -94,8 +110,8 @@ def substitute(
 class _Inlined:
     """One member, as it is added to the whole."""
 
-    def __init__(self, builder: Builder, node: Node, number: int) -> None:
-        self._builder, self._number = builder, number
+    def __init__(self, builder: Builder, node: Node, number: int, started: Expr | None) -> None:
+        self._builder, self._number, self._started = builder, number, started
         self._names = {name: f"l{number}_{name}" for name in node.tensors}
         self._readouts = node.parts or (node.readout,)
         self._read_out = {read.tensor for read in reads_of(*(r.body for r in self._readouts))}
@@ -135,10 +151,15 @@ class _Inlined:
             if isinstance(item, Region):
                 self.copy(item, target.scan(self._index(item.over[-1]), item.reverse))
             else:
-                target.let(*self._assignment(item), item.target.is_integer, item.guard)
+                name, indices, body, label = self._assignment(item)
+                if item.guard is not None:
+                    body = self._once_started(body, Integer(1) if item.target.is_integer else 1)
+                target.let(name, indices, body, label, item.target.is_integer, item.guard)
         for update in source.updates:
             name, indices, body, label = self._assignment(update)
             is_integer = update.target.is_integer
+            if not target.over:
+                body = self._once_started(body, Ref(name)(*indices))
             if is_read and update.target.name in self._read_out:
                 new = f"new{self._number}_{update.target.name}"
                 self._new_states[update.target.name] = new
@@ -151,10 +172,16 @@ class _Inlined:
             self._builder.let(*self._assignment(part))
         return [self.tensor(part.target) for part in self._readouts]
 
-    def add_outputs(self, prefix: str) -> None:
+    def add_outputs(self, prefix: str, given: str | None) -> None:
         for part in self._readouts:
             name, indices, body, label = self._assignment(part)
-            self._builder.output(prefix + name, indices, body, label or part.target.name)
+            label = label or part.target.name
+            if given is not None:
+                label = given if len(self._readouts) == 1 else f"{given}.{label}"
+            self._builder.output(prefix + name, indices, self._once_started(body, 0), label)
+
+    def _once_started(self, body: Expr, before: Expr | float) -> Expr:
+        return body if self._started is None else where(self._started, body, before)
 
     def _index(self, index: Index) -> Index:
         return index._replace(name=f"l{self._number}_{index.name}")

@@ -11,8 +11,8 @@ from functools import partial
 
 import numpy as np
 
-from recir.ir.base import Expr
-from recir.ir.expr import Const, Integer, Op, Read
+from recir.ir.base import Expr, Index
+from recir.ir.expr import Const, IndexValue, Integer, Op, Read
 from recir.ir.subscript import LOOKUP_LIMIT, Subscript
 
 
@@ -46,6 +46,15 @@ def with_lookups(read: Read, looked_up: Iterable[Expr], is_integer: bool = False
         if value not in read.args:
             expr = where(LOOKUP_LIMIT - abs(value), expr, Integer(0) if is_integer else 0)
     return expr
+
+
+def stacked(index: Index, parts: Sequence[Expr], first: int = 0) -> Expr:
+    """The part whose position is the value of the index, less `first`."""
+    if len(parts) == 1:
+        return parts[0]
+    half = len(parts) // 2
+    low, high = stacked(index, parts[:half], first), stacked(index, parts[half:], first + half)
+    return where(IndexValue(index) - (first + half - 0.5), high, low)
 
 
 def strides(shape: Sequence[int]) -> list[int]:

@@ -34,6 +34,8 @@ INDICES = {
     "value_size": "e",
     "window": "w",
 }
+SIGNAL_CELLS = ["frames", "irfft", "mel", "overlap_add", "resample", "rfft"]
+every_case = pytest.mark.parametrize("name", sorted(CASES))
 every_cell = pytest.mark.parametrize("name", cells.names())
 
 
@@ -60,12 +62,12 @@ def run(node, weights, inputs):
 
 
 def test_the_library_has_the_cells_of_the_cases():
-    assert cells.names() == sorted(CASES)
+    assert cells.names() == sorted([*CASES, *SIGNAL_CELLS])
     assert len(CASES) == 30
     assert all(getattr(cells, name)() == cells.get(name) for name in cells.names())
 
 
-@every_cell
+@every_case
 def test_a_cell_is_its_case_and_gives_its_result(name):
     case, node = CASES[name], cells.get(name, **case_sizes(name))
     assert without_prose(node) == without_prose(case["node"])
@@ -90,7 +92,7 @@ def test_a_cell_has_no_warning_at_any_size(name):
                 recir.compile(node, backend="reference").bind(weights)
 
 
-@every_cell
+@every_case
 def test_example_data_keeps_the_state_finite_and_normal(name):
     sizes = case_sizes(name)
     rows, state = run(cells.get(name, **sizes), *cells.example_data(name, tokens=200, **sizes))

@@ -1,0 +1,135 @@
+import numpy as np
+import pytest
+from dialect_forms import data_for, dialect_node
+from nodes import assert_prints_back
+
+import recir
+from recir import cells
+from recir.api.internal import core_of
+
+
+def bound(node, backend="reference"):
+    rec = recir.compile(node, backend)
+    return rec.bind(data_for(rec)[0])
+
+
+def alone(layer, *inputs):
+    return layer.run(layer.init(), *inputs)
+
+
+def noise(*shape):
+    return np.random.default_rng(len(shape) + shape[-1]).standard_normal(shape, np.float32)
+
+
+def node(index, inputs, readout, **members):
+    names = [declared.partition("[")[0] for declared in inputs]
+    given = {"index": index, "in": names, "inputs": inputs, "readout": readout}
+    return {"dialect": "recir-1", **given, **members}
+
+
+TOTAL = node({"i": 4}, ["x[i]"], "y[i] = s[i]", update=["s[i] = s[i] + x[i] + 1"])
+PRODUCT = node({"i": 4}, ["a[i]", "b[i]"], "y[i] = a[i] * b[i] + 1")
+HALVES = node({"i": 4, "h": 2}, ["x[i]"], ["low[h] = x[h]", "high[h] = x[h + 2] * 2"])
+WIDE = dialect_node({"i": 4, "j": 6}, "x[j]", "y[i] = sum(j, W[i,j] * x[j])", ["W[i,j]"])
+
+
+def late(tokens):
+    """Offline it is the identity."""
+    update = ["past[r,i] = where(r, past[r - 1,i], x[i])"]
+    readout = f"y[i] = past[{tokens},i]"
+    return node({"i": 4, "r": tokens + 1}, ["x[i]"], readout, update=update, _latency=tokens)
+
+
+@pytest.mark.parametrize("backend", ["reference", "numba"])
+def test_a_graph_gives_the_bits_of_its_layers(backend):
+    total, product, halves, wide = (bound(n, backend) for n in (TOTAL, PRODUCT, HALVES, WIDE))
+    layers = {
+        "y": (product, "mixed", "gain"),  # before what it reads
+        "sum": (total, "x"),
+        "split": (halves, "sum"),
+        "mixed": (wide, "split.high", "x"),
+        "again": (total, "y"),
+    }
+    whole = recir.compose(["gain", "x"], layers, ["again", "split", "split.low", "x"])
+    gain, x = noise(9, 4), noise(9, 1, 4)[:, 0]
+    split = alone(halves, alone(total, x))
+    y = alone(product, alone(wide, np.hstack([split[:, 2:], x])), gain)
+    assert np.array_equal(
+        alone(whole, gain, x), np.hstack([alone(total, y), split, split[:, :2], x])
+    )
+    rec = whole.recurrence
+    assert [tensor.value for tensor in rec.inputs] == ["gain", "x"]
+    assert [part.name for part in rec.outputs] == [
+        "again",
+        "split.low",
+        "split.high",
+        "split.low",
+        "x",
+    ]
+    assert (list(whole.weights), [s.name for s in rec.state]) == (["mixed.W"], ["l1_s", "l4_s"])
+    assert_prints_back(core_of(whole).written)
+
+
+def test_one_input_may_hold_all_the_values_of_a_layer():
+    whole, x = recir.compose(["both"], {"y": (bound(PRODUCT), "both")}, ["y"]), noise(3, 8)
+    assert np.array_equal(alone(whole, x), x[:, :4] * x[:, 4:] + 1)
+
+
+def test_branches_are_delayed_to_meet_and_start_with_their_first_real_row():
+    def graph(first, second):
+        layers = {"a": (bound(first), "x"), "b": (TOTAL, "a"), "c": (second, "b")}
+        layers |= {"d": (TOTAL, "x"), "y": (PRODUCT, "c", "d")}
+        return recir.compose(["x"], layers, ["y", "b", "x"])
+
+    streamed, offline, x = graph(late(2), late(1)), graph(late(0), late(0)), noise(9, 4)
+    rows = alone(streamed, x)
+    assert (streamed.latency, offline.latency) == (3, 0)
+    assert not rows[:3].any() and np.array_equal(rows[3:], alone(offline, x)[:-3])
+    assert recir.chain([bound(late(2)), TOTAL, late(3)]).latency == 5
+
+
+def test_a_guard_waits_for_its_layer_to_start():
+    guarded = node({"i": 4}, ["x[i]"], "y[i] = ok[i]", let=["ok[i] = x[i]"], guards={"ok": "low"})
+    whole = recir.chain([bound(late(1)), guarded | {"dialect": "recir-2"}])
+    assert alone(whole, np.ones((2, 4))).tolist() == [[0] * 4, [1] * 4]
+    with pytest.raises(recir.UsageError, match="low"):
+        alone(whole, np.zeros((2, 4)))
+
+
+def test_the_sample_rate_is_that_of_the_inputs():
+    front = [cells.frames(size=8, hop=4), cells.rfft(size=8), cells.mel(size=8, bands=2, rate=8000)]
+    assert recir.chain(front).recurrence.node["_sample_rate"] == 8000
+    resampled = recir.chain([recir.chain([cells.resample(up=1, down=6, size=24)]), *front])
+    assert resampled.recurrence.node["_sample_rate"] == 48000
+    with pytest.raises(recir.UsageError, match="layer 0 for 16000 Hz, layer 3 for 8000 Hz"):
+        recir.chain([TOTAL | {"_sample_rate": 16000}, *front])
+
+
+def test_every_reader_of_an_input_keeps_its_bounds():
+    layers = {"s": (bound(TOTAL), "g"), "y": (cells.hgrn(channels=4), "s", "g")}
+    with pytest.raises(recir.UsageError, match="the input 'g'"):
+        alone(recir.compose(["g"], layers, ["y"]), np.ones((1, 4)))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "layers", "outputs", "text"),
+    [
+        ("x", {"y": (TOTAL, "x")}, ["y"], "inputs must be a list of different names"),
+        (["x"], {"y": (TOTAL, "x")}, [], "outputs must be a list"),
+        (["x"], {"y": TOTAL}, ["y"], "write 'y' as"),
+        (["x"], {"x": (TOTAL, "x")}, ["x"], "both an input and a layer"),
+        (["x"], {"sum": (TOTAL, "x")}, ["summ"], "did you mean 'sum'"),
+        (["x"], {"a": (PRODUCT, "x", "b"), "b": (TOTAL, "a")}, ["b"], "cycle: a -> b -> a"),
+        (["x", "z"], {"y": (TOTAL, "x")}, ["y"], "width of the input 'z'"),
+        (["x"], {"y": (WIDE, "x")}, ["y"], "it has weights"),
+        (
+            ["x"],
+            {"h": (HALVES, "x"), "y": (PRODUCT, "x", "h.low")},
+            ["y"],
+            '"h.low" gives rows of width 2, but layer "y" takes 4 for "a" \\+ 4 for "b"',
+        ),
+    ],
+)
+def test_refusals(inputs, layers, outputs, text):
+    with pytest.raises(recir.UsageError, match=text):
+        recir.compose(inputs, layers, outputs)
