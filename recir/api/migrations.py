@@ -14,6 +14,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from recir import ir
 from recir.errors import RecirError
 from recir.formats.checkpoint_file import Checkpoint
@@ -119,10 +121,19 @@ def _label(assignment: ir.Assignment) -> str:
 
 
 def _by_position(saved: Checkpoint, node: Json) -> Arrays:
-    """The importer numbers the states that it derives along with the lets."""
-    pairs = zip(language.build(saved.node).states, language.build(node).states, strict=True)
-    names = {then.name: now.name for then, now in pairs}
-    return {names.get(name, name): array for name, array in saved.state.items()}
+    """The importer numbers the states that it derives along with the lets.
+
+    It held integers as floats, and had no guards.
+    """
+    now, state = language.build(node), dict(saved.state)
+    pairs = list(zip(language.build(saved.node).states, now.states, strict=True))
+    taken = {new: state.pop(old.name) for old, new in pairs if old.name in state}
+    for tensor, array in taken.items():
+        is_whole = tensor.is_integer and ((array == np.trunc(array)) & (abs(array) < 2**63)).all()
+        state[tensor.name] = array.astype(np.int64) if is_whole else array
+    if now.guards:
+        state[ir.FAULT] = np.zeros(() if saved.batch is None else saved.batch, saved.dtype)
+    return state
 
 
 MIGRATIONS = [

@@ -6,6 +6,7 @@ The key is prose, so it never refuses a node: an entry that cannot be read is pa
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -15,12 +16,14 @@ import numpy as np
 from recir import ir
 from recir.api.tensor_checks import CHECKS
 from recir.errors import UsageError
+from recir.formats.arrays import as_float32
 from recir.formats.leftovers import leftovers
 from recir.formats.source import TensorSource
 from recir.formats.tensors import fill
 from recir.frontends.language.warnings import QUIET_KEY, is_regrouping
 
 KEY = "_preconditions"
+FIXED_KEY = "_fixed"  # by tensor name, the checksum of values that the node was built from
 SIZE = "size"  # the check of an index, and not of a tensor
 LAYOUT = "layout"  # the check of a weight's stored shape, and not of its values
 
@@ -57,6 +60,7 @@ def weight_faults(
     if raw.get(QUIET_KEY) is not True and (unused := leftovers(names, source.names, elsewhere)):
         yield unused
     yield from _wrong_sizes(raw, node)
+    yield from _changed(raw.get(FIXED_KEY), source, names)
     weights = {weight.name: weight for weight in node.weights}
 
     def read(name: str) -> np.ndarray:
@@ -67,6 +71,29 @@ def weight_faults(
             name = names[weight.tensor]
             if fault := _first_fault(entries, weight, source.shape(name), read):
                 yield f"the tensor {name!r} {fault}"
+
+
+def fixed_tensors(tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """The prose with which a node refuses other values for these tensors, weights or not."""
+    found = {}
+    for name, values in tensors.items():
+        with suppress(UsageError):  # no source of weights could give such values
+            found[name] = _checksum(as_float32(values, name))
+    return {FIXED_KEY: found} if found else {}
+
+
+def _checksum(values: np.ndarray) -> int:
+    return zlib.crc32(values.astype("<f4").tobytes())
+
+
+def _changed(fixed: Any, source: TensorSource, names: Mapping[str, str]) -> Iterator[str]:
+    for tensor, checksum in fixed.items() if isinstance(fixed, dict) else ():
+        name = names.get(tensor, tensor)
+        if name in source.names and _checksum(source.read(name)) != checksum:
+            yield (
+                f"the tensor {name!r} differs from the one whose values this node was built from, "
+                "as a shape's are; import the model that it belongs to"
+            )
 
 
 def entries_of(raw: Mapping[str, Any], name: str) -> list[dict[str, Any]]:

@@ -31,6 +31,7 @@ from recir.compiler.simplify.hoist import hoist
 from recir.compiler.simplify.inline import inline
 from recir.compiler.simplify.merge import merge_indices
 from recir.compiler.simplify.pad import pad
+from recir.compiler.simplify.regroup import regroup_weights
 from recir.compiler.simplify.scans import find_scans
 from recir.compiler.simplify.split import split
 from recir.compiler.state.expansion import record_states
@@ -110,6 +111,7 @@ def _owns_lanes(plan: Plan) -> bool:
 
 # These depend on the spec's `work` alone, so kernels share them.
 STATEMENT_PASSES = (
+    Pass("regroup", _program(lambda p: regroup_weights(p.program)), lambda p: not p.spec.work.init),
     Pass("merge", _program(lambda p: merge_indices(p.program)), lambda p: not p.spec.work.init),
     Pass("dead", _program(lambda p: drop_dead(p.program))),
     Pass("rows", _program(lambda p: store_rows(p.program)), _moves),

@@ -13,8 +13,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from recir.ir.base import Expr, Index
-from recir.ir.expr import ARITY, EXTREMES, INTEGER_OPS, Const, IndexValue, Integer, Read
+from recir.ir.expr import ARITY, EXTREMES, Const, IndexValue, Integer, Read
 from recir.ir.functions import where
+from recir.ir.guards import FAULT
 from recir.ir.node import (
     DIALECT,
     HIDDEN,
@@ -29,9 +30,9 @@ from recir.ir.node import (
 from recir.ir.subscript import Subscript
 
 RESERVED = frozenset(
-    {*ARITY, *EXTREMES, "sum", "size", "at", "pi", "inf", "per_layer"}
+    {*ARITY, *EXTREMES, "sum", "size", "at", "pi", "inf", "per_layer", FAULT}
     | {"rowsum", "rowmean", "rowmax"}
-) - {"neg", "add", "sub", "mul", "div", "pow", "gate", "float", *INTEGER_OPS}
+) - {"neg", "add", "sub", "mul", "div", "pow", "gate"}
 _LONGEST_NAME = 40
 
 # An expression stands for `at` of its value.

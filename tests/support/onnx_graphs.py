@@ -9,7 +9,7 @@ from nodes import assert_prints_back
 from onnx import numpy_helper
 
 import recir.onnx
-from recir.api.internal import node_of
+from recir.api.internal import core_of
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
@@ -67,7 +67,7 @@ def check_steps(model, state, backend="reference", tokens=5):
     inputs, wanted = stepped(model, state, tokens)
     layer = recir.onnx.load(model, state=state, backend=backend)
     assert is_close(layer.run(layer.init(), *inputs), wanted)
-    assert_prints_back(node_of(layer))
+    assert_prints_back(core_of(layer).written)
     return layer
 
 
@@ -80,7 +80,7 @@ def check_stream(model, axis, backend="reference", length=23):
     rows = layer.run(layer.init(), by_token(x, axis))
     is_last_step = is_close(rows[-1], y.ravel())
     assert is_last_step or any(is_close(rows, wanted) for wanted in _readings(y, len(rows)))
-    assert_prints_back(node_of(layer))
+    assert_prints_back(core_of(layer).written)
     return layer
 
 

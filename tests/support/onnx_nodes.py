@@ -2,8 +2,9 @@
 
     python tests/support/onnx_nodes.py [PATTERN] [--backend numba] [--verbose]
 
-Float operands are the layer's inputs, and the others are given as constants. A case is skipped only
-for a reason that the case itself or recir's own refusal gives; any other error is a failure.
+Operands are the layer's inputs, but for those that set a size, which are given as constants. A case
+with floats and integers is also run with the integers as constants. A case is skipped only for a
+reason that the case itself or recir's own refusal gives; any other error is a failure.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from onnx.backend.test.case import node as generators
 
 import recir
 import recir.onnx
-from recir.api.internal import node_of
+from recir.api.internal import core_of
 
 # Floats that set a size.
 STEERING = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (1,), "Range": (0, 1, 2)}
@@ -70,18 +71,27 @@ def narrowed(case, given):
     return [array.astype(np.float32) if array.dtype == float else array for array in given]
 
 
-def split(case, given):
-    """The inputs and the constants, by name."""
-    graph, fed, fixed = case.model.graph, {}, {}
+def splits(case, given):
+    """Ways to part the operands into inputs and constants, by name. The first must not fail."""
+    graph = case.model.graph
     first = graph.node[0]
     steering = [name for k, name in enumerate(first.input) if k in STEERING.get(first.op_type, ())]
-    only_flags = all(array.dtype == bool for array in given)
-    for value, array in zip(graph.input, given, strict=True):
-        live = array.dtype.name in ("float32", "float16", "bfloat16") or only_flags
-        (fed if live and array.size and value.name not in steering else fixed)[value.name] = array
-    if not fed:
-        raise Skip("no float operand that has elements")
-    return fed, fixed
+    named = {value.name: array for value, array in zip(graph.input, given, strict=True)}
+    able = [
+        n for n, array in named.items() if is_float32(array) and array.size and n not in steering
+    ]
+    floats = [name for name in able if named[name].dtype.kind not in "biu"]
+    for fed in dict.fromkeys(
+        map(tuple, filter(None, [floats or [n for n in able if n == first.input[0]], able]))
+    ):
+        yield {n: named[n] for n in fed}, {n: x for n, x in named.items() if n not in fed}
+
+
+def is_float32(array):
+    """Whether a row can hold it."""
+    if array.dtype.kind in "iu":
+        return all(abs(int(number)) <= 2**24 for number in array.flat)
+    return array.dtype.name in ("float32", "float16", "bfloat16", "bool")
 
 
 def check(case, backend="reference"):
@@ -92,39 +102,54 @@ def check(case, backend="reference"):
     if case.name in KNOWN:
         raise Skip(KNOWN[case.name])
     for given, wanted in case.data_sets:
-        given, wanted = list(map(as_array, given)), list(map(as_array, wanted))
-        fed, constants = split(case, narrowed(case, given))
-        if not any(w.size for w in wanted):
+        given, wanted = list(map(as_array, given)), [w for w in map(as_array, wanted) if w.size]
+        ways = list(splits(case, narrowed(case, given)))
+        if not ways:
+            raise Skip("no operand that has elements and that a row can hold")
+        if not wanted:
             raise Skip("only empty outputs")
-        shapes = {name: array.shape for name, array in fed.items()}
-        try:
-            layer = recir.onnx.load(
-                case.model,
-                state={},
-                shapes=shapes,
-                constants=constants,
-                backend=backend,
-                cache=False,
-            )
-        except recir.UsageError as error:
-            if not str(error).startswith(UNSUPPORTED):
-                raise
-            first = re.sub(r" \(\d+\).*", "", str(error).removeprefix(UNSUPPORTED))
-            raise Skip(f"not supported: {first}") from None
-        assert_prints_back(node_of(layer))
+        compare(loaded(case, *ways[0], backend), ways[0][0], case, given, wanted)
+        for fed, constants in ways[1:]:
+            try:
+                layer = loaded(case, fed, constants, backend)
+            except (Skip, recir.UsageError):  # some of the integers set a size
+                continue
+            compare(layer, fed, case, given, wanted)
+
+
+def loaded(case, fed, constants, backend):
+    shapes = {name: array.shape for name, array in fed.items()}
+    try:
+        return recir.onnx.load(
+            case.model, state={}, shapes=shapes, constants=constants, backend=backend, cache=False
+        )
+    except recir.UsageError as error:
+        if not str(error).startswith(UNSUPPORTED):
+            raise
+        first = re.sub(r" \(\d+\).*", "", str(error).removeprefix(UNSUPPORTED))
+        raise Skip(f"not supported: {first}") from None
+
+
+def compare(layer, fed, case, given, wanted):
+    assert_prints_back(core_of(layer).written)
+    try:
         row = layer.step(layer.init(), *(a.astype(np.float32).ravel() for a in fed.values()))
-        wanted = [array for array in wanted if array.size]
-        assert [part.shape for part in layer.recurrence.outputs] == [w.shape for w in wanted]
-        for got, want in zip(
-            np.split(row, np.cumsum([w.size for w in wanted])), wanted, strict=False
-        ):
-            # recir keeps float32 where the case rounds each step to 16 bits.
-            coarsest = {array.dtype.name for array in (*given, want)}
-            slack = 2**-6 if "bfloat16" in coarsest else 2**-9 if "float16" in coarsest else 0
-            want = want.astype(np.float32).ravel()
-            largest = np.abs(want[np.isfinite(want)]).max(initial=0)
-            atol = max(case.atol, (slack + 2**-22) * largest)
-            np.testing.assert_allclose(got, want, max(case.rtol, slack), atol)
+    except recir.UsageError as error:
+        if "cannot hold" in str(error) and not all(map(is_float32, wanted)):
+            raise Skip("an integer result that a row cannot hold") from None
+        raise
+    assert [part.shape for part in layer.recurrence.outputs] == [w.shape for w in wanted]
+    for got, want in zip(np.split(row, np.cumsum([w.size for w in wanted])), wanted, strict=False):
+        if want.dtype.kind in "biu":
+            np.testing.assert_array_equal(got, want.ravel())
+            continue
+        # recir keeps float32 where the case rounds each step to 16 bits.
+        coarsest = {array.dtype.name for array in (*given, want)}
+        slack = 2**-6 if "bfloat16" in coarsest else 2**-9 if "float16" in coarsest else 0
+        want = want.astype(np.float32).ravel()
+        largest = np.abs(want[np.isfinite(want)]).max(initial=0)
+        atol = max(case.atol, (slack + 2**-22) * largest)
+        np.testing.assert_allclose(got, want, max(case.rtol, slack), atol)
 
 
 def main():

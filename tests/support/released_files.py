@@ -52,6 +52,20 @@ model (float[1, T, 1] x) => (float[T, 1, 1, 3] y)
     y = Mul(hidden, gains)
 }
 """
+# It counts its tokens in an int64, and looks up each with the one before it.
+INTEGER_GRAPH = """
+<ir_version: 8, opset_import: ["" : 17]>
+model (int64[1] id, int64[1] n, int32[1] before) => (float[1] y, int64[1] next, int32[1] latest)
+<float[7] table = {0.5, -0.25, 0, 0.125, 2, -0.5, 4}, int64 one = {1}, int64 size = {7}> {
+    next = Add(n, one)
+    latest = Cast<to = 6>(id)
+    earlier = Cast<to = 7>(before)
+    product = Mul(earlier, next)
+    total = Add(product, id)
+    place = Mod(total, size)
+    y = Gather(table, place)
+}
+"""
 
 
 def cell(name, **sizes):
@@ -73,6 +87,13 @@ def sequence_graph():
     return recir.onnx.load(model, time={"x": 1}, backend="reference")
 
 
+def integer_graph():
+    import onnx.parser
+
+    model = onnx.parser.parse_model(INTEGER_GRAPH)
+    return recir.onnx.load(model, state={"n": "next", "before": "latest"}, backend="reference")
+
+
 def chain():
     first, last = cell("biquad", channels=3), cell("rls", taps=2)
     filters = cell("iir", channels=3, order=2), cell("biquad_cascade", channels=3, sections=2)
@@ -91,6 +112,7 @@ STATES = {
     "graph": graph,
     "graph_chain": lambda: recir.chain([sequence_graph(), graph(), cell("biquad", channels=3)]),
     "iir": lambda: cell("iir", channels=2, order=2),
+    "integer_graph": integer_graph,
     "model": model,
     "model_of_every_op": lambda: recir.load_model(*every_op(), backend="reference").layer,
     "model_chain": lambda: recir.chain([model(), cell("ema", channels=11)]),

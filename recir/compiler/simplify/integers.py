@@ -148,7 +148,25 @@ def _from_floats(name: str, *args: Expr) -> _Integer:
         return _truth(Op("mul", Op("atleast", a, b), Op("atleast", b, a)))
     if isinstance(a, ir.IndexValue) or (isinstance(a, ir.Extreme) and a.name == "argmax"):
         return _Integer((a,), 0, a.index.size - 1)
+    if (ends := _clamp_of(a)) and _is_narrow(*ends):
+        size = Op("floor", a if ends[0] >= 0 else Op("abs", a))
+        return _Integer((size if ends[0] >= 0 else _where(a, size, Op("neg", size)),), *ends)
     return _Integer(_limbs("wide_int", a))
+
+
+def _clamp_of(expr: Expr) -> tuple[int, int] | None:
+    """The whole parts of the constants in `max(min(x, high), low)`, which is `high` for a NaN."""
+    ends = []
+    for name in ("max", "min"):
+        if not isinstance(expr, Op) or expr.name != name:
+            return None
+        expr, end = expr.args
+        is_negated = isinstance(end, Op) and end.name == "neg"
+        size = end.args[0] if is_negated else end
+        if not isinstance(size, Const) or not abs(size.value) < _EXACT:
+            return None
+        ends.append(int(-size.value if is_negated else size.value))
+    return ends[0], max(ends)
 
 
 def _select(test: Expr | _Integer, a: Expr | _Integer, b: Expr | _Integer) -> Expr | _Integer:
@@ -201,7 +219,7 @@ def _comparison(name: str, a: _Integer, b: _Integer) -> _Integer:
 
 
 def _arithmetic(name: str, a: _Integer, b: _Integer) -> _Integer:
-    low, high = _range(name, a, b)
+    low, high = range_of(name, (a.low, a.high), (b.low, b.high))
     if a.is_narrow and b.is_narrow and _is_narrow(low, high):
         if name in ("add", "sub", "mul"):
             return _Integer((Op(name, a.rounded, b.rounded),), low, high)
@@ -213,18 +231,19 @@ def _arithmetic(name: str, a: _Integer, b: _Integer) -> _Integer:
     return _ranged(_limbs(f"wide_{name}", *a.limbs, *b.limbs), low, high)
 
 
-def _range(name: str, a: _Integer, b: _Integer) -> tuple[int, int]:
-    corners = [(x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
-    if name in ("add", "sub", "mul") or (name == "div" and b.low > 0):
-        ends = [_MONOTONIC[name](x, y) for x, y in corners]
+def range_of(name: str, a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int]:
+    """The least and the greatest result of arithmetic on operands in these ranges, unwrapped."""
+    if name in ("add", "sub", "mul") or (name == "div" and b[0] > 0):
+        ends = [_MONOTONIC[name](x, y) for x in a for y in b]
         return min(ends), max(ends)
     if name == "mod":
-        return min(0, b.low + 1), max(0, b.high - 1)
-    if name == "bitand" and max(a.low, b.low) >= 0:
-        return 0, min(each.high for each in (a, b) if each.low >= 0)
-    if name != "div" and min(a.low, b.low) >= 0:
-        return 0, 2 ** max(a.high, b.high).bit_length() - 1
-    return _LOWEST, _HIGHEST
+        return min(0, b[0] + 1), max(0, b[1] - 1)
+    if name == "bitand" and max(a[0], b[0]) >= 0:
+        return 0, min(high for low, high in (a, b) if low >= 0)
+    if name == "div":
+        return _LOWEST, _HIGHEST
+    power = 2 ** max(a[1], b[1], ~a[0], ~b[0]).bit_length()
+    return -power * (min(a[0], b[0]) < 0), power - 1
 
 
 def _reduction(expr: ir.Reduction, term: _Integer) -> Expr | _Integer:

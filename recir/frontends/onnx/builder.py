@@ -9,13 +9,18 @@ from typing import TypeGuard
 
 import numpy as np
 
-from recir.frontends.onnx import reads
+from recir.compiler.limbs import LIMB_BITS, limbs_of
+from recir.frontends.onnx import integers, reads
+from recir.frontends.onnx.integers import Bounds
 from recir.frontends.onnx.program import (
     A,
     ArrayProgram,
     B,
     Definition,
     IdTensor,
+    K,
+    M,
+    N,
     Role,
     Shape,
     Steps,
@@ -25,12 +30,14 @@ from recir.frontends.onnx.program import (
     content_of,
     is_constant,
 )
-from recir.ir import Expr
+from recir.frontends.onnx.weights import Initializer, Weight, ids_of
+from recir.ir import Expr, Integer
 from recir.ir.functions import atleast, literal, where
 
 _LANES = 16
 _LONG_SUM = 64
 _LARGE = 1024  # elements
+_OF_LIMBS = K + M * Integer(2**LIMB_BITS) + N * Integer(2 ** (2 * LIMB_BITS))
 _EMPTY = {"sum": 0.0, "maxof": -math.inf, "minof": math.inf, "argmax": 0.0}
 
 
@@ -40,6 +47,54 @@ class ArrayBuilder:
         self.label = ""  # the graph's name for what is being built
         self._steps = self.program.token
         self._known: dict[tuple, IdTensor] = {}
+        self._typed: Callable[[Expr], Expr] = lambda formula: formula
+        self._conditions: list[Value] = []
+
+    def weight(self, initializer: Initializer) -> Weight:
+        """Floats, or integers that a float32 holds."""
+        values = initializer.values
+        tensor = self.program.variable("weight", values.shape, initializer.name)
+        tensor.values = values
+        if values.dtype.kind in "iu":
+            low, high = integers.bounds_of_type(values.dtype)
+            tensor.bounds = max(low, 1 - integers.EXACT), min(high, integers.EXACT - 1)
+        return Weight.of(values, tensor.ids(), frozenset([initializer]))
+
+    def exact(self, whole: np.ndarray) -> Value:
+        """Integer constants of any size."""
+        numbers = np.asarray(whole).astype(np.int64)
+        bounds = int(numbers.min()), int(numbers.max())
+        if integers.fits_float(bounds):
+            return constant(numbers)
+        return self.map(_OF_LIMBS, *map(constant, limbs_of(numbers)), bounds=bounds)
+
+    @contextmanager
+    def on_integers(self, is_unsigned: bool = False) -> Iterator[None]:
+        """Inside, a formula for floats stands for the same arithmetic on integers."""
+        outer, self._typed = self._typed, lambda f: integers.on_integers(f, is_unsigned)
+        try:
+            yield
+        finally:
+            self._typed = outer
+
+    @contextmanager
+    def assuming(self, condition: Value) -> Iterator[None]:
+        """Inside, a guard can fail only while this scalar is positive."""
+        self._conditions.append(condition)
+        try:
+            yield
+        finally:
+            self._conditions.pop()
+
+    def require(self, formula: Expr, operands: Sequence[Value], message: str) -> None:
+        """Adds a guard. The formula has to be 1 for every element, and is 0 otherwise."""
+        holds = compact(self.map(formula, *operands))
+        if holds.size:
+            holds = self.reduce("minof", A, [holds], holds.ndim)
+            for condition in self._conditions:
+                holds = self.map(where(A, B, 1), condition, holds)
+            self.program.guards.append(tensor := self.recorded(holds))
+            tensor.guard = message
 
     def ids(self, value: Value) -> Value:
         """The value as ids, so that it can be mixed with others."""
@@ -57,15 +112,15 @@ class ArrayBuilder:
             values = [self.ids(value) for value in values]
         return np.concatenate(values, axis)
 
-    def map(self, formula: Expr, *operands: Value) -> Value:
-        """Element by element, with broadcasting."""
+    def map(self, formula: Expr, *operands: Value, bounds: Bounds | None = None) -> Value:
+        """Element by element, with broadcasting. With `bounds`, the results are whole numbers."""
         shape, aligned = _aligned(operands)
         if not math.prod(shape):
             return np.zeros(shape, np.int64)
         own = np.broadcast_shapes(*(operand.shape for operand in aligned))
         aligned = [self.untangled(operand) for operand in aligned]
         dims, _, aligned = self._factored(aligned, len(shape), ())
-        return np.broadcast_to(self._let(dims, formula, aligned).reshape(own), shape)
+        return np.broadcast_to(self._let(dims, formula, aligned, bounds=bounds).reshape(own), shape)
 
     def add(self, first: Value, second: Value | None) -> Value:
         if second is None:
@@ -164,22 +219,25 @@ class ArrayBuilder:
 
     def lookup(self, table: Value, rows: Value) -> Value:
         """`table[rows]`, and +0 for a row that is out of range."""
-        tensor = self.program.variable("table", table.shape, self.label)
+        tensor, *others = self.program.sources(table) or [None]
         if is_constant(table):
-            tensor.values = table
-        else:
-            tensor.role = "let"
-            self._define(tensor, A, [table])
+            tensor = self.program.variable("table", table.shape, self.label)
+            tensor.values, tensor.bounds = table, self.program.bounds(table)
+        elif others or not tensor or not _is_whole_weight(table, tensor):
+            tensor = self.program.variable("let", table.shape, self.label)
+            self._define(tensor, A, [table], may_be_static=True)
         shape = (*rows.shape, *table.shape[1:])
         first = tensor.ids()[0].reshape((1,) * rows.ndim + table.shape[1:])
         operands = [first, rows.reshape(rows.shape + (1,) * (table.ndim - 1))]
         return self._let(shape, A, operands, "at")
 
     def state(self, shape: Shape, start: Value | None = None) -> IdTensor:
-        """A state of the token. `start` is a constant."""
+        """A state of the token. `start` is a constant of any type, which may be a `Weight`."""
         tensor = self.program.variable("state", shape, self.label)
-        if start is not None and start.any():
-            tensor.start = self._definition(tensor, A, [start], self.program.token)
+        formula, operands = (A, []) if start is None else self._started(start)
+        if any(operand.any() for operand in operands):
+            tensor.start = self._definition(tensor, formula, operands, self.program.token)
+            tensor.is_integer = integers.is_integer(formula)
         self.program.token.states.append(tensor)
         return tensor
 
@@ -219,8 +277,18 @@ class ArrayBuilder:
     def steps(self, inner: IdTensor, length: int, shape: Shape) -> Value:
         """What a tensor of a finished inner recurrence held after each step."""
         tensor = self.program.variable("steps", (length, *inner.dims), inner.label)
-        tensor.inner = inner
+        tensor.inner, tensor.bounds = inner, inner.bounds
         return tensor.ids().reshape(length, *shape)
+
+    def _started(self, start: np.ndarray) -> tuple[Expr, list[Value]]:
+        """A start may read weights, but nothing that is computed from them."""
+        ids = ids_of(start)
+        if ids is not None and all(s.values is not None for s in self.program.sources(ids)):
+            return A, [ids]
+        numbers = constant(start)
+        if start.dtype.kind in "iu" and np.abs(numbers).max(initial=0) >= integers.EXACT:
+            return _OF_LIMBS, list(map(constant, limbs_of(np.asarray(start).astype(np.int64))))
+        return A, [numbers]
 
     def _reduced(
         self, reducer: str, formula: Expr, operands: list[Value], dims: Shape, reduced: Shape
@@ -286,11 +354,14 @@ class ArrayBuilder:
         operands: list[Value],
         reducer: str = "",
         reduced: Shape = (),
+        bounds: Bounds | None = None,
     ) -> Value:
-        key = (dims, formula, reducer, reduced, *map(content_of, operands))
+        formula = formula if formula is A and reducer in ("", "at") else self._typed(formula)
+        key = (dims, formula, reducer, reduced, bounds, *map(content_of, operands))
         if key not in self._known:
             self._known[key] = tensor = self.program.variable("let", dims, self.label)
-            self._define(tensor, formula, operands, reducer, reduced)
+            tensor.bounds = bounds
+            self._define(tensor, formula, operands, reducer, reduced, reducer != "at")
         return self._known[key].ids()
 
     def _define(
@@ -300,11 +371,30 @@ class ArrayBuilder:
         operands: list[Value],
         reducer: str = "",
         reduced: Shape = (),
+        may_be_static: bool = False,
     ) -> None:
-        tensor.definition = self._definition(
-            tensor, formula, operands, self._steps, reducer, reduced
-        )
-        self._steps.lets.append(tensor)
+        """What is static is defined once, outside any inner recurrence."""
+        tensor.bounds = tensor.bounds or self._bounds(formula, operands, reducer, reduced)
+        tensor.is_integer = integers.is_integer(formula) and not integers.fits_float(tensor.bounds)
+        is_static = may_be_static and all(map(self.program.is_static, operands))
+        tensor.is_static = is_static and not tensor.is_integer
+        steps = self.program.token if tensor.is_static else self._steps
+        tensor.definition = self._definition(tensor, formula, operands, steps, reducer, reduced)
+        steps.lets.append(tensor)
+
+    def _bounds(
+        self, formula: Expr, operands: list[Value], reducer: str, reduced: Shape
+    ) -> Bounds | None:
+        count = math.prod(reduced)
+        if reducer == "argmax":
+            return 0, count - 1
+        is_integer = integers.is_integer(formula)
+        if not is_integer and (reducer == "sum" or integers.moved_by(formula) is None):
+            return None
+        found = integers.bounds_of(formula, list(map(self.program.bounds, operands)))
+        if found and reducer == "sum":
+            return integers.wrapped((found[0] * count, found[1] * count))
+        return integers.joined([found, (0, 0)]) if reducer == "at" else found
 
     def _definition(
         self,
@@ -327,6 +417,10 @@ def _aligned(operands: Sequence[Value]) -> tuple[Shape, list[Value]]:
     shape = np.broadcast_shapes(*(np.shape(operand) for operand in operands))
     ranked = (np.asarray(o).reshape((1,) * (len(shape) - o.ndim) + o.shape) for o in operands)
     return shape, [compact(operand) for operand in ranked]
+
+
+def _is_whole_weight(value: Value, source: IdTensor) -> bool:
+    return source.role == "weight" and np.array_equal(value, source.ids())
 
 
 def _is_cut(pattern: reads.Pattern) -> TypeGuard[reads.Join]:

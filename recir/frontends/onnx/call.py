@@ -10,12 +10,14 @@ import numpy as np
 import onnx
 
 from recir.frontends.onnx.builder import ArrayBuilder
+from recir.frontends.onnx.integers import EXACT
 from recir.frontends.onnx.program import Shape, Value, constant
+from recir.frontends.onnx.weights import fixed, ids_of
 
 
 @dataclass(frozen=True)
 class Live:
-    """A tensor of the graph that is known only at run time. Any type is computed in float32."""
+    """A tensor of the graph that is known only at run time."""
 
     ids: Value
     dtype: np.dtype
@@ -66,7 +68,7 @@ class OpCall:
         return self.operands[place] if place < len(self.operands) else None
 
     def value(self, place: int) -> Value:
-        return value_of(self.operands[place])
+        return exact_value(self.builder, self.operands[place])
 
     def optional(self, place: int) -> Value | None:
         return None if self.operand(place) is None else self.value(place)
@@ -76,7 +78,7 @@ class OpCall:
         found = self.operand(place)
         if found is not None and not isinstance(found, np.ndarray):
             raise UnsupportedOp(f"with operand {place} known only at run time")
-        return found
+        return fixed(found)
 
     def integers(self, name: str, place: int) -> list[int] | None:
         """What is an attribute in early opsets and an operand in later ones."""
@@ -103,7 +105,22 @@ def lowers(*ops: str) -> Callable[[Lowering], Lowering]:
 
 
 def value_of(operand: Live | np.ndarray) -> Value:
-    return operand.ids if isinstance(operand, Live) else constant(operand)
+    if isinstance(operand, Live):
+        return operand.ids
+    if _is_long(operand):
+        raise UnsupportedOp("with an integer constant beyond 2^24")
+    return constant(operand) if (ids := ids_of(operand)) is None else ids
+
+
+def exact_value(builder: ArrayBuilder, operand: Live | np.ndarray) -> Value:
+    """Like `value_of`, and also for a constant with integers that a float32 would round."""
+    return builder.exact(operand) if _is_long(operand) else value_of(operand)  # type: ignore[arg-type]
+
+
+def _is_long(operand: Live | np.ndarray) -> bool:
+    if isinstance(operand, Live) or operand.dtype.kind not in "iu" or ids_of(operand) is not None:
+        return False
+    return bool(operand.size) and max(int(operand.max()), -int(operand.min())) > EXACT
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import itertools
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +15,8 @@ from onnx import helper
 
 from recir.frontends.onnx import library
 from recir.frontends.onnx.builder import ArrayBuilder
-from recir.frontends.onnx.call import Live, Refused, Unknown, UnsupportedOp, axis_of, value_of
+from recir.frontends.onnx.call import Live, Refused, Unknown, UnsupportedOp, axis_of, exact_value
+from recir.frontends.onnx.program import A
 from recir.frontends.onnx.sequences.loops import Passes, is_counter
 from recir.frontends.onnx.sequences.streams import Carried, Clock, Reach, Stream, follows_time
 
@@ -65,7 +67,10 @@ def _if(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names) -
     if not isinstance(condition, Live):
         raise Refused("chooses by the whole sequence")
     results = []
-    branches = (_run(walk, given[name], [], names) for name in ("then_branch", "else_branch"))
+    branches, truth = [], condition.ids.reshape(())
+    for name, is_taken in ("then_branch", truth), ("else_branch", walk.builder.map(1 - A, truth)):
+        with walk.builder.assuming(is_taken):
+            branches.append(_run(walk, given[name], [], names))
     for first, second in zip(*branches, strict=True):
         if isinstance(first, list) or first.shape != second.shape:
             raise UnsupportedOp("with a condition known only at run time and branches that differ")
@@ -165,8 +170,9 @@ def _scan(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names)
         finals, rows = _scan_in_time(walk.clock, step, starts, sequences, axes)
         spots = (axis_of(p, len(row.shape)) for p, row in zip(places, rows, strict=True))
         return [*finals, *(row.with_axis_at(s) for s, row in zip(spots, rows, strict=True))]
+    value = partial(exact_value, walk.builder)
     ordered = [
-        Live(walk.builder.ids(np.moveaxis(value_of(s), axis, 0))[:: -1 if back else 1], s.dtype)
+        Live(walk.builder.ids(np.moveaxis(value(s), axis, 0))[:: -1 if back else 1], s.dtype)
         for s, axis, back in zip(sequences, axes, backwards, strict=True)
     ]
     final = next((o.final for o in operands if isinstance(o, Live) and o.final), "")
@@ -188,13 +194,13 @@ def _inner_scan(
     if len(lengths) != 1 or 0 in lengths:
         raise Refused(f"scans sequences of the lengths {sorted(lengths)}")
     (length,) = lengths
-    with builder.inner(length, [value_of(start) for start in starts]) as carried:
+    with builder.inner(length, [exact_value(builder, start) for start in starts]) as carried:
         pairs = zip(carried, starts, strict=True)
         states = [Live(tensor.ids().reshape(start.shape), start.dtype) for tensor, start in pairs]
         states, rows = step(states, [Live(builder.at_step(s.ids), s.dtype) for s in sequences])
         for tensor, state in zip(carried, states, strict=True):
-            builder.assign(tensor, value_of(state))
-        recorded = [builder.recorded(value_of(row)) for row in rows]
+            builder.assign(tensor, exact_value(builder, state))
+        recorded = [builder.recorded(exact_value(builder, row)) for row in rows]
     final = next((r.final for r in (*states, *rows) if isinstance(r, Live) and r.final), final)
     histories = [
         Live(builder.steps(tensor, length, result.shape), result.dtype, final)

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from recir import ir
+from recir.api.preconditions import fixed_tensors
+from recir.formats.stored import type_of
 from recir.frontends.language.warnings import QUIET_KEY
 from recir.frontends.onnx import reads
+from recir.frontends.onnx.integers import (
+    EXACT,
+    Bounds,
+    fits_float,
+    is_integer,
+    lies_within,
+    moved_by,
+)
 from recir.frontends.onnx.program import (
     ArrayProgram,
     Definition,
@@ -19,44 +30,64 @@ from recir.frontends.onnx.program import (
     Steps,
     Value,
     content_of,
-    filled,
+    is_constant,
 )
 from recir.frontends.onnx.stored import Lowered
-from recir.ir.functions import floor, literal, where
+from recir.ir.functions import floor, literal, maximum, minimum, where
 
 _LETTERS = "ijklmnpqrsuvwabcdefghoxyz"
 
 
 def emitted(program: ArrayProgram, **prose: Any) -> Lowered:
     emitter = _Emitter(program)
-    return emitter.builder.node(prose={QUIET_KEY: True, **prose}), emitter.weights
+    fixed = {each.name: each.values for each in program.initializers if each.is_fixed}
+    node = emitter.builder.node(prose={QUIET_KEY: True, **fixed_tensors(fixed), **prose})
+    is_second = node.integers or node.guards or any(map(is_integer, node.expressions))
+    return replace(node, dialect=ir.SECOND_DIALECT) if is_second else node, emitter.weights
 
 
 def _needed(program: ArrayProgram) -> set[IdTensor]:
+    """It also makes an integer of each tensor that integers are moved to."""
     found: set[IdTensor] = set()
-    waiting = [*program.inputs, *program.outputs, *program.kept]
+    moved_to: dict[IdTensor, list[IdTensor]] = defaultdict(list)
+    waiting = [*program.inputs, *program.outputs, *program.kept, *program.guards]
     while waiting:
         variable = waiting.pop()
-        if variable not in found:
-            found.add(variable)
-            waiting += [variable.inner] if variable.inner else []
-            for definition in filter(None, (variable.start, variable.definition)):
-                waiting += (s for operand in definition.operands for s in program.sources(operand))
+        if variable in found:
+            continue
+        found.add(variable)
+        if variable.inner:
+            waiting.append(variable.inner)
+            moved_to[variable.inner].append(variable)
+        for definition in filter(None, (variable.start, variable.definition)):
+            is_move = definition.reducer in ("", "at") and variable.role != "output"
+            moved = moved_by(definition.formula) if is_move else None
+            for place, operand in enumerate(definition.operands):
+                waiting += (sources := program.sources(operand))
+                for source in sources if place in (moved or ()) else ():
+                    moved_to[source].append(variable)
+    waiting = [variable for variable in found if variable.is_integer]
+    while waiting:
+        for variable in moved_to.pop(waiting.pop(), ()):
+            variable.is_integer = True
+            waiting.append(variable)
     return found
 
 
 class _Emitter:
     def __init__(self, program: ArrayProgram) -> None:
         self.builder = builder = ir.Builder()
-        self.weights: dict[str, Value] = {}
+        self.weights: dict[str, np.ndarray] = {}
         self._program, self._live = program, _needed(program)
         self._by_content: dict[tuple, ir.Ref] = {}
         self._refs: dict[IdTensor, ir.Ref] = {}
+        self._ahead = 0  # the lets so far that are static, which come first
         # The graph's own tensors choose first, then each op's last let, which is its result.
-        ordered = [*program.kept, *program.inputs, *program.outputs, *program.variables[::-1]]
+        weights = [variable for variable in program.variables if variable.role == "weight"]
+        own = [*program.kept, *program.inputs, *program.outputs, *weights]
         self._names = {
             variable: builder.name(variable.label)
-            for variable in dict.fromkeys(ordered)
+            for variable in dict.fromkeys([*own, *program.variables[::-1]])
             if variable in self._live and variable.role not in ("constant", "steps")
         }
         for variable, name in self._names.items():
@@ -65,7 +96,12 @@ class _Emitter:
                     name, self._loops(variable.dims), variable.label
                 )
             elif variable.values is not None:
-                self._refs[variable] = self._declare(name, variable.values)
+                tensor = variable.label if variable.role == "weight" else None
+                self._refs[variable] = self._declare(name, variable.values, tensor)
+        for item in program.token.lets:
+            if isinstance(item, IdTensor) and item.is_static and item in self._live:
+                self._refs[item] = builder.let(*self._assignment(item.definition))
+        self._ahead = len(builder.lets)
         self._fill(builder, program.token)
         for output in program.outputs:
             builder.output(*self._assignment(output.definition))
@@ -75,14 +111,16 @@ class _Emitter:
         for state in states:
             self._refs[state] = region.state(self._names[state])
             if state.start:
-                region.init(*self._assignment(state.start)[:3])
+                start = self._assignment(state.start, is_opened=not region.over)
+                region.init(*start[:3], state.is_integer)
         for item in filter(self._is_live, steps.lets):
-            if isinstance(item, IdTensor):
-                self._refs[item] = region.let(*self._assignment(item.definition))
-            else:
+            if not isinstance(item, IdTensor):
                 self._fill(region.scan(self._over(item.lengths)[-1]), item)
+            elif not item.is_static:
+                let = self._assignment(item.definition)
+                self._refs[item] = region.let(*let, item.is_integer, item.guard)
         for state in states:
-            region.update(*self._assignment(state.definition))
+            region.update(*self._assignment(state.definition), state.is_integer)
         if region.over and not states:  # a scan needs a state, even if it only maps over its steps
             region.update(self.builder.name("idle"), [], literal(0))
 
@@ -104,51 +142,62 @@ class _Emitter:
         return indices
 
     def _assignment(
-        self, definition: Definition | None
+        self, definition: Definition | None, is_opened: bool = False
     ) -> tuple[str, list[ir.Index], ir.Expr, str | None]:
+        """If it `is_opened`, it reads weights as they are stored, however they are arranged."""
         assert definition is not None
         target, name = definition.target, self._names[definition.target]
         own = self._loops((*target.dims, *definition.reduced))
         indices = [*self._over(definition.steps.lengths), *own]
 
-        def operand(place: int) -> ir.Expr:
-            return self._value(reads.fit(self._program, definition.operands[place]), indices, name)
+        def operand(place: int, as_integer: bool) -> ir.Expr:
+            value = definition.operands[place]
+            pattern = reads.fit(self._program, value, is_opened or target.is_static)
+            if as_integer and not any(s.is_integer for s in self._program.sources(value)):
+                return _integer(self._value(pattern, indices, name), self._program.bounds(value))
+            return self._value(pattern, indices, name, as_integer)
 
         if definition.reducer == "at":
-            row = reads.fit(self._program, definition.operands[0])
+            row = reads.fit(self._program, definition.operands[0], opened=True)
             assert isinstance(row, reads.Gather)
             rest = self._subscripts(row.subscripts[1:], indices, name)
-            body: ir.Expr = self._ref(row.variable)(operand(1), *rest)
+            body: ir.Expr = self._ref(row.variable)(operand(1, False), *rest)
+            holds_integers = row.variable.is_integer
         else:
-            used = (read.tensor for read in ir.reads_of(definition.formula))
-            body = filled(definition.formula, {place: operand(int(place)) for place in used})
+            formula = definition.formula
+            formula = _moving_integers(formula) if target.is_integer else formula
+            body, holds_integers = _filled(formula, operand), is_integer(formula)
         for index in reversed(own[len(target.dims) :]):
             if index.size > 1:
                 reducer = definition.reducer
                 body = ir.Sum(index, body) if reducer == "sum" else ir.Extreme(reducer, index, body)
+        if holds_integers and not target.is_integer and definition.reducer != "argmax":
+            body = ir.Op("float", body)
         return name, own[: len(target.dims)], body, None if name == target.label else target.label
 
     def _ref(self, variable: IdTensor) -> ir.Ref:
         return self._ref(variable.inner).steps if variable.inner else self._refs[variable]
 
-    def _value(self, pattern: reads.Pattern, indices: list[ir.Index], reader: str) -> ir.Expr:
+    def _value(
+        self, pattern: reads.Pattern, indices: list[ir.Index], reader: str, as_integer: bool = False
+    ) -> ir.Expr:
         if isinstance(pattern, reads.Numbers):
-            if not pattern.positions:
-                return literal(pattern.values.item())
-            at = (_subscript(position, indices) for position in pattern.positions)
-            return self._weight(pattern.values, reader)(*at)
+            found = self._table(pattern, indices, reader)
+            return _integer(found, None) if as_integer else found
         if isinstance(pattern, reads.Gather):
-            return self._ref(pattern.variable)(
-                *self._subscripts(pattern.subscripts, indices, reader)
-            )
+            source = pattern.variable
+            found = self._ref(source)(*self._subscripts(pattern.subscripts, indices, reader))
+            if source.is_integer == as_integer:
+                return found
+            return ir.Op("int" if as_integer else "float", found)
         if isinstance(pattern, reads.Overlay):
-            first, *rest = (self._value(part, indices, reader) for part in pattern.parts)
+            first, *rest = (self._value(p, indices, reader, as_integer) for p in pattern.parts)
             return sum(rest, first)
-        high, low = (self._value(side, indices, reader) for side in (pattern.high, pattern.low))
+        sides = (self._value(s, indices, reader, as_integer) for s in (pattern.high, pattern.low))
         if isinstance(pattern, reads.Choice):
-            return where(self._value(pattern.mask, indices, reader), high, low)
+            return where(self._value(pattern.mask, indices, reader), *sides)
         edge = pattern.position.start + pattern.cut - 0.5
-        return where(_as_value(pattern.position, indices) - edge, high, low)
+        return where(_as_value(pattern.position, indices) - edge, *sides)
 
     def _subscripts(
         self, given: Sequence[reads.Affine | reads.Numbers], indices: list[ir.Index], reader: str
@@ -158,15 +207,83 @@ class _Emitter:
             for s in given
         ]
 
-    def _weight(self, values: Value, reader: str) -> ir.Ref:
+    def _table(self, table: reads.Numbers, indices: list[ir.Index], reader: str) -> ir.Expr:
+        values, at = table.values, [_subscript(position, indices) for position in table.positions]
+        if is_constant(values) and not at:
+            return literal(values.item())
+        if not is_constant(values) and (read := _regrouped(self._program, table)):
+            return self._value(read, indices, reader)
         key = content_of(values)
         if key not in self._by_content:
-            self._by_content[key] = self._declare(self.builder.name(f"{reader}_w"), values)
-        return self._by_content[key]
+            make = self._declare if is_constant(values) else self._rearranged
+            self._by_content[key] = make(self.builder.name(f"{reader}_w"), values)
+        return self._by_content[key](*at)
 
-    def _declare(self, name: str, values: Value) -> ir.Ref:
-        self.weights[name] = np.ascontiguousarray(values, np.float32)
-        return self.builder.weight(name, self._loops(values.shape), name)
+    def _rearranged(self, name: str, ids: Value) -> ir.Ref:
+        """A let on weights alone, which `bind` computes."""
+        own, lets = self._loops(ids.shape), self.builder.lets
+        body = self._value(reads.fit(self._program, ids, opened=True), own, name)
+        ref = self.builder.let(name, own, body)
+        lets.insert(self._ahead, lets.pop())
+        return ref
+
+    def _declare(self, name: str, values: np.ndarray, tensor: str | None = None) -> ir.Ref:
+        """`tensor` is the name of an initializer, which keeps its type if a weight can."""
+        is_kept = tensor is not None and type_of(values.dtype) and values.dtype.kind != "V"
+        tensor = tensor or name + "_" * (name in self.weights)
+        self.weights[tensor] = np.asarray(values, values.dtype if is_kept else np.float32, "C")
+        return self.builder.weight(name, self._loops(values.shape), tensor)
+
+
+def _regrouped(program: ArrayProgram, table: reads.Numbers) -> reads.Gather | None:
+    """A read of a tensor that is as quick as one of a copy: it only splits and permutes axes."""
+    source, *others = program.sources(table.values)
+    read = None if others else reads.affine_read(source, table.values, table.positions)
+    lengths = dict(zip(table.positions, table.values.shape, strict=True))
+    for subscript, size in zip(read.subscripts, source.dims, strict=True) if read else ():
+        assert isinstance(subscript, reads.Affine)
+        stride = 1
+        for scale, position in sorted(subscript.terms, key=lambda term: term[0]):
+            if scale != stride or subscript.offset % scale:
+                return None
+            last, stride = scale, scale * lengths.pop(position, 0)
+        # The slowest axis may be a part, such as two gates of three.
+        if subscript.terms and stride != size and (last == 1 or not stride or size % last):
+            return None
+    return read
+
+
+def _filled(formula: ir.Expr, operand: Callable[[int, bool], ir.Expr]) -> ir.Expr:
+    """The formula on its operands, each of which is read as a float or as an integer."""
+    done: dict[ir.Expr, ir.Expr] = {}
+    for expr in ir.postorder(formula, stop=_is_integer_operand):
+        read = expr.args[0] if _is_integer_operand(expr) else expr
+        if isinstance(read, ir.Read):
+            done[expr] = operand(int(read.tensor), read is not expr)
+        else:
+            done[expr] = expr.with_args(tuple(done[arg] for arg in expr.args))
+    return done[formula]
+
+
+def _is_integer_operand(expr: ir.Expr) -> bool:
+    return isinstance(expr, ir.Op) and expr.name == "int" and isinstance(expr.args[0], ir.Read)
+
+
+def _moving_integers(formula: ir.Expr) -> ir.Expr:
+    if is_integer(formula):
+        return formula
+    if isinstance(formula, ir.Op):
+        return where(formula.args[0], *map(_moving_integers, formula.args[1:]))
+    return ir.Op("int", formula) if isinstance(formula, ir.Read) else ir.Integer(0)
+
+
+def _integer(value: ir.Expr, bounds: Bounds | None) -> ir.Expr:
+    """A clamp to its bounds changes nothing, and lets the compiler compute in fewer bits."""
+    if bounds and bounds[0] == bounds[1] and not ir.reads_of(value) and fits_float(bounds):
+        return ir.Integer(bounds[0])
+    if bounds and lies_within(bounds, (1 - EXACT, EXACT - 1)):
+        value = maximum(minimum(value, bounds[1]), bounds[0])
+    return ir.Op("int", value)
 
 
 def _affine(affine: reads.Affine, indices: list[ir.Index]) -> ir.Subscript:

@@ -74,7 +74,7 @@ def _shape_of_nonzero(walk: Walker, given: Attributes, operands: list[Any]) -> A
     if not isinstance(x, Live):
         raise UnsupportedOp("on a tensor with a time axis")
     flags = apply(walk, "Cast", x, to=onnx.TensorProto.BOOL).ids.ravel()
-    count = walk.builder.reduce("sum", A, [flags], 1)
+    count = walk.builder.map(A, walk.builder.reduce("sum", A, [flags], 1), bounds=(0, flags.size))
     shape = walk.builder.joined([constant([len(x.shape)]), count[None]])
     return Live(walk.builder.ids(shape)[span], np.dtype(np.int64), x.final)
 

@@ -12,14 +12,18 @@ import onnx
 from recir.errors import RecirError, UsageError
 from recir.formats import sample_rates
 from recir.frontends.onnx.builder import ArrayBuilder
-from recir.frontends.onnx.call import Live, Refused, Unknown, value_of
+from recir.frontends.onnx.call import Live, Refused, Unknown, exact_value
 from recir.frontends.onnx.emission import emitted
+from recir.frontends.onnx.integers import bounds_of_type, fits_float
 from recir.frontends.onnx.interface import GraphInterface
 from recir.frontends.onnx.model import opset_of
+from recir.frontends.onnx.ops import integers
 from recir.frontends.onnx.program import Value
 from recir.frontends.onnx.sequences.streams import ByLength, Clock, FixedLength, Reach, Stream
 from recir.frontends.onnx.stored import Lowered
-from recir.frontends.onnx.walk import Walk
+from recir.frontends.onnx.walk import Walk, names_read
+
+_FLOAT = onnx.TensorProto.FLOAT
 
 
 def imported(
@@ -77,9 +81,9 @@ def _walked(
 ) -> dict[str, Any]:
     """The outputs that the layer needs, by name."""
     walk = Walk(clock.builder, opset_of(model), clock, on_node)
-    given = _inputs(clock, interface)
+    given = _inputs(walk, model.graph, interface)
     for value in given.values():
-        walk.check_type(value, is_moved=True)
+        walk.check_type(value)
     names = [*interface.outputs, *interface.state.values()]
     results = walk.graph(model.graph, given | interface.constants, wanted=names)
     outputs = dict(zip(names, results, strict=True))
@@ -95,17 +99,23 @@ def _way_round(sound: list[str], interface: GraphInterface) -> str:
     return f"; outputs={kept!r} (--output) leaves out the others" if is_part else ""
 
 
-def _inputs(clock: Clock, interface: GraphInterface) -> dict[str, Any]:
-    builder, found = clock.builder, dict[str, Any]()
+def _inputs(walk: Walk, graph: onnx.GraphProto, interface: GraphInterface) -> dict[str, Any]:
+    clock, builder, found = walk.clock, walk.builder, dict[str, Any]()
     for given in interface.inputs:
         builder.label = given.name
         if given.name in interface.state:
-            builder.program.kept.append(tensor := builder.state(given.shape, given.start))
+            start = None if given.start is None else walk.stored(given.name, given.start)
+            builder.program.kept.append(tensor := builder.state(given.shape, start))
+            if given.dtype.kind in "iu":
+                tensor.bounds = bounds_of_type(given.dtype)
+                tensor.is_integer = not fits_float(tensor.bounds)
             final = f"the state {given.name!r}" if clock.lengths else ""
             found[given.name] = Live(tensor.ids(), given.dtype, final)
             continue
         row = tuple(size for axis, size in enumerate(given.shape) if axis != given.time)
         builder.program.inputs.append(tensor := builder.program.variable("input", row, given.name))
+        if given.dtype.kind in "iu" and not _is_only_cast_to_float(graph, given.name):
+            integers.require_whole(builder, tensor, given.dtype)
         frame = Live(tensor.ids().reshape(given.shape), given.dtype)
         found[given.name] = (
             frame if given.time is None else Stream(frame, given.time, clock.lengths)
@@ -113,12 +123,23 @@ def _inputs(clock: Clock, interface: GraphInterface) -> dict[str, Any]:
     return found
 
 
+def _is_only_cast_to_float(graph: onnx.GraphProto, name: str) -> bool:
+    """As samples are. Rounding it to a float32 beforehand then changes nothing."""
+    return name not in (output.name for output in graph.output) and all(
+        node.op_type == "Cast" and [a.i for a in node.attribute if a.name == "to"] == [_FLOAT]
+        for node in graph.node
+        if name in names_read(node)
+    )
+
+
 def _add_output(builder: ArrayBuilder, name: str, result: Any) -> None:
     if result.dtype.kind in "OUSc":
         raise Refused("does not hold real numbers")
-    program, value = builder.program, value_of(result)
+    program, value = builder.program, exact_value(builder, result)
     if not value.size:
         return
+    if result.dtype.kind in "iu":
+        integers.require_float(builder, result.dtype, value, f"the output {name!r}")
     if any(source.role == "state" for source in program.sources(value)):
         value = builder.copy(value)  # a readout would see the state after the token
     program.outputs.append(tensor := program.variable("output", value.shape, name))
@@ -130,15 +151,16 @@ def _update_states(clock: Clock, updates: dict[str, Any]) -> None:
         name, update = tensor.label, updates[tensor.label]
         if isinstance(update, Stream):
             raise UsageError(f"the state {name!r} is paired with an output that has a time axis")
-        if np.squeeze(value_of(update)).shape != np.squeeze(tensor.ids()).shape:
+        value = exact_value(clock.builder, update)
+        if np.squeeze(value).shape != np.squeeze(tensor.ids()).shape:
             shapes = f"{list(tensor.dims)}, but its output has {list(update.shape)}"
             raise UsageError(f"the state {name!r} has the shape {shapes}")
-        if clock.lengths and not _is_handed_on(clock, tensor.ids(), value_of(update)):
+        if clock.lengths and not _is_handed_on(clock, tensor.ids(), value):
             raise UsageError(
                 f"in a sequence graph, the state {name!r} has to be where a recurrent op starts, "
                 "and its output where that op ends"
             )
-        clock.builder.assign(tensor, value_of(update))
+        clock.builder.assign(tensor, value)
 
 
 def _is_handed_on(clock: Clock, state: Value, update: Value) -> bool:

@@ -99,11 +99,13 @@ def _chosen(outputs: Any, results: list[str]) -> list[str]:
 
 def _started(state: GraphInput, initializer: onnx.TensorProto) -> GraphInput:
     stored, about = constant_of(initializer), f"the initializer of the state {state.name!r}"
-    start = as_float32(stored if stored.dtype.kind in "iuf" else stored.astype(np.float32), about)
+    if stored.dtype.kind == "f":
+        as_float32(stored, about)  # refuses what the layer cannot hold
     try:
-        return replace(state, start=np.broadcast_to(start, state.shape))
+        np.broadcast_to(stored, state.shape)
+        return replace(state, start=stored)
     except ValueError:
-        shapes = f"{list(start.shape)}, and the state has {list(state.shape)}"
+        shapes = f"{list(stored.shape)}, and the state has {list(state.shape)}"
         raise UsageError(f"{about} has the shape {shapes}") from None
 
 

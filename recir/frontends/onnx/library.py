@@ -51,7 +51,7 @@ def inferred(
     alone = _renamed(node, operands)
     given = {name: operand for name, operand in zip(alone.input, operands, strict=True) if name}
     data = {
-        name: numpy_helper.from_array(operand)
+        name: numpy_helper.from_array(np.asarray(operand))
         for name, operand in given.items()
         if isinstance(operand, np.ndarray)
         and (operand.size <= _STEERING or (operand.ndim == 1 and operand.dtype == np.int64))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,11 @@ from recir.frontends.onnx import library
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import LOWERINGS, Live, OpCall, Refused, UnsupportedOp, is_fixed
 from recir.frontends.onnx.emission import emitted
-from recir.frontends.onnx.ops import elementwise, movement
+from recir.frontends.onnx.ops import elementwise, integers, movement
 from recir.frontends.onnx.program import Value, constant, is_constant
+from recir.frontends.onnx.weights import Weight, fixed, ids_of
+
+WEIGHT_TYPES = ("float32", "float16", "bfloat16", "int8", "uint8")
 
 
 def call_of(
@@ -37,20 +41,49 @@ def applied(
 ) -> list[Any]:
     call = call_of(builder, node, opset, operands)
     if all(map(is_fixed, operands)):
-        if call.op in _FOLDS:
-            return [_FOLDS[call.op](call, operands[0])]
-        if _rounds(call):
-            with contextlib.suppress(UnsupportedOp):
-                return _interpreted(call)
-        try:
-            return library.evaluated(node, opset, operands)
-        except NotImplementedError:
-            raise UnsupportedOp("") from None
+        return _folded(replace(call, operands=list(map(fixed, operands))))
+    return results_of(call, _lowered(call))
+
+
+def applied_to_weights(
+    builder: ArrayBuilder, node: onnx.NodeProto, opset: int, operands: Sequence[Any]
+) -> list[Any]:
+    """Like `applied` on constants, but the node computes the results too, where it can."""
+    weights = [operand for operand in operands if isinstance(operand, Weight)]
+    call = call_of(builder, node, opset, operands)
+    types = {*call.dtypes, *(operand.dtype for operand in operands[:1] if operand is not None)}
+    is_moved = call.op in movement.MOVEMENT and ids_of(operands[0]) is not None
+    if is_moved or all(dtype and dtype.name in (*WEIGHT_TYPES, "int32") for dtype in types):
+        with contextlib.suppress(UnsupportedOp, Refused):
+            plain = [np.asarray(o) if isinstance(o, Weight) else o for o in operands]
+            pairs = zip(_folded(replace(call, operands=plain)), _lowered(call), strict=False)
+            origins = frozenset().union(*(weight.origins for weight in weights))
+            return [
+                values if ids is None else Weight.of(values, builder.ids(ids), origins)
+                for values, ids in pairs
+            ]
+    return applied(builder, node, opset, operands)
+
+
+def _folded(call: OpCall) -> list[Any]:
+    if call.op in _FOLDS:
+        return [_FOLDS[call.op](call, call.operands[0])]
+    if _rounds(call):
+        with contextlib.suppress(UnsupportedOp):
+            return _interpreted(call)
+    try:
+        return library.evaluated(call.node, call.opset, call.operands)
+    except NotImplementedError:
+        raise UnsupportedOp("") from None
+
+
+def _lowered(call: OpCall) -> Sequence[Value | None]:
     if call.op not in LOWERINGS:
         raise UnsupportedOp("")
     with np.errstate(all="ignore"):
-        found = LOWERINGS[call.op](call)
-    return results_of(call, found if isinstance(found, Sequence) else [found])
+        is_integral = call.operands[0].dtype.kind in "iu"
+        found = integers.lowered(call) if is_integral else LOWERINGS[call.op](call)
+    return found if isinstance(found, Sequence) else [found]
 
 
 def _dequantized(call: OpCall, x: np.ndarray) -> np.ndarray:

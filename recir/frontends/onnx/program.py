@@ -3,6 +3,9 @@
 Every element of every tensor has a number, its id, and id 0 is +0. A value is an array of ids, or
 of float32 if it is a constant. So NumPy does all data movement at import, and `reads.py` turns
 whatever arrangement of ids results back into subscripts.
+
+A tensor holds integers as floats where their bounds allow that. A formula says how it reads each
+operand, and the emitter converts.
 """
 
 from __future__ import annotations
@@ -16,11 +19,14 @@ from typing import Any, Literal
 import numpy as np
 
 from recir.errors import LimitError
-from recir.ir import Expr, Read, rewrite
+from recir.frontends.onnx import integers
+from recir.frontends.onnx.integers import Bounds
+from recir.frontends.onnx.weights import Initializer, fixed
+from recir.ir import Expr, Op, Read, rewrite
 
 Value = np.ndarray
 Shape = tuple[int, ...]
-Role = Literal["constant", "table", "input", "state", "let", "carried", "steps", "output"]
+Role = Literal["constant", "table", "weight", "input", "state", "let", "carried", "steps", "output"]
 
 LARGEST = 2**26  # elements of one value, each of which has an id of 8 bytes
 _MOST_WORK = 2**30  # elements of all values together
@@ -32,6 +38,7 @@ def placeholder(name: str) -> Expr:
 
 
 A, B, C, D = map(placeholder, "0123")  # the operands of a formula
+K, M, N = (Op("int", operand) for operand in (A, B, C))  # the first three, read as integers
 
 
 def filled(formula: Expr, values: Mapping[str, Expr]) -> Expr:
@@ -45,7 +52,7 @@ def is_constant(value: Value) -> bool:
 
 def constant(values: object) -> Value:
     with np.errstate(over="ignore"):
-        return np.asarray(values).astype(np.float32, copy=False)
+        return np.asarray(fixed(values)).astype(np.float32, copy=False)
 
 
 def content_of(value: Value) -> tuple[Shape, str, bytes]:
@@ -67,8 +74,8 @@ def compact(value: Value) -> Value:
 class IdTensor:
     """A tensor of the node, whose elements have the ids from `base` on.
 
-    A `table` is a constant that is kept whole, `carried` is the state of an inner recurrence, and
-    `steps` is what `inner` held at each step of one.
+    A `table` is a constant that is kept whole, and a `weight` is an initializer of the file.
+    `carried` is the state of an inner recurrence, and `steps` is what `inner` held at each step.
     """
 
     role: Role
@@ -80,6 +87,10 @@ class IdTensor:
     # A let has one. A state has its start, if that is not zero, and its update.
     definition: Definition | None = None
     start: Definition | None = None
+    is_static: bool = False  # it holds floats that follow from weights and constants alone
+    bounds: Bounds | None = None  # if it is known to hold whole numbers
+    is_integer: bool = False  # an int64; the emitter adds the tensors that such ones are moved to
+    guard: str | None = None
 
     @property
     def size(self) -> int:
@@ -122,6 +133,8 @@ class ArrayProgram:
         self.inputs: list[IdTensor] = []
         self.outputs: list[IdTensor] = []
         self.kept: list[IdTensor] = []  # the graph's own states, which stay even if unread
+        self.guards: list[IdTensor] = []
+        self.initializers: list[Initializer] = []
         self.fitted: dict[tuple, Any] = {}  # what `reads.fit` has found, by content
         self._bases = np.zeros(_MOST_TENSORS, np.int64)
         self._next = self._work = 0
@@ -132,6 +145,7 @@ class ArrayProgram:
             raise LimitError(f"the graph needs more than {_MOST_TENSORS:,} tensors")
         self.afford(dims)
         made = IdTensor(role, tuple(map(int, dims)), self._next, label)
+        made.is_static = role in ("constant", "weight")
         self._bases[len(self.variables)] = self._next
         self.variables.append(made)
         self._next += max(made.size, 1)
@@ -158,8 +172,25 @@ class ArrayProgram:
         if is_constant(value) or not value.size:
             return []
         low, high = self.owners(np.array([value.min(), value.max()]))
-        places = [low] if low == high else np.unique(self.owners(value))
+        places = [low] if low == high else np.flatnonzero(np.bincount(self.owners(value).ravel()))
         return [self.variables[place] for place in places]
+
+    def is_static(self, value: Value) -> bool:
+        if is_constant(value) or not value.size:
+            return True
+        is_likely = self.variables[self.owners(np.asarray(value.max()))].is_static
+        return is_likely and all(source.is_static for source in self.sources(value))
+
+    def bounds(self, value: Value) -> Bounds | None:
+        """None unless it is known to hold whole numbers."""
+        sources = self.sources(value)
+        parts = [source.bounds for source in sources if source.role != "constant"]
+        if None not in parts and (not sources or len(parts) < len(sources)):
+            numbers = value if is_constant(value) else self.constants_in(value)
+            if not (np.isfinite(numbers) & (numbers == np.floor(numbers))).all():
+                return None
+            parts += [(int(numbers.min()), int(numbers.max()))] if numbers.size else []
+        return integers.joined(parts)
 
     def constants_in(self, ids: Value) -> Value:
         """The elements that are constants, and 0 for the rest."""

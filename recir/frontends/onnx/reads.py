@@ -43,6 +43,8 @@ class Affine:
 
 @dataclass(frozen=True)
 class Numbers:
+    """A table. It holds constants, or the ids of what follows from weights."""
+
     values: Value
     positions: tuple[AxisIndex, ...]
 
@@ -82,13 +84,16 @@ class Choice:
 Pattern = Numbers | Gather | Join | Overlay | Choice
 
 
-def fit(program: ArrayProgram, value: Value) -> Pattern:
+def fit(program: ArrayProgram, value: Value, opened: bool = False) -> Pattern:
+    """What follows from weights is a table, in any arrangement, unless it is to be `opened`."""
     positions = tuple(AxisIndex(axis) for axis in range(value.ndim))
     if is_constant(value):
         return _numbers(value, positions)
-    key = content_of(value)
+    if not opened and program.is_static(value):
+        return _table(program, *_squeezed(value, positions))
+    key = content_of(value), opened
     if key not in program.fitted:
-        fitter = _Fitter(program, value)
+        fitter = _Fitter(program, value, opened)
         try:
             program.fitted[key] = fitter.fitted(value, positions)
         except _Irregular:
@@ -159,18 +164,24 @@ def _numbers(values: Value, positions: tuple[AxisIndex, ...]) -> Numbers:
     return Numbers(*_squeezed(values, positions))
 
 
+def _table(program: ArrayProgram, ids: Value, positions: tuple[AxisIndex, ...]) -> Numbers:
+    if all(source.role == "constant" for source in program.sources(ids)):
+        return _numbers(program.constants_in(ids), positions)
+    return Numbers(ids, positions)
+
+
 class _Fitter:
-    def __init__(self, program: ArrayProgram, ids: Value) -> None:
-        self._program = program
+    def __init__(self, program: ArrayProgram, ids: Value, opened: bool) -> None:
+        self._program, self._opened = program, opened
         self._room = _JOINS_FOR_FREE + _JOINS_FOR_A_SOURCE * len(program.sources(ids))
 
     def fitted(self, ids: Value, positions: tuple[AxisIndex, ...]) -> Pattern:
         ids, positions = _squeezed(ids, positions)
         self._program.spend(2 * ids.size)
         sources = self._program.sources(ids[ids > 0])
-        if all(source.role == "constant" for source in sources):
-            return _numbers(self._program.constants_in(np.maximum(ids, 0)), positions)
-        if len(sources) == 1 and (read := _affine_read(sources[0], ids, positions)):
+        if all(map(self._is_tabled, sources)):
+            return _table(self._program, np.maximum(ids, 0), positions)
+        if len(sources) == 1 and (read := affine_read(sources[0], ids, positions)):
             return read
         self._program.spend(8 * ids.size * (ids.ndim + len(sources) // 8))
         owners, places = self._located(ids, sources)
@@ -209,14 +220,17 @@ class _Fitter:
             parts.append(Gather(source, tuple(found)))
         return Overlay(tuple(parts))
 
+    def _is_tabled(self, source: IdTensor) -> bool:
+        return source.role == "constant" or (source.is_static and not self._opened)
+
     def _located(self, ids: Value, sources: list[IdTensor]) -> tuple[Value, Value]:
         """Each element's tensor, and a place whose differences are those of its subscripts."""
         owners, places = np.zeros(ids.shape, np.int64), np.zeros(ids.shape, np.int64)
         for source in sources:
             inside = (ids >= source.base) & (ids < source.base + source.size)
-            owners[inside] = _CONSTANTS if source.role == "constant" else source.base
+            owners[inside] = _CONSTANTS if self._is_tabled(source) else source.base
             dims = [size for size in source.dims if size > 1]
-            if dims and source.role != "constant":
+            if dims and not self._is_tabled(source):
                 subscripts = np.unravel_index(ids[inside] - source.base, dims)
                 places[inside] = np.ravel_multi_index(subscripts, [2 * size for size in dims])
         return owners, places
@@ -243,7 +257,7 @@ class _Fitter:
         return self.fitted(folded, (*positions[:axis], *both, *positions[axis + 1 :]))
 
 
-def _affine_read(source: IdTensor, ids: Value, positions: tuple[AxisIndex, ...]) -> Gather | None:
+def affine_read(source: IdTensor, ids: Value, positions: tuple[AxisIndex, ...]) -> Gather | None:
     """One read that gives all of `ids`, and is out of range exactly where they are 0."""
     known = ids > 0
     first = np.unravel_index(known.argmax(), ids.shape) if ids.ndim else ()

@@ -16,20 +16,27 @@ from recir.errors import LimitError, RecirError, UsageError
 from recir.frontends.onnx import control, fused, library, lists
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import LOWERINGS, Live, Refused, Unknown, UnsupportedOp, is_fixed
-from recir.frontends.onnx.lowering import applied, call_of, results_of
+from recir.frontends.onnx.integers import EXACT
+from recir.frontends.onnx.lowering import (
+    WEIGHT_TYPES,
+    applied,
+    applied_to_weights,
+    call_of,
+    results_of,
+)
 from recir.frontends.onnx.model import MOST_NODES, constant_of, initializers_of, subgraphs_of
-from recir.frontends.onnx.ops import movement, recurrent
+from recir.frontends.onnx.ops import recurrent
 from recir.frontends.onnx.sequences.loops import ByPass, lowered_by_pass
 from recir.frontends.onnx.sequences.rules import lowered_in_time
 from recir.frontends.onnx.sequences.streams import Clock, FixedLength, Stream, follows_time
+from recir.frontends.onnx.weights import Initializer, ids_of
 
 Names = MutableMapping[str, Any]
 
-TYPES = ("float32", "float16", "bfloat16", "bool", "int32", "int64")
-_NARROW_TYPES = ("int8", "uint8", "int16", "uint16")
+_TYPES = ("float32", "float16", "bfloat16", "bool")  # and NumPy's own integers
 _RANDOM = ("Random", "Multinomial", "Bernoulli")
 _SHAPE_OPS = ("Shape", "Size")
-_MOVES = {"Identity", *movement.MOVEMENT} - {"Scatter", "ScatterElements", "ScatterND"}
+_TAKE_INT32_WEIGHTS = ("DequantizeLinear", "QLinearConv", "QGemm")
 _OWN_OPS = {*_SHAPE_OPS, "Constant", "Identity", "CastLike"}
 _OWN_OPS |= {*control.FORMS, *fused.FORMS, *lists.FORMS}
 
@@ -47,6 +54,7 @@ class Walk:
         self._missing: Counter[str] = Counter()
         self._refusal: RecirError | None = None
         self._visited = self._expanding = 0
+        self._stored: dict[str, np.ndarray] = {}
 
     def graph(
         self,
@@ -56,14 +64,41 @@ class Walk:
         wanted: list[str] | None = None,
     ) -> list[Any]:
         """The outputs, or those wanted. `given` has the inputs, and `outer` what is captured."""
-        names = ChainMap({**initializers_of(graph), **given}, outer or {})
+        names = ChainMap({**self._initializers(graph, given), **given}, outer or {})
         return self._nodes(graph.node, names, wanted or [output.name for output in graph.output])
 
-    def check_type(self, value: Any, is_moved: bool) -> None:
-        """`is_moved` says that no arithmetic made the value, which in a narrow type could wrap."""
+    def stored(self, name: str, values: np.ndarray, is_bias: bool = False) -> np.ndarray:
+        """An initializer, as a weight if its type is that of one. Subgraphs may repeat a name."""
+        known = self._stored.get(name)
+        if known is not None:
+            is_same = (known.dtype, known.shape) == (values.dtype, values.shape)
+            if is_same and known.tobytes() == values.tobytes():
+                return known
+            return self.stored(f"{name}'", values, is_bias)
+        is_weight = values.dtype.name in WEIGHT_TYPES and values.size and "{i}" not in name
+        is_weight = is_weight or (is_bias and np.abs(values).max(initial=0) in range(EXACT))
+        initializer = Initializer(name, values, is_fixed=not is_weight)
+        self.builder.program.initializers.append(initializer)
+        self._stored[name] = self.builder.weight(initializer) if is_weight else values
+        return self._stored[name]
+
+    def _initializers(self, graph: onnx.GraphProto, given: Names) -> dict[str, np.ndarray]:
+        """Those that the graph reads."""
+        found = initializers_of(graph)
+        read = {o.name for o in graph.output}.union(*map(names_read, graph.node if found else ()))
+        biases = {
+            n for node in graph.node if node.op_type in _TAKE_INT32_WEIGHTS for n in node.input
+        }
+        return {
+            name: self.stored(name, values, values.dtype == np.int32 and name in biases)
+            for name, values in found.items()
+            if name in read and name not in given
+        }
+
+    def check_type(self, value: Any) -> None:
         if isinstance(value, Live | Stream):
             dtype = value.dtype
-            if dtype.name not in TYPES and not (is_moved and dtype.name in _NARROW_TYPES):
+            if dtype.name not in _TYPES and dtype.kind not in "iu":
                 self._missing[f"the type {'string' if dtype.kind == 'O' else dtype.name}"] += 1
 
     def raise_faults(self, hint: str) -> None:
@@ -129,7 +164,7 @@ class Walk:
                 if name in names.maps[0]:
                     raise UsageError(f"the graph is damaged: it defines {name!r} twice")
                 if name:
-                    self.check_type(value, each.op_type in _MOVES)
+                    self.check_type(value)
                     names[name] = value
             self._on_node()
 
@@ -192,7 +227,7 @@ class Walk:
             return control.FORMS[op](self, node, operands, names)
         elif op in lists.FORMS:
             return [lists.FORMS[op](self, library.attributes_of(node, self.opset), operands)]
-        elif not is_fixed(operands) and _is_composite(op, self.opset):
+        elif _is_composite(op, self.opset) and not all(map(_is_literal, operands)):
             return self._expanded(node, operands)
         return self.apply(node, operands)
 
@@ -201,6 +236,8 @@ class Walk:
             return lowered_by_pass(self.clock, node, self.opset, list(operands))
         if any(map(follows_time, operands)):
             return lowered_in_time(self.clock, node, self.opset, list(operands))
+        if is_fixed(list(operands)) and any(ids_of(operand) is not None for operand in operands):
+            return applied_to_weights(self.builder, node, self.opset, operands)
         return applied(self.builder, node, self.opset, operands)
 
     def _measured(self, node: onnx.NodeProto, operand: Any) -> Any:
@@ -224,6 +261,10 @@ class Walk:
         finally:
             self.opset, self._expanding = opset, self._expanding - 1
         return [next(found) if name else None for name in node.output]
+
+
+def _is_literal(operand: Any) -> bool:
+    return is_fixed(operand) and ids_of(operand) is None
 
 
 def _is_composite(op: str, opset: int) -> bool:

@@ -168,8 +168,8 @@ def test_each_use_of_an_unsupported_function_is_counted():
     assert "DynamicQuantizeLinear (2)" in refusal(graph(f"(float[2] x) => (y) {{ {body} }}"))
 
 
-def test_arithmetic_in_a_narrow_integer_type_is_refused():
-    assert "the type int16 (1)" in refusal(graph("(int16[2] x) => (y) { y = Add(x, x) }"))
+def test_arithmetic_in_float64_is_refused():
+    assert "the type float64 (2)" in refusal(graph("(double[2] x) => (y) { y = Add(x, x) }"))
 
 
 def test_a_newer_opset():

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from onnx import helper
 
 pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
@@ -87,7 +88,8 @@ def test_a_cache_that_is_shifted_by_slice_and_scatter_is_never_copied():
 
 def largest_let(layer):
     node = layer.recurrence.node
-    targets = (re.search(r"\[(.*?)\]", let)[1].split(",") for let in node["let"])
+    lets = (let for let in node["let"] if not re.match(r"\w+_w\[", let))  # copies of weights
+    targets = (re.search(r"\[(.*?)\]", let)[1].split(",") for let in lets)
     return max(math.prod(node["index"].get(index, 1) for index in each) for each in targets)
 
 
@@ -183,6 +185,10 @@ def test_control_flow_and_signals(text):
 def test_ops_on_constants_are_folded_as_they_would_run(op, opset):
     stored = {"c": (1, 2, 3), "w": (2, 3, 2), "b": (6,), "two": np.float32([1, 2])}
     model = graph(f"(float[1] x) => (y) {{ z = {op}  y = Add(x, z) }}", opset, **stored)
+    check_steps(model, {})
+    for tensor in model.graph.initializer:
+        model.graph.node.insert(0, helper.make_node("Constant", [], [tensor.name], value=tensor))
+    del model.graph.initializer[:]
     assert len(check_steps(model, {}).recurrence.node["let"]) == 1  # that of the Add
 
 

@@ -2,6 +2,7 @@
 
 from recir.frontends.onnx.ops import (
     elementwise,
+    integers,
     movement,
     products,
     recurrent,
@@ -10,4 +11,13 @@ from recir.frontends.onnx.ops import (
     windows,
 )
 
-__all__ = ["elementwise", "movement", "products", "recurrent", "reductions", "signals", "windows"]
+__all__ = [
+    "elementwise",
+    "integers",
+    "movement",
+    "products",
+    "recurrent",
+    "reductions",
+    "signals",
+    "windows",
+]

@@ -10,6 +10,7 @@ import onnx
 
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import LOWERINGS, OpCall, UnsupportedOp, lowers
+from recir.frontends.onnx.ops import integers
 from recir.frontends.onnx.program import (
     A,
     B,
@@ -43,7 +44,6 @@ from recir.ir.functions import (
 
 _SOFTPLUS = relu(A) + log1p(exp(-abs(A)))
 _COSH = 0.5 * exp(abs(A)) + 0.5 * exp(-abs(A))
-_TRUNCATED = where(A, floor(A), 0 - floor(-A))
 _EQUAL = atleast(A, B) * atleast(B, A)
 
 # These stand for the attributes of the same names.
@@ -60,6 +60,7 @@ FORMULAS = {
     "Celu": where(A, A, ALPHA * (exp(A / ALPHA) - 1)),
     "Cos": cos(A),
     "Cosh": _COSH,
+    "Div": A / B,
     "Elu": where(A, A, ALPHA * (exp(A) - 1)),
     "Equal": _EQUAL,
     "Erf": erf(A),
@@ -127,10 +128,6 @@ def with_attributes(formula: Expr, attributes: Mapping[str, float]) -> Expr:
     return filled(formula, {name: literal(value) for name, value in attributes.items()})
 
 
-def _is_integral(call: OpCall) -> bool:
-    return call.operands[0].dtype.kind in "iu"
-
-
 @lowers(*FORMULAS)
 def _formula(call: OpCall) -> Value:
     formula = with_attributes(FORMULAS[call.op], call.attributes)
@@ -143,12 +140,6 @@ def _fold(call: OpCall) -> Value:
     for place in range(1, len(call.operands)):
         result = call.builder.map(FOLDS[call.op], result, call.value(place))
     return call.builder.map(A / len(call.operands), result) if call.op == "Mean" else result
-
-
-@lowers("Div")
-def _div(call: OpCall) -> Value:
-    quotient = call.builder.map(A / B, call.value(0), call.value(1))
-    return call.builder.map(_TRUNCATED, quotient) if _is_integral(call) else quotient
 
 
 def _with_sign_of_first(magnitude: Expr) -> Expr:
@@ -175,11 +166,7 @@ def _fmod(builder: ArrayBuilder, x: Value, y: Value) -> Value:
 @lowers("Mod")
 def _mod(call: OpCall) -> Value:
     x, y, each = call.value(0), call.value(1), call.builder.map
-    if _is_integral(call):
-        whole = each(_TRUNCATED, each(A / B, x, y))
-        rest = each(where(atleast(C, 0) * atleast(0, C), A, A - B * C), x, y, whole)
-    else:
-        rest = _fmod(call.builder, x, y)
+    rest = _fmod(call.builder, x, y)
     if call.attributes["fmod"]:
         return rest
     return each(where(where(B, -A, A), A + B, A), rest, y)  # it takes the divisor's sign
@@ -187,11 +174,12 @@ def _mod(call: OpCall) -> Value:
 
 @lowers("Pow")
 def _pow(call: OpCall) -> Value:
-    base, exponent = call.value(0), call.value(1)
-    only = compact(exponent)
-    special = _POWERS.get(only.item()) if is_constant(only) and only.size == 1 else None
-    power = call.builder.map(special or A**B, base, exponent)
-    return call.builder.map(_TRUNCATED, power) if _is_integral(call) else power
+    """An exponent with a formula of its own is part of the graph, and no weight."""
+    given = call.operands[1]
+    only = compact(np.asarray(given)) if isinstance(given, np.ndarray) else np.empty(0)
+    special = _POWERS.get(only.item()) if only.size == 1 else None
+    exponent = constant(given) if special else call.value(1)
+    return call.builder.map(special or A**B, call.value(0), exponent)
 
 
 @lowers("Clip")
@@ -263,11 +251,12 @@ def _cast(call: OpCall) -> Value:
     source = call.operands[0].dtype
     if target.kind == "b" and source.kind != "b":
         return call.builder.map(1 - atleast(A, 0) * atleast(0, A), call.value(0))
-    if target.kind in "iu" and source.kind not in "biu":
-        return call.builder.map(_TRUNCATED, call.value(0))
-    if target.name in HALVES and source.kind != "b":
-        return _narrowed(call.builder, call.value(0), *HALVES[target.name])
-    return call.value(0)
+    x = call.value(0)
+    if target.kind in "iu" or source.kind in "iu":
+        x = integers.cast(call.builder, x, source, target)
+    if target.name in HALVES and source.kind != "b" and source != target:
+        return _narrowed(call.builder, x, *HALVES[target.name])
+    return x
 
 
 @lowers("Dropout")
@@ -281,3 +270,4 @@ def _dropout(call: OpCall) -> list[Value]:
 # These round once at most, so NumPy gives the same bits for them on every machine.
 EXACT = frozenset(["Add", "Cast", "Ceil", "Clip", "Div", "Floor", "Mul", "Neg", "Sqrt", "Sub"])
 ELEMENTWISE = frozenset(op for op, how in LOWERINGS.items() if how.__module__ == __name__)
+ELEMENTWISE |= integers.ELEMENTWISE

@@ -13,8 +13,8 @@ from recir.frontends.onnx.call import (
     UnsupportedOp,
     axis_of,
     lowers,
-    value_of,
 )
+from recir.frontends.onnx.integers import EXACT, lies_within
 from recir.frontends.onnx.library import evaluated
 from recir.frontends.onnx.ops.elementwise import FOLDS
 from recir.frontends.onnx.program import A, B, C, D, Value, constant
@@ -98,7 +98,7 @@ def _expand(call: OpCall) -> Value:
 
 @lowers("Concat")
 def _concat(call: OpCall) -> Value:
-    return call.builder.joined([value_of(operand) for operand in call.operands], call.axis())
+    return call.builder.joined([*map(call.value, range(len(call.operands)))], call.axis())
 
 
 @lowers("Gather")
@@ -106,10 +106,21 @@ def _gather(call: OpCall) -> Value:
     data, axis, rows = call.value(0), call.axis(), call.operands[1]
     if not isinstance(rows, Live):
         return np.asarray(np.take(data, rows, axis))
-    from_start = call.builder.map(where(-A, A + data.shape[axis], A), rows.ids)
+    from_start = _places(call.builder, rows.ids, data.shape[axis])
     found = call.builder.lookup(np.moveaxis(data, axis, 0), from_start)
     picked = range(len(rows.shape))
     return np.moveaxis(found, picked, [axis + k for k in picked])
+
+
+def _places(builder: ArrayBuilder, indices: Value, size: int) -> Value:
+    """Counted from the start. An index that is out of range fails a guard."""
+    if size > EXACT:
+        raise UnsupportedOp("along more than 2^24 elements")
+    bounds = builder.program.bounds(indices)
+    if not lies_within(bounds, (-size, size - 1)):
+        message = f"an index of {builder.label!r} is out of range, for a size of {size}"
+        builder.require(atleast(A, -size) * atleast(size - 1, A), [indices], message)
+    return builder.map(where(-A, A + size, A), indices)
 
 
 def taken_along(builder: ArrayBuilder, data: Value, indices: Value) -> Value:
@@ -118,9 +129,7 @@ def taken_along(builder: ArrayBuilder, data: Value, indices: Value) -> Value:
         raise UnsupportedOp("in more than 2^24 elements")
     size = data.shape[-1]
     starts = constant(np.arange(0, data.size, size)).reshape(*data.shape[:-1], 1)
-    from_start = builder.map(where(-A, A + size, A), indices)
-    places = builder.map(where(-A, -1, where(size - A, A + B, -1)), from_start, starts)
-    return builder.lookup(data.ravel(), places)
+    return builder.lookup(data.ravel(), builder.map(A + B, _places(builder, indices, size), starts))
 
 
 @lowers("GatherElements")
@@ -152,8 +161,11 @@ def pads_of(call: OpCall) -> list[tuple[int, int]]:
 
 
 def fill_of(call: OpCall) -> Value:
-    fill = call.optional(2)
-    return constant(call.attributes.get("value", 0)) if fill is None else fill.reshape(())
+    """A zero is part of the graph, and no weight, since it makes the padding free."""
+    given = call.operand(2)
+    if given is None or (isinstance(given, np.ndarray) and not np.asarray(given).any()):
+        return constant(call.attributes.get("value", 0) if given is None else given).reshape(())
+    return call.value(2).reshape(())
 
 
 @lowers("Pad")

@@ -112,12 +112,11 @@ def _reduce(call: OpCall) -> Value:
         result = builder.map(log(A) + B, total, peak)
     elif call.op.startswith("Arg"):
         last = call.attributes.get("select_last_index")
-        term = A if call.op == "ArgMax" else -A
+        least_first = -1 - A if call.operands[0].dtype.kind in "iu" else -A  # so that none wraps
+        term = A if call.op == "ArgMax" else least_first
         result = builder.reduce("argmax", term, [x[..., ::-1] if last else x], 1)
-        result = builder.map(count - 1 - A, result) if last else result
+        result = builder.map(count - 1 - A, result, bounds=(0, count - 1)) if last else result
     else:
-        if call.op == "ReduceMean" and call.operands[0].dtype.kind in "iu":
-            raise UnsupportedOp("of integers")
         term, reducer, after = _REDUCTIONS[call.op]
         may_hide_nan = reducer != "sum" and call.operands[0].dtype.kind not in "biu"
         result = (builder.extreme if may_hide_nan else builder.reduce)(
@@ -139,7 +138,8 @@ def _top(call: OpCall) -> list[Value]:
     if not count or not x.size:
         return [np.zeros(call.shape, np.float32)] * 2
     key = where(atleast(A, A), A, math.inf)
-    keys = builder.map(key if call.attributes.get("largest", 1) else -key, x)
+    least_first = -1 - key if call.operands[0].dtype.kind in "iu" else -key
+    keys = builder.map(key if call.attributes.get("largest", 1) else least_first, x)
     with builder.inner(count, [np.zeros(x.shape, np.float32)]) as (state,):
         taken = state.ids().reshape(x.shape)
         best = builder.reduce("maxof", where(A, -math.inf, B), [taken, keys], 1)[..., None]
