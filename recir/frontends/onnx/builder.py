@@ -219,11 +219,13 @@ class ArrayBuilder:
 
     def lookup(self, table: Value, rows: Value) -> Value:
         """`table[rows]`, and +0 for a row that is out of range."""
-        tensor, *others = self.program.sources(table) or [None]
+        sources = self.program.sources(table)
         if is_constant(table):
             tensor = self.program.variable("table", table.shape, self.label)
             tensor.values, tensor.bounds = table, self.program.bounds(table)
-        elif others or not tensor or not _is_whole_weight(table, tensor):
+        elif [s.role for s in sources] == ["weight"] and np.array_equal(table, sources[0].ids()):
+            tensor = sources[0]
+        else:
             tensor = self.program.variable("let", table.shape, self.label)
             self._define(tensor, A, [table], may_be_static=True)
         shape = (*rows.shape, *table.shape[1:])
@@ -417,10 +419,6 @@ def _aligned(operands: Sequence[Value]) -> tuple[Shape, list[Value]]:
     shape = np.broadcast_shapes(*(np.shape(operand) for operand in operands))
     ranked = (np.asarray(o).reshape((1,) * (len(shape) - o.ndim) + o.shape) for o in operands)
     return shape, [compact(operand) for operand in ranked]
-
-
-def _is_whole_weight(value: Value, source: IdTensor) -> bool:
-    return source.role == "weight" and np.array_equal(value, source.ids())
 
 
 def _is_cut(pattern: reads.Pattern) -> TypeGuard[reads.Join]:

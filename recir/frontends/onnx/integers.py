@@ -132,8 +132,9 @@ def on_integers(formula: Expr, is_unsigned: bool) -> Expr:
             case "div":
                 return quotient(a, b, is_unsigned)
             case "where":  # a test of a difference is a comparison, which must not wrap round
-                sides = {"sub": a.args, "neg": (ZERO, *a.args)}.get(getattr(a, "name", ""))
-                return where(less(*(sides or (a, ZERO))[::-1], is_unsigned), *expr.args[1:])
+                sides = {"sub": a.args, "neg": (ZERO, *a.args)}
+                high, low = sides.get(getattr(a, "name", ""), (a, ZERO))
+                return where(less(low, high, is_unsigned), *expr.args[1:])
             case "abs" if is_unsigned:
                 return a
             case "max" | "min" if is_unsigned:

@@ -174,9 +174,10 @@ def _pad(call: OpCall) -> Value:
     if mode not in ("constant", "reflect", "edge", "wrap"):
         raise UnsupportedOp(f"with mode {mode!r}")
     x = builder.ids(call.value(0))
-    sized = zip(pads, x.shape, strict=True)
-    x = x[tuple(slice(max(-before, 0), size + min(after, 0)) for (before, after), size in sized)]
-    widths = [(max(before, 0), max(after, 0)) for before, after in pads]
+    sized = list(zip(pads, x.shape, strict=True))
+    x = x[tuple(slice(max(-a, 0), max(n + min(b, 0), 0)) for (a, b), n in sized)]
+    # A cut that is longer than the axis goes on into the padding at the other end.
+    widths = [(max(a + min(n + b, 0), 0), max(b + min(n + a, 0), 0)) for (a, b), n in sized]
     if mode != "constant":
         return np.pad(x, widths, mode)
     fill = builder.ids(fill_of(call))
