@@ -44,6 +44,7 @@ class Heuristics(NamedTuple):
     fusion_neighbours: int = 64  # components that one loop tries to take along, likewise
     long_sum: int = 16  # terms, from which a narrow sum takes several tokens at once
     product_work: int = 64  # terms for each token, for a sum to count as a matrix product
+    tiled_work: int = 4096  # terms, from which a product with rows of its own gets its own loops
     unroll_length: int = 16  # operations and reads for each trip that the schedule allows
     jam_copies: int = 8
     jam_work: int = 1024  # instructions for each token

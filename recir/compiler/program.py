@@ -240,6 +240,11 @@ class Program:
     def is_plain(self, read: Read) -> bool:
         return is_plain(read, self.buffers[read.tensor].shape)
 
+    def along_minor(self, read: Read) -> list[Index]:
+        """The indices that move a read along the dimension whose elements are neighbours."""
+        minor = self.buffers[read.tensor].minor
+        return [] if minor is None else indices_in(read.subscripts[minor])
+
     def feeds(self, name: str, state: str) -> bool:
         """Whether a state's new value is computed from the buffer `name` within the token."""
         return bool(self._states_fed[name] & self._state_bits[self.updates[state]])

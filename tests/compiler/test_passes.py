@@ -392,6 +392,23 @@ def test_a_product_of_two_inputs_is_tiled_in_registers():
     assert (lanes.step, rows.along.name, terms.along.name) == (64, "i", "k") and rows.jam >= 4
 
 
+@pytest.mark.parametrize("channels", [32, 48, 96])
+def test_products_with_rows_are_tiled_although_they_could_be_fused(channels):
+    index = {"c": channels, "d": channels, "p": 36, "k": 3}
+    lets = [
+        "a[c,p] = sum(k, sum(d, V[c,k,d] * x[d,p + k]))",
+        "b[c,p] = sum(d, W[c,d] * x[d,p])",
+    ]
+    weights = {"V[c,k,d]": "V", "W[c,d]": "W"}
+    update = ["s[c,p] = relu(a[c,p]) * b[c,p]"]
+    node = node_of(index, ["x[d,p]"], update, "y[c,p] = s[c,p]", let=lets, weights=weights)
+    plan = planner_of(node, machine=FEW_REGISTERS).step
+    for name in "ab":
+        path = loops_around(plan, name)
+        lanes, copies = next(x.width for x in path if x.is_vector), max(x.jam for x in path)
+        assert 8 <= lanes // 8 * copies <= 12 and lanes <= 32
+
+
 def test_a_slow_readout_of_one_number_takes_tokens_as_lanes():
     node = node_of({"m": 128, "o": 1}, ["x[m]"], ["s[m] = s[m] / 2 + x[m]"], "y[o] = sum(m, s[m])")
     plan = planner_of(node).run

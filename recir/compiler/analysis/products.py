@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from recir.compiler.buffers import Role
-from recir.compiler.machine import NARROW, Machine
+from recir.compiler.machine import LINE, NARROW, Machine
 from recir.compiler.program import Axis, Kind, Program, Statement, Streams, count, own
 from recir.ir import Index
 
@@ -64,7 +64,9 @@ def _sharer(program: Program, head: Statement, terms: Statement, machine: Machin
     free = [i for i in head.free if i != head.lane and head.descends(i) is None]
     serial = [scan.over for scan in head.scans]
     rows = [i for i in own(free) if i not in serial and all(i not in r.free for r in vectors)]
-    row = max(rows, key=lambda index: index.size, default=None)
+    # A tile's scalars come from fewer cache lines if they lie side by side.
+    adjacent = {index for read in terms.reads for index in program.along_minor(read)}
+    row = max(rows, key=lambda i: (i in adjacent and i.size >= LINE, i.size), default=None)
     panel = count(i for i in terms.loops if i == head.lane or i not in head.free)
     has_rows = row is not None and row.size >= NARROW
     axes = sorted(
@@ -72,4 +74,5 @@ def _sharer(program: Program, head: Statement, terms: Statement, machine: Machin
     )
     if axes and not has_rows and shares_weights(program, terms, machine):
         return axes[0]
-    return row if has_rows and panel > machine.first_level else None
+    is_large = count(own(terms.loops)) >= machine.heuristics.tiled_work
+    return row if has_rows and (is_large or panel > machine.first_level) else None

@@ -12,7 +12,7 @@ from recir.compiler.analysis.products import find_products
 from recir.compiler.analysis.ranges import stacked_along
 from recir.compiler.buffers import Role
 from recir.compiler.choices import Choices
-from recir.compiler.program import REDUCTIONS, Kind, Program, Statement, Tokens, count, own
+from recir.compiler.program import REDUCTIONS, Axis, Kind, Program, Statement, Tokens, count, own
 from recir.ir import Index
 from recir.lazy import lazy
 
@@ -86,7 +86,10 @@ class Candidates:
             return False
         if isinstance(candidate.along, Tokens) and self._waits(first):
             return True
-        return self.product_of(component, bound) is not None or candidate.along == first.across
+        if self.product_of(component, bound) is None:
+            return candidate.along == first.across
+        # A product with rows of its own makes its tiles inside any loop but that of its vectors.
+        return candidate.by_vectors or isinstance(self._products[first].shared_by, Axis)
 
     def _waits(self, statement: Statement) -> bool:
         """Whether it is a long sum of so few vectors that it should take several tokens at once."""

@@ -10,15 +10,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from recir.compiler.buffers import StoredType
+from recir.compiler.buffers import Role, StoredType
 from recir.compiler.choices import Choices
-from recir.compiler.machine import op_cost
+from recir.compiler.machine import LINE, op_cost
 from recir.compiler.plan import Item, Loop, Nests, Path, code_length, map_loops, walk
 from recir.compiler.program import REDUCTIONS, Kind, Program, Statement, Tokens, count, own
 from recir.compiler.schedule.transformations import jammed, may_repeat, narrowed
 from recir.ir import Expr, Index, Read
 
 _WIDENING = {StoredType.F32: 0, StoredType.QUANT: 2}  # instructions; the others take one
+_SCATTERED = 1.5  # loads, for a scalar that has a cache line to itself
 _NEVER = float("inf")
 
 
@@ -69,7 +70,7 @@ class _Jammer:
         jams = [min(self._choices.jam, inner.size)] if self._choices.jam else range(2, most + 1)
         width = self._choices.vector_width
         narrower = [] if vectors or self._choices.jam else range(width, 4 * width + 1, width)
-        for lanes in (0, *narrower):
+        for lanes in (0, *(n for n in narrower if n % LINE == 0 or LINE % n == 0)):
             yield from (_Tile(inner.along, number, lanes) for number in jams)
 
     def _is_legal(self, loop: Loop) -> bool:
@@ -114,7 +115,10 @@ class _Jammer:
         inner = [item for item in loop.body if isinstance(item, Loop)]
         held = [s for s in statements if s.over == loop.along or self._stays(s, loop)]
         sums = sum(times(s.target) * (2 if s.over and s.joins else 1) for s in held)
-        if held and copies > 1 and sums + min(registers, copies) + 2 > machine.register_file:
+        # The copies follow each other, so a vector that they share stays in its registers.
+        shares = any(lane in r.free and tile.along not in r.free for s in held for r in s.reads)
+        operands = registers if shares else min(registers, copies)
+        if held and copies > 1 and sums + operands + 2 > machine.register_file:
             return _NEVER
         written = {self._program.buffers[s.name].storage for s in loop.statements}
         exprs = {e for s in statements for e in s.exprs if loop.along in e.free}
@@ -125,7 +129,11 @@ class _Jammer:
             buffer = self._program.buffers[read.tensor]
             if buffer.storage not in written:
                 reach = count(own(read.free)) * buffer.element.bytes // 4
-                loads += times(read) * (machine.load_cost(reach) if lane in read.free else 1)
+                # A scalar is as cheap as the first cache if a tile takes its neighbours too.
+                near = self._program.along_minor(read)
+                is_near = buffer.role is Role.WEIGHT or loop.along in near or tile.along in near
+                scalar = 1 if is_near or reach <= machine.first_level else _SCATTERED
+                loads += times(read) * (machine.load_cost(reach) if lane in read.free else scalar)
                 operations += times(read) * _WIDENING.get(buffer.element, 1)
         waits = bool(held) or any(s.kind is Kind.CARRY for s in statements)
         own_cycles = machine.cycles(operations, loads, waits and not loop.is_unrolled)

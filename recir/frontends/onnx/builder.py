@@ -154,7 +154,11 @@ class ArrayBuilder:
                     operands = [o[span] if o.shape[axis] > 1 else o for o in operands]
                     shape = (*shape[:axis], used[-1] + 1 - used[0], *shape[axis + 1 :])
                     break
-        return self.reduce("sum", A * B, [np.broadcast_to(o, shape) for o in operands], axes)
+        # With the longest sum innermost, a convolution is a matrix product for each tap.
+        free = len(shape) - axes
+        order = [*range(free), *sorted(range(free, len(shape)), key=shape.__getitem__)]
+        spread = [np.broadcast_to(operand, shape).transpose(order) for operand in operands]
+        return self.reduce("sum", A * B, spread, axes)
 
     def reduce(self, reducer: str, formula: Expr, operands: Sequence[Value], axes: int) -> Value:
         """Runs `reducer` over the last axes of the formula. `argmax` takes one axis."""
