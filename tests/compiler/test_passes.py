@@ -402,7 +402,7 @@ def test_products_with_rows_are_tiled_although_they_could_be_fused(channels):
     weights = {"V[c,k,d]": "V", "W[c,d]": "W"}
     update = ["s[c,p] = relu(a[c,p]) * b[c,p]"]
     node = node_of(index, ["x[d,p]"], update, "y[c,p] = s[c,p]", let=lets, weights=weights)
-    plan = planner_of(node, machine=FEW_REGISTERS).step
+    plan = planner_of(node | {"dialect": "recir-1"}, machine=FEW_REGISTERS).step
     for name in "ab":
         path = loops_around(plan, name)
         lanes, copies = next(x.width for x in path if x.is_vector), max(x.jam for x in path)
