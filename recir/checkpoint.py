@@ -14,7 +14,7 @@ from recir.api.recurrence import Recurrence
 from recir.api.state import State
 from recir.api.weights import source_for
 from recir.errors import CheckpointError
-from recir.formats.checkpoint_file import read_checkpoint
+from recir.formats.checkpoint_file import Checkpoint, read_checkpoint
 from recir.formats.tensors import select_stored
 
 
@@ -33,16 +33,20 @@ def load_checkpoint(
             f"{path} holds a state and no layer; read it with `state.load`, "
             "or write it with `layer.save(path, state)`"
         )
+    layer = restored(saved, compile_options)
+    if not saved.state and layer.recurrence.state:
+        return layer, None
+    values, _ = saving.fitted(saved, path, core_of(layer), saved.batch, strict=True)
+    return layer, layer.init(values, saved.batch)
+
+
+def restored(saved: Checkpoint, compile_options: dict[str, Any]) -> Layer:
     remembered: dict[str, Any] = {"flush_subnormals": bool(saved.flush_subnormals)}
     if saved.dtype == "float64":
         remembered |= {"backend": "reference", "dtype": saved.dtype}
     recurrence = compile(saved.node, **(remembered | compile_options))
     weights = {name: a.reshape(saved.bound_shapes[name]) for name, a in saved.weights.items()}
-    layer = restored_layer(recurrence, weights, saved.application)
-    if not saved.state and recurrence.state:
-        return layer, None
-    values, _ = saving.fitted(saved, path, core_of(layer), saved.batch, strict=True)
-    return layer, layer.init(values, saved.batch)
+    return restored_layer(recurrence, weights, saved.application or 0)
 
 
 def restored_layer(recurrence: Recurrence, weights: Mapping[str, Any], application: int) -> Layer:

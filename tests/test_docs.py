@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from text_models import SMOLLM2, write_stand_in
 
 from recir.cli import main
 from recir.runtime.dumps import KERNEL_NAMES, STAGE_NAMES
@@ -16,6 +17,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXTRAS = {
     "export.md": ["torch"],
     "onnx.md": ["onnx", "soundfile", "torch", "silero_vad"],
+    "language-models.md": ["tokenizers", "jinja2"],
+    "compression.md": ["tokenizers"],
     "training.md": ["torch"],
     "dask.md": ["dask.array", "distributed"],
 }
@@ -37,6 +40,8 @@ def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if page.name == "onnx.md":
         bring_silero_and_a_recording()
+    if page.name in ("language-models.md", "compression.md"):
+        write_stand_in(tmp_path / SMOLLM2)  # a folder comes before a hub name
     blocks = re.findall(
         r"^```(python|sh|c)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S
     )

@@ -31,6 +31,7 @@ __all__ = [
     "lent",
     "memory_of",
     "node_of",
+    "save_with",
     "step_unjudged",
     "stored_weights",
     "tokens_for",
@@ -64,6 +65,11 @@ def bound_of(layer: Layer) -> Bound:
 def stored_weights(layer: Layer) -> dict[str, Given]:
     """The weights by tensor name, such that `bind` keeps them in the type they are held in."""
     return layer._weights.stored()
+
+
+def save_with(layer: Layer, path: Any, state: State | None, prose: dict[str, Any]) -> None:
+    """`layer.save`, with further prose in the file's node."""
+    layer._save(path, state, prose)
 
 
 def memory_of(state: State) -> Memory:

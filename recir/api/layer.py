@@ -236,11 +236,16 @@ class Layer(Generic[Maker]):
 
     def save(self, path: str | os.PathLike[str], state: State | None = None) -> None:
         """Writes the node, the weights and optionally a state, for `recir.load_checkpoint`."""
+        self._save(path, state, {})
+
+    def _save(
+        self, path: str | os.PathLike[str], state: State | None, prose: dict[str, Any]
+    ) -> None:
         batch, values = None, {}
         if state is not None:
             self._check_node(state)
             batch, values = state.batch, state.to_dict()
-        saving.save(path, self._core, batch, values, self._application, self.weights)
+        saving.save(path, self._core, batch, values, self._application, self.weights, prose)
 
     def export(self, folder: str | os.PathLike[str], name: str = "model") -> tuple[Path, Path]:
         """Writes `name.h` and `name.c`, with the weights inside, and returns their paths."""

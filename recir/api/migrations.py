@@ -74,13 +74,15 @@ def _rewriting(*rules: tuple[str, str]) -> Migration:
     def earlier(part: Any) -> Any:
         if isinstance(part, list):
             return list(filter(None, map(earlier, part)))
+        if isinstance(part, dict):  # an inner recurrence
+            return undo(part, part)
         for pattern, replacement in rules if isinstance(part, str) else ():
             part = re.sub(pattern, replacement, part)
         return part
 
     def undo(node: Json, _: Json) -> Json:
         return node | {
-            key: earlier(node[key]) for key in ("let", "update", "readout") if key in node
+            key: earlier(node[key]) for key in ("init", "let", "update", "readout") if key in node
         }
 
     return Migration(undo)
@@ -136,6 +138,34 @@ def _by_position(saved: Checkpoint, node: Json) -> Arrays:
     return state
 
 
+def _with_float_position(node: Json, saved: Json) -> Json:
+    """A whole model as it was when its position was two floats, which are digits in base 2^23."""
+    if not any(re.fullmatch(f"{_LINK}has_room", name) for name in node.get("guards", ())):
+        return node
+    updates = []
+    for formula in node["update"]:
+        if found := re.fullmatch(rf"({_LINK}position)\[\] = \1\[\] \+ int\(1\)", formula):
+            low, high = f"{found[1]}[]", f"{found[1]}_high[]"
+            updates.append(f"{low} = where({low} - 8388606, 0, {low} + 1)")
+            formula = f"{high} = where({low} - 8388606, {high} + 1, {high})"
+        updates.append(formula)
+    older = {
+        key: value for key, value in node.items() if key not in ("guards", "integers", "names")
+    }
+    return _rewriting(
+        (rf"^{_LINK}(is_id|has_room)\[\] = .*", ""),
+        (rf"float\(({_LINK}position)\[\]\)", r"\1[] + 8388608 * \1_high[]"),
+    ).undo(older | {"dialect": ir.DIALECT, "update": updates}, saved)
+
+
+def _integer_position(saved: Checkpoint, node: Json) -> Arrays:
+    state = dict(saved.state)
+    for name in node["integers"]:
+        low, high = state[name], state.pop(f"{name}_high")
+        state[name] = np.array(low.astype(np.int64) + (high.astype(np.int64) << 23))
+    return state | {ir.FAULT: np.zeros_like(low)}
+
+
 MIGRATIONS = [
     # rg_lru has a relu under its square root.
     _rewriting((rf"sqrt\(relu\((1 - exp\(2 \* {_LINK}la\[\w+,\w+\]\))\)\)", r"sqrt(\1)")),
@@ -149,11 +179,8 @@ MIGRATIONS = [
         (rf"^{_LINK}(power|spread|lost)\[{_LINK}o\] = .*", ""),
         (rf"where\({_LINK}lost\[0\], (?:\w+\[\w+\]|where\(.*power\[0\]\)), (.*)\)$", r"\1"),
     ),
-    # A whole model gives NaN after an id out of range, and past its ctx.
-    _rewriting(
-        (rf"^{_LINK}is_valid\w*\[\] = .*", ""),
-        (rf"where\({_LINK}is_valid\w*\[\], (.*), 0 / 0\)$", r"\1"),
-    ),
+    # A whole model has guards, and its position is an integer.
+    Migration(_with_float_position, _integer_position),
     # An imported graph keeps a let for each of its ops.
     Migration(_as_first_imported, _by_position),
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,11 +32,12 @@ def save(
     state: Arrays,
     application: int | None = None,
     weights: Mapping[str, np.ndarray] | None = None,
+    prose: Mapping[str, Any] | None = None,
 ) -> None:
-    """Writes a state, and with `application` and `weights` a layer."""
+    """Writes a state, and with `application` and `weights` a layer. `prose` joins the node's."""
     options = core.options
     checkpoint = Checkpoint(
-        core.json,
+        {**core.json, **(prose or {})},
         core.fingerprint,
         options.flush_subnormals,
         options.dtype,

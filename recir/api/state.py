@@ -100,6 +100,19 @@ class State(Generic[Maker]):
         self._workspace.lock.require_unchanged(version)
         return taken
 
+    def put(self, rows: Any, other: State[Maker]) -> None:
+        """Gives the streams `rows` the state of those of `other`, in that order."""
+        chosen, engine = self._rows(rows), self._core.engine
+        is_alike = isinstance(other, State) and other._core.fingerprint == self._core.fingerprint
+        if not is_alike or other._core.engine.state_format != engine.state_format:
+            raise UsageError("put takes a state of the same recurrence, backend and schedule")
+        if len(chosen) != len(other._block):
+            raise UsageError(f"{len(other._block)} streams cannot be put in {len(chosen)} rows")
+        source = other.copy()._block  # another thread may go on with it, and it may be this one
+        with self._workspace.lock.changing():
+            for stream, row in enumerate(chosen.tolist()):
+                engine.copy_block(self._block[row, None], source[stream, None])
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint, atomically."""
         saving.save(path, self._core, self._batch, self.to_dict())

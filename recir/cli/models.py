@@ -12,16 +12,20 @@ from recir.api.state import State
 from recir.cli.files import Files
 from recir.cli.sources import Source
 from recir.documents import token_ids
+from recir.documents.loading import open_whole
+from recir.documents.progress import is_shown
 from recir.errors import LimitError, UsageError
 
 _USUAL_TOKENS = 128
 _MOST_IDS = 2**26
 
 
-def load_model(source: Source, files: Files, options: dict[str, Any]) -> documents.Model:
+def load_model(
+    source: Source, files: Files, ctx: int | None, options: dict[str, Any]
+) -> documents.Model:
     if not source.is_document:
         raise UsageError(f"--model runs a whole document, and {source.name} is a single node")
-    return documents.load_model(source.content, files.weights, **options)
+    return open_whole(source.content, files.weights, ctx, None, is_shown(), options)
 
 
 def ids_for(model: documents.Model, files: Files, args: Namespace) -> np.ndarray:

@@ -18,7 +18,7 @@ from recir.schedule import Schedule
 
 NODE_HELP = (
     "a node's JSON file, a cell's name, an .onnx file, a checkpoint, a document, "
-    "a model's file or folder, or - for stdin"
+    "a model's file, folder or hub name, or - for stdin"
 )
 _GRAPH_OPTIONS = {
     "state": "--state",
@@ -36,7 +36,13 @@ def add_node(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--model", action="store_true", help="all of a document, from ids to logits"
     )
+    add_ctx(parser)
     add_graph(parser)
+
+
+def add_ctx(parser: ArgumentParser) -> None:
+    about = "the most tokens that a whole model's sequence may have"
+    parser.add_argument("--ctx", type=integer(1), metavar="N", help=about)
 
 
 def add_graph(parser: ArgumentParser) -> None:

@@ -12,6 +12,8 @@ from typing import Any
 
 from recir import cells, documents
 from recir.cli import options, streams
+from recir.documents.progress import is_shown
+from recir.documents.sources import hub
 from recir.errors import UsageError
 from recir.formats.checkpoint_file import is_checkpoint, read_checkpoint
 from recir.formats.paths import expanded
@@ -82,6 +84,9 @@ def _other_source(argument: str, path: Path) -> Source:
         return _of_json("stdin", language.parse_json(text, "stdin"))
     if argument in cells.names() and not os.path.isfile(path):
         return Source(argument, is_cell=True)
+    if hub.is_hub_name(argument):
+        folder = hub.fetched(argument, is_shown())
+        return Source(path.name.removesuffix(".gguf"), folder, is_model=True)
     if not os.path.exists(path):
         close = difflib.get_close_matches(argument, cells.names(), 1)
         hint = f"did you mean '{close[0]}'?" if close else "`recir cells` lists the cells"

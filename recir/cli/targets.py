@@ -139,7 +139,7 @@ def targets(source: Source, sizes: Mapping[str, Any], args: Namespace) -> list[T
             "apply to those of --weights"
         )
     if is_whole(source, sizes, files, args):
-        model = models.load_model(source, files, chosen)
+        model = models.load_model(source, files, args.ctx, chosen)
         return [Target(source, core_of(model.layer).json, {}, files, chosen, model=model)]
     if source.is_document:
         refuse_node_options(sizes, files)
@@ -163,6 +163,8 @@ def targets(source: Source, sizes: Mapping[str, Any], args: Namespace) -> list[T
 def is_whole(source: Source, sizes: Mapping[str, Any], files: Files, args: Namespace) -> bool:
     """Whether the command is about a whole model. If so, it refuses what picks a part of one."""
     if not (source.is_model or args.model or _has_only_fixed_ops(source, files)):
+        if args.ctx is not None:
+            raise UsageError("--ctx is a setting of a whole model")
         return False
     refuse_node_options(sizes, files)
     if args.slot is not None or files.application:

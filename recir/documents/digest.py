@@ -12,29 +12,35 @@ from typing import Any
 def digest(document: Any) -> str | None:
     """None for JSON that the canonical form would not tell from other JSON."""
     try:
-        return hashlib.sha256(_canonical(document).encode()).hexdigest()
+        return hashlib.sha256(canonical(document).encode()).hexdigest()
     except (ValueError, RecursionError):
         return None
 
 
-def _canonical(value: Any) -> str:
+def canonical(value: Any, keeps_prose: bool = False) -> str:
+    """Raises a ValueError that says why, if there is no such form."""
     if isinstance(value, dict):
         # A name that is not Unicode, or a number that has no form, counts in prose too.
-        members = [(key.encode("utf-16-be"), key, _canonical(item)) for key, item in value.items()]
-        kept = (f"{_canonical(key)}:{text}" for _, key, text in sorted(members) if key[:1] != "_")
+        members = sorted(
+            (key.encode("utf-16-be"), key, canonical(item, keeps_prose))
+            for key, item in value.items()
+        )
+        kept = (
+            f"{canonical(key)}:{text}" for _, key, text in members if keeps_prose or key[:1] != "_"
+        )
         return "{" + ",".join(kept) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(map(_canonical, value)) + "]"
+        return "[" + ",".join(canonical(item, keeps_prose) for item in value) + "]"
     if isinstance(value, float):
         return _number(value)
     if isinstance(value, int) and abs(value) > 2**53:
-        raise ValueError("no double holds it")
+        raise ValueError("an integer is beyond 2^53")
     return json.dumps(value, ensure_ascii=False).encode().decode()
 
 
 def _number(value: float) -> str:
     """The shortest digits, placed as ECMAScript places them."""
     if not math.isfinite(value) or repr(value) == "-0.0":
-        raise ValueError("it has no canonical form")
+        raise ValueError(f"the number {value} has no canonical form")
     digits = Decimal(repr(value)).normalize()
     return f"{digits:f}" if value == 0 or 1e-6 <= abs(value) < 1e21 else f"{digits:e}"

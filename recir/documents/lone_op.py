@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from recir.documents.checks.nodes import node_faults
+from recir.documents.checks.shapes import Form
 from recir.documents.checks.slots import declaration_faults, reader_faults
 from recir.documents.lowering import Lowered, lower_step
 from recir.documents.outline import DeclinedError, Placed
@@ -22,21 +23,24 @@ def check_lone_op(raw: dict[str, Any], slot: Any = None) -> Placed:
     if isinstance(op, str) and op not in SIGNATURES:
         raise DeclinedError(f"recir does not run the op {op!r}")
     _raise_first(list(node_faults(node, repeat=1, has_weight_index=False)))
+    if raw.get("mask") == "turn_state":
+        raise DeclinedError("recir lacks the mask turn_state")
     if isinstance(slot, dict):
         declared = Placed("decl", slot)
-        _raise_first([*declaration_faults(declared, 1), *reader_faults(node, declared, 1)])
+        _raise_first(list(declaration_faults(declared, 1)))
+        _raise_first(list(reader_faults(node, declared, 1)))
     return node
 
 
 def lower_lone_op(
-    node: Placed, widths: Mapping[str, int], tensors: TensorSource
+    node: Placed, forms: Mapping[str, Form], tensors: TensorSource, ctx: int
 ) -> tuple[Step, Lowered]:
-    """`widths` has each value that the node reads."""
+    """`forms` has each value that the node reads, and `ctx` is the length of the sequence."""
     flow = Flow({}, tensors, {})
-    flow.widths.update(widths)
+    flow.widths.update(forms)
     step = flow.step(node, 0, 0)
     _raise_first(list(flow.faults.values()))
-    return step, lower_step(step, widths, tensors)
+    return step, lower_step(step, forms, tensors, ctx)
 
 
 def _raise_first(faults: list[Diagnostic]) -> None:

@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Iterator
+from operator import mul
 from typing import Any
 
 import numpy as np
 
 from recir.api.arguments import thread_count, whole_number, whole_numbers
-from recir.api.entry import compile
-from recir.api.internal import check_state, core_of, lent, memory_of
+from recir.api.internal import check_state, core_of, lent, node_of, save_with
 from recir.api.layer import Layer
-from recir.api.preconditions import require_weights
 from recir.api.state import State
 from recir.documents import token_ids
-from recir.documents.lowering import POSITION_BASE, POSITION_STATES, lower_model
-from recir.documents.lowering.writer import SlotTensor, slot_values
+from recir.documents.lowering.writer import POSITION, SlotTensor, slot_values
 from recir.documents.outline import MAX_POSITIONS
-from recir.documents.sampling import Sampler
-from recir.documents.sources import ModelSource, open_model
-from recir.documents.steps import Unrolled
-from recir.documents.validation import judge
-from recir.errors import SpecError, UsageError
-from recir.formats.source import TensorSource
-from recir.formats.tensors import fill, open_tensors
+from recir.documents.sampling import Sampler, Softmax, samplers
+from recir.documents.text import Text
+from recir.errors import UsageError
+
+SAVED_KEY = "_model"  # the prose of a checkpoint's node, with all of a model but its layer
+_SCORED_AT_ONCE = 64  # tokens of each stream
+# What a unit of each counts. A layer that recir 0.1 pickled has two floats for its position.
+_POSITION_STATES = {POSITION: 1, "position_high": 1 << 23}
 
 
 class Model:
@@ -33,11 +33,20 @@ class Model:
     A call with a bad id, or one that would pass `ctx`, raises and leaves the state as it was.
     """
 
-    __slots__ = ("__weakref__", "_digits", "_document", "_layer", "_slots")
+    __slots__ = ("__weakref__", "_counters", "_ctx", "_document", "_layer", "_slots", "_text")
 
-    def __init__(self, document: dict[str, Any], layer: Layer, slots: list[SlotTensor]) -> None:
+    def __init__(
+        self,
+        document: dict[str, Any],
+        layer: Layer,
+        slots: list[SlotTensor],
+        ctx: int | None = None,
+        text: Text | None = None,
+    ) -> None:
         self._document, self._layer, self._slots = document, layer, slots
-        self._digits = [core_of(layer).engine.column_of(name) for name in POSITION_STATES]
+        self._ctx = ctx or min(document["model"]["ctx"], MAX_POSITIONS - 1)
+        self._text = text or Text()
+        self._counters = [POSITION] if node_of(layer).integers else list(_POSITION_STATES)
 
     @property
     def vocab(self) -> int:
@@ -46,7 +55,7 @@ class Model:
     @property
     def ctx(self) -> int:
         """How many tokens a sequence may have."""
-        return _ctx_of(self._document)
+        return self._ctx
 
     @property
     def applications(self) -> int:
@@ -62,12 +71,30 @@ class Model:
     def layer(self) -> Layer:
         """The model as an ordinary layer. Its input is the id as a float.
 
-        From an id out of range on, and past `ctx`, its logits are NaN.
+        Its guards refuse an id out of range, and a token past `ctx`.
         """
         return self._layer
 
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        """The ids with which the model ends a text."""
+        return self._text.end_ids
+
+    @property
+    def tokenizer(self) -> Any:
+        """The model's `tokenizers.Tokenizer`."""
+        return self._text.tokenizer
+
+    def chat_ids(self, messages: list[dict[str, Any]], **variables: Any) -> list[int]:
+        """The prompt for the next reply, by the model's chat template, which gets `variables`."""
+        return self._text.chat_ids(messages, variables)
+
     def init(self, batch: int | None = None) -> State:
         return self._layer.init(batch=batch)
+
+    def reset(self, state: State, rows: Any = None) -> None:
+        """Empties all streams, or those in `rows`."""
+        self._layer.reset(state, rows)
 
     def position(self, state: State) -> Any:
         """How many tokens the state has taken: an integer, or an array of them for a batch."""
@@ -75,22 +102,33 @@ class Model:
         return positions[0] if state.batch is None else np.array(positions, np.int64)
 
     def slots(self, state: State) -> dict[str, list[dict[str, np.ndarray]]]:
-        """Copies of the state's tensors as the document has them: by slot, application and name."""
+        """Copies of the recurrent slots as the document has them: by slot, application and name."""
         check_state(self._layer, state)
-        return slot_values(self._slots, state.to_dict(), _leading(state))
+        values = state.to_dict([each.state for each in self._slots])
+        return slot_values(self._slots, values, _leading(state))
+
+    def save(self, path: str | os.PathLike[str], state: State | None = None) -> None:
+        """Writes one file for `recir.load_model`, and with `state` for `state.load` too."""
+        members = {"document": self._document, "slots": self._slots, "ctx": self._ctx}
+        save_with(self._layer, path, state, {SAVED_KEY: members | {"text": self._text.fields()}})
 
     def step(self, state: State, token: Any, *, out: Any = None, threads: int = 1) -> np.ndarray:
-        """Advances `state` by one id and returns `[vocab]` logits. A batch adds a leading axis."""
+        """Advances `state` by one id and returns `[vocab]` logits.
+
+        A batch adds a leading axis. A stream whose id is None sits idle, and its logits are 0.
+        """
         positions = self._positions(state)
-        row = token_ids.single_ids(token, state.batch, self.vocab)
-        self._check_room(positions, [1] * len(positions))
-        return self._layer.step(state, row, out=out, threads=threads)
+        rows, counts = token_ids.single_ids(token, state.batch, self.vocab)
+        self._check_room(positions, counts)
+        return self._step(state, rows, counts, out, threads)
 
     def run(
         self, state: State, ids: Any, *, out: Any = None, lengths: Any = None, threads: int = 1
     ) -> np.ndarray:
         """Advances `state` over `[T]` ids and returns `[T, vocab]` logits."""
-        rows, counts = self._sequences(state, ids, lengths)
+        positions = self._positions(state)
+        rows, counts = token_ids.sequences(ids, lengths, state.batch, self.vocab)
+        self._check_room(positions, counts)
         rows = rows.reshape(*_leading(state), *rows.shape[1:])
         return self._layer.run(state, rows, out=out, lengths=_uneven(counts, rows), threads=threads)
 
@@ -102,151 +140,168 @@ class Model:
         with lent(state, prompts.rows.shape[1]) as held:
             return self._prefill(held, prompts, threads)
 
+    def score(self, state: State, ids: Any, *, lengths: Any = None, threads: int = 1) -> np.ndarray:
+        """The log-probability of each id after the first, as `[T - 1]`, or `[B, T - 1]` and padded.
+
+        The state takes all ids but the last, which is the one to go on from.
+        """
+        (rows, counts), threads = self._prompts(state, ids, lengths, -1), thread_count(threads)
+        softmax, tokens = Softmax(self._layer), rows.shape[1] - 1
+        scores = np.zeros((len(rows), tokens), core_of(self._layer).dtype)
+        with lent(state, tokens) as held:
+            for start in range(0, tokens, _SCORED_AT_ONCE):
+                piece = rows[:, start : min(start + _SCORED_AT_ONCE, tokens)]
+                taken = np.clip(counts - 1 - start, 0, piece.shape[1])
+                fed = piece.reshape(*_leading(state), -1, 1)
+                logits = self._layer.run(held, fed, lengths=_uneven(taken, fed), threads=threads)
+                for stream, count in enumerate(taken.tolist()):
+                    wanted = rows[stream, start + 1 :][:count, 0].astype(np.intp)
+                    own = logits.reshape(len(rows), -1, self.vocab)[stream, :count]
+                    scores[stream, start:][:count] = softmax.scores(own, wanted)
+        return scores.reshape(*_leading(state), tokens)
+
     def generate(
         self,
         state: State,
         ids: Any,
         max_tokens: int,
         *,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop: Any = (),
+        temperature: Any = 0.0,
+        top_k: Any = None,
+        top_p: Any = 1.0,
+        seed: Any = None,
+        stop: Any = None,
         threads: int = 1,
     ) -> list[Any]:
         """The ids that follow the prompt `ids`, or a list of them for each stream of a batch.
 
-        At `temperature` 0 the largest logit wins. A stream ends after an id in `stop`. The state
-        has then taken all ids but the last new one, which is the prompt to go on from. With a
-        `seed`, the ids are the same however they are divided among calls.
+        At `temperature` 0 the largest logit wins. A stream ends after an id in `stop`, which is
+        `end_ids` unless given. The state has then taken all ids but the last new one, which is the
+        prompt to go on from. With a `seed`, the ids are the same however they are divided among
+        calls.
         """
-        prompts = self._prompts(state, ids, None, whole_number(max_tokens, "max_tokens", 1) - 1)
-        sampler, threads = Sampler(temperature, top_k, top_p, seed), thread_count(threads)
-        stops = [stop] if np.isscalar(stop) else list(stop) if isinstance(stop, set) else stop
-        ends = set(whole_numbers(() if stop is None else stops, "stop").tolist())
-        made: list[list[int]] = [[] for _ in prompts.rows]
+        settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        prompts, *request = self._request(state, ids, max_tokens, settings, stop, threads)
         with lent(state, prompts.rows.shape[1] + max_tokens - 1) as held:
-            for stream, token in self._tokens(held, prompts, max_tokens, sampler, ends, threads):
-                made[stream].append(token)
+            steps = list(self._tokens(held, prompts, *request))
+        streams = range(len(prompts.rows))
+        made = [[step[n] for step in steps if step[n] is not None] for n in streams]
         return made[0] if state.batch is None else made
+
+    def stream(
+        self,
+        state: State,
+        ids: Any,
+        max_tokens: int,
+        *,
+        temperature: Any = 0.0,
+        top_k: Any = None,
+        top_p: Any = 1.0,
+        seed: Any = None,
+        stop: Any = None,
+        threads: int = 1,
+    ) -> Iterator[Any]:
+        """The ids of `generate`, each computed when it is asked for.
+
+        A batch gives a list at a time, with None for each stream that has ended or is idle.
+        """
+        settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        steps = self._tokens(state, *self._request(state, ids, max_tokens, settings, stop, threads))
+        return (step[0] if state.batch is None else step for step in steps)
+
+    def _request(
+        self, state: State, ids: Any, count: Any, settings: dict[str, Any], stop: Any, threads: Any
+    ) -> tuple[Any, ...]:
+        """The checked arguments of `_tokens`."""
+        count = whole_number(count, "max_tokens", 1)
+        prompts = self._prompts(state, ids, None, count - 1)
+        drawers = samplers(Softmax(self._layer), state.batch, **settings)
+        stops = [stop] if np.isscalar(stop) else list(stop) if isinstance(stop, set) else stop
+        ends = set(whole_numbers(self.end_ids if stop is None else stops, "stop").tolist())
+        return prompts, count, drawers, ends, thread_count(threads)
 
     def _tokens(
         self,
         state: State,
         prompts: token_ids.Ids,
         count: int,
-        sampler: Sampler,
+        drawers: list[Sampler],
         ends: set[int],
         threads: int,
-    ) -> Iterator[tuple[int, int]]:
-        streams = len(prompts.rows)
-        logits = self._prefill(state, prompts, threads)
-        latest, going = np.zeros(streams, np.int64), np.ones(streams, np.int64)
-        for remaining in reversed(range(count)):
-            positions = self._positions(state)
-            for stream in np.flatnonzero(going).tolist():
-                token = sampler.pick(logits.reshape(streams, -1)[stream], stream, positions[stream])
-                latest[stream], going[stream] = token, token not in ends
-                yield stream, token
-            if not remaining or not going.any():
+    ) -> Iterator[list[int | None]]:
+        going = (prompts.lengths > 0).tolist()
+        with lent(state, prompts.rows.shape[1]) as held:
+            logits = self._prefill(held, prompts, threads)
+        while any(going):
+            rows = zip(drawers, logits.reshape(len(going), -1), self._positions(state), strict=True)
+            latest = [
+                drawer.pick(row, position) if is_going else None
+                for is_going, (drawer, row, position) in zip(going, rows, strict=True)
+            ]
+            fed = [None if token in ends else token for token in latest]
+            yield latest
+            count, going = count - 1, [token is not None for token in fed]
+            if not count or not any(going):
                 return
-            if going.all():
-                logits = self.step(state, latest.reshape(_leading(state)), threads=threads)
-            else:
-                logits = self.run(state, latest[:, None], lengths=going, threads=threads)
+            logits = self.step(state, fed[0] if state.batch is None else fed, threads=threads)
+
+    def _step(
+        self, state: State, rows: np.ndarray, counts: np.ndarray, out: Any, threads: int
+    ) -> np.ndarray:
+        """`rows` is `[streams, 1, 1]`, and `counts` is 0 for a stream that sits idle."""
+        if counts.all():
+            row = rows.reshape(*_leading(state), 1)
+            return self._layer.step(state, row, out=out, threads=threads)
+        view = out[:, None] if isinstance(out, np.ndarray) and out.ndim == 2 else out
+        logits = self._layer.run(state, rows, out=view, lengths=counts, threads=threads)
+        return logits[:, 0] if out is None else out
 
     def _prefill(self, state: State, prompts: token_ids.Ids, threads: int) -> np.ndarray:
-        (rows, counts), leading = prompts, _leading(state)
+        rows, counts = prompts
         if (counts > 1).any():
-            earlier = rows[:, :-1].reshape(*leading, -1, 1)
-            self._layer.advance(
-                state, earlier, lengths=_uneven(counts - 1, earlier), threads=threads
-            )
-        last = rows[np.arange(len(rows)), counts - 1]
-        return self._layer.step(state, last.reshape(*leading, 1), threads=threads)
+            earlier = rows[:, :-1].reshape(*_leading(state), -1, 1)
+            lengths = _uneven(np.maximum(counts - 1, 0), earlier)
+            self._layer.advance(state, earlier, lengths=lengths, threads=threads)
+        last = rows[np.arange(len(rows)), counts - 1, None]
+        return self._step(state, last, np.minimum(counts, 1), None, threads)
 
     def _prompts(self, state: State, ids: Any, lengths: Any, more: int = 0) -> token_ids.Ids:
-        prompts = self._sequences(state, ids, lengths, more)
-        if not prompts.lengths.all():
-            raise UsageError("a prompt needs at least one id")
-        return prompts
-
-    def _sequences(self, state: State, ids: Any, lengths: Any, more: int = 0) -> token_ids.Ids:
+        """`more` tokens are to follow each."""
         positions = self._positions(state)
-        checked = token_ids.sequences(ids, lengths, state.batch, self.vocab)
-        self._check_room(positions, [count + more for count in checked.lengths.tolist()])
-        return checked
+        prompts = token_ids.prompts(ids, lengths, state.batch, self.vocab)
+        self._check_room(positions, [count and count + more for count in prompts.lengths.tolist()])
+        return prompts
 
     def _positions(self, state: State) -> list[int]:
         check_state(self._layer, state)
-        (block, workspace), (first, second), positions = memory_of(state), self._digits, []
-        version = workspace.lock.version()
-        for stream in range(len(block)):
-            low, high = block.item(stream, first), block.item(stream, second)
-            if not (low >= 0 and high >= 0 and low.is_integer() and high.is_integer()):
-                raise UsageError(
-                    "the state's position is not a count of tokens; `model.layer` makes it NaN "
-                    "after an id out of range, and past ctx"
-                )
-            positions.append(int(low) + POSITION_BASE * int(high))
-        workspace.lock.require_unchanged(version)
-        return positions
+        values = state.to_dict(self._counters)
+        parts = [each.ravel().tolist() for each in values.values()]
+        if not all(count >= 0 and count % 1 == 0 for part in parts for count in part):
+            raise UsageError("the state's position is not a count of tokens")
+        units = [_POSITION_STATES[name] for name in values]
+        return [int(sum(map(mul, units, digits))) for digits in zip(*parts, strict=True)]
 
-    def _check_room(self, positions: list[int], counts: list[int]) -> None:
-        for position, count in zip(positions, counts, strict=True):
+    def _check_room(self, positions: list[int], counts: Any) -> None:
+        for position, count in zip(positions, map(int, counts), strict=True):
             if position + count > self.ctx:
+                most = self._document["model"]["ctx"]
+                hint = f", and ctx= may be up to {most}" * (self.ctx < most < MAX_POSITIONS)
                 raise UsageError(
                     f"a sequence of {position} tokens cannot take {count} more: "
-                    f"the model's ctx is {self.ctx}"
+                    f"the model's ctx is {self.ctx}{hint}"
                 )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._document, self._layer, self._slots)
+        return Model, (self._document, self._layer, self._slots, self._ctx, self._text)
 
     def __repr__(self) -> str:
         family = self._document["family_hint"]
         return f"<Model {family!r}, vocab {self.vocab}, {self.applications} applications>"
 
 
-def load_model(path: Any, weights: Any = None, **compile_options: Any) -> Model:
-    """Opens a document, a GGUF file or a Hugging Face folder; raises its first fault.
-
-    A document is a path, a dict or JSON text, and takes its tensors from `weights`, which is any
-    source that `bind` takes. `compile_options` are those of `recir.compile`.
-    """
-    return model_of(open_model(path, weights), compile_options)
-
-
-def model_of(source: ModelSource, compile_options: dict[str, Any]) -> Model:
-    tensors = open_tensors(source.tensors)
-    if source.tensors is None:
-        judge(source).runnable()
-    try:
-        unrolled = judge(source._replace(tensors=tensors)).runnable()
-    except SpecError as error:
-        if source.tensors is None and error.rule == 25:
-            raise UsageError("a JSON document holds no tensors; pass them as weights") from None
-        raise
-    _require_preconditions(unrolled, tensors)
-    node, weights, slots = lower_model(
-        unrolled, tensors, source.document["model"]["vocab"], _ctx_of(source.document)
-    )
-    return Model(source.document, compile(node, **compile_options).bind(weights), slots)
-
-
-def _require_preconditions(unrolled: Unrolled, tensors: TensorSource) -> None:
-    """Refuses the tensors of a recurrence that `bind` would refuse."""
-    steps = [step for steps in unrolled.applications for step in steps if step.recurrence]
-    read = {name for step in steps for name in step.attributes.values()}
-    for step in steps:
-        assert step.recurrence is not None
-        stored = {fill(w.tensor, 0): step.attributes[w.name] for w in step.recurrence.weights}
-        require_weights(step.node.raw, step.recurrence, tensors, stored, 0, read)
-
-
-def _ctx_of(document: dict[str, Any]) -> int:
-    return min(document["model"]["ctx"], MAX_POSITIONS - 1)
+def reply_end_ids(model: Model) -> list[int]:
+    """A turn of a chat ends in the tokenizer's own end token, which a config may not list."""
+    return [*model.end_ids, *model._text.tokenizer_end_ids()]
 
 
 def _leading(state: State) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from recir.documents.signatures import in_application
 from recir.errors import LimitError, SpecError, UsageError, violation
 
 MAX_POSITIONS = 1 << 47  # what a model's state can count
@@ -23,6 +24,13 @@ class Placed(NamedTuple):
 
     place: str
     raw: dict[str, Any]
+    # In which applications a node with a slot runs, if not in all. Only recir's own families say.
+    applied: tuple[bool, ...] = ()
+
+    def runs_in(self, application: int) -> bool:
+        if self.applied:
+            return self.applied[application]
+        return in_application(self.raw.get("apply", True), application)
 
     @property
     def is_recurrence(self) -> bool:
@@ -78,7 +86,8 @@ def is_count(value: Any, least: int = 1) -> bool:
     return type(value) is int and value >= least
 
 
-def outline_of(raw: Any) -> Outline:
+def outline_of(raw: Any, is_built: bool = False) -> Outline:
+    """In a document that recir `is_built` for a hybrid, a node with a slot may have `apply`."""
     if not is_document(raw):
         raise MalformedDocumentError(
             'this is not a model document, an object with "ir_version" and "block"; '
@@ -98,7 +107,7 @@ def outline_of(raw: Any) -> Outline:
     weight_index = block.get("weight_index")
     return Outline(
         embed=_objects(raw, "embed", "nodes"),
-        block=_objects(raw, "block", "nodes"),
+        block=[_built(node) if is_built else node for node in _objects(raw, "block", "nodes")],
         head=_objects(raw, "head", "nodes"),
         slots=_objects(raw, "block", "state"),
         repeat=block["repeat"],
@@ -106,6 +115,13 @@ def outline_of(raw: Any) -> Outline:
         has_weight_index="weight_index" in block,
         weight_index=weight_index.get("per_layer") if isinstance(weight_index, dict) else None,
     )
+
+
+def _built(node: Placed) -> Placed:
+    if not node.raw.keys() >= {"state", "apply"}:
+        return node
+    raw = dict(node.raw)
+    return Placed(node.place, raw, tuple(raw.pop("apply")["per_layer"]))
 
 
 def _objects(raw: dict[str, Any], section: str, key: str) -> list[Placed]:

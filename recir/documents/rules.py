@@ -131,12 +131,15 @@ def _tensor_findings(
     faults = []
     for weight in checked.weights:
         for number in range(count if "{i}" in weight.tensor else 1):
+            if node.applied and "{i}" in weight.tensor and not node.applied[number]:
+                continue
             if fault := weight_fault(weight, tensors, fill(weight.tensor, number)):
                 faults.append(fault)
                 break
     if faults:
         return faults
-    shapes = {weight.name: tensors.shape(fill(weight.tensor, 0)) for weight in checked.weights}
+    first = node.applied.index(True) if node.applied else 0
+    shapes = {weight.name: tensors.shape(fill(weight.tensor, first)) for weight in checked.weights}
     return language.stored_shape_warnings(checked, shapes, node.bare)
 
 

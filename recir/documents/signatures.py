@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,31 +10,50 @@ from typing import Any
 EXPR_LETTERS = "xabcdefghijklmnopqrstuv"
 GIVEN_VALUES = ("tokens", "pos")
 
-TENSORS = ("weight", "bias", "tied_to", "state_weight", "a", "b", "c", "d")
+# A member of an attribute that is an object has a name such as "experts.up".
+TENSORS = (
+    *("weight", "bias", "tied_to", "state_weight", "a", "b", "c", "d", "k_b", "v_b"),
+    *("router", "selection_bias", "experts.gate", "experts.up", "experts.down"),
+    *("position_bias.weight", "relative_kv.key", "relative_kv.value"),
+    *("freq_factors", "freq_factors.short", "freq_factors.long"),
+)
 FLOATS = ("eps", "scale", "shift", "weight_offset", "den_floor")
-CHOICES = {"approx": ("tanh", "none"), "feature_map": ("elu_plus_one",)}
+POSITIVE_FLOATS = ("theta", "freq_scale", "attn_factor", "softcap")
+CHOICES = {
+    "approx": ("tanh", "none"),
+    "feature_map": ("elu_plus_one",),
+    "pairing": ("interleaved", "neox"),
+    "rope_heads": ("all", "first"),
+    "mask": ("causal", "turn_state"),
+    "gate_norm": ("renorm", "raw"),
+    "activation": ("silu",),
+    "scoring": ("softmax", "sigmoid"),
+}
 LEAST = {
+    **dict.fromkeys(("window", "sinks"), 0),
     **dict.fromkeys(("groups", "group", "channels", "heads", "head_dim", "n", "d_state"), 1),
-    "kernel": 2,
+    **dict.fromkeys(("kv_heads", "n_experts", "top_k"), 1),
+    **dict.fromkeys(("kernel", "n_rot"), 2),
 }
 # What may not be `per_layer`.
 STRUCTURAL = (
     *("op", "in", "out", "state", "tensor_index", "sizes", "groups", "expr"),
-    *("position_bias", "relative_kv", "freq_factors", "router", "experts", *TENSORS),
+    *("position_bias", "relative_kv", "experts", *TENSORS),
 )
+_MEMBERS = {
+    "position_bias": ("weight", "buckets"),
+    "relative_kv": ("key", "value", "max_distance"),
+    "freq_factors": ("values", "short", "long", "original_ctx"),
+    "experts": ("gate", "up", "down"),
+    "groups": ("n", "top"),
+}
 
 # Valid ops that recir does not run. The values of their attributes are not judged.
-DECLINED = (
-    *("attention", "mla_attention", "rope", "moe_ffn"),
-    *("depth_route", "depth_attend", "list", "append"),
-)
-ATTENTION_ATTRIBUTES = (
-    *("state", "heads", "kv_heads", "head_dim", "scale", "causal", "window", "sinks"),
-    *("mask", "softmax", "softcap", "position_bias", "relative_kv"),
-)
+DECLINED = ("depth_route",)
+KV_OPS = ("attention", "mla_attention")
 EXACT_OPS = (
     *("embedding", "pos_embedding", "scale", "affine"),
-    *("add", "sub", "mul", "mul_col", "relu", "split"),
+    *("add", "sub", "mul", "mul_col", "relu", "split", "list", "append"),
 )
 TAKE_TENSOR_INDEX = (
     *("embedding", "pos_embedding", "linear", "scale", "rmsnorm", "layernorm", "moe_ffn"),
@@ -44,9 +64,11 @@ TAKE_TENSOR_INDEX = (
 @dataclass(frozen=True)
 class Signature:
     section: str
-    inputs: int  # for `expr`, the most
+    inputs: int  # the least
     required: tuple[str, ...] = ()
     optional: Mapping[str, Any] = field(default_factory=dict)  # to their defaults
+    objects: tuple[str, ...] = ()  # the attributes that have members
+    most_inputs: float | None = None  # where that is more than `inputs`
 
     @property
     def attributes(self) -> tuple[str, ...]:
@@ -72,7 +94,39 @@ SIGNATURES = {
     "affine": Signature("5", 1, ("scale", "shift")),
     "mul_col": Signature("5.12", 2),
     "rms_row": Signature("5", 1, ("eps",)),
-    "expr": Signature("5.19", len(EXPR_LETTERS), ("expr",)),
+    "expr": Signature("5.19", 1, ("expr",), most_inputs=len(EXPR_LETTERS)),
+    "rope": Signature(
+        "5.14",
+        3,
+        ("heads", "head_dim", "theta", "pairing", "rope_heads"),
+        {"kv_heads": None, "n_rot": None, "freq_scale": 1, "freq_factors": None, "attn_factor": 1},
+        ("freq_factors",),
+    ),
+    "attention": Signature(
+        "5.15",
+        3,
+        ("state", "heads", "kv_heads", "head_dim", "scale", "causal", "window", "sinks"),
+        {"mask": "causal", **dict.fromkeys(("softmax", "softcap", "position_bias", "relative_kv"))},
+        ("position_bias", "relative_kv"),
+    ),
+    "mla_attention": Signature(
+        "5.20",
+        4,
+        (
+            *("state", "heads", "kv_rank", "qk_nope", "qk_rope", "v_head_dim", "k_b", "v_b"),
+            *("scale", "causal", "window", "sinks"),
+        ),
+    ),
+    "moe_ffn": Signature(
+        "5.16",
+        1,
+        ("router", "experts", "n_experts", "top_k", "gate_norm", "activation"),
+        {"scoring": "softmax", "selection_bias": None, "groups": None, "routing": None},
+        ("experts", "groups"),
+    ),
+    "list": Signature("5.17", 1, most_inputs=math.inf),
+    "append": Signature("5.17", 2),
+    "depth_attend": Signature("5.18", 1, ("weight",), {"eps": 1e-5}, most_inputs=math.inf),
     "linear_attention": Signature(
         "6.4", 3, ("state", "heads", "head_dim", "feature_map", "den_floor", "causal")
     ),
@@ -95,8 +149,25 @@ def slot_shapes(op: str, sizes: Mapping[str, Any]) -> dict[str, list[int]]:
     return {"s": [sizes["channels"], sizes["d_state"]]}
 
 
+def kv_sizes(op: str, sizes: Mapping[str, Any]) -> dict[str, int]:
+    """What a `kv` slot has to declare, given its reader's attributes."""
+    own = {key: sizes[key] for key in ("window", "sinks")}
+    if op == "mla_attention":
+        return own | {"kv_heads": 1, "head_dim": sizes["kv_rank"] + sizes["qk_rope"]}
+    return own | {key: sizes[key] for key in ("kv_heads", "head_dim")}
+
+
 def is_per_layer(value: Any) -> bool:
     return isinstance(value, dict) and "per_layer" in value
+
+
+def varies(members: Mapping[str, Any]) -> bool:
+    """Whether a node or a slot has anything that is `per_layer`."""
+    return any(is_per_layer(value) for key, value in members.items() if key[:1] != "_")
+
+
+def entries_of(value: Any) -> list[Any]:
+    return value["per_layer"] if is_per_layer(value) else [value]
 
 
 def in_application(value: Any, application: int) -> Any:
@@ -105,8 +176,16 @@ def in_application(value: Any, application: int) -> Any:
 
 def attributes_of(node: Mapping[str, Any], application: int) -> dict[str, Any]:
     """Every attribute of a checked node, with the defaults, as one application sees them."""
-    signature = SIGNATURES[node["op"]]
-    return {
-        key: in_application(node[key], application) if key in node else signature.optional[key]
-        for key in signature.attributes
-    }
+    signature, found = SIGNATURES[node["op"]], dict[str, Any]()
+    for key in signature.attributes:
+        value = in_application(node[key], application) if key in node else signature.optional[key]
+        found |= members_of(key, value) if key in signature.objects else {key: value}
+    return found
+
+
+def members_of(key: str, value: Any) -> dict[str, Any]:
+    """An attribute's members as attributes of their own. A list is the member "values"."""
+    given = value if isinstance(value, dict) else {"values": value} if type(value) is list else {}
+    members = {f"{key}.{name}": given.get(name) for name in _MEMBERS[key]}
+    members[key] = None if given else value
+    return {name: tuple(each) if type(each) is list else each for name, each in members.items()}

@@ -1,10 +1,11 @@
 """A document as it runs: each node of each application, with its own sizes and tensors.
 
-Following the values through them judges rules 25, 34, 36 and 37.
+Following the values through them judges rules 25, 34, 36, 37 and those on tensors' shapes.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,13 +14,13 @@ from typing import Any
 from recir import ir
 from recir.documents import signatures
 from recir.documents.checks.nodes import node_faults
-from recir.documents.checks.shapes import Width, output_widths
+from recir.documents.checks.shapes import Form, flattened, output_widths
 from recir.documents.outline import Outline, Placed, is_count
 from recir.errors import Diagnostic, LimitError, violation
 from recir.formats.source import TensorSource
+from recir.formats.stored import Shape
 from recir.formats.tensors import fill, near_names
 from recir.frontends.language.limits import enforce
-from recir.frontends.language.source import without_prose
 
 MAX_STEPS = 1 << 16  # nodes of the block, times its applications
 # Applications differ by their tensors, and a file has those of only so many.
@@ -32,9 +33,10 @@ class Step:
     application: int
     # Of a recurrence, its weights by local name. Each tensor's name is the one in the file.
     attributes: Mapping[str, Any]
-    input_widths: tuple[Width, ...]
-    output_widths: tuple[Width, ...]
+    input_widths: tuple[Form, ...]
+    output_widths: tuple[Form, ...]
     recurrence: ir.Node | None = None
+    tensor_sizes: tuple[int, ...] = ()
 
     @property
     def structure(self) -> Hashable:
@@ -43,7 +45,7 @@ class Step:
         fixed = (
             () if self.recurrence else (v for k, v in self.attributes.items() if k not in values)
         )
-        return self.node.place, *fixed, self.input_widths, self.output_widths
+        return self.node.place, *fixed, self.input_widths, self.output_widths, self.tensor_sizes
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def unroll(
         [
             flow.step(node, application, outline.tensor_number(node, application))
             for node in outline.block
-            if signatures.in_application(node.raw.get("apply", True), application)
+            if node.runs_in(application)
         ]
         for application in range(outline.repeat)
     ]
@@ -93,7 +95,7 @@ def width_faults(
     plain = {node.place for node in (*outline.embed, *outline.block) if _is_plain(node, outline)}
 
     def follow(node: Placed, application: int, number: int) -> None:
-        if node.place in plain or node.place in recurrences:
+        if node.place in plain or (node.place in recurrences and node.runs_in(application)):
             flow.step(node, application, number)
         else:
             flow.widths.update(dict.fromkeys(node.outputs))
@@ -109,8 +111,7 @@ def width_faults(
 
 def _is_plain(node: Placed, outline: Outline) -> bool:
     """Whether it is a sound fixed op that runs alike in every application."""
-    values = without_prose(node.raw).values()
-    if node.is_recurrence or "apply" in node.raw or any(map(signatures.is_per_layer, values)):
+    if node.is_recurrence or node.applied or "apply" in node.raw or signatures.varies(node.raw):
         return False
     with suppress(LimitError):
         return not any(node_faults(node, 1, outline.has_weight_index))
@@ -133,7 +134,7 @@ class Flow:
         self._model, self._tensors, self._recurrences = model, tensors, recurrences
         self._judges_shapes = judges_shapes
         self._writers: dict[str, Placed] = {}
-        self.widths: dict[str, Width] = dict.fromkeys(signatures.GIVEN_VALUES)
+        self.widths: dict[str, Form] = dict.fromkeys(signatures.GIVEN_VALUES)
         self.faults: dict[str | None, Diagnostic] = {}  # by place
 
     def add(self, fault: Diagnostic) -> None:
@@ -151,8 +152,8 @@ class Flow:
                 self.add(violation(36, text, node.place, section="3.5"))
         widths = tuple(self.widths.get(name) for name in node.inputs)
         attributes: dict[str, Any] = {}
-        results: list[Width] = [None] * len(node.outputs)
-        recurrence = None
+        results: list[Form] = [None] * len(node.outputs)
+        recurrence, stored = None, {}
         if node.is_recurrence:
             recurrence = self._recurrence(node, widths, when)
             attributes = {each.name: fill(each.tensor, number) for each in recurrence.weights}
@@ -160,12 +161,16 @@ class Flow:
         elif node.raw["op"] in signatures.SIGNATURES:
             attributes = signatures.attributes_of(node.raw, application)
             self._name_tensors(attributes, number)
-            results = self._widths_after(node, attributes, widths, when) or results
+            if node.raw["op"] == "depth_attend" and len(flattened(widths)) == 1:
+                attributes["weight"] = None  # it is not read, and so need not exist
+            stored = self._stored_shapes(node, attributes)
+            results = self._widths_after(node, attributes, widths, stored, when) or results
         self.widths.update(zip(node.outputs, results, strict=True))
         self._writers.update(dict.fromkeys(node.outputs, node))
-        return Step(node, application, attributes, widths, tuple(results), recurrence)
+        sizes = tuple(map(math.prod, stored.values()))
+        return Step(node, application, attributes, widths, tuple(results), recurrence, sizes)
 
-    def _recurrence(self, node: Placed, widths: tuple[Width, ...], when: str) -> ir.Node:
+    def _recurrence(self, node: Placed, widths: tuple[Form, ...], when: str) -> ir.Node:
         recurrence = self._recurrences[node.place]
         for position, (declared, width) in enumerate(zip(recurrence.inputs, widths, strict=True)):
             if width not in (None, declared.numel):
@@ -185,10 +190,8 @@ class Flow:
         if tied in names and attributes["weight"] not in names:
             attributes["weight"] = tied
 
-    def _widths_after(
-        self, node: Placed, attributes: dict[str, Any], widths: tuple[Width, ...], when: str
-    ) -> list[Width] | None:
-        op, tensors, stored = node.raw["op"], self._tensors, {}
+    def _stored_shapes(self, node: Placed, attributes: dict[str, Any]) -> dict[str, Shape]:
+        tensors, stored = self._tensors, {}
         for key in signatures.TENSORS:
             if tensors is None or (name := attributes.get(key)) is None:
                 continue
@@ -197,9 +200,20 @@ class Flow:
             elif node.place not in self.faults:  # the search for near names is slow
                 text = f"needs tensor {name!r}, which {tensors.label} lacks"
                 self.add(violation(25, f"{text}; {near_names(name, tensors)}", node.place))
+        return stored
+
+    def _widths_after(
+        self,
+        node: Placed,
+        attributes: dict[str, Any],
+        widths: tuple[Form, ...],
+        stored: dict[str, Shape],
+        when: str,
+    ) -> list[Form] | None:
+        op = node.raw["op"]
         results, misfits = output_widths(op, attributes, widths, stored, self._model)
         if misfits and self._judges_shapes:
-            section = signatures.SIGNATURES[op].section
-            self.add(violation(37, f"{op}{when}: {misfits[0]}", node.place, section=section))
+            (rule, text), section = misfits[0], signatures.SIGNATURES[op].section
+            self.add(violation(rule, f"{op}{when}: {text}", node.place, section=section))
             return None
         return results

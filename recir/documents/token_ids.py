@@ -15,15 +15,34 @@ class Ids(NamedTuple):
     lengths: np.ndarray
 
 
-def single_ids(ids: Any, batch: int | None, vocab: int) -> np.ndarray:
-    """One id for each stream, as the input of a step."""
+def single_ids(ids: Any, batch: int | None, vocab: int) -> Ids:
+    """One id for each stream. In a batch, None stands for no id."""
     if batch is None and type(ids) is int and 0 <= ids < vocab:
-        return np.array([ids], np.float32)
-    array, shape = _integers(ids, vocab), () if batch is None else (batch,)
-    if array.shape != shape:
+        return Ids(np.array([[[ids]]], np.float32), np.ones(1, np.int64))
+    idle = _idle(ids, batch)
+    array = _integers([0 if each is None else each for each in ids] if idle else ids, vocab)
+    if array.shape != (() if batch is None else (batch,)):
         wanted = "one id" if batch is None else f"one id for each of the {batch} streams"
         raise UsageError(f"step takes {wanted}, not the shape {list(array.shape)}; see `run`")
-    return _in_range(array, vocab)[..., None]
+    counts = np.ones(array.size, np.int64)
+    counts[idle] = 0
+    return Ids(_in_range(array, vocab).reshape(-1, 1, 1), counts)
+
+
+def prompts(ids: Any, lengths: Any, batch: int | None, vocab: int) -> Ids:
+    """Sequences of one id or more. In a batch, None stands for a stream without any."""
+    idle = _idle(ids, batch)
+    given = [[0] if each is None else each for each in ids] if idle else ids
+    checked = sequences(given, lengths, batch, vocab)
+    if not np.delete(checked.lengths, idle).all() or not checked.rows.shape[1]:
+        raise UsageError("a prompt needs at least one id")
+    checked.lengths[idle] = 0
+    return checked
+
+
+def _idle(ids: Any, batch: int | None) -> list[int]:
+    is_list = batch is not None and isinstance(ids, list | tuple)
+    return [stream for stream, each in enumerate(ids) if each is None] if is_list else []
 
 
 def sequences(ids: Any, lengths: Any, batch: int | None, vocab: int) -> Ids:

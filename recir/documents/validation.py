@@ -41,7 +41,7 @@ def judge(source: ModelSource) -> Validation:
     declined, unrolled = None, None
     try:
         with suppress(MalformedDocumentError):  # rule 1 or 3 has said why
-            outline = outline_of(raw)
+            outline = outline_of(raw, source.is_built)
             found += _single_faults(outline)
             if not found:
                 found += slots.use_faults(outline)
@@ -79,10 +79,12 @@ def _reasons_to_decline(outline: Outline) -> Iterator[str]:
     nodes = (*outline.embed, *outline.block, *outline.head)
     lacking = [node.raw["op"] for node in nodes if node.raw.get("op") in DECLINED]
     lacking += ["state tokens (state_weight)" for node in nodes if node.raw.get("state_weight")]
-    lacking += ["kv slots" for slot in outline.slots if slot.raw.get("kind") == "kv"]
+    masks = (node.raw.get("mask") for node in nodes)
+    lacking += ["the mask turn_state" for mask in masks if "turn_state" in str(mask)]
+    lacking += [key for slot in outline.slots for key in ("evict", "kv_rows") if key in slot.raw]
     if lacking:
         names = ", ".join(dict.fromkeys(lacking))
-        yield f"recir runs models whose state is recurrent, and lacks what this one needs: {names}"
+        yield f"recir lacks what this model needs: {names}"
     readers: dict[str, str] = {}
     for node in outline.block:
         slot = node.raw.get("state")

@@ -131,9 +131,12 @@ class GgufSource(FileSource):
     def _read_keys(self, cursor: _Cursor, count: int) -> int:
         """Keeps the document and the metadata, and returns the alignment of the tensor data."""
         alignment, self.metadata, self.metadata_types = _DEFAULT_ALIGNMENT, {}, {}
+        self._arrays: dict[str, int] = {}  # where each starts
         for _ in range(count):
             key, kind = cursor.name(), cursor.uint32()
             self.metadata_types[key] = kind
+            if kind == _ARRAY:
+                self._arrays[key] = cursor.position
             if key == DOCUMENT_KEY and kind == _STRING:
                 self.document = cursor.string()
             elif key == "general.alignment" and kind == _UINT32:
@@ -143,6 +146,17 @@ class GgufSource(FileSource):
         if alignment.bit_count() != 1:
             raise ValueError(f"its alignment, {alignment}, is no power of two")
         return alignment
+
+    def array(self, key: str) -> list[Any]:
+        """An array of any length, such as a vocabulary, which is empty if it is absent."""
+        if key not in self._arrays:
+            return []
+        with self._reading(), self.path.open("rb") as file:
+            self._require_unchanged()
+            cursor = _Cursor(file)
+            cursor.skip(self._arrays[key] - cursor.position)
+            kind = cursor.uint32()
+            return [cursor.value(kind) for _ in range(cursor.uint64())]
 
     def stored(self, name: str) -> StoredTensor:
         import gguf
@@ -190,6 +204,7 @@ class SplitGgufSource(ShardedSource, GgufSource):
         first = shards[0]
         self.path, self.document, self.metadata = first.path, first.document, first.metadata
         self.metadata_types = first.metadata_types
+        self._arrays, self._version = first._arrays, first._version
 
 
 def dequantize(raw: bytes | memoryview, type_name: str, count: int, what: str = "it") -> np.ndarray:

@@ -54,6 +54,12 @@ class StoredTensor:
             raise ValueError(f"cannot reshape {list(self.shape)} to {list(shape)}")
         return replace(self, shape=tuple(shape))
 
+    def item(self, number: int) -> StoredTensor:
+        """One entry of the leading axis."""
+        origin = number * math.prod(self.shape[1:])
+        read = self._read if self.type == self._stored_type else self._widened
+        return StoredTensor(self.shape[1:], self.type, lambda a, b: read(origin + a, origin + b))
+
     def rows(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """`[start:stop]` in RAW_DTYPES[type], row-major. In Q8_0 the last axis counts blocks."""
         count, *inner = self.shape or (1,)

@@ -17,13 +17,12 @@ from recir.errors import LimitError, RecirError, UsageError
 from recir.frontends import language
 from recir.tools.conformance.evaluation import (
     Options,
-    RecurrenceEvaluation,
     Unsupported,
     evaluation_of,
 )
 from recir.tools.conformance.hex_tensors import encode, encode_all, members_of
 from recir.tools.conformance.refusals import reason_to_refuse
-from recir.tools.conformance.results import dequantized
+from recir.tools.conformance.results import dequantized, digest_of
 from recir.tools.conformance.sequence import STEPS, Sequence
 
 Json = dict[str, Any]
@@ -81,6 +80,7 @@ class _Adapter:
             **{method: partial(self._step, method) for method in STEPS},
             "close": self._close,
             "dequantize": _dequantize,
+            "digest": _digest,
         }
 
     def _hello(self, params: Json) -> Json:
@@ -89,7 +89,7 @@ class _Adapter:
             "version": __version__,
             "backend": "cpu",
             "exact": True,
-            "profiles": ["recurrence"],  # "core" would include attention
+            "profiles": ["core", "thirdparty", "recurrence"],
             "methods": list(self.methods),
             "spec": "1.6",
         }
@@ -100,12 +100,12 @@ class _Adapter:
         state = evaluation.start(given.get("decl"), given.get("tensors"))
         outputs, tensors = evaluation.outputs(evaluation.run(state)), evaluation.slot_tensors(state)
         return {
-            "outputs": {name or "out": encode(rows) for name, rows in outputs.items()},
+            "outputs": {name or "out": encode_all(rows) for name, rows in outputs.items()},
             "state": {slot: encode_all(tensors)} if tensors else {},
         }
 
     def _run_node_grad(self, params: Json) -> Json:
-        evaluation = RecurrenceEvaluation(params, self._options)
+        evaluation = evaluation_of(params, self._options)
         return {"grads": encode_all(evaluation.gradients(params.get("out_grad")))}
 
     def _open(self, params: Json) -> Json:
@@ -137,6 +137,13 @@ def _check(params: Json) -> Json:
 
 def _dequantize(params: Json) -> Json:
     return {"values": encode(dequantized(params, whole_number(params.get("n"), "n", 0)))}
+
+
+def _digest(params: Json) -> Json:
+    text, keeps_prose = params.get("text"), params.get("prose", False)
+    if not isinstance(text, str) or not isinstance(keeps_prose, bool):
+        raise UsageError("text must be a string, and prose true or false")
+    return digest_of(text, keeps_prose)
 
 
 def _path(params: Json, key: str) -> Path | None:

@@ -67,7 +67,7 @@ def test_an_edited_node_takes_no_earlier_state(name):
     node = layer.recurrence.node
     node["update"][-1] += " + 1"
     edited = recir.compile(node, "reference").bind(layer.weights)
-    with pytest.raises(recir.CheckpointError, match="another node"):
+    with pytest.raises(recir.CheckpointError, match=r"another node|lacks the state 'fault'"):
         edited.init().load(FOLDER / f"{name}.safetensors")
 
 

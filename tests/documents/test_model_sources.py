@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from command_line import cli
 from model_files import write_converted, write_model
+from safetensors.numpy import load_file, save_file
 
 import recir
 
@@ -36,6 +37,7 @@ def assert_gives_the_logits_of(theirs, path, tolerance=1e-4, backend="reference"
     ("family", "settings"),
     [
         ("Mamba", {}),
+        ("Mamba", {"conv_kernel": 1}),
         ("Mamba", {**BIASES, "tie_word_embeddings": False, "time_step_rank": 3, "expand": 3}),
         ("Mamba2", {**HEADS, "n_groups": 1, "tie_word_embeddings": True}),
         ("Mamba2", {**HEADS, **BIASES, "n_groups": 2, "time_step_limit": (0.01, 0.03)}),
@@ -58,6 +60,15 @@ def test_a_sharded_bfloat16_folder_by_any_of_its_files(tmp_path):
     shard.unlink()
     with pytest.raises(recir.UsageError, match=shard.name):
         recir.load_model(tmp_path)
+
+
+def test_a_tied_matrix_may_be_stored_as_the_head(tmp_path):
+    theirs = random_model("Mamba")
+    theirs.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("backbone.embeddings.weight")
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_gives_the_logits_of(theirs, tmp_path)
 
 
 def test_a_folder_as_older_versions_saved_it(tmp_path):
@@ -99,12 +110,12 @@ def edit_config(folder, **edits):
 
 
 def test_the_config_may_name_the_weight_file(tmp_path):
-    save_file = pytest.importorskip("safetensors.torch").save_file
+    save_torch = pytest.importorskip("safetensors.torch").save_file
     theirs = random_model("Mamba", tie_word_embeddings=False)
     theirs.save_pretrained(tmp_path)
     theirs.lm_head.weight *= 2
     other_module = {"v_head.weight": theirs.lm_head.weight.clone()}
-    save_file(theirs.state_dict() | other_module, tmp_path / "tuned.safetensors")
+    save_torch(theirs.state_dict() | other_module, tmp_path / "tuned.safetensors")
     edit_config(tmp_path, transformers_weights="tuned.safetensors")
     assert_gives_the_logits_of(theirs, tmp_path)
     for name, words in [("absent.safetensors", "absent"), ("../tuned.safetensors", "its folder")]:
@@ -145,8 +156,7 @@ def test_a_quantised_file_means_its_dequantised_values(tmp_path):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"model_type": "llama"}, '"llama"; recir opens mamba and mamba2'),
-        ({"model_type": "falcon_mamba"}, "falcon_mamba"),
+        ({"model_type": "bert"}, '"bert"; recir opens .*llama'),
         ({"d_model": 768, "n_layer": 24}, "mamba_ssm"),
         ({"model_type": "mamba", "hidden_act": "gelu"}, "gelu"),
         ({"model_type": "mamba", "quantization_config": {}}, "quantization_config"),
@@ -159,15 +169,15 @@ def test_a_quantised_file_means_its_dequantised_values(tmp_path):
 )
 def test_a_folder_that_will_not_do(tmp_path, config, words):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    np.savez(tmp_path / "weights.npz", w=np.ones(2))
+    np.savez(tmp_path / "weights.npz", **{"backbone.norm_f.weight": np.ones(2)})
     with pytest.raises(recir.RecirError, match=words):
         recir.load_model(tmp_path)
 
 
 def test_files_that_will_not_do(tmp_path):
     embedding = {"token_embd.weight": np.ones((2, 2), np.float32)}
-    with pytest.raises(recir.LimitError, match='architecture "rwkv7"'):
-        recir.load_model(write_model(tmp_path / "a.gguf", "rwkv7", {}, embedding))
+    with pytest.raises(recir.LimitError, match='architecture "rwkv6"'):
+        recir.load_model(write_model(tmp_path / "a.gguf", "rwkv6", {}, embedding))
     with pytest.raises(recir.UsageError, match=r"mamba\.embedding_length in .* is missing"):
         recir.load_model(write_model(tmp_path / "b.gguf", "mamba", {}, embedding))
     shutil.rmtree(tmp_path)

@@ -28,7 +28,7 @@ from sample_documents import (
 import recir
 from recir.api.internal import bound_of
 from recir.documents.digest import digest
-from recir.documents.sampling import Sampler
+from recir.documents.sampling import Sampler, Softmax
 from recir.runtime.sequences import piece_tokens
 
 IDS = [3, 10, 0, 7, 7, 1]
@@ -264,14 +264,14 @@ def test_positions_count_exactly_beyond_float32():
     embed = [node("embedding", "tokens", "x", weight="tokens")]
     document, tensors = small()
     model = load(edited(document, {"embed/nodes": embed, "model/ctx": 2**25 + 1}), tensors)
-    state = model.layer.init({"position": 2**23 - 2, "position_high": 3})
+    state = model.layer.init({"position": 2**25 - 2})
     for position in range(2**25 - 2, 2**25 + 1):
         assert model.position(state) == position
         model.step(state, 0)
     with pytest.raises(recir.UsageError, match="ctx"):
         model.step(state, 0)
-    assert np.isnan(model.layer.step(state, 0)).all()
-    assert np.isfinite(model.layer.step(model.layer.init({"position_high": 4}), 0)).all()
+    with pytest.raises(recir.UsageError, match="is full"):
+        model.layer.step(state, 0)
 
 
 def test_greedy_generation_follows_the_largest_logit_and_can_go_on(model):
@@ -315,20 +315,17 @@ def test_a_seed_gives_the_same_ids_however_the_calls_are_cut(model, batch):
 
 
 @pytest.mark.parametrize("backend", ["reference", "numba"])
-def test_the_layer_gives_nan_from_a_bad_id_on_and_past_ctx(backend):
-    # A relu makes 0 of NaN, so the embedding could not carry it to the logits.
+def test_the_layer_refuses_a_bad_id_and_a_token_past_ctx(backend):
     document, tensors = whole([node("relu", "x", "x")])
     model = recir.load_model(document, tensors, backend=backend)
     layer, expected = model.layer, run_document(document, tensors, [VOCAB - 1] * CTX)[0]
     for bad in (VOCAB, -1, 1.5, -0.5, np.nan, np.inf, 2.0**31):
-        rows = layer.run(state := layer.init(), [VOCAB - 1, bad, 0])
-        np.testing.assert_allclose(rows[0], expected[0], atol=1e-5)
-        assert np.isnan(rows[1:]).all() and np.isnan(layer.step(state, 0)).all()
-        with pytest.raises(recir.UsageError, match="id out of range"):
-            model.step(state, 0)
-    rows = layer.run(layer.init(), [VOCAB - 1] * (CTX + 1))
-    np.testing.assert_allclose(rows[:-1], expected, atol=1e-5)
-    assert np.isnan(rows[-1]).all()
+        with pytest.raises(recir.UsageError, match="not one from 0 to 10"):
+            layer.run(state := layer.init(), [VOCAB - 1, bad, 0])
+        assert model.position(state) == 0
+    np.testing.assert_allclose(layer.run(state, [VOCAB - 1] * CTX), expected, atol=1e-5)
+    with pytest.raises(recir.UsageError, match="ctx, 12, is full"):
+        layer.step(state, 0)
 
 
 @pytest.mark.parametrize(
@@ -343,8 +340,10 @@ def test_the_layer_gives_nan_from_a_bad_id_on_and_past_ctx(backend):
 )
 def test_tokens_are_drawn_with_their_probabilities(temperature, top_k, top_p, shares):
     logits = np.float32([0, np.log(6), -np.inf, np.log(3)])
-    sampler = Sampler(temperature, top_k, top_p, seed=0)
-    counts = np.bincount([sampler.pick(logits, 0, place) for place in range(2000)], minlength=4)
+    document, tensors = whole([], shapes={"tokens": (4, 6)})
+    layer = recir.load_model(edited(document, {"model/vocab": 4}), tensors).layer
+    sampler = Sampler(Softmax(layer), temperature, top_k, top_p, seed=0)
+    counts = np.bincount([sampler.pick(logits, place) for place in range(2000)], minlength=4)
     np.testing.assert_allclose(counts / 2000, shares, atol=0.03)
     assert not counts[np.equal(shares, 0)].any()
 
@@ -352,9 +351,7 @@ def test_tokens_are_drawn_with_their_probabilities(temperature, top_k, top_p, sh
 @pytest.mark.parametrize(
     ("edits", "words"),
     [
-        ({"block/nodes/5": node("rope", "x x pos", ["x", "k"])}, "needs: rope"),
-        ({"block/nodes/5": node("moe_ffn", "x", "x", top_k=2)}, "needs: moe_ffn"),
-        ({"block/nodes/5": node("attention", "x x x", "x", heads=2)}, "needs: attention"),
+        ({"block/nodes/5": node("depth_route", "x", "r")}, "needs: depth_route"),
         ({"embed/nodes/0/state_weight": "positions"}, "state tokens"),
         ({"block/nodes/5": small()[0]["block"]["nodes"][1]}, "share the slot"),
         ({"block/repeat": 10**9, "model/n_layers": 10**9}, "limit"),

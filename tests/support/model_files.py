@@ -33,6 +33,7 @@ def write_model(path, architecture, keys, tensors, stored="F32"):
         float: writer.add_float32,
         str: writer.add_string,
         bool: writer.add_bool,
+        list: writer.add_array,
     }
     for key, value in keys.items():
         adders[type(value)](key, value)

@@ -14,7 +14,7 @@ import numpy as np
 from model_files import write_document
 from nodes import assert_prints_back
 from plain_documents import run_document
-from sample_documents import drawn, every_op, per_layer, small
+from sample_documents import attending, drawn, every_op, mixtures, per_layer, small
 
 import recir
 from recir import documents
@@ -48,6 +48,7 @@ _CHANGE_WIDTH = ("linear", "split", "selective_scan", "rms_row", "mul_col")
 KEYS = [
     *("apply", "tensor_index", "state", "bias", "tied_to", "group", "groups", "per_layer", "_"),
     *("weight_index", "dialect", "tokenizer", "inputs", "modes", "dt_softplus", "d", "init"),
+    *("softcap", "n_rot", "freq_factors", "mask", "evict", "kv_heads", "relative_kv"),
 ]
 
 
@@ -130,7 +131,11 @@ def assert_one_result(model, ids, logits):
 def outcome(seed, backend="reference"):
     """The name of the error, or "ran". A document that runs must agree with a plain run."""
     rng, ids = random.Random(seed), [1, 0, 1]
-    document, tensors = rng.choice([small(), every_op(), rearranged(rng), rearranged(rng)])
+    tables = {"relative_kv": {"key": "{i}.rk", "value": "{i}.rv", "max_distance": 2}}
+    tables = rng.choice([tables, {"position_bias": {"weight": "{i}.bias", "buckets": [0, 2]}}])
+    caching = attending(rope={"freq_factors": [1, 2]}, **tables), mixtures(rng.random() < 0.5)
+    samples = small(), every_op(), rearranged(rng), rearranged(rng), *caching
+    document, tensors = rng.choice(samples)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if in_file := rng.random() < 0.15:
@@ -148,7 +153,7 @@ def outcome(seed, backend="reference"):
             if isinstance(error, recir.SpecError) and not in_file:  # of the document, not its node
                 assert error.diagnostic in judge(open_model(*source)).errors
             return type(error).__name__
-        assert_prints_back(core_of(model.layer).node)
+        assert_prints_back(core_of(model.layer).written)
         if backend != "reference":
             assert_one_result(model, ids, logits)
         if not in_file:

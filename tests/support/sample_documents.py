@@ -124,6 +124,65 @@ def every_op():
     return document, {n: t for n, t in tensors.items() if n[0] not in "34" or n.endswith("own")}
 
 
+def kv_slot(name, reader):
+    sizes = {key: reader.get(key, 1) for key in ("heads", "kv_heads", "window", "sinks")}
+    size = reader.get("head_dim") or reader["kv_rank"] + reader["qk_rope"]
+    return {"name": name, "kind": "kv", **sizes, "head_dim": size, "max_len": CTX}
+
+
+ROPE = {"theta": 30, "pairing": "neox", "rope_heads": "all"}
+SEEN = {"scale": 0.7, "causal": True, "window": 0, "sinks": 0}
+
+
+def attending(layers=4, rope=(), **attributes):
+    """Grouped attention after a rope, with a window in every other layer."""
+    heads = {"heads": 4, "kv_heads": 2, "head_dim": 4}
+    windows = {"window": per_layer(*[3, 0] * (layers // 2)), "sinks": 1}
+    reader = node("attention", "q k v", "a", state="kv", **heads, **SEEN | windows | attributes)
+    nodes = [
+        node("linear", "x", "p", weight="{i}.qkv"),
+        node("split", "p", ["q", "k", "v"], sizes=[16, 8, 8]),
+        node("rope", "q k pos", ["q", "k"], **heads, **ROPE | dict(rope)),
+        reader,
+        node("linear", "a", "a", weight="{i}.out"),
+        node("add", "x a", "x"),
+    ]
+    shapes = {"{i}.qkv": (32, 6), "{i}.out": (6, 16), "{i}.bias": (3, 4), "{i}.f": 2, "f": 2}
+    shapes |= {"{i}.rk": (3, 4), "{i}.rv": (3, 16)}
+    document, tensors = whole(nodes, [kv_slot("kv", reader)], layers, shapes)
+    return document, tensors | {
+        name: abs(t) + 0.5 for name, t in tensors.items() if name[-1] == "f"
+    }
+
+
+def mixtures(grows=False):
+    """Latent attention, experts in groups, and attention over a list that the layers pass on."""
+    sizes = {"heads": 2, "kv_rank": 3, "qk_nope": 2, "qk_rope": 2, "v_head_dim": 3}
+    sizes |= {"k_b": "{i}.k_b", "v_b": "{i}.v_b", **SEEN, "window": 4}
+    reader = node("mla_attention", "qn qr c kr", "a", state="kv", **sizes)
+    routing = {"router": "{i}.router", "selection_bias": "{i}.prior", "scoring": "sigmoid"}
+    routing |= {"n_experts": 6, "top_k": 3, "groups": {"n": 3, "top": 2}, "gate_norm": "renorm"}
+    experts = {key: f"{{i}}.{key}" for key in ("gate", "up", "down")}
+    nodes = [
+        node("depth_attend", "L", "h", weight="{i}.query"),
+        node("linear", "h", "p", weight="{i}.in"),
+        node("split", "p", ["qn", "qr", "c", "kr"], sizes=[4, 4, 3, 2]),
+        node("rope", "qr kr pos", ["qr", "kr"], heads=2, kv_heads=1, head_dim=2, **ROPE),
+        reader,
+        node("moe_ffn", "a", "m", experts=experts, activation="silu", **routing),
+        node("add", "h m", "x"),
+        node("append", "L x", "L") if grows else node("list", "a x", "L"),
+    ]
+    shapes = {"query": 6, "in": (13, 6), "k_b": (2, 3, 2), "v_b": (2, 3, 3), "router": (6, 6)}
+    shapes |= {"prior": 6, "gate": (6, 5, 6), "up": (6, 5, 6), "down": (6, 6, 5)}
+    shapes = {f"{{i}}.{name}": shape for name, shape in shapes.items()} | {"query": 6}
+    document, tensors = whole(nodes, [kv_slot("kv", reader)], 3, shapes)
+    document["embed"]["nodes"].append(node("list", "x", "L"))
+    document["head"]["nodes"].insert(0, node("depth_attend", "L e", "x", weight="query", eps=0.1))
+    del tensors["0.query"]  # the first layer has one source
+    return document, tensors
+
+
 def edited(document, edits):
     """A copy with values replaced, by paths such as "block/nodes/3/in"."""
     document = copy.deepcopy(document)

@@ -1,3 +1,4 @@
+import hashlib
 import io
 import json
 
@@ -48,10 +49,10 @@ def test_hello():
         "version": recir.__version__,
         "backend": "cpu",
         "exact": True,
-        "profiles": ["recurrence"],
+        "profiles": ["core", "thirdparty", "recurrence"],
         "methods": [
             *("hello", "run_node", "run_node_grad", "check", "open", "forward", "truncate"),
-            *("snapshot", "restore", "close", "dequantize"),
+            *("snapshot", "restore", "close", "dequantize", "digest"),
         ],
         "spec": "1.6",
     }
@@ -83,13 +84,13 @@ def test_run_node_grad():
     ("method", "params", "kind", "words"),
     [
         ("generate", {}, "skip", "generate"),
-        ("run_node", request(node={"op": "rope"}), "skip", "rope"),
+        ("run_node", request(node={"op": "depth_route"}), "skip", "depth_route"),
         ("run_node", request(node={"op": "rmsnorm"}), "error", "rule 8"),
         ("run_node", request(node=SUMS | {"dialect": "recir-1"}), "error", "rule 4"),
         ("run_node", request(node=LOOKUP, inputs={"tokens": [3]}), "error", "out of range"),
         ("forward", {"session": "s1", "ids": [1]}, "error", "no open session"),
         ("dequantize", {"type": "Q8_0", "n": 32, "bytes": "00"}, "error", "34 bytes"),
-        ("run_node_grad", request(node={"op": "linear"}), "skip", "linear"),
+        ("run_node_grad", request(node={"op": "linear"}), "error", "rule 8"),
         ("run_node", request(node=SUMS | {"index": {"i": 2**25}}), "skip", "limit"),
         ("run_node", request(node=SUMS | {"tensor_index": "application"}), "error", "rule 19"),
         ("run_node", request(weights={}), "error", "rule 25"),
@@ -128,8 +129,8 @@ def test_check_accepts_only_what_it_has_wholly_judged(tmp_path):
     assert ask("check", {"gguf": None, "ir": ir}) == {"result": {"accepted": True}}
     result = ask("check", {"gguf": gguf, "ir": ir})["result"]
     assert result["accepted"] is False and result["message"].startswith("IR_SPEC 3.7 (rule 25)")
-    saved(ir, edited(small()[0], {"block/nodes/5": node("moe_ffn", "x", "x")}))
-    assert "moe_ffn" in ask("check", {"gguf": gguf, "ir": ir})["skip"]
+    saved(ir, edited(small()[0], {"block/nodes/5": node("depth_route", "x", "x")}))
+    assert "depth_route" in ask("check", {"gguf": gguf, "ir": ir})["skip"]
     saved(ir, [])
     assert "rule 1" in ask("check", {"ir": ir})["result"]["message"]
     bare = str(write_model(tmp_path / "bare.gguf", "mamba", {}, small()[1]))
@@ -194,3 +195,24 @@ def test_each_reply_arrives_before_the_next_request_is_sent():
             assert (reply["id"], reply["result"]["outputs"]["ys"]) == (identity, tensor(ROWS))
         assert adapter.communicate() == (b"", b"")
     assert adapter.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "prose", "canonical"),
+    [
+        ('{"b": [1.0, -0, 1e21], "_a": 1}', False, '{"b":[1,0,1e+21]}'),
+        ('{"b": {"_": 0.00001}, "_a": 1}', True, '{"_a":1,"b":{"_":0.00001}}'),
+        *(
+            (text, False, None)
+            for text in ('{"_": {"a": 1, "a": 1}}', "[-0.0]", "[1e999]", "[NaN]")
+        ),
+        *((text, False, None) for text in ('["\\ud800"]', "[9007199254740993]", "[1,]")),
+    ],
+)
+def test_digest(text, prose, canonical):
+    result = ask("digest", {"text": text, "prose": prose})["result"]
+    if canonical is None:
+        assert list(result) == ["refused"]
+    else:
+        sha256 = hashlib.sha256(canonical.encode()).hexdigest()
+        assert result == {"sha256": sha256, "canonical": canonical}

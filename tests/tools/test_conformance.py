@@ -12,7 +12,7 @@ from recir.tools.conformance.compare import difference
 from recir.tools.conformance.evaluation import Evaluation
 
 UNDECLARED = SUMS | {"readout": "y[i] = t[i]"}
-WITH_ROPE = edited(small()[0], {"block/nodes/5": node("rope", "x x pos", ["x", "k"])})
+ROUTED = edited(small()[0], {"block/nodes/5": node("depth_route", "x", "r")})
 NAN, INF = np.nan, np.inf
 
 
@@ -113,7 +113,7 @@ def test_gradients_of_a_value_used_twice_are_summed(judge):
         ({"doc": document(UNDECLARED), "rule": 32, "section": "6.10"}, "PASS", ""),
         ({"doc": small()[0], "rule": 32, "section": "6.10"}, "FAIL", "accepted"),
         ({"doc": document(SUMS), "rule": 25, "gguf": "absent.gguf"}, "SKIP", "absent.gguf"),
-        ({"doc": WITH_ROPE, "rule": 10, "section": "5.14"}, "SKIP", "rope"),
+        ({"doc": ROUTED, "rule": 20, "section": "7.4"}, "SKIP", "depth_route"),
         ({"doc": document(SUMS), "rule": 7}, "FAIL", "rule is 1, expected 7"),
         ({"gguf": "absent.gguf", "rule": 24}, "SKIP", "absent.gguf"),
         ({"ir": document(SUMS)}, "FAIL", "rule 1"),
@@ -124,7 +124,7 @@ def test_gradients_of_a_value_used_twice_are_summed(judge):
             "is 1.0",
         ),
         ({"text": '{"block": 1, "block": 2}', "rule": 35, "section": "3.2"}, "PASS", ""),
-        (op_case(node={"op": "rope"}), "SKIP", "rope"),
+        (op_case(node={"op": "depth_route"}), "SKIP", "depth_route"),
         (op_case(node=SUMS | {"index": {"i": 2**25}}), "SKIP", "limit"),
         (op_case(node="/etc/hostname"), "FAIL", "JSON object"),
         (op_case(inputs={}), "FAIL", "lacks 'xs'"),
@@ -183,7 +183,7 @@ def test_a_folder_may_hold_documents_and_other_json(tmp_path):
 
 
 def test_a_run_in_which_no_case_ran_fails(tmp_path):
-    saved(tmp_path / "other.json", {"cases": [op_case(node={"op": "rope"})]})
+    saved(tmp_path / "other.json", {"cases": [op_case(node={"op": "depth_route"})]})
     for arguments in ([tmp_path], ["-k", "no such case"]):
         result = cli("conformance", *arguments)
         assert result.code == 1 and "no case ran" in result.err

@@ -166,7 +166,7 @@ def _measure_model(source: Source, files: Files, args: Namespace) -> TokenMeasur
         return ids
 
     return measure_token(
-        lambda: load_model(source, files, options.compile_options(args)),
+        lambda: load_model(source, files, args.ctx, options.compile_options(args)),
         prompt_for,
         _plan(args),
         name=source.name,

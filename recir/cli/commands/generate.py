@@ -1,23 +1,40 @@
-"""Continue a prompt of token ids with a whole model, and print the new ids."""
+"""Continue a text or a list of token ids with a whole model, and print what it makes."""
 
 from __future__ import annotations
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
-from recir import documents
-from recir.cli import options, output
+from recir.cli import options, output, streams
+from recir.documents.loading import open_whole
+from recir.documents.model import Model, reply_end_ids
+from recir.documents.progress import is_shown, status
+from recir.documents.text.vocabularies import library
+from recir.errors import UsageError
+
+_USUAL_IDS, _USUAL_TEXT = 16, 512  # tokens
+_LONGEST_PROMPT = 1 << 26  # bytes
 
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a GGUF file, a Hugging Face folder or a document")
+    add("model", metavar="MODEL", help="a hub name, a GGUF file, a folder or a document")
     add("-w", "--weights", metavar="FILE", help="the tensors of a JSON document")
     listed: dict[str, Any] = {"nargs": "+", "type": _ids, "metavar": "ID"}
-    add("--ids", required=True, help="the prompt, with commas or spaces between ids", **listed)
-    add("-n", "--tokens", type=options.integer(1), default=16, metavar="N", help="default: 16")
-    add("--stop", default=[], help="end after any of these ids", **listed)
+    prompt = parser.add_mutually_exclusive_group(required=True).add_argument
+    prompt("-p", "--prompt", metavar="TEXT", help="the text to go on from, or - to read it")
+    prompt("--ids", help="the prompt as ids, with commas or spaces between them", **listed)
+    add("--chat", action="store_true", help="reply to the prompt, by the model's chat template")
+    add("--system", metavar="TEXT", help="the system message of a chat")
+    add("--tokenizer", metavar="FILE", help="a tokenizer.json, its folder or a hub name")
+    usual = f"default: {_USUAL_TEXT} of text, or {_USUAL_IDS} ids"
+    add("-n", "--tokens", type=options.integer(1), metavar="N", help=usual)
+    add("--stop", help="end after any of these ids, and not the model's own", **listed)
+    add("--no-stop", action="store_true", help="go on past the model's end of text")
+    options.add_ctx(parser)
     add("--threads", type=options.integer(1), default=1, metavar="N", help="default: 1")
     add = parser.add_argument_group("sampling").add_argument
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
@@ -29,23 +46,66 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    model = documents.load_model(args.model, args.weights, **options.compile_options(args))
-    made = model.generate(
-        model.init(),
-        [each for ids in args.ids for each in ids],
-        args.tokens,
-        temperature=args.temperature,
-        top_k=args.top_k,
-        top_p=args.top_p,
-        seed=args.seed,
-        stop=[each for ids in args.stop for each in ids],
-        threads=args.threads,
-    )
+    text, shown = _prompt_text(args), is_shown()
+    chosen = options.compile_options(args)
+    model = open_whole(args.model, args.weights, args.ctx, args.tokenizer, shown, chosen)
+    prompt = list(chain(*args.ids)) if text is None else _encoded(model, text, args)
+    room = max(1, model.ctx + 1 - len(prompt))
+    count = args.tokens or min(room, _USUAL_IDS if text is None else _USUAL_TEXT)
+    ends = reply_end_ids(model) if args.chat else model.end_ids
+    stop = list(chain(*args.stop or ()) if args.stop or args.no_stop else ends)
+    sampling = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")}
+    ids = model.stream(model.init(), prompt, count, **sampling, stop=stop, threads=args.threads)
+    with status("Compiling the model and reading the prompt", shown):
+        ids = chain([next(ids)], ids)
+    if text is None:
+        made = list(ids)
+        if args.json:
+            output.print_json({"ids": made})
+        else:
+            print(*made)
+        return 0
+    before = [] if args.chat else prompt
     if args.json:
-        output.print_json({"ids": made})
-    else:
-        print(*made)
+        made = list(ids)
+        output.print_json({"ids": made, "text": "".join(_pieces(model, before, made, stop))})
+        return 0
+    for piece in _pieces(model, before, ids, stop):
+        print(piece, end="", flush=True)
+    print()
     return 0
+
+
+def _prompt_text(args: Namespace) -> str | None:
+    if args.prompt is None and (args.chat or args.tokenizer):
+        raise UsageError("--chat and --tokenizer are for the text of --prompt, not for --ids")
+    if args.system is not None and not args.chat:
+        raise UsageError("--system is a message of a --chat")
+    if args.stop and args.no_stop:
+        raise UsageError("give --stop or --no-stop, not both")
+    try:
+        f"{args.prompt}{args.system}".encode()
+        if args.prompt != "-":
+            return args.prompt
+        if len(content := streams.stdin().read(_LONGEST_PROMPT + 1)) > _LONGEST_PROMPT:
+            raise UsageError(f"the prompt has more than {_LONGEST_PROMPT:,} bytes")
+        is_wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
+        return content.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeError as error:
+        raise UsageError(f"the prompt is not valid text: {error}") from None
+
+
+def _encoded(model: Model, text: str, args: Namespace) -> list[int]:
+    if not args.chat:
+        return model.tokenizer.encode(text).ids
+    messages = ("system", args.system), ("user", text)
+    return model.chat_ids([{"role": r, "content": c} for r, c in messages if c is not None])
+
+
+def _pieces(model: Model, before: list[int], ids: Iterable[int], stop: list[int]) -> Iterable[str]:
+    """Whole characters, as their bytes come. A space may depend on the ids `before`."""
+    decoder = library().decoders.DecodeStream(before, skip_special_tokens=True)
+    return (decoder.step(model.tokenizer, token) or "" for token in ids if token not in stop)
 
 
 def _ids(text: str) -> list[int]:

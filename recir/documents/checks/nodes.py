@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from typing import Any, TypeGuard
 
 from recir.documents import signatures
-from recir.documents.checks.expressions import expression_faults
+from recir.documents.checks.attributes import conflicts, is_name, is_names, value_faults
 from recir.documents.checks.structure import key_faults, mistyped
-from recir.documents.outline import Placed, is_count
-from recir.documents.signatures import DECLINED, SIGNATURES, Signature, is_per_layer
+from recir.documents.outline import Placed
+from recir.documents.signatures import DECLINED, SIGNATURES, Signature, entries_of, is_per_layer
 from recir.errors import Diagnostic, violation
 from recir.frontends.language.report import counted, shown, suggestion
 from recir.frontends.language.source import without_prose
 
 _OPS = (*SIGNATURES, "recurrence", *DECLINED)
-_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least that rounds to infinity
 # The op and the position, from 0, at which a given value may be read.
 _GIVEN_AT = {("embedding", 0): "tokens", ("pos_embedding", 1): "pos", ("rope", 2): "pos"}
 
@@ -36,8 +35,6 @@ def node_faults(node: Placed, repeat: int | None, has_weight_index: bool) -> Ite
         yield from _tensor_index_faults(node, repeat, has_weight_index)
         if op in SIGNATURES:
             yield from _attribute_faults(node, SIGNATURES[op], repeat)
-        elif op == "attention":
-            yield from _unknown_attributes(node, signatures.ATTENTION_ATTRIBUTES)
         if "state" in members and repeat is None:
             yield violation(11, f"{op} needs a slot, and so must be in the block", node.place)
 
@@ -65,18 +62,6 @@ def _at(node: Placed, key: str) -> str:
     return f"{node.place}.{key}" if key.isidentifier() else f"{node.place}[{shown(key)}]"
 
 
-def _entries(value: Any) -> list[Any]:
-    return value["per_layer"] if is_per_layer(value) else [value]
-
-
-def _is_name(value: Any) -> bool:
-    return isinstance(value, str) and value != ""
-
-
-def _is_names(value: Any) -> TypeGuard[list[str]]:
-    return isinstance(value, list) and all(map(_is_name, value))
-
-
 def _missing(node: Placed, key: str) -> Diagnostic:
     return violation(8, f"{shown(key)} is missing", node.place, section="3.5")
 
@@ -92,26 +77,29 @@ def _unknown_op(node: Placed) -> Diagnostic:
 
 def _wiring_faults(node: Placed) -> Iterator[Diagnostic]:
     op, inputs, out = node.raw["op"], node.raw.get("in", []), node.raw.get("out", [])
-    if not _is_names(inputs):
+    if not is_names(inputs):
         yield mistyped(inputs, "a list of value names", _at(node, "in"))
-    elif not (_is_name(out) or _is_names(out)):
+    elif not (is_name(out) or is_names(out)):
         yield mistyped(out, "a value name", _at(node, "out"))
     elif op in SIGNATURES:
         yield from (_missing(node, key) for key in ("in", "out") if key not in node.raw)
-        most = SIGNATURES[op].inputs
-        least, wanted = (
-            (1, f"1 to {most} inputs") if op == "expr" else (most, counted(most, "input"))
-        )
+        least = SIGNATURES[op].inputs
+        most = SIGNATURES[op].most_inputs or least
         if "in" in node.raw and not least <= len(inputs) <= most:
+            bound = "or more" if most == math.inf else f"to {most}"
+            wanted = counted(least, "input") if most == least else f"{least} {bound} inputs"
             yield violation(7, f"{op} takes {wanted}, not {len(inputs)}", node.place, section="3.5")
-        if "out" in node.raw and isinstance(out, list) != (op == "split"):
-            wanted = "a list of names" if op == "split" else "one name"
+        wanted = {"split": "a list of names", "rope": "a list of two names"}.get(op, "one name")
+        fits = isinstance(out, list) == (op in ("split", "rope")) and (
+            op != "rope" or len(out) == 2
+        )
+        if "out" in node.raw and not fits:
             yield violation(7, f'"out" of {op} must be {wanted}', node.place, section="3.5")
 
 
 def _given_value_faults(node: Placed) -> Iterator[Diagnostic]:
     inputs = node.raw.get("in")
-    for position, name in enumerate(inputs if _is_names(inputs) else ()):
+    for position, name in enumerate(inputs if is_names(inputs) else ()):
         wanted = _GIVEN_AT.get((node.raw["op"], position))
         if wanted is not None and name != wanted:
             text = f"must be {shown(wanted)}, not {shown(name)}"
@@ -133,7 +121,7 @@ def _apply_faults(node: Placed, repeat: int | None) -> Iterator[Diagnostic]:
         yield violation(43, "is allowed in the block only", where, section="3.8")
     elif "state" in node.raw:
         yield violation(4, "a node with a slot runs in every application", where)
-    elif not all(isinstance(entry, bool) for entry in _entries(node.raw["apply"])):
+    elif not all(isinstance(entry, bool) for entry in entries_of(node.raw["apply"])):
         yield violation(43, "must be true, false or per_layer booleans", where, section="3.8")
 
 
@@ -154,13 +142,21 @@ def _tensor_index_faults(
 def _attribute_faults(
     node: Placed, signature: Signature, repeat: int | None
 ) -> Iterator[Diagnostic]:
-    yield from _unknown_attributes(node, signature.attributes)
-    yield from (_missing(node, key) for key in signature.required if key not in node.raw)
+    found = [_missing(node, key) for key in signature.required if key not in node.raw]
     for key in (key for key in signature.attributes if key in node.raw):
-        for entry in _entries(node.raw[key]):
-            if faults := list(_value_faults(node, key, entry, repeat is not None)):
-                yield from faults
+        for entry in entries_of(node.raw[key]):
+            if faults := list(value_faults(node, key, entry, _at(node, key), repeat is not None)):
+                found += faults
                 break
+    yield from _unknown_attributes(node, signature.attributes)
+    yield from found
+    for application in (
+        () if found else range(repeat if repeat and signatures.varies(node.raw) else 1)
+    ):
+        attributes = signatures.attributes_of(node.raw, application)
+        for rule, text in conflicts(node.raw["op"], attributes):
+            yield violation(rule, text, node.place, section=signature.section)
+            return
 
 
 def _unknown_attributes(node: Placed, known: tuple[str, ...]) -> Iterator[Diagnostic]:
@@ -168,53 +164,3 @@ def _unknown_attributes(node: Placed, known: tuple[str, ...]) -> Iterator[Diagno
         if key not in (*known, "op", "in", "out", "apply", "tensor_index"):
             text = f"{node.raw['op']} has no attribute {shown(key)}{suggestion(key, known)}"
             yield violation(4, text, node.place)
-
-
-def _value_faults(node: Placed, key: str, value: Any, in_block: bool) -> Iterator[Diagnostic]:
-    signature, where = SIGNATURES[node.raw["op"]], _at(node, key)
-    section = signature.section
-    if key in signatures.TENSORS:
-        if value is not None or key in signature.required:
-            yield from _tensor_name_faults(value, where, in_block)
-    elif key in signatures.FLOATS:
-        if type(value) not in (int, float) or not abs(value) < _FLOAT32_OVERFLOW:
-            yield mistyped(value, "a number that float32 holds", where)
-    elif key in signatures.LEAST:
-        if type(value) is not int:
-            yield mistyped(value, "an integer", where)
-        elif value < signatures.LEAST[key]:
-            text = f"must be at least {signatures.LEAST[key]}, not {shown(value)}"
-            yield violation(10, text, where, section=section)
-    elif key in ("causal", "dt_softplus"):
-        if not isinstance(value, bool):
-            yield mistyped(value, "true or false", where)
-        elif key == "causal" and not value:
-            yield violation(14, "must be true", where, section=section)
-    elif key == "sizes":
-        yield from _sizes_faults(value, node.raw.get("out"), where)
-    elif not isinstance(value, str):
-        yield mistyped(value, "a string", where)
-    elif key == "expr":
-        inputs = node.raw.get("in")
-        yield from expression_faults(value, len(inputs) if _is_names(inputs) else 1, where)
-    elif value not in signatures.CHOICES.get(key, (value,)):
-        choices = " or ".join(map(shown, signatures.CHOICES[key]))
-        yield violation(5, f"must be {choices}, not {shown(value)}", where, section=section)
-
-
-def _tensor_name_faults(name: Any, where: str, in_block: bool) -> Iterator[Diagnostic]:
-    if not _is_name(name):
-        yield mistyped(name, "a tensor name", where)
-    elif name.count("{i}") > in_block:
-        text = "may hold {i} only once" if in_block else "may hold {i} in the block only"
-        yield violation("17a", f"{shown(name)} {text}", where)
-
-
-def _sizes_faults(sizes: Any, out: Any, where: str) -> Iterator[Diagnostic]:
-    if not isinstance(sizes, list) or not all(type(size) is int for size in sizes):
-        yield mistyped(sizes, "a list of integers", where)
-    elif not sizes or not all(map(is_count, sizes)):
-        yield violation(10, f"must list positive sizes, not {shown(sizes)}", where, section="5.5")
-    elif isinstance(out, list) and len(out) != len(sizes):
-        text = f"lists {counted(len(sizes), 'size')} for {counted(len(out), 'output')}"
-        yield violation(10, text, where, section="5.5")

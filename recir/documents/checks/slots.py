@@ -1,4 +1,4 @@
-"""The rules for slots (1, 6, 11 and 13). Those of a recurrence's slot are in `rules.py`."""
+"""The rules for slots (1, 5, 6, 11 to 13 and 17a). Those of a recurrence's are in `rules.py`."""
 
 from __future__ import annotations
 
@@ -6,14 +6,27 @@ from collections.abc import Iterator
 
 from recir.documents.checks.nodes import per_layer_faults
 from recir.documents.checks.structure import key_faults, mistyped
-from recir.documents.outline import Outline, Placed
-from recir.documents.signatures import SIGNATURES, attributes_of, is_per_layer, slot_shapes
+from recir.documents.outline import Outline, Placed, is_count
+from recir.documents.signatures import (
+    KV_OPS,
+    SIGNATURES,
+    attributes_of,
+    entries_of,
+    in_application,
+    kv_sizes,
+    slot_shapes,
+    varies,
+)
 from recir.errors import Diagnostic, violation
 from recir.frontends.language.report import shown
 
 _KEYS = ("name", "kind", "op", "dtype", "tensors")
 _STRUCTURAL = (*_KEYS, "evict", "kv_rows")
-_RECURRENT_OPS = ("recurrence", *(op for op in SIGNATURES if SIGNATURES[op].has_state))
+_RECURRENT_OPS = (
+    "recurrence",
+    *(op for op in SIGNATURES if SIGNATURES[op].has_state and op not in KV_OPS),
+)
+_KV_LEAST = {"heads": 1, "kv_heads": 1, "head_dim": 1, "max_len": 1, "window": 0, "sinks": 0}
 
 
 def declaration_faults(slot: Placed, repeat: int) -> Iterator[Diagnostic]:
@@ -26,6 +39,8 @@ def declaration_faults(slot: Placed, repeat: int) -> Iterator[Diagnostic]:
         yield mistyped(name, "a string", f"{slot.place}.name")
     if kind not in ("kv", "recurrent"):
         yield violation(11, f'"kind" must be "kv" or "recurrent", not {shown(kind)}', slot.place)
+    if kind == "kv":
+        yield from _kv_faults(slot)
     if kind != "recurrent":
         return
     yield from key_faults(slot.raw, slot.place, (), _KEYS)
@@ -35,6 +50,18 @@ def declaration_faults(slot: Placed, repeat: int) -> Iterator[Diagnostic]:
     for number, tensor in enumerate(tensors if isinstance(tensors, list) else ()):
         where = f"{slot.place}.tensors[{number}]"
         yield from key_faults(tensor, where, (), ("name", "shape", "init"))
+
+
+def _kv_faults(slot: Placed) -> Iterator[Diagnostic]:
+    known = ("name", "kind", "dtype", "evict", "kv_rows", *_KV_LEAST)
+    yield from key_faults(slot.raw, slot.place, (), known)
+    if (dtype := slot.raw.get("dtype", "f32")) != "f32":
+        yield violation(5, f'"dtype" must be "f32", not {shown(dtype)}', slot.place, section="6.2")
+    for key, least in _KV_LEAST.items():
+        if not all(is_count(entry, least) for entry in entries_of(slot.raw.get(key))):
+            found = shown(slot.raw[key]) if key in slot.raw else "missing"
+            text = f'"{key}" must be an integer from {least} up, and is {found}'
+            yield violation(12, text, slot.place, section="6.2")
 
 
 def use_faults(outline: Outline) -> Iterator[Diagnostic]:
@@ -49,22 +76,39 @@ def use_faults(outline: Outline) -> Iterator[Diagnostic]:
     for name, slot in slots.items():
         if name not in read:
             yield violation(11, f"no node reads slot {name!r}", slot.place)
+    first_readers: dict[str, Placed] = {}
     for node in readers:
         name = node.raw["state"]
+        first = first_readers.setdefault(name, node)
         if name not in slots:
             yield violation(11, f"slot {name!r} is not declared", node.place)
+        elif first is not node and slots[name].raw["kind"] == "kv" and node.raw["op"] in KV_OPS:
+            text = f"slot {name!r} is read by {first.place} too"
+            yield violation("17a", text, node.place, section="6.1")
         elif not node.is_recurrence:
             yield from reader_faults(node, slots[name], outline.repeat)
 
 
 def reader_faults(node: Placed, slot: Placed, repeat: int) -> Iterator[Diagnostic]:
     op = node.raw["op"]
-    kind = "recurrent" if op in SIGNATURES else "kv"
+    kind = "recurrent" if op in _RECURRENT_OPS else "kv"
     if slot.raw.get("kind") != kind:
         yield violation(11, f'{node.place} ({op}) needs a slot of the kind "{kind}"', slot.place)
     elif kind == "recurrent":
         for text in _misfits(node, slot, repeat):
             yield violation(13, text, slot.place)
+    elif op in KV_OPS:
+        for text in _kv_misfits(node, slot, repeat):
+            yield violation(12, text, slot.place, section=SIGNATURES[op].section)
+
+
+def _kv_misfits(node: Placed, slot: Placed, repeat: int) -> Iterator[str]:
+    op = node.raw["op"]
+    for application in range(repeat if varies(node.raw) or varies(slot.raw) else 1):
+        for key, needed in kv_sizes(op, attributes_of(node.raw, application)).items():
+            if (found := in_application(slot.raw[key], application)) != needed:
+                yield f'"{key}" is {found}, but {node.place} ({op}) needs {needed}'
+                return
 
 
 def _misfits(node: Placed, slot: Placed, repeat: int) -> Iterator[str]:
@@ -75,7 +119,7 @@ def _misfits(node: Placed, slot: Placed, repeat: int) -> Iterator[str]:
             yield f'"{key}" is {found}, but {node.place} needs "{wanted}"'
     tensors = slot.raw.get("tensors")
     declared = sorted(map(_spelled, tensors)) if isinstance(tensors, list) else None
-    for application in range(repeat if any(map(is_per_layer, node.raw.values())) else 1):
+    for application in range(repeat if varies(node.raw) else 1):
         shapes = slot_shapes(op, attributes_of(node.raw, application))
         needed = sorted(_spelled({"name": n, "shape": s, "init": 0}) for n, s in shapes.items())
         if declared != needed:

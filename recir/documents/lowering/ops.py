@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from recir.documents.checks.expressions import parsed
+from recir.documents.lowering.attention import attention, mla_attention, rope
+from recir.documents.lowering.mixtures import depth_attend, moe_ffn
 from recir.documents.lowering.recurrences import recurrence
-from recir.documents.lowering.site import OpSite, Row
+from recir.documents.lowering.site import OpSite, Row, Value
 from recir.documents.signatures import EXPR_LETTERS
 from recir.frontends.language.literals import float32_bits
 from recir.frontends.language.syntax import Term
@@ -35,10 +37,15 @@ _ROW_FUNCTIONS: dict[str, Callable[[Index, Expr], Expr]] = {
 }
 
 
-def outputs_of(site: OpSite) -> list[Row]:
+def outputs_of(site: OpSite) -> Sequence[Value]:
+    """Among the site's inputs, a list's entries stand in its place."""
     op = site.step.node.raw["op"]
+    if op in ("list", "append"):
+        return [list(site.inputs)]
     if op == "split":
         return _split(site)
+    if op == "rope":
+        return rope(site)
     if op in _ELEMENTWISE:
         return [_expression(site, _ELEMENTWISE[op])]
     return [_OPS[op](site, site.index("c", site.width))]
@@ -72,7 +79,7 @@ def _split(site: OpSite) -> list[Row]:
     parts, start = [], 0
     for output, size in enumerate(sizes):
         if groups == 1:
-            parts.append(Row(x.tensor, size, x.offset + start))
+            parts.append(x._replace(width=size, offset=x.offset + start))
         else:
             at = Subscript(c := site.index("c", groups * size))
             position = at.divided(size).times(sum(sizes)).plus(at.modulo(size)).plus(start)
@@ -213,4 +220,8 @@ _OPS: dict[str, Callable[[OpSite, Index], Row]] = {
     "conv1d_causal": _conv1d_causal,
     "selective_scan": _selective_scan,
     "recurrence": recurrence,
+    "attention": attention,
+    "mla_attention": mla_attention,
+    "moe_ffn": moe_ffn,
+    "depth_attend": depth_attend,
 }

@@ -3,41 +3,55 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from recir.documents.lowering.writer import SlotTensor
+from recir.documents.lowering.writer import POSITION, SlotTensor
 from recir.documents.steps import Step
 from recir.formats.source import TensorSource
 from recir.formats.stored import Shape, StoredTensor, as_stored, stack
-from recir.ir import Builder, Expr, Index, Read, Ref, Region
+from recir.ir import Builder, Expr, Index, Read, Ref, Region, Subscript
 from recir.ir.builder import Coordinate, subscript
-from recir.ir.functions import literal
+from recir.ir.functions import literal, unravel
 
 
 class Row(NamedTuple):
-    """A value of the document, which is a span of a tensor of one axis. Calling it reads it."""
+    """A value of the document, which is a span of a tensor in row-major order. Calling it reads."""
 
     tensor: Ref
     width: int
     offset: int = 0
+    shape: Shape = ()  # of the tensor, if it has several axes
 
     def __call__(self, position: Coordinate) -> Read:
-        return self.tensor(subscript(position).plus(self.offset))
+        at = subscript(position).plus(self.offset)
+        return self.tensor(*unravel(at, self.shape)) if self.shape else self.tensor(at)
+
+
+Value = Row | list[Row]
+
+
+def rows_of(*values: Value) -> list[Row]:
+    return [row for value in values for row in (value if isinstance(value, list) else [value])]
 
 
 class ModelBuilder(Builder):
     """Builds the node of a model, and collects its weights and slots."""
 
-    def __init__(self, tensors: TensorSource) -> None:
+    def __init__(self, tensors: TensorSource, ctx: int) -> None:
         super().__init__()
-        self.tensors = tensors
-        self.given: dict[str, Expr] = {}  # the current token's `tokens` and `pos`
+        self.tensors, self.ctx = tensors, ctx
+        self.given: dict[str, Expr] = {}  # the current token's `tokens` and `pos`, as floats
+        self.made: dict[Hashable, Ref] = {}  # the lets and tables that ops share
         self.stored: dict[str, StoredTensor] = {}  # by tensor name
         self.slots: list[SlotTensor] = []
         self._held: dict[tuple[tuple[str, ...], Shape], str] = {}
+
+    @property
+    def origins(self) -> dict[str, str]:
+        return {local: names[0] for (names, _), local in self._held.items() if len(names) == 1}
 
     def name_of(self, *words: str) -> str:
         """A new identifier. Saved states depend on how it is spelled."""
@@ -68,7 +82,7 @@ class OpSite:
     ) -> None:
         self._builder, self._region, self._turns = builder, region, turns
         self.step, self.inputs, self.given = turns[0], inputs, builder.given
-        self.index = builder.index
+        self.index, self.ctx, self.position = builder.index, builder.ctx, Ref(POSITION)()
         self._raw = self.step.node.raw
         self._label = f"{self.step.node.place} {self._raw['op']}"
 
@@ -80,7 +94,7 @@ class OpSite:
     def width(self) -> int:
         """The width of the first output."""
         width = self.step.output_widths[0]
-        assert width is not None
+        assert isinstance(width, int)
         return width
 
     def number(self, key: str) -> Expr:
@@ -119,23 +133,54 @@ class OpSite:
         name = self._builder.name_of(self._raw["op"], about)
         return self._region.let(name, indices, body, self._label)
 
+    def once(
+        self, about: str, indices: Sequence[Index], body: Expr, is_integer: bool = False
+    ) -> Ref:
+        """A let of the position and the weights, which the layers share if it is one for all."""
+        builder, key = self._builder, (*indices, body)
+        if body.free - set(indices):
+            return self.let(about, indices, body)
+        if key not in builder.made:
+            name = builder.name_of(self._raw["op"], about)
+            builder.made[key] = builder.let(name, indices, body, self._label, is_integer)
+            if self._region is not builder:  # it has to come before the scan, which is open
+                builder.lets.insert(-1, builder.lets.pop())
+        return builder.made[key]
+
+    def constants(self, about: str, numbers: tuple[float, ...], index: Index) -> Ref:
+        if numbers not in self._builder.made:
+            table = as_stored(np.array([np.float32(number) for number in numbers]), about)
+            self._builder.made[numbers] = self._builder.table(about, table, [index])
+        return self._builder.made[numbers]
+
+    def flattened(self, index: Index, let: Ref, shape: Shape) -> Row:
+        """A copy with one axis, so that a product does not divide its index at each term."""
+        return self.row(index, let(*unravel(Subscript(index), shape)))
+
     def row(self, index: Index, body: Expr, output: int = 0) -> Row:
         return Row(self.let(self.step.node.outputs[output], [index], body), index.size)
 
-    def state(self, name: str, shape: Sequence[int]) -> Ref:
+    def cache(self, name: str) -> Ref:
         """A tensor of the node's slot, as it is before the token."""
+        return Ref(self._builder.name_of(self._raw["state"], name), self._region.over)
+
+    def state(self, name: str, shape: Sequence[int]) -> Ref:
+        """The same for a recurrent slot, whose tensors the document declares."""
         slot, applications = self._raw["state"], tuple(turn.application for turn in self._turns)
-        state = Ref(self._builder.name_of(slot, name), self._region.over)
+        state = self.cache(name)
         self._builder.slots.append(SlotTensor(slot, name, tuple(shape), state.name, applications))
         return state
 
     def init(self, state: Ref, indices: Sequence[Index], body: Expr) -> None:
         self._builder.init(state.name, (*self._region.over, *indices), body)
 
+    def assign(self, state: Ref, indices: Sequence[Index], body: Expr) -> None:
+        """Gives the state after the token. `body` may read this site's lets."""
+        self._builder.update(state.name, (*self._region.over, *indices), body, self._label)
+
     def replace(self, state: Ref, indices: Sequence[Index], let: Ref) -> Ref:
         """Makes one of this site's lets the state after the token, and returns it."""
-        every = (*self._region.over, *indices)
-        self._builder.update(state.name, every, let(*indices), self._label)
+        self.assign(state, indices, let(*indices))
         return let
 
     def update(self, state: Ref, indices: Sequence[Index], body: Expr) -> Ref:

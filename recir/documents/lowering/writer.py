@@ -9,6 +9,8 @@ import numpy as np
 
 from recir.formats.stored import Shape
 
+POSITION = "position"  # the state that counts the tokens
+
 
 class SlotTensor(NamedTuple):
     """A slot's tensor for some applications, which lie one after another in the node's `state`."""

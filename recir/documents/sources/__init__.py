@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from recir.documents.outline import is_document
 from recir.documents.sources import hugging_face, llama_cpp
+from recir.documents.text import Text
 from recir.errors import UsageError
 from recir.formats.gguf_file import GgufSource
 from recir.formats.paths import expanded
@@ -18,6 +19,8 @@ from recir.frontends import language
 class ModelSource(NamedTuple):
     document: Any  # parsed JSON, not yet judged
     tensors: TensorSource | None = None
+    is_built: bool = False  # by recir, for a model of a family that it knows
+    text: Text = Text()
 
     @property
     def carrier(self) -> GgufSource | None:
@@ -37,34 +40,37 @@ def is_model_source(path: str | os.PathLike[str]) -> bool:
 
 def open_model(source: Any, weights: Any = None) -> ModelSource:
     tensors = None if weights is None else open_tensors(weights)
+    if tensors is not None:
+        tensors.require_whole()
     path = expanded(source) if isinstance(source, str | os.PathLike) else ""
     if (config := hugging_face.config_beside(path)) is not None:
         settings = hugging_face.read_config(config)
         if tensors is None:
             hugging_face.refuse_adapter(config.parent)
             tensors = open_tensors(config.parent if config.samefile(path) else path)
-        document = hugging_face.document_of(settings, tensors)
-    elif os.path.isdir(path) or (os.path.isfile(path) and reader_for(path) is not None):
-        file = open_tensors(path)
-        document, tensors = document_in(file, tensors), tensors or file
-    else:
-        document = _document_from(source)
-    if tensors is not None:
-        tensors.require_whole()
-    return ModelSource(document, tensors)
+            tensors.require_whole()
+        built = hugging_face.document_of(settings, tensors)
+        return ModelSource(*built, is_built=True, text=Text.of_folder(config.parent))
+    if os.path.isdir(path) or (os.path.isfile(path) and reader_for(path) is not None):
+        return model_in(open_tensors(path), tensors)
+    document = _document_from(source)
+    return ModelSource(document, tensors, text=Text.of_document(document))
 
 
-def document_in(file: TensorSource, tensors: TensorSource | None = None) -> Any:
+def model_in(file: TensorSource, tensors: TensorSource | None = None) -> ModelSource:
     """`tensors` are those that are to run in place of the file's own."""
     if not isinstance(file, GgufSource):
         raise UsageError(
             f"{file.label} holds tensors, with no config.json beside them and no document; "
             "load a document with this file as its weights"
         )
-    if file.document is not None:
-        return language.parse_json(file.document, f"the document in {file.label}")
-    file.require_whole()
-    return llama_cpp.document_of(file, tensors or file)
+    if tensors is None or file.document is None:
+        file.require_whole()
+    if file.document is None:
+        built = llama_cpp.document_of(file, tensors or file)
+        return ModelSource(*built, is_built=True, text=Text.of_gguf(file))
+    document = language.parse_json(file.document, f"the document in {file.label}")
+    return ModelSource(document, tensors or file, text=Text.of_gguf(file, document))
 
 
 def _document_from(source: Any) -> Any:

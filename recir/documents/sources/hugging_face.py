@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from recir.documents.outline import MAX_POSITIONS, DeclinedError
-from recir.documents.sources.mamba import Mamba
-from recir.documents.sources.settings import Settings
-from recir.documents.sources.unread import refuse_unread
+from recir.documents.families import BY_MODEL_TYPE
+from recir.documents.families.naming import NamedTensors
+from recir.documents.families.network import Family, Network
+from recir.documents.families.settings import Settings
+from recir.documents.outline import DeclinedError
 from recir.errors import UsageError
 from recir.formats.source import TensorSource
 from recir.frontends import language
 from recir.frontends.language.report import shown
 
 _CONFIG, _ADAPTER = "config.json", "adapter_config.json"
-_DEFAULTS = {
-    "mamba": {"vocab_size": 50280, "hidden_size": 768, "state_size": 16, "num_hidden_layers": 32},
-    "mamba2": {
-        "vocab_size": 32768,
-        "hidden_size": 4096,
-        "state_size": 128,
-        "num_hidden_layers": 64,
-    },
+# Settings that would change the arithmetic of a family that does not read them, unless they are so.
+_NEUTRAL = {
+    **dict.fromkeys(("sliding_window", "clip_qkv", "per_layer_config", "attention_chunk_size")),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping")),
+    **dict.fromkeys(("alibi", "rope_interleaved", "use_bidirectional_attention"), False),
+    **dict.fromkeys(("is_causal", "mamba_use_mlp"), True),
+    "partial_rotary_factor": 1,
 }
+
+
+class Config(NamedTuple):
+    model_type: str
+    family: Family
+    settings: Settings  # by llama.cpp's keys
 
 
 def config_beside(path: str) -> Path | None:
@@ -41,56 +46,48 @@ def config_beside(path: str) -> Path | None:
     return config if os.path.isfile(config) else None
 
 
-def read_config(path: Path) -> Settings:
-    """Refuses another architecture, before any weights are looked for."""
+def read_object(path: Path) -> dict[str, Any]:
     values = language.read_json(path)
     if not isinstance(values, dict):
         raise UsageError(f"{path} must hold a JSON object")
-    family = values.get("model_type")
-    if family is None and "d_model" in values:
+    return values
+
+
+def read_config(path: Path) -> Config:
+    """Refuses what recir does not implement, before any weights are looked for."""
+    values = read_object(path)
+    name = values.get("model_type")
+    if name is None and "d_model" in values:
         raise DeclinedError(
             f"{path} is in the layout of the mamba_ssm package; recir opens that of transformers, "
             'whose repositories often end in "-hf"'
         )
-    if family not in ("mamba", "mamba2"):
-        found = "no model_type" if family is None else f"the model_type {shown(family)}"
-        raise DeclinedError(f"{path} has {found}; recir opens mamba and mamba2 alone")
+    if not isinstance(name, str) or name not in BY_MODEL_TYPE:
+        found = "no model_type" if name is None else f"the model_type {shown(name)}"
+        raise DeclinedError(f"{path} has {found}; recir opens {', '.join(BY_MODEL_TYPE)}")
     if values.get("quantization_config") is not None:
         raise DeclinedError(f"{path} has a quantization_config; recir reads quantised GGUF alone")
-    if values.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise DeclinedError(f"{path} has the hidden_act {shown(values['hidden_act'])}, not silu")
-    return Settings(_DEFAULTS[family] | values, str(path))
+    if isinstance(text := values.get("text_config"), dict):  # of a model that takes images too
+        values = text | {key: values[key] for key in values.keys() & {"tie_word_embeddings"}}
+    config, family = Settings(values, str(path)), BY_MODEL_TYPE[name]
+    settings = Settings(family.read_config(config), str(path))
+    config.refuse_unread(_NEUTRAL, hidden_act=("silu", "swish"))
+    return Config(name, family, settings)
 
 
-def document_of(config: Settings, tensors: TensorSource) -> dict[str, Any]:
-    family, width = config.get("model_type"), config.count("hidden_size")
-    inner = int(min(config.number("expand", 2) * width, MAX_POSITIONS))
-    own: dict[str, Any]
-    if family == "mamba2":
-        own = {"rank": config.count("num_heads", 128), "groups": config.count("n_groups", 8)}
-        own["dt_limits"] = _dt_limits(config)
-    else:
-        automatic = config.get("time_step_rank", "auto") == "auto"
-        own = {"rank": -(-width // 16) if automatic else config.count("time_step_rank")}
-        inner = config.count("intermediate_size", inner)
-    document = Mamba(
-        family=family,
-        vocab=config.count("vocab_size"),
-        width=width,
-        layers=config.count("num_hidden_layers"),
-        ctx=MAX_POSITIONS,
-        inner=inner,
-        state=config.count("state_size"),
-        taps=config.count("conv_kernel", 4),
-        eps=config.number("layer_norm_epsilon", 1e-5),
-        tensors=_tensor_names(config, tensors),
-        stores_log_of_a=True,
-        **own,
-    ).document()
-    # Another module of the file, such as a value head, has no part in the logits.
-    own_names = (name for name in tensors.names if name.startswith((_top(tensors), "lm_head.")))
-    refuse_unread(document, own_names, tensors.label, config.origin)
-    return document
+def document_of(config: Config, file: TensorSource) -> tuple[dict[str, Any], TensorSource]:
+    """The document, and the tensors that it names."""
+    name, family, settings = config
+    # A model that was saved without its head has no prefix.
+    top = next((top for top in family.tops if any(n.startswith(top) for n in file.names)), "")
+    tensors = NamedTensors(file, family.folder_names, top, family.layer)
+    net = Network(settings, tensors, is_folder=True)
+    family.define(net)
+    # Another module, such as a value head, has no part in the logits. Nor has a cached table.
+    own = top, f"{family.folder_names['output']}."
+    tensors.ignore(lambda each: not each.startswith(own) or each.endswith("rotary_emb.inv_freq"))
+    tensors.refuse_unread(f"the {name} of {net.layers} layers in {settings.origin}")
+    return net.document(name, settings.count("vocab_size")), tensors
 
 
 def refuse_adapter(folder: Path) -> None:
@@ -99,48 +96,3 @@ def refuse_adapter(folder: Path) -> None:
             f"{folder} has an {_ADAPTER}, and recir would run the model without that adapter; "
             "merge it into the weights, or pass the weights to run as weights="
         )
-
-
-def _top(tensors: TensorSource) -> str:
-    """A model that was saved without its head has no prefix."""
-    return "" if "norm_f.weight" in tensors.names else "backbone."
-
-
-def _tensor_names(config: Settings, tensors: TensorSource) -> dict[str, str | None]:
-    is_first = config.get("model_type") == "mamba"
-    top = _top(tensors)
-    mixer, older = top + "layers.{i}.mixer.", f"{top}embedding.weight"
-    embedding = older if older in tensors.names else f"{top}embeddings.weight"
-    biased = config.switch("use_bias", False)
-    return {
-        "embedding": embedding,
-        "norm": top + "layers.{i}.norm.weight",
-        "in": f"{mixer}in_proj.weight",
-        "in_bias": f"{mixer}in_proj.bias" if biased else None,
-        "conv": f"{mixer}conv1d.weight",
-        "conv_bias": f"{mixer}conv1d.bias" if config.switch("use_conv_bias", True) else None,
-        "x": f"{mixer}x_proj.weight",
-        "dt": f"{mixer}dt_proj.weight",
-        "dt_bias": f"{mixer}dt_proj.bias" if is_first else f"{mixer}dt_bias",
-        "a": f"{mixer}A_log",
-        "d": f"{mixer}D",
-        "gate_norm": f"{mixer}norm.weight",
-        "out": f"{mixer}out_proj.weight",
-        "out_bias": f"{mixer}out_proj.bias" if biased else None,
-        "final_norm": f"{top}norm_f.weight",
-        "head": "lm_head.weight",
-        "tie": embedding if config.switch("tie_word_embeddings", is_first) else None,
-    }
-
-
-def _dt_limits(config: Settings) -> tuple[float, float]:
-    given = config.get("time_step_limit", [0, math.inf])
-    # transformers 4 writes a bare Infinity, and 5 wraps it to keep the JSON valid.
-    limits = [
-        math.inf if limit == {"__float__": "Infinity"} else limit
-        for limit in (given if isinstance(given, list) else ())
-    ]
-    numbers = len(limits) == 2 and all(type(limit) in (int, float) for limit in limits)
-    if not numbers or not 0 <= limits[0] <= limits[1]:
-        raise config.unusable("time_step_limit", "a lower and an upper bound from 0 up")
-    return limits[0], limits[1]

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from recir.api.arguments import whole_numbers
-from recir.documents import Model
 from recir.errors import UsageError
 from recir.formats.arrays import as_float32
 from recir.tools.conformance.compare import difference
@@ -22,10 +21,10 @@ from recir.tools.conformance.sequence import Sequence
 
 def model_fault(case: dict[str, Any], folder: Path, options: Options) -> str | None:
     prompts, tol = _objects(case, "prompts"), tolerance_of(case, "ROUNDING")
-    model = _opened(case, folder, options).model
+    sequence = _opened(case, folder, options)
     banned = whole_numbers(case.get("banned", []), "banned")
     for number, prompt in enumerate(prompts):
-        if fault := _prompt_fault(model, prompt, banned, tol):
+        if fault := _prompt_fault(sequence, prompt, banned, tol):
             return f"prompt {number}: {fault}"
     return None
 
@@ -39,7 +38,10 @@ def trace_fault(case: dict[str, Any], folder: Path, options: Options) -> str | N
         reports = [name for name in wanted if name != "len"]
         found = sequence.step(step.get("method"), step | {"report": reports})
         for name in wanted:
-            for fault in _differences(found[name], wanted[name], tol, name):
+            faults = _differences(found[name], wanted[name], tol, name)
+            if name in ("kv_rows", "kv_positions"):
+                faults = _unallowed(found[name], wanted[name], sequence.windowed_slots(), name)
+            for fault in faults:
                 return f"step {number} ({step['method']}): {fault}"
     return None
 
@@ -58,11 +60,12 @@ def _objects(case: dict[str, Any], key: str) -> list[dict[str, Any]]:
 
 
 def _prompt_fault(
-    model: Model, prompt: dict[str, Any], banned: np.ndarray, tol: float | None
+    sequence: Sequence, prompt: dict[str, Any], banned: np.ndarray, tol: float | None
 ) -> str | None:
     ids, continuation, argmax = (
         whole_numbers(prompt.get(key), key) for key in ("ids", "continuation", "argmax")
     )
+    model = sequence.model_for(len(ids) + len(continuation) - 1)
     if not len(continuation) or not 0 <= continuation[-1] < model.vocab:
         raise UsageError("continuation must list one or more ids of the model")
     state = model.init()
@@ -79,6 +82,20 @@ def _prompt_fault(
         return f"argmax is {best.tolist()}, expected {argmax.tolist()}"
     fault = difference(np.array(decoded), rows, None, per_token=True)
     return fault and f"decode against prefill: {fault}"
+
+
+def _unallowed(
+    found: dict[str, list[Any]], allowed: Any, free: set[str], what: str
+) -> Iterator[str]:
+    """A case lists what each application of a slot may hold. The slots in `free` may hold more."""
+    allowed = members_of(allowed, what)
+    for slot in sorted((found.keys() | allowed.keys()) - free):
+        held, choices = found.get(slot, []), allowed.get(slot)
+        fits = isinstance(choices, list) and len(choices) == len(held)
+        if not fits or not all(
+            type(c) is list and h in c for h, c in zip(held, choices, strict=True)
+        ):  # type: ignore[arg-type]
+            yield f"{what}.{slot} is {held}, expected one each of {choices!r:.60}"
 
 
 def _differences(found: Any, expected: Any, tol: float | None, what: str) -> Iterator[str]:

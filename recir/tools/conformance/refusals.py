@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from recir.documents.sources import ModelSource, document_in
+from recir.documents.sources import ModelSource, model_in
 from recir.documents.validation import judge
 from recir.errors import Diagnostic, LimitError, SpecError, UsageError
 from recir.formats.gguf_file import GgufSource
@@ -17,7 +17,7 @@ from recir.tools.conformance.evaluation import Unsupported
 from recir.tools.conformance.paths import beside, needed
 
 _PINNED = ("rule", "section", "where", "column")
-_NEED_TENSORS = (24, 25, 27, 30, 34, 37)
+_NEED_TENSORS = (24, 25, 27, 30, 34, 37, 39, 40, 41, 42, 44)
 _NOT_WHOLLY_JUDGED = (29, 38)  # a sidecar file, and llama.cpp's graphs
 
 
@@ -94,7 +94,7 @@ def _embedded(file: TensorSource | None) -> Any:
     assert file is not None
     if isinstance(file, GgufSource) and file.document is None:
         raise Unsupported(f"{file.label} has no document")
-    return document_in(file)
+    return model_in(file).document
 
 
 def _errors(findings: list[Diagnostic]) -> list[Diagnostic]:

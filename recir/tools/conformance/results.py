@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -9,16 +10,17 @@ from typing import Any
 import numpy as np
 
 from recir.api.arguments import whole_number
+from recir.documents.digest import canonical
 from recir.errors import UsageError
 from recir.formats.gguf_file import dequantize
+from recir.frontends import language
 from recir.tools.conformance.compare import difference
 from recir.tools.conformance.evaluation import (
     Evaluation,
     Options,
-    RecurrenceEvaluation,
     evaluation_of,
 )
-from recir.tools.conformance.hex_tensors import decode, decode_all
+from recir.tools.conformance.hex_tensors import decode, decode_all, members_of
 
 _FORWARD_TOL, _GRADIENT_TOL = 1e-5, 1e-4
 
@@ -31,10 +33,10 @@ def op_fault(case: dict[str, Any], options: Options) -> str | None:
 
 
 def gradient_fault(case: dict[str, Any], options: Options) -> str | None:
-    evaluation = RecurrenceEvaluation(case, options)
+    evaluation = evaluation_of(case, options)
     expected, tol = _expected(case), _tolerance(case, _GRADIENT_TOL)
     found = evaluation.gradients(case["out_grad"])
-    inputs = {tensor.value for tensor in evaluation.node.inputs}
+    inputs = {tensor.value for tensor in evaluation.layer.recurrence.inputs}
     return first_fault(
         (f"the gradient of {name!r}", found.get(name), gradient, tol, name in inputs)
         for name, gradient in expected.items()
@@ -59,11 +61,19 @@ def dequantized(request: Mapping[str, Any], count: int) -> np.ndarray:
     return dequantize(raw, name, count, "bytes")
 
 
+def digest_of(text: str, keeps_prose: bool) -> dict[str, str]:
+    try:
+        form = canonical(language.parse_json(text), keeps_prose)
+    except ValueError as error:
+        return {"refused": str(error)}
+    return {"sha256": hashlib.sha256(form.encode()).hexdigest(), "canonical": form}
+
+
 def _op_comparisons(case: dict[str, Any], evaluation: Evaluation) -> Iterator[Comparison]:
     tol = tolerance_of(case, "EXACT" if evaluation.exact else "ROUNDING")
     ran, stepped = evaluation.start(), evaluation.start()
     rows = evaluation.run(ran)
-    outputs, final = evaluation.outputs(rows), evaluation.slot_tensors(ran)
+    outputs, final = _by_entry(evaluation.outputs(rows)), evaluation.slot_tensors(ran)
     for name, expected in _expected(case).items():
         yield f"output {name!r}", outputs.get(name, outputs.get(None)), expected, tol, True
     tensors = evaluation.for_slot(case.get("expect_state"), "expect_state")[1]
@@ -83,8 +93,15 @@ def first_fault(comparisons: Iterable[Comparison]) -> str | None:
     return None
 
 
+def _by_entry(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    """With a name such as `L[0]` for each entry of a list."""
+    found = {name: value for name, value in values.items() if not isinstance(value, list)}
+    lists = ((name, value) for name, value in values.items() if isinstance(value, list))
+    return found | {f"{name}[{n}]": each for name, value in lists for n, each in enumerate(value)}
+
+
 def _expected(case: dict[str, Any]) -> dict[str, np.ndarray]:
-    expected = decode_all(case.get("expect"), "expect")
+    expected = decode_all(_by_entry(members_of(case.get("expect"), "expect")), "expect")
     if not expected:
         raise UsageError("the case expects nothing")
     return expected

@@ -1,0 +1,143 @@
+"""Each family as a folder and as a GGUF file, against the logits of transformers."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from families import IDS, MODELS, convert, logits_of, random_model, write_rwkv7
+from model_files import write_model
+from safetensors.numpy import load_file, save_file
+
+import recir
+from recir.formats.gguf_file import GgufSource
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Gives a model's folder and its logits."""
+    pytest.importorskip("torch"), pytest.importorskip("transformers")
+    made = {}
+
+    def save(name):
+        if name not in made:
+            (model := random_model(name)).save_pretrained(folder := tmp_path_factory.mktemp(name))
+            made[name] = folder, logits_of(model)
+        return made[name]
+
+    return save
+
+
+def assert_gives(expected, path, weights=None):
+    model = recir.load_model(path, weights, backend="reference")
+    np.testing.assert_allclose(model.run(model.init(), IDS), expected, atol=1e-4, rtol=0)
+
+
+def edited(folder, target, **edits):
+    config = json.loads((folder / "config.json").read_text()) | edits
+    (target / "config.json").write_text(json.dumps(config))
+    save_file(load_file(folder / "model.safetensors"), target / "model.safetensors")
+    return target
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_family(saved, tmp_path, name):
+    folder, expected = saved(name)
+    assert_gives(expected, folder)
+    if architecture := MODELS[name][2]:
+        assert_gives(expected, convert(folder, architecture, tmp_path / "m.gguf"))
+
+
+def test_rwkv7_gives_the_logits_that_llama_cpp_gave(tmp_path):
+    expected = np.load(Path(__file__).parents[1] / "data" / "rwkv7_logits.npy")
+    write_rwkv7(tmp_path)
+    assert_gives(expected, tmp_path)
+    assert_gives(expected, convert(tmp_path, "rwkv7", tmp_path / "m.gguf"))
+
+
+@pytest.mark.parametrize("name", ["granite", "jamba"])
+def test_experts_as_transformers_holds_them_in_memory(saved, name):
+    folder, expected = saved(name)
+    assert_gives(expected, folder, random_model(name).state_dict())
+
+
+def test_a_config_of_transformers_4(saved, tmp_path):
+    folder, expected = saved("llama3")
+    scaling = dict(MODELS["llama3"][1]["rope_parameters"])
+    older = {"rope_parameters": None, "rope_theta": scaling.pop("rope_theta"), "head_dim": None}
+    assert_gives(expected, edited(folder, tmp_path, **older, rope_scaling=scaling))
+
+
+def test_the_text_model_inside_one_that_takes_images(saved, tmp_path):
+    folder, expected = saved("qwen35")
+    config = {
+        "model_type": "qwen3_5",
+        "text_config": json.loads((folder / "config.json").read_text()),
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tensors = {
+        name.replace("language_model.", "").replace("model.", "model.language_model."): values
+        for name, values in load_file(folder / "model.safetensors").items()
+    }
+    others = dict.fromkeys(("model.visual.pos_embed.weight", "mtp.fc.weight"), np.ones(2, "f4"))
+    assert_gives(expected, tmp_path, tensors | others)
+
+
+@pytest.mark.parametrize(
+    ("name", "edits", "words"),
+    [
+        ("llama", {"hidden_act": "gelu"}, 'hidden_act "gelu"'),
+        ("llama", {"sliding_window": 4}, "sliding_window 4"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, 'type "dynamic"'),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2, "mscale": 1}}, "mscale"),
+        ("llama", {"num_hidden_layers": 1}, r"model\.layers\.1\."),
+        ("llama", {"num_hidden_layers": 10**12}, "limit"),
+        ("llama", {"num_key_value_heads": 3}, "kv_heads"),
+        ("llama", {"tie_word_embeddings": False}, "lm_head.weight"),
+        ("llama3", {"mlp_bias": False}, r"down_proj\.bias"),
+        ("lfm2", {"layer_types": ["conv"] * 4 + ["sliding_attention"]}, "layer_types"),
+        ("lfm2", {"layer_types": ["conv"] * 5}, r"layers\.1\.self_attn"),
+        ("jamba", {"num_experts": 3}, "rule 37"),
+        ("granite", {"num_local_experts": 0}, "block_sparse_moe"),
+        ("falcon_h1", {"ssm_multipliers": [1, 2]}, "ssm_multipliers"),
+        ("falcon_h1", {"mamba_rms_norm": False}, r"mamba\.norm\.weight"),
+    ],
+)
+def test_a_folder_is_refused_by_name(saved, tmp_path, name, edits, words):
+    with pytest.raises(recir.RecirError, match=words):
+        recir.load_model(edited(saved(name)[0], tmp_path, **edits))
+
+
+def rewritten(path, keys=(), tensors=()):
+    file = GgufSource(path)
+    architecture = file.metadata.pop("general.architecture")
+    keys = file.metadata | {f"{architecture}.{key}": value for key, value in dict(keys).items()}
+    tensors = {name: file.read(name) for name in file.names} | dict(tensors)
+    return write_model(path.with_name("edited.gguf"), architecture, keys, tensors)
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensor", "words"),
+    [
+        ({"attention.causal": False}, None, "llama.attention.causal"),
+        ({"rope.scaling.type": "longrope"}, None, "longrope"),
+        ({"attention.value_length": 4}, None, "value_length"),
+        ({"attention.head_count_kv": [2, 4]}, None, "head_count_kv"),
+        ({"logit_scale": 0.5}, None, "logit_scale"),
+        ({}, "blk.0.attn_q_norm.weight", "attn_q_norm"),
+        ({}, "blk.1.attn_q.bias", r"blk\.1\.attn_q\.bias"),
+    ],
+)
+def test_a_gguf_file_is_refused_by_name(saved, tmp_path, keys, tensor, words):
+    path = convert(saved("llama")[0], "llama", tmp_path / "m.gguf")
+    with pytest.raises(recir.RecirError, match=words):
+        recir.load_model(rewritten(path, keys, {tensor: np.ones(8, "f4")} if tensor else {}))
+
+
+def test_the_layers_that_draft_further_tokens_are_left_out(saved, tmp_path):
+    folder, expected = saved("qwen35")
+    path, keys = convert(folder, "qwen35", tmp_path / "m.gguf"), {"nextn_predict_layers": 1}
+    draft = {"blk.4.nextn.enorm.weight": np.ones(32, "f4")}
+    assert_gives(expected, rewritten(path, keys | {"block_count": 5}, draft))
