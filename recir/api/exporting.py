@@ -2,38 +2,75 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from recir.api.arguments import require_float_states
+from recir.api.arguments import require_float_states, unknown_name
 from recir.api.core import Core
 from recir.errors import UsageError
 
+if TYPE_CHECKING:
+    from recir.codegen.c.export import Target
+
+TARGETS = ("native", "scalar", "wasm")
+_WEIGHTS = ("embedded", "external")
+
 
 def layer_files(
-    core: Core, bound: Any, folder: str | os.PathLike[str], name: str
-) -> tuple[Path, Path]:
-    from recir.codegen.c.export import export_layer
+    core: Core,
+    bound: Any,
+    application: int,
+    folder: str | os.PathLike[str],
+    name: str,
+    weights: str,
+    target: str,
+) -> tuple[Path, ...]:
+    from recir.codegen.c.export import Destination, export_layer
 
-    engine = _compiled(core)
+    if not isinstance(weights, str) or weights not in _WEIGHTS:
+        raise unknown_name(weights, "a place for the weights", _WEIGHTS)
+    chosen = _target(core, target)
+    destination = Destination(folder, name, weights == "external", chosen.is_web)
+    engine = _compiled(core, chosen)
     if engine is not core.engine:
         bound = bound.rebound(engine)
-    return export_layer(bound, folder, name)
+    return export_layer(bound, destination, chosen, application)
 
 
-def recurrence_files(core: Core, folder: str | os.PathLike[str], name: str) -> tuple[Path, Path]:
-    from recir.codegen.c.export import export_recurrence
+def recurrence_files(
+    core: Core, folder: str | os.PathLike[str], name: str, target: str
+) -> tuple[Path, ...]:
+    from recir.codegen.c.export import Destination, export_recurrence
 
     require_float_states(core.node, "an export without weights")
-    return export_recurrence(_compiled(core), folder, name)
+    chosen = _target(core, target)
+    if chosen.is_web:
+        raise UsageError("the target wasm is for a layer, whose weights may be external")
+    destination = Destination(folder, name)
+    return export_recurrence(_compiled(core, chosen), destination, chosen)
 
 
-def _compiled(core: Core) -> Any:
+def _target(core: Core, name: Any) -> Target:
+    from recir.codegen.c import export
+
+    if not isinstance(name, str) or name not in TARGETS:
+        raise unknown_name(name, "a target", TARGETS)
     if core.options.dtype != "float32":
         raise UsageError("exported C computes in float32; compile the node without dtype=")
-    if core.options.backend == "numba":
+    if export.TARGETS[name].is_web and core.options.flush_subnormals:
+        raise UsageError(
+            "WebAssembly cannot flush subnormals; compile the node without flush_subnormals"
+        )
+    return export.TARGETS[name]
+
+
+def _compiled(core: Core, target: Target) -> Any:
+    from recir.runtime.compiled import CompiledEngine
+    from recir.runtime.kernels import Kernels
+
+    options = core.options
+    if options.backend == "numba" and target.machine is None:
         return core.engine
-    options = dataclasses.replace(core.options, backend="numba")
-    return options.engine_for(core.node, core.fingerprint)
+    schedule, flushes = target.schedule(options.schedule), options.flush_subnormals
+    return CompiledEngine(Kernels(core.node, schedule, options.cache, flushes, target.machine))

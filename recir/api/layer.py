@@ -247,9 +247,21 @@ class Layer(Generic[Maker]):
             batch, values = state.batch, state.to_dict()
         saving.save(path, self._core, batch, values, self._application, self.weights, prose)
 
-    def export(self, folder: str | os.PathLike[str], name: str = "model") -> tuple[Path, Path]:
-        """Writes `name.h` and `name.c`, with the weights inside, and returns their paths."""
-        return exporting.layer_files(self._core, self._bound, folder, name)
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        name: str = "model",
+        *,
+        weights: str = "embedded",
+        target: str = "native",
+    ) -> tuple[Path, ...]:
+        """Writes `name.h` and `name.c`, and returns the paths of all that it writes.
+
+        With `weights="external"` the weights go to `name.weights`. The `target` "scalar" is ISO C
+        for small machines, and "wasm" adds `name.js` for a web page.
+        """
+        layer = self._core, self._bound, self._application
+        return exporting.layer_files(*layer, folder, name, weights, target)
 
     def _check_node(self, state: State) -> None:
         if not isinstance(state, State):

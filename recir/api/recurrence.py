@@ -52,9 +52,11 @@ class Recurrence(Description):
 
         return explain(self)
 
-    def export(self, folder: str | os.PathLike[str], name: str = "op") -> tuple[Path, Path]:
+    def export(
+        self, folder: str | os.PathLike[str], name: str = "op", *, target: str = "native"
+    ) -> tuple[Path, ...]:
         """Writes `name.h` and `name.c` for an engine that owns row-major weights and states."""
-        return exporting.recurrence_files(self._core, folder, name)
+        return exporting.recurrence_files(self._core, folder, name, target)
 
     def init(self, weights: Any, state: Any) -> None:
         """Writes the initial state into the caller's arrays, and judges weights as `bind` does."""

@@ -2,19 +2,16 @@
 
 import ctypes
 import json
-import subprocess
 
 import numpy as np
 import pytest
 from command_line import SUMS, W, X, cli
-from exported import TOOLCHAINS, BuildError, needed, run_layer
+from exported import PLAIN, TOOLCHAINS, BuildError, loaded, needed, output_of, pointers, run_layer
 from nodes import DECAY, DECAY_WEIGHTS, node_of
 
 import recir
 from recir.codegen.c import text
-from recir.codegen.c.export import layer as layer_export
-
-PLAIN = TOOLCHAINS["gcc-baseline"].with_flags("-O0")
+from recir.codegen.c.export import weights as embedding
 
 
 @pytest.fixture(scope="module")
@@ -27,11 +24,6 @@ def sums():
     return recir.compile(SUMS).bind({"blk.0.w": W})
 
 
-def loaded(source, toolchain=PLAIN):
-    needed(toolchain).build("-shared", "-fPIC", source, "-o", source.with_suffix(".so"))
-    return ctypes.CDLL(str(source.with_suffix(".so")))
-
-
 def at(array):
     return ctypes.c_void_p(array.ctypes.data)
 
@@ -40,12 +32,6 @@ def started(library):
     state = np.empty(library.model_state_bytes(), np.uint8)
     library.model_init(at(state))
     return state
-
-
-def output_of(folder, program, *sources, toolchain=PLAIN):
-    (folder / "main.c").write_text(program)
-    needed(toolchain).build(folder / "main.c", *sources, "-o", folder / "main")
-    return subprocess.run(folder / "main", capture_output=True, check=True).stdout
 
 
 def test_a_state_crosses_to_python_and_back(decay, tmp_path):
@@ -77,6 +63,42 @@ def test_the_output_may_overwrite_an_input(tmp_path):
             at(state), ctypes.byref(at(rows[1])), at(rows[1]), ctypes.c_size_t(tokens)
         )
     assert np.array_equal(rows, expected)
+
+
+@pytest.mark.parametrize("target", ["native", "scalar"])
+def test_a_run_holds_inputs_at_one_value(tmp_path, target):
+    inputs = ["x[o]", "knob[k]", "wide[w]"]
+    update = "s[o] = 0.5 * s[o] + knob[0] * x[o] + knob[1] * wide[19]"
+    layer = recir.compile(
+        node_of({"o": 1, "k": 2, "w": 20}, inputs, [update], "y[o] = s[o]")
+    ).bind()
+    library = loaded(layer.export(tmp_path, target=target)[1])
+    rng, tokens = np.random.default_rng(0), 300
+    for held in range(8):
+        given = [rng.standard_normal((tokens, width), "f4") for width in (1, 2, 20)]
+        full = [x[[0] * tokens] if held >> k & 1 else x for k, x in enumerate(given)]
+        wanted, state = layer.run(layer.init(), *full), started(library)
+        out = np.empty_like(wanted) if held & 1 else given[0]
+        counts = ctypes.c_ulong(held), at(out), ctypes.c_size_t(tokens)
+        library.model_run_held(at(state), pointers(*given), *counts)
+        assert np.array_equal(out, wanted), held
+
+
+def test_the_header_has_the_sample_rate_and_the_latency(sums, tmp_path):
+    told = recir.compile(SUMS | {"_sample_rate": 48000, "_latency": 3}).bind({"blk.0.w": W})
+    told.export(tmp_path, "told")
+    sums.export(tmp_path, "untold")
+    program = """
+        #include "told.h"
+        #include "untold.h"
+        #if TOLD_SAMPLE_RATE != 48000 || TOLD_LATENCY != 3
+        #error told
+        #elif defined(UNTOLD_SAMPLE_RATE) || UNTOLD_LATENCY != 0
+        #error untold
+        #endif
+        int main(void) { return 0; }
+    """
+    assert output_of(tmp_path, program, toolchain=PLAIN.with_flags("-Wundef")) == b""
 
 
 @pytest.mark.parametrize("flush", [False, True])
@@ -260,7 +282,7 @@ def test_more_than_64_mib_of_weights_are_refused(tmp_path):
 
 
 def test_an_initial_state_counts_towards_the_limit(decay, tmp_path, monkeypatch):
-    monkeypatch.setattr(layer_export, "MAX_EMBEDDED", 20)  # the decays fit, the state does not
+    monkeypatch.setattr(embedding, "MAX_EMBEDDED", 20)  # the decays fit, the state does not
     with pytest.raises(recir.LimitError):
         decay.export(tmp_path)
 

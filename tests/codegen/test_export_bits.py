@@ -72,7 +72,7 @@ def test_gcc_keeps_a_section_whose_addresses_it_has_rebased_on_zero(monkeypatch)
 
 @pytest.mark.parametrize("name", ["gcc-16-lanes", "g++", "clang++"])
 def test_a_recurrence_without_its_weights(layer, inputs, name):
-    check(layer, inputs, {name: needed(TOOLCHAINS[name])}, owned=True)
+    check(layer, inputs, {name: needed(TOOLCHAINS[name])}, "owned")
 
 
 @pytest.mark.parametrize("name", ["gcc-baseline", "clang-baseline"])
@@ -94,6 +94,6 @@ def test_it_needs_no_library_and_has_no_mutable_global(layer, tmp_path, name):
 def test_registers_are_as_wide_as_the_target_has_them(tmp_path, name):
     node = node_of({"i": 64}, ["x[i]"], ["s[i] = s[i] * x[i]"], "y[i] = s[i]")
     _, source = recir.compile(node, schedule=recir.Schedule(vector_width=16)).export(tmp_path)
-    for cpu, register in (("x86-64", "xmm"), ("haswell", "ymm"), ("skylake-avx512", "zmm")):
+    for cpu, registers in (("x86-64", "xy"), ("haswell", "y"), ("skylake-avx512", "z")):
         needed(TOOLCHAINS[name]).build(f"-march={cpu}", "-S", source, "-o", tmp_path / "op.s")
-        assert set(re.findall(r"mulps.*%(.mm)", (tmp_path / "op.s").read_text())) == {register}
+        assert set(re.findall(r"mulps.*%(.)mm", (tmp_path / "op.s").read_text())) == {*registers}

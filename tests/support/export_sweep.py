@@ -4,32 +4,38 @@ import argparse
 import sys
 import tempfile
 import warnings
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 sys.path.extend(map(str, Path(__file__).absolute().parents[1:3]))
 
 import numpy as np
-from exported import TOOLCHAINS, drive
+from exported import TOOLCHAINS, drive, owned_source, tensors_of
 from fuzz.case import random_case
 from fuzz.data import draw, same_bits, same_tensors, stored
 from fuzz.families import FAMILIES
 from kernel_kinds import KINDS
 
 import recir
+from recir.api.internal import core_of
 
 _CELL_TOKENS = 55  # after the first third, a whole block of `run` and an odd rest
 
 
-def check(layer, inputs, toolchains, owned=False):
-    """With `owned`, it is the export without weights that is checked."""
+def check(layer, inputs, toolchains, weights="embedded"):
+    """If `weights` is "owned", it is the export without weights that is checked."""
     rec, state = layer.recurrence, layer.init()
     rows, final = layer.run(state, *inputs), state.to_dict()
-    weights = [layer.weights[w.tensor.replace("{i}", "0")] for w in rec.weights] if owned else None
     with tempfile.TemporaryDirectory() as folder:
-        _, source = rec.export(folder) if owned else layer.export(folder)
+
+        @cache
+        def source_for(target):
+            if weights == "owned":
+                return owned_source(rec, Path(folder, target), target)
+            return layer.export(Path(folder, target), weights=weights, target=target)[1]
+
         for name, toolchain in toolchains.items():
-            result = drive(source, toolchain, rec, inputs, weights)
+            result = drive(source_for(toolchain.target), toolchain, rec, inputs, tensors_of(layer))
             for way, (found, tensors) in zip(("step", "run"), result.passes, strict=False):
                 same_bits(found, rows, f"{name}: {way}")
                 same_tensors(tensors, final, f"{name}: the state after {way}")
@@ -77,9 +83,11 @@ def main():
         toolchains = {name: TOOLCHAINS[name] for name in chosen}
         try:
             layer, inputs = make()
-            check(layer, inputs, toolchains)
-            if also_owned:
-                check(layer, inputs, toolchains, owned=True)
+            # The toolchains take turns too, so the weights change places after each round of them.
+            is_external = (number + number // len(names) * (len(names) % 2 == 0)) % 2
+            check(layer, inputs, toolchains, "external" if is_external else "embedded")
+            if also_owned and not any(s.is_integer for s in core_of(layer).node.states):
+                check(layer, inputs, toolchains, "owned")
         except Exception as error:
             failed += 1
             print(f"{case}: {type(error).__name__}: {error}", flush=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
+from recir.api.exporting import TARGETS
 from recir.cli import options
 from recir.cli.targets import one_target
 from recir.errors import UsageError
@@ -14,6 +15,8 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("export").add_argument
     add("-o", "--out", default=".", metavar="FOLDER", help="where to write (default: here)")
     add("--name", help="of the files, and the prefix of the functions (default: model, or op)")
+    add("--target", choices=TARGETS, default="native", help="what to plan for (default: native)")
+    add("--external-weights", action="store_true", help="write the weights to NAME.weights")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--example", action="store_true", help="generate the weights if they are not given")
     add("--no-weights", action="store_true", help="the caller owns row-major weights and states")
@@ -22,6 +25,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    if args.no_weights and args.external_weights:
+        raise UsageError("--no-weights leaves no weights for --external-weights to write")
     target = one_target(args)
     target.source.require_float32()
     if target.source.has_state and not (args.fresh or args.no_weights):
@@ -30,16 +35,17 @@ def run(args: Namespace) -> int:
             "to leave the saved state out"
         )
     rec = target.compile()
-    naming = {} if args.name is None else {"name": args.name}
+    chosen = {"target": args.target} | ({} if args.name is None else {"name": args.name})
     if args.no_weights:
-        paths = rec.export(args.out, **naming)
+        paths = rec.export(args.out, **chosen)
     elif "weights" in target.missing(rec) and not args.example:
         raise UsageError(
             f"{target.name} needs --weights FILE, --example to generate them, or --no-weights to "
             "leave them to the caller"
         )
     else:
-        paths = target.layer(rec, args).export(args.out, **naming)
+        weights = "external" if args.external_weights else "embedded"
+        paths = target.layer(rec, args).export(args.out, weights=weights, **chosen)
     for path in paths:
         print(f"wrote {path}")
     return 0

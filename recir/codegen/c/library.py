@@ -10,9 +10,12 @@ from string import Template
 from recir.codegen.c.text import packaged
 
 WIDTHS = (4, 8, 16)  # the floats in a register; the preprocessor picks one
+SCALAR = (1,)
 
 _NAME = re.compile(r"\b(?:rc|RC)_\w+")
-_FIELDS = {"e": "(?P<e>[fiu](?:32|64)|b?f16|i8)", "n": r"(?P<n>\d+)"}
+_FIELDS = {"e": "(?P<e>[fiu](?:32|64)|b?f16|i8)", "n": r"(?P<n>\d+)", "t": "(?P<t>index|i64)"}
+_FILES = ("helpers.h", "integers.h", "doubles.h", "narrowing.h")
+_RELATIONS = {"lt": "<", "le": "<=", "eq": "=="}
 _EACH = re.compile(r"RC_EACH(\d+)")
 
 
@@ -33,44 +36,59 @@ def by_width(widths: Sequence[int], lines: Callable[[int], Iterable[str]]) -> It
 
 
 class Library:
-    def __init__(self) -> None:
+    """For registers of any of `widths`."""
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        self._widths = widths
         self.definitions: list[str] = []
         self._seen: set[str] = set()
+        self._defined: set[str] = set()
 
-    def add(self, text: str) -> None:
-        """Adds a definition, after the helpers that it mentions."""
+    def add(self, name: str, text: str) -> None:
+        """Adds the definition of `name`, after the helpers that it mentions."""
+        self.provide(text, name)
+        self._defined.add(name)
+        self.definitions.append(text)
+
+    def provide(self, text: str, own: str = "") -> None:
+        """Adds the helpers that the text mentions."""
+        self._seen.add(own)
         for name in _NAME.findall(text):
             if name not in self._seen:
                 self._seen.add(name)
-                if helper := _helper(name):
-                    self.add(helper)
-        self.definitions.append(text)
+                if helper := _helper(name, self._widths):
+                    self.add(name, helper)
+
+    def renamed(self, suffix: str) -> str:
+        """A second copy of the definitions so far, which can stand beside the first."""
+        text = "\n".join(self.definitions)
+        return _NAME.sub(lambda name: name[0] + suffix * (name[0] in self._defined), text)
 
 
-def _helper(name: str) -> str | None:
+def _helper(name: str, widths: Sequence[int]) -> str | None:
     if each := _EACH.fullmatch(name):
-        return _repeater(int(each[1]))
+        return _repeater(int(each[1]), widths)
     for heading, body in _sections():
         if match := heading.fullmatch(name):
             fields = match.groupdict()
-            element = fields.get("e")
+            element, infix = fields.get("e"), _RELATIONS.get(fields.get("op", ""))
             loaded = "f32" if element in ("f16", "bf16", "i8") else element
-            return body.substitute(fields, v=loaded, is_f32=int(element == "f32"))
+            return body.substitute(fields, v=loaded, is_f32=int(element == "f32"), infix=infix)
     return None
 
 
-def _repeater(lanes: int) -> str:
+def _repeater(lanes: int, widths: Sequence[int]) -> str:
     def definition(width: int) -> Iterator[str]:
         numbers = range(lanes // min(most_lanes(lanes), width))
         yield f"#define RC_EACH{lanes}(...) " + " ".join(
             f"RC_AT({r}, __VA_ARGS__)" for r in numbers
         )
 
-    return "\n".join([*by_width(WIDTHS, definition), ""])
+    return "\n".join([*by_width(widths, definition), ""])
 
 
 @cache
 def _sections() -> list[tuple[re.Pattern[str], Template]]:
-    parts = re.split(r"\n//# (.*)\n", packaged("helpers.h"))
-    pairs = zip(parts[1::2], parts[2::2], strict=True)
+    parts = [part for name in _FILES for part in re.split(r"\n//# (.*)\n", packaged(name))[1:]]
+    pairs = zip(parts[::2], parts[1::2], strict=True)
     return [(re.compile(heading.format(**_FIELDS)), Template(body)) for heading, body in pairs]

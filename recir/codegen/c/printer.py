@@ -1,7 +1,8 @@
 """A function of the kernel IR as C.
 
 A vector is an array of registers, whose width the preprocessor picks, and it repeats a statement
-for each: compilers make poor code of vectors that are wider than a register.
+for each: compilers make poor code of vectors that are wider than a register. For the scalar target
+a register is one element.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from recir.codegen.c import spelling
-from recir.codegen.c.library import WIDTHS, by_width, most_lanes
+from recir.codegen.c.library import SCALAR, by_width, most_lanes
 from recir.codegen.c.shuffles import Lane, gathered
 from recir.codegen.c.spelling import Register
 from recir.codegen.c.text import remark
@@ -22,10 +23,13 @@ from recir.compiler.kernel.names import Names
 from recir.compiler.kernel.values import F16, INTEGER, Array, Constant, Type, Value, Variable
 
 _LONGEST_INLINE = 70
+_TWO = Constant.of(2.0)
 
 
 class Definitions(Protocol):
     """Each method defines something unless it has done so before, and returns its name."""
+
+    widths: Sequence[int]  # of the registers that the file may be compiled for
 
     def function(self, called: Function | Routine) -> str: ...
 
@@ -39,17 +43,18 @@ class Definitions(Protocol):
 
 
 class Printer:
-    """Prints for registers of each of `widths`. With `single`, every vector is one register."""
+    """Prints for the file's widths, or for `width`. With `single`, every vector is one register."""
 
     def __init__(
         self,
         function: Function,
         definitions: Definitions,
-        widths: Sequence[int] = WIDTHS,
+        width: int | None = None,
         single: bool = False,
     ) -> None:
         self._function, self._definitions = function, definitions
-        self._widths, self._single = widths, single
+        self._widths, self._single = [width] if width else definitions.widths, single
+        self._is_scalar = definitions.widths == SCALAR
         self._identifiers = Names()
         self._names: dict[Value | Variable | Array, str] = {}
         self._inlined: dict[Value, str] = {}
@@ -62,10 +67,10 @@ class Printer:
         lines = [*self._arrays(), *self._block(function.body)]
         returned = "void"
         if result is not None and self._is_array(result.type):
-            parameters.append(f"{Register.of(result.type)} *result")
+            parameters.append(f"{self._register(result.type)} *result")
             lines += self._each(result.type, f"result[r] = {self._operand(result, result.type)}")
         elif result is not None:
-            returned = str(Register.of(result.type))
+            returned = str(self._register(result.type))
             lines.append(f"return {self._operand(result, result.type)};")
         head = f"{qualifiers} {returned} {name}({', '.join(parameters) or 'void'}) {{"
         return "\n".join([head, *_indented(lines), "}\n"])
@@ -74,10 +79,10 @@ class Printer:
         name = self._name(parameter)
         if isinstance(parameter, Array):
             const = "const " * (position not in self._function.written)
-            return f"{const}rc_{parameter.element} *__restrict {name}"
+            return f"{const}rc_{parameter.element} *RC_RESTRICT {name}"
         if self._is_array(parameter.type):
-            return f"const {Register.of(parameter.type)} *{name}"
-        return f"{Register.of(parameter.type)} {name}"
+            return f"const {self._register(parameter.type)} *{name}"
+        return self._declaration(parameter)
 
     def _arrays(self) -> Iterator[str]:
         parameters, written = self._function.parameters, self._function.written
@@ -113,19 +118,21 @@ class Printer:
     def _opening(self, item: For | If) -> Iterator[str]:
         if isinstance(item, If):
             test = f"({self._integer(item.test)}) != 0"
-            yield f"if (__builtin_expect({test}, 1)) {{" if item.likely else f"if ({test}) {{"
+            yield f"if (RC_LIKELY({test})) {{" if item.likely else f"if ({test}) {{"
         else:
             i, start, stop = self._name(item.counter), *map(self._integer, item[1:3])
             if item.stop.terms:  # GCC loses the pragma of a loop whose test branches
                 start, stop = f"{start}, {i}_stop = {stop}", f"{i}_stop"
-            yield f"RC_ROLLED for (rc_i64 {i} = {start}; {i} < {stop}; {i}++) {{"
+            kind = spelling.integer_type(Int.of(item.counter), item.start, item.stop)
+            yield f"RC_ROLLED for (rc_{kind} {i} = {start}; {i} < {stop}; {i}++) {{"
 
     def _instruction(self, item: Instruction, is_local: bool) -> Iterator[str]:
         op, args, result = item.op, item.args, item.result
         if op == "note":
             yield f"/* {remark(item.detail)} */"
         elif op == "prefetch":
-            for start in range(0, item.detail, 64 // args[0].array.element.bytes):
+            lines = range(0, item.detail, 64 // args[0].array.element.bytes)
+            for start in () if self._is_scalar else lines:
                 yield f"__builtin_prefetch({self._address(args[0].after(start))});"
         elif op in code.STORES:
             kind = Type(args[0].array.element, item.detail)
@@ -136,7 +143,7 @@ class Printer:
             kind = args[0].type
             now, value = (self._operand(arg, kind) for arg in args)
             if op == "accumulate":
-                value = spelling.operation("add", [now, value], *[Register.of(kind)] * 2)
+                value = spelling.operation("add", [now, value], *[self._register(kind)] * 2)
             yield from self._each(kind, f"{now} = {value}")
         elif op == "call":
             yield from self._call(item, item.detail)
@@ -163,7 +170,7 @@ class Printer:
 
     def _expression(self, item: Instruction, kind: Type) -> str:
         """For one register of the result."""
-        op, register = item.op, Register.of(kind)
+        op, register = item.op, self._register(kind)
         if op in code.LOADS:
             return self._access(op, item.args, kind)
         if op == "series":
@@ -172,6 +179,8 @@ class Printer:
         args = [self._operand(arg, kind) for arg in item.args]
         if op == "read":
             return args[0]
+        if op == "math" and item.detail == "pow" and item.args[1] == _TWO:
+            return f"({args[0]} * {args[0]})"
         if op == "math":
             return f"{self._definitions.math(item.detail, register.lanes)}({', '.join(args)})"
         if op == "lookup":
@@ -180,11 +189,14 @@ class Printer:
         if op in ("shl", "shr"):
             args[1] = self._operand(item.args[1], INTEGER)
         given = register._replace(element=item.args[-1 if op == "select" else 0].type.element)
-        return spelling.operation(op, args, given, register)
+        if op == "convert" and isinstance(first := item.args[0], Int):
+            args[0] = f"(rc_{spelling.integer_type(first)})({self._integer(first)})"
+        spared = self._is_scalar and spelling.without_library(op, args, given.element, kind.element)
+        return spared or spelling.operation(op, args, given, register)
 
     def _access(self, op: str, args: Sequence[Any], kind: Type) -> str:
         at, *others = args
-        register = Register(at.array.element, most_lanes(kind.lanes))
+        register = self._register(kind)._replace(element=at.array.element)
         if register.element is F16:
             for lanes in (1, register.lanes):
                 self._definitions.math("widen_half", lanes)
@@ -218,7 +230,7 @@ class Printer:
             yield f"{self._declaration(result)} = {name}({', '.join(args)});"
 
     def _all(self, mask: Any, result: Value) -> Iterator[str]:
-        register, text = Register.of(mask.type), self._operand(mask, mask.type)
+        register, text = self._register(mask.type), self._operand(mask, mask.type)
         if self._is_array(mask.type):
             both = self._identifiers.new("", "both")
             yield f"{register} {both} = {spelling.splat('1', register)};"
@@ -229,7 +241,7 @@ class Printer:
         )
 
     def _shuffle(self, item: Instruction, result: Value) -> Iterator[str]:
-        register = Register.of(result.type)
+        register = self._register(result.type)
 
         def lines(width: int) -> Iterator[str]:
             lanes = [lane for arg in item.args for lane in self._lanes_of(arg, width)]
@@ -259,8 +271,10 @@ class Printer:
             yield f"{self._declaration(target)} = {text};"
 
     def _declaration(self, target: Value | Variable) -> str:
+        if isinstance(target, Value) and target.type == INTEGER:
+            return f"rc_{spelling.integer_type(Int.of(target))} {self._name(target)}"
         count = f"[RC_COUNT({target.type.lanes})]" * self._is_array(target.type)
-        return f"{Register.of(target.type)} {self._name(target)}{count}"
+        return f"{self._register(target.type)} {self._name(target)}{count}"
 
     def _each(self, kind: Type, statement: str) -> list[str]:
         return [f"RC_EACH{kind.lanes}({statement})" if self._is_array(kind) else f"{statement};"]
@@ -280,7 +294,7 @@ class Printer:
             return self._name(operand) + "[r]" * self._is_array(operand.type)
         else:
             text = self._name(operand)
-        return spelling.splat(text, Register(operand.type.element, most_lanes(wanted.lanes)))
+        return spelling.splat(text, self._register(Type(operand.type.element, wanted.lanes)))
 
     def _address(self, address: Address) -> str:
         name, at = self._name(address.array), self._integer(address.at)
@@ -288,6 +302,9 @@ class Printer:
 
     def _integer(self, form: Int) -> str:
         return spelling.integer(form, self._name)
+
+    def _register(self, kind: Type) -> Register:
+        return Register(kind.element, 1 if self._is_scalar else most_lanes(kind.lanes))
 
     def _is_array(self, kind: Type) -> bool:
         return kind.lanes > 1 and not self._single

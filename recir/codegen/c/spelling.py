@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from recir.codegen.c.library import most_lanes
 from recir.compiler.kernel.integers import Atom, Int
-from recir.compiler.kernel.values import BOOL, F32, I32, I64, Constant, Element, Type, Value
+from recir.compiler.kernel.values import BOOL, F32, F64, I32, I64, Constant, Element, Value
 
 _INFIX = {
     "add": "+",
@@ -28,16 +27,17 @@ _INFIX = {
 }
 _WRAPPING = ("add", "sub", "mul", "shl")  # C leaves them undefined where signed integers overflow
 _TERMS = {
-    "mul": "({}) * ({})",
-    "div": "rc_div({}, {})",
-    "mod": "rc_mod({}, {})",
-    "min": "rc_min({}, {})",
-    "max": "rc_max({}, {})",
+    "mul": "(rc_{t})({}) * ({})",
+    "div": "rc_div_{t}({}, {})",
+    "mod": "rc_mod_{t}({}, {})",
+    "min": "rc_min_{t}({}, {})",
+    "max": "rc_max_{t}({}, {})",
     "less": "({} < {})",
     "equal": "({} == {})",
-    "inside": "rc_inside({}, {})",
+    "inside": "rc_inside_{t}({}, {})",
     "select": "(({}) != 0 ? {} : {})",
 }
+_ON_DOUBLES = ("add", "sub", "mul", "div", "lt", "le", "eq")
 
 
 class Register(NamedTuple):
@@ -45,10 +45,6 @@ class Register(NamedTuple):
 
     element: Element
     lanes: int  # at most
-
-    @classmethod
-    def of(cls, type: Type) -> Register:
-        return cls(type.element, most_lanes(type.lanes))
 
     @property
     def suffix(self) -> str:
@@ -71,9 +67,9 @@ def number(constant: Constant) -> str:
             return f"({value + 1}{suffix} - 1)"
         return f"{value}{suffix}" if value >= 0 else f"({value}{suffix})"
     if math.isnan(value):
-        return f'__builtin_nan{"f" * (element is F32)}("")'
+        return f"rc_{element}_of_bits({'0x7FC00000' if element is F32 else '0x7FF8LL << 48'})"
     if math.isinf(value):
-        size = f"__builtin_inf{'f' * (element is F32)}()"
+        size = f"rc_{element}_of_bits({'0x7F800000' if element is F32 else '0x7FF0LL << 48'})"
     elif element is not F32:
         size = repr(abs(value))
     else:
@@ -81,17 +77,35 @@ def number(constant: Constant) -> str:
     return f"(-{size})" if math.copysign(1, value) < 0 else size
 
 
+def integer_type(*forms: Int) -> str:
+    """`index` if 32 bits hold every partial sum of the forms, and otherwise `i64`."""
+    reaches = (
+        abs(form.constant) + sum(abs(by) * max(-atom.least, atom.most) for atom, by in form.terms)
+        for form in forms
+    )
+    return "index" if max(reaches) < 2**31 - 1 else "i64"
+
+
 def integer(form: Int, name_of: Callable[[Value], str]) -> str:
     def spelled(atom: Atom) -> str:
         if isinstance(atom, Value):
             return name_of(atom)
-        text = _TERMS[atom.op]
-        if atom.op in ("div", "mod") and atom.args[0].least < 0:
+        args, divisor = [integer(arg, name_of) for arg in atom.args], atom.args[-1].known
+        text, divides = _TERMS[atom.op], atom.op in ("div", "mod")
+        if divides and divisor and divisor.bit_count() == 1:
+            way = f">> {divisor.bit_length() - 1}" if atom.op == "div" else f"& {divisor - 1}"
+            return f"((rc_{integer_type(*atom.args)})({args[0]}) {way})"
+        if divides and atom.args[0].least < 0:
             text = text.replace("rc_", "rc_signed_")
-        return text.format(*(integer(arg, name_of) for arg in atom.args))
+        return text.format(*args, t=integer_type(Int.of(atom), *atom.args))
 
+    def widened(atom: Atom) -> str:
+        is_narrower = integer_type(Int.of(atom)) != kind
+        return "(rc_i64)" * is_narrower + spelled(atom)
+
+    kind = integer_type(form)
     parts = [
-        (factor, spelled(atom) + f" * {abs(factor)}" * (abs(factor) != 1))
+        (factor, widened(atom) + f" * {abs(factor)}" * (abs(factor) != 1))
         for atom, factor in sorted(form.terms, key=lambda term: -term[1])
     ]
     if form.constant or not parts:
@@ -121,6 +135,15 @@ def operation(op: str, args: Sequence[str], given: Register, result: Register) -
     return _OTHERS[op](*args, given, result)
 
 
+def without_library(op: str, args: Sequence[str], given: Element, result: Element) -> str | None:
+    """A scalar operation for which a 32-bit processor's compiler may call its library, or None."""
+    if op == "convert" and F64 in (given, result) and {given, result} & {F32, I32}:
+        return f"rc_{result}_of_{given}({args[0]})"
+    if given is F64 and op in _ON_DOUBLES:
+        return f"rc_f64_{op}({', '.join(args)})"
+    return f"rc_truncated_div({', '.join(args)})" if given is I64 and op == "div" else None
+
+
 def _select(mask: str, a: str, b: str, given: Register, result: Register) -> str:
     if result.lanes == 1:
         return f"({mask} ? {a} : {b})"
@@ -131,7 +154,7 @@ def _select(mask: str, a: str, b: str, given: Register, result: Register) -> str
 
 def _absolute(x: str, given: Register, result: Register) -> str:
     if result.lanes == 1:
-        return f"__builtin_fabs{'f' * (result.element is F32)}({x})"
+        return f"rc_abs_{result.element}({x})"
     rest = "0x7FFFFFFF" if result.element is F32 else "0x7FFFFFFFFFFFFFFFLL"
     return f"({result})(({result.integers}){x} & {rest})"
 

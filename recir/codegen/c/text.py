@@ -10,6 +10,7 @@ from string import Template
 import numpy as np
 
 _BYTES_A_LINE = 32
+_NUMBERS_A_LINE = 16
 _LINES_A_CHUNK = 2**15
 _NOT_PLAIN = re.compile(rb'[^ -~]|["\\?]')  # two question marks would start a trigraph
 _IN_COMMENTS = re.compile(r"[^ -~]|[\\?]|(?<=\*)/|(?<=/)\*")
@@ -56,6 +57,21 @@ def data(name: str, array: np.ndarray) -> Iterator[bytes]:
         opening, closing = (np.full((len(lines), 1), s, "S4").view("u4") for s in (b'\n"', b'"'))
         yield np.hstack([opening, lines, closing]).tobytes().replace(b"\0", b"")
     yield b";\n" if len(raw) else b' "";\n'
+
+
+def numbers(name: str, array: np.ndarray) -> Iterator[bytes]:
+    """Defines `name` as the bits of the array's elements. ISO C has no string that is so long."""
+    kind = {1: "char", 2: "short", 4: "int"}[array.itemsize]
+    words = np.ascontiguousarray(array).reshape(-1).view(f"u{array.itemsize}")
+    floats = f" float values[{len(words)}];" * (
+        array.itemsize == 4
+    )  # so that it may be read as such
+    members = f"unsigned {kind} bits[{len(words)}];{floats}"
+    yield f"static const union {{ {members} }} {name} = {{{{".encode()
+    for start in range(0, len(words), _NUMBERS_A_LINE):
+        line = words[start : start + _NUMBERS_A_LINE].tolist()
+        yield f"\n{','.join(map(hex, line))},".encode()
+    yield b"}};\n"
 
 
 def _shortest(byte: bytes) -> bytes:

@@ -10,35 +10,43 @@ from functools import cache
 import numpy as np
 
 from recir.codegen.c import spelling, text
-from recir.codegen.c.library import WIDTHS, Library, by_width
+from recir.codegen.c.library import SCALAR, WIDTHS, Library, by_width
 from recir.codegen.c.printer import Printer
 from recir.compiler.kernel import math, routines
 from recir.compiler.kernel.code import Function, Routine, instructions
 from recir.compiler.kernel.values import Constant
 
 _MOST_INLINED = 64  # calls of exp and its kin in a kernel; more would take long to compile
+_SHORT = 24  # instructions of a math function that the scalar target still inlines
+_AVX2 = "_avx2"  # ends the names in the second copy of the kernels, as dispatch.c expects
 
 
 class Unit:
     """Its own names start with `rc_` and end in a digit, so that none is an export's public one."""
 
-    def __init__(self, flush_subnormals: bool) -> None:
-        self._flush_subnormals = flush_subnormals
-        self._library = Library()
+    def __init__(self, flush_subnormals: bool, is_scalar: bool) -> None:
+        self._flush_subnormals, self.is_scalar = flush_subnormals, is_scalar
+        self.widths: Sequence[int] = SCALAR if is_scalar else WIDTHS
+        self._library = Library(self.widths)
+        self._for_avx2 = ""
         self._names: dict[Hashable, str] = {}
         self._stems: Counter[str] = Counter()
         self._arrays: dict[str, np.ndarray] = {}
         self._inlined = 0
 
-    @property
-    def data_bytes(self) -> int:
-        return sum(array.nbytes for array in self._arrays.values())
-
     def kernel(self, function: Function) -> str:
         """It is never inlined, so no arithmetic moves past a change of the floating-point mode."""
         name, self._inlined = self._new(function.name), 0
-        self._library.add(Printer(function, self).text(name, "RC_APART"))
+        self._library.add(name, Printer(function, self).text(name, "RC_APART"))
         return name
+
+    def fastest(self, function: Function) -> str:
+        """A kernel that uses AVX2 if the CPU has it. All that was defined before is copied too."""
+        name = self.kernel(function)
+        if self.is_scalar:
+            return name
+        self._for_avx2 = self._library.renamed(_AVX2)
+        return f"RC_FASTEST({name})"
 
     def data(self, array: np.ndarray) -> str:
         """The name of the array's bytes, which are embedded once."""
@@ -53,31 +61,36 @@ class Unit:
             return self._names[called]
         name = self._names[called] = self._new(called.name)
 
-        def printed(function: Function, widths: Sequence[int]) -> str:
+        def printed(function: Function, width: int | None = None) -> str:
             qualifiers = "RC_INLINE" if function.inline else "RC_APART"
-            return Printer(function, self, widths).text(name, qualifiers)
+            return Printer(function, self, width).text(name, qualifiers)
 
         if isinstance(called, Function):
-            self._library.add(printed(called, WIDTHS))
+            self._library.add(name, printed(called))
         else:
-            each = by_width(WIDTHS, lambda w: [printed(routines.define(called, w), [w]).rstrip()])
-            self._library.add("\n".join([*each, ""]))
+            each = by_width(
+                self.widths, lambda w: [printed(routines.define(called, w), w).rstrip()]
+            )
+            self._library.add(name, "\n".join([*each, ""]))
         return name
 
     def math(self, name: str, lanes: int) -> str:
         spelled = f"rc_{name}_x{lanes}"
         if spelled not in self._names:
             self._names[spelled] = spelled
-            printer = Printer(math.define(name, lanes, lanes), self, single=True)
+            function = math.define(name, lanes, lanes)
+            is_long = name in math.LONG or len(function.body) > _SHORT
+            is_apart = name in math.OUT_OF_LINE or (self.is_scalar and is_long)
+            qualifiers = "RC_APART" if is_apart else "RC_INLINE"
             self._library.add(
-                printer.text(spelled, "RC_APART" if name in math.OUT_OF_LINE else "RC_INLINE")
+                spelled, Printer(function, self, single=True).text(spelled, qualifiers)
             )
         return spelled
 
     def long_math(self, name: str, lanes: int) -> Function | None:
         function = math.define(name, lanes, lanes)
         called = (i.detail for i in instructions(function.body) if i.op == "math")
-        if not any(each in math.LONG for each in (name, *called)):
+        if self.is_scalar or not any(each in math.LONG for each in (name, *called)):
             return None
         self._inlined += 1
         return function if self._inlined <= _MOST_INLINED else _apart(function)
@@ -87,19 +100,21 @@ class Unit:
         if key not in self._names:
             name = self._names[key] = self._new("table")
             kind, listed = numbers[0].type.element, ", ".join(map(spelling.number, numbers))
-            self._library.add(
-                f"static const rc_{kind} {name}[] __attribute__((aligned(64), unused)) = "
-                f"{{{listed}}};\n"
-            )
+            declared = f"static const rc_{kind} {name}[] RC_ALIGNED RC_ATTRIBUTE(unused)"
+            self._library.add(name, f"{declared} = {{{listed}}};\n")
         return self._names[key]
 
     def chunks(self, opening: str, closing: str) -> Iterator[bytes]:
         """The file, in pieces. `closing` is C that uses what has been defined."""
         flush = f"#define RC_FLUSH_SUBNORMALS {int(self._flush_subnormals)}\n"
-        fixed = (text.packaged(name) for name in ("prelude.h", "rules.c"))
-        yield "\n".join([opening, flush, *fixed, *self._library.definitions, ""]).encode()
+        fixed = ("prelude.h", "scalar.h" if self.is_scalar else "vectors.h", "rules.c")
+        self._library.provide(closing)
+        parts = [opening, flush, *map(text.packaged, fixed), *self._library.definitions]
+        if self._for_avx2:
+            parts.append(text.template("dispatch.c", kernels=self._for_avx2))
+        yield "\n".join([*parts, ""]).encode()
         for name, array in self._arrays.items():
-            yield from text.data(name, array)
+            yield from (text.numbers if self.is_scalar else text.data)(name, array)
         yield f"\n{closing}".encode()
 
     def _new(self, hint: str) -> str:

@@ -1,5 +1,6 @@
 /* Runs the export `model`, or with -DOWNED `op`, on the floats of a request, and appends its
-   answer to them. tests/exported.py describes both. It needs no C library as WebAssembly. */
+   answer to them. exported.py describes both. It needs no C library as WebAssembly, or with
+   bare.c. */
 #ifdef OWNED
 #include "op.h"
 #define NAMED(name) op_##name
@@ -12,6 +13,11 @@
 #define WIDTH MODEL_OUT_WIDTH
 #endif
 #define ALIGNED __attribute__((aligned(64)))
+#ifdef MODEL_WEIGHTS_BYTES
+#define WEIGHTS weights,
+#else
+#define WEIGHTS
+#endif
 
 static const float *inputs[INPUTS + 1];
 static float *next;
@@ -31,6 +37,20 @@ static void soil(volatile char *memory, size_t bytes) {
   while (bytes--) memory[bytes] = -1;
 }
 
+/* Paints the stack below the caller's frame, or returns how much of that paint is gone. */
+static __attribute__((noinline)) size_t stack_used(int paints) {
+#if defined(__OPTIMIZE__) && !defined(__wasm__) && !defined(__SANITIZE_ADDRESS__)
+  char below[1 << 18];
+  volatile char *volatile paint = below;
+  size_t left = 0;
+  for (size_t at = 0; paints && at != sizeof below; at++) paint[at] = 0x5A;
+  while (left != sizeof below && paint[left] == 0x5A) left++;
+  return sizeof below - left;
+#else
+  return (size_t)paints;
+#endif
+}
+
 #ifdef OWNED
 static void answer(size_t tokens) {
   static char scratch[OP_SCRATCH_BYTES] ALIGNED;
@@ -42,11 +62,13 @@ static void answer(size_t tokens) {
   for (size_t k = 0; k != OP_STATES; k++) state[k] = take(op_states[k].size);
   soil((char *)out, (size_t)(next - out) * sizeof(float));
   op_init(weights, state);
+  stack_used(1);
   restart(rows);
   for (size_t t = 0; t < tokens; t++, advance(rows, 1)) {
     soil(scratch, sizeof scratch);
     op_step(rows, weights, state, out + t * WIDTH, scratch);
   }
+  *take(1) = (float)stack_used(0);
 }
 #else
 static char first[MODEL_SELFTEST_BYTES] ALIGNED, second[MODEL_STATE_BYTES] ALIGNED;
@@ -66,24 +88,38 @@ static void report(const void *state) {
 static void answer(size_t tokens) {
   const float *rows[INPUTS + 1];
   const size_t cut = tokens / 3;
-  const int verdict = model_selftest();
+  int verdict = model_selftest();
   float *out;
-  *take(1) = (float)(verdict ? verdict : model_selftest_in(first));
+#ifdef MODEL_WEIGHTS_BYTES /* the self-test and the steps take the file, and the runs what is packed */
+  const void *weights = take(MODEL_WEIGHTS_BYTES / 4);
+  const float *tensors[MODEL_WEIGHTS + 1] __attribute__((unused));
+  for (size_t k = 0; k != MODEL_WEIGHTS; k++) tensors[k] = take(model_weights[k].size);
+  if (model_check_weights(weights, MODEL_WEIGHTS_BYTES)) verdict = -1;
+#endif
+  stack_used(1);
+  *take(1) = (float)(verdict ? verdict : model_selftest_in(WEIGHTS first));
 
   soil(first, sizeof first);
-  model_init(first);
+  model_init(WEIGHTS first);
   restart(rows);
-  for (size_t t = 0; t < tokens; t++, advance(rows, 1)) model_step(first, rows, take(WIDTH));
+  for (size_t t = 0; t < tokens; t++, advance(rows, 1)) model_step(WEIGHTS first, rows, take(WIDTH));
   report(first);
+
+#ifdef PACKS
+  static char block[MODEL_WEIGHTS_BYTES] ALIGNED;
+  soil(block, sizeof block);
+  model_pack(block, tensors);
+  weights = block;
+#endif
 
   /* A run, which moves by tensor to a state that has come further, and back by its bytes. */
   out = take(tokens * WIDTH);
-  model_init(first);
-  model_init(second);
+  model_init(WEIGHTS first);
+  model_init(WEIGHTS second);
   restart(rows);
-  model_run(second, rows, out, tokens);
+  model_run(WEIGHTS second, rows, out, tokens);
   soil((char *)out, tokens * WIDTH * sizeof(float));
-  model_run(first, rows, out, cut);
+  model_run(WEIGHTS first, rows, out, cut);
   for (size_t k = 0; k != MODEL_STATES; k++) {
     model_read_state(first, k, values);
     model_write_state(second, k, values);
@@ -91,8 +127,9 @@ static void answer(size_t tokens) {
   soil(first, sizeof first);
   for (size_t at = 0; at != MODEL_SNAPSHOT_BYTES; at++) ((volatile char *)first)[at] = second[at];
   advance(rows, cut);
-  model_run(first, rows, out + cut * WIDTH, tokens - cut);
+  model_run(WEIGHTS first, rows, out + cut * WIDTH, tokens - cut);
   report(first);
+  *take(1) = (float)stack_used(0);
 }
 #endif
 
@@ -106,7 +143,7 @@ void drive(float *memory) {
   answer(tokens);
 }
 
-#ifndef __wasm__
+#if !defined(__wasm__) && __STDC_HOSTED__
 #include <fenv.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -117,7 +154,11 @@ int main(int count, char **arguments) {
   float *memory = (float *)malloc(floats * sizeof(float));
   const size_t asked = fread(memory, sizeof(float), floats, stdin);
   volatile float one = 1, tiny = 1e-30f;
+#ifndef __TINYC__ /* an export does not know how to set the mode there */
   fesetround(FE_UPWARD);
+#else
+  tiny = 1;
+#endif
   drive(memory);
   fwrite(memory + asked, sizeof(float), floats - asked, stdout);
   const int complete = next == memory + floats;

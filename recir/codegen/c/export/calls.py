@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from recir.codegen.c.unit import Unit
+from recir.compiler.kernel.code import Function
 from recir.compiler.kernel.signature import Parameter, Purpose
 from recir.ir import Tensor
 from recir.runtime.kernels import Kernel
@@ -13,12 +13,13 @@ from recir.runtime.kernels import Kernel
 Arguments = Mapping[Purpose, str | Callable[[Parameter], str]]
 
 
-def call(unit: Unit, kernel: Kernel, arguments: Arguments) -> str:
+def call(define: Callable[[Function], str], kernel: Kernel, arguments: Arguments) -> str:
+    """`define` prints the kernel, and returns what calls it."""
     texts = []
     for parameter in kernel.signature.parameters:
         argument = arguments[parameter.purpose]
         texts.append(argument if isinstance(argument, str) else argument(parameter))
-    return f"{unit.kernel(kernel.code.function)}({', '.join(texts)})"
+    return f"{define(kernel.code.function)}({', '.join(texts)})"
 
 
 def listed(array: str, tensors: Sequence[Tensor]) -> Callable[[Parameter], str]:

@@ -1,17 +1,18 @@
-"""An export's name, and the writing of its two files."""
+"""An export's name, and the writing of its files."""
 
 from __future__ import annotations
 
 import os
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from recir import inputs
 from recir._version import __version__
-from recir.codegen.c.export import header
+from recir.codegen.c.export import header, web
+from recir.codegen.c.export.weights import MAGIC
 from recir.codegen.c.text import template
 from recir.codegen.c.unit import Unit
 from recir.errors import UsageError
@@ -31,16 +32,20 @@ _KEYWORDS = """auto break case char const continue default do double else enum e
 class Destination:
     """Checks the name and the folder before any work is done."""
 
-    def __init__(self, folder: Any, name: Any) -> None:
+    def __init__(
+        self, folder: Any, name: Any, has_weights: bool = False, is_web: bool = False
+    ) -> None:
         _check_name(name)
+        self.has_weights, self._is_web = has_weights, is_web
         path = os.fspath(folder) if isinstance(folder, str | os.PathLike) else None
         if not isinstance(path, str) or not path or "\0" in path:
             raise UsageError(f"expected the path of a folder to export to, got {folder!r:.60}")
-        self._name, self._folder = name, Path(expanded(path))
+        self.name, self._folder = name, Path(expanded(path))
         if os.path.exists(self._folder) and not os.path.isdir(self._folder):
             raise UsageError(f"cannot export to {path}: it is not a folder")
-        self._paths = self._folder / f"{name}.h", self._folder / f"{name}.c"
-        for file in self._paths:
+        suffixes = ["h", "c", *["weights"] * has_weights, *["js"] * is_web]
+        self._paths = {suffix: self._folder / f"{name}.{suffix}" for suffix in suffixes}
+        for file in self._paths.values():
             inputs.refuse_to_replace(file)
             if not _is_replaceable(file):
                 raise UsageError(
@@ -48,15 +53,26 @@ class Destination:
                     "edited since; remove it, or choose another name or folder"
                 )
 
-    def write(self, node: Node, unit: Unit, kind: str, **fields: object) -> tuple[Path, Path]:
-        """`kind` names the templates of the public functions, and `fields` fill them in."""
-        name = self._name
-        fields |= {"name": name, "NAME": name.upper()}
-        fields |= header.fields(node, name, has_weights=kind == "op")
-        fields["functions"] = template(f"{kind}.h", **fields)
+    def write(
+        self,
+        node: Node,
+        unit: Unit,
+        kind: str,
+        given: Mapping[str, object],
+        application: int | None = None,
+        block: Iterable[bytes | memoryview] = (),
+    ) -> tuple[Path, ...]:
+        """`kind` names the templates of the public functions, and `given` fills them in."""
+        name = self.name
+        fields = {**given, "name": name, "NAME": name.upper(), "version": __version__}
+        fields |= header.fields(node, name, self.has_weights or kind == "op", application)
+        fields["alignment"] = 8 if unit.is_scalar else 64
+        fields["compilers"] = "any compiler" if unit.is_scalar else "GCC or Clang"
+        fields["functions"] = functions = template(f"{kind}.h", **fields)
         # A header of another export would give the caller wrong sizes, so the C file refuses it.
-        fields["stamp"] = zlib.crc32(f"{fields['functions']}{fields['tables']}".encode())
-        opening = template("opening.c", version=__version__, **fields)
+        stamped = (fields[key] for key in ("functions", "tables", "facts", "alignment"))
+        fields["stamp"] = zlib.crc32("".join(map(str, stamped)).encode())
+        opening = template("opening.c", **fields) + web.exports(name, functions) * self._is_web
         closing = f"{fields['definitions']}\n{template(f'{kind}.c', **fields)}"
 
         try:
@@ -64,9 +80,15 @@ class Destination:
         except OSError as error:
             raise UsageError(f"cannot make {self._folder}: {error.strerror}") from error
         with all_or_none():
-            _write(self._paths[0], [template("header.h", version=__version__, **fields).encode()])
-            _write(self._paths[1], unit.chunks(opening, closing))
-        return self._paths
+            _write(self._paths["h"], [template("header.h", **fields).encode()])
+            _write(self._paths["c"], unit.chunks(opening, closing))
+            if self._is_web:
+                _write(self._paths["js"], [web.script(node, name, self.has_weights).encode()])
+            if self.has_weights:
+                with atomic_file(self._paths["weights"]) as file:
+                    for chunk in block:
+                        file.write(chunk)
+        return tuple(self._paths.values())
 
 
 def _write(path: Path, chunks: Iterable[bytes]) -> None:
@@ -88,6 +110,8 @@ def _is_replaceable(path: Path) -> bool:
             opening = file.read(len(_UNSEALED_OPENING))
             if not opening or opening == _UNSEALED_OPENING:
                 return True
+            if path.suffix == ".weights":
+                return opening.startswith(MAGIC)
             if not opening.startswith(_OPENING):
                 return False
             content = (opening + file.read()).replace(b"\r\n", b"\n")  # as Git may check it out

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from recir.codegen.c.text import encoded, remark, string
+from recir.formats import sample_rates
+from recir.formats.tensors import fill
 from recir.ir import HIDDEN, Node
 from recir.ir.text import spell
 
@@ -16,7 +18,7 @@ _MOST_FORMULAS = 24
 _LONGEST_FORMULA = 400
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     name: str
     shape: tuple[int, ...]
     key: str = ""
@@ -27,12 +29,14 @@ class _Entry(NamedTuple):
         return math.prod(self.shape)
 
 
-def fields(node: Node, name: str, has_weights: bool) -> dict[str, object]:
+def fields(node: Node, name: str, has_weights: bool, application: int | None) -> dict[str, object]:
+    """`application` fills `{i}` in the names of the weights."""
+    keys = [t.tensor if application is None else fill(t.tensor, application) for t in node.weights]
     tables = {
-        "input": [_Entry(t.name, t.shape, t.value) for t in node.inputs],
-        "weight": [_Entry(t.name, t.shape, t.tensor) for t in node.weights],
-        "state": [_Entry(t.name, t.shape) for t in node.states],
-        "output": list(_outputs(node)),
+        "input": [Entry(t.name, t.shape, t.value) for t in node.inputs],
+        "weight": [Entry(t.name, t.shape, key) for t, key in zip(node.weights, keys, strict=True)],
+        "state": [Entry(t.name, t.shape) for t in node.states],
+        "output": list(outputs_of(node)),
     }
     if not has_weights:
         del tables["weight"]
@@ -40,6 +44,7 @@ def fields(node: Node, name: str, has_weights: bool) -> dict[str, object]:
     return {
         "formulas": "\n".join(_formulas(node)),
         "out_width": node.readout.target.numel,
+        "facts": "".join(f"#define {name.upper()}_{fact}\n" for fact in _facts(node)),
         "most_rank": max(1, *(len(entry.shape) for entry in entries)),
         "name_bytes": 1 + max(len(encoded(entry.name)) for entry in entries),
         "key_bytes": 1 + max(len(encoded(entry.key)) for entry in entries),
@@ -48,10 +53,16 @@ def fields(node: Node, name: str, has_weights: bool) -> dict[str, object]:
     }
 
 
-def _outputs(node: Node) -> Iterator[_Entry]:
+def _facts(node: Node) -> Iterator[str]:
+    yield f"LATENCY {node.latency} /* in tokens */"
+    if rate := sample_rates.of(node.prose):
+        yield f"SAMPLE_RATE {rate} /* in Hz */"
+
+
+def outputs_of(node: Node) -> Iterator[Entry]:
     offset = 0
     for part in node.outputs or (node.readout.target,):
-        yield _Entry(part.name, part.shape, offset=offset)
+        yield Entry(part.name, part.shape, offset=offset)
         offset += math.prod(part.shape)
 
 
@@ -65,7 +76,7 @@ def _formulas(node: Node) -> Iterator[str]:
         yield f"     and {len(formulas) - _MOST_FORMULAS} more"
 
 
-def _declared(name: str, kind: str, entries: Sequence[_Entry]) -> Iterator[str]:
+def _declared(name: str, kind: str, entries: Sequence[Entry]) -> Iterator[str]:
     """A tensor's name comes last in its macros, so that those of two tensors cannot be alike."""
     stem = f"{name}_{kind}".upper()
     yield f"#define {stem}S {len(entries)}"
@@ -83,7 +94,7 @@ def _declared(name: str, kind: str, entries: Sequence[_Entry]) -> Iterator[str]:
             yield f"#define {stem}_OFFSET_{spelled} {entry.offset}"
 
 
-def _defined(name: str, kind: str, entries: Sequence[_Entry]) -> Iterator[str]:
+def _defined(name: str, kind: str, entries: Sequence[Entry]) -> Iterator[str]:
     yield f"const {name}_tensor {name}_{kind}s[{f'{name}_{kind}s'.upper()} + 1] = {{"
     for entry in entries:
         shape = ", ".join(map(str, entry.shape or [0]))

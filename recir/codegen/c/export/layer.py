@@ -1,121 +1,116 @@
-"""The export of a layer: the JIT's own plans, with the weights as it has packed them."""
+"""The export of a layer: kernels that the JIT has checked, with the weights as it packs them."""
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
-
-import numpy as np
 
 from recir.codegen.c.export import selftest
 from recir.codegen.c.export.calls import Arguments, call, listed
 from recir.codegen.c.export.files import Destination
 from recir.codegen.c.export.states import copier
+from recir.codegen.c.export.targets import Target
+from recir.codegen.c.export.weights import Embedded, External
 from recir.codegen.c.text import remark
 from recir.codegen.c.unit import Unit
 from recir.compiler.kernel.signature import Parameter, Purpose
 from recir.compiler.machine import whole_lines
-from recir.errors import LimitError
-from recir.ir import FAULT
-from recir.runtime.base import Arrays
+from recir.ir import FAULT, Node
 from recir.runtime.compiled import CompiledBound
 from recir.runtime.kernels import Kernel
 
-MAX_EMBEDDED = 64 * 2**20  # bytes
-
 _MOST_STACK = 2**15  # bytes, for the self-test
 _SPARE = 256  # floats for the rows of a call whose output overwrites an input
+_HELD_ROWS = 64  # copies of a held input's row
+_WIDEST_HELD = 16  # floats; a wider input that is held makes a run go token by token
 
 
 def export_layer(
-    bound: CompiledBound, folder: str | os.PathLike[str], name: str
-) -> tuple[Path, Path]:
-    destination = Destination(folder, name)
-    engine = bound.engine
-    node, kernels = engine.node, bound.kernels
-    _check_size(sum(array.nbytes for array in bound.weights.packed_for(kernels.step).values()))
-    unit = Unit(kernels.flush_subnormals)
-    calls = _Calls(unit, bound)
-    rows: Arguments = {
-        Purpose.INPUT: listed("inputs", node.inputs),
-        Purpose.OUTPUT: "out",
-        Purpose.TOKENS: "(rc_i64)tokens",
-    }
-    step, run = (calls.of(bound.passed(kernel), rows) for kernel in (kernels.step, kernels.run))
+    bound: CompiledBound, destination: Destination, target: Target, application: int
+) -> tuple[Path, ...]:
+    """`bound` has kernels that are planned for the target."""
+    engine, name, is_external = bound.engine, destination.name, destination.has_weights
+    node, unit = engine.node, Unit(bound.kernels.flush_subnormals, target.is_scalar)
+    kernels = [bound.passed(bound.kernels.step)]
+    kernels += [] if target.is_scalar else [bound.passed(bound.kernels.run)]
+    weights = (External if is_external else Embedded)(unit, bound, kernels)
 
-    initial = np.trim_zeros(bound.initial()[0].view(np.uint32), "b").copy()
-    initial_name = unit.data(initial) if len(initial) else "0"
-    _check_size(unit.data_bytes)
+    scratch = whole_lines(engine.state_size)
+    step, *run = (_call(unit, bound, kernel, weights, scratch) for kernel in kernels)
+    spare = scratch + whole_lines(max(kernel.signature.scratch_size for kernel in kernels))
+    size, fields = _spare_rows(node, spare, target)
+    fields |= weights.fields(name)
 
-    width = node.readout.target.numel
-    spare, spare_rows = calls.scratch + whole_lines(calls.scratch_size), max(1, _SPARE // width)
-    size = spare + whole_lines(spare_rows * width)
-    tested = whole_lines(selftest.TOKENS * (width + sum(tensor.numel for tensor in node.inputs)))
-    return destination.write(
-        node,
-        unit,
-        "layer",
-        step=step,
-        run=run,
-        readers=_cases(unit, bound, inwards=False),
-        writers=_cases(unit, bound, inwards=True),
-        integers=" || ".join(f"tensor == {n}" for n, t in enumerate(node.states) if t.is_integer)
-        or 0,
-        fault=f"(int)((const float *)state)[{engine.column_of(FAULT)}]" if node.guards else 0,
-        guards="".join(
+    widths = node.readout.target.numel + sum(tensor.numel for tensor in node.inputs)
+    tested = 4 * (size + whole_lines(selftest.TOKENS * widths))
+    on_stack = tested <= _MOST_STACK and not (is_external or target.is_scalar)
+    about = "So does the first, on the stack." if on_stack else ""
+    integers = (f"tensor == {n}" for n, tensor in enumerate(node.states) if tensor.is_integer)
+    fields |= {
+        "step": step,
+        "run": run[0] if run else f"rc_one_token({fields['passed']}state, inputs, out)",
+        "readers": _cases(unit, bound, inwards=False),
+        "writers": _cases(unit, bound, inwards=True),
+        "integers": " || ".join(integers) or 0,
+        "fault": f"(int)((const float *)state)[{engine.column_of(FAULT)}]" if node.guards else 0,
+        "guards": "".join(
             f"\n   {n}: {remark(let.guard or '')}" for n, let in enumerate(node.guards, 1)
         ),
-        initial=initial_name,
-        initial_words=len(initial),
-        spare=spare,
-        spare_rows=spare_rows,
-        snapshot_bytes=4 * calls.scratch,
-        state_bytes=4 * size,
-        selftest_bytes=4 * (size + tested),
-        most_stack=_MOST_STACK,
+        "snapshot_bytes": 4 * scratch,
+        "state_bytes": 4 * size,
+        "selftest_bytes": tested,
+        "tests_on_stack": int(on_stack),
+        "about_selftest": f"It needs the block in {name}.weights." if is_external else about,
         **selftest.fields(bound),
-    )
+    }
+    block = weights.chunks() if isinstance(weights, External) else ()
+    return destination.write(node, unit, "layer", fields, application, block)
 
 
-class _Calls:
-    """Calls of kernels on the caller's memory: the state, and after it the scratch."""
+def _call(
+    unit: Unit, bound: CompiledBound, kernel: Kernel, weights: Embedded | External, scratch: int
+) -> str:
+    """A call on the caller's memory: the state, and after it the scratch."""
+    starts, packed = bound.engine.states.starts, bound.weights.packed_for(kernel)
 
-    def __init__(self, unit: Unit, bound: CompiledBound) -> None:
-        self._unit, self._bound = unit, bound
-        self.scratch, self.scratch_size = whole_lines(bound.engine.state_size), 0
+    def weight(parameter: Parameter) -> str:
+        address = weights.address(packed[parameter.name])
+        return f"(const rc_{parameter.element} *)(const void *){address}"
 
-    def of(self, kernel: Kernel, rows: Arguments) -> str:
-        self.scratch_size = max(self.scratch_size, kernel.signature.scratch_size)
-        starts = self._bound.engine.states.starts
-        packed: Arrays = self._bound.weights.packed_for(kernel)
+    arguments: Arguments = {
+        Purpose.INPUT: listed("inputs", bound.engine.node.inputs),
+        Purpose.OUTPUT: "out",
+        Purpose.TOKENS: "(rc_i64)tokens",
+        Purpose.WEIGHT: weight,
+        Purpose.STATE: lambda parameter: f"state + {starts[parameter.name]}",
+        Purpose.SCRATCH: f"state + {scratch}",
+    }
+    return call(unit.fastest, kernel, arguments)
 
-        def weight(parameter: Parameter) -> str:
-            data = self._unit.data(packed[parameter.name])
-            return f"(const rc_{parameter.element} *)(const void *){data}"
 
-        ours: Arguments = {
-            Purpose.WEIGHT: weight,
-            Purpose.STATE: lambda parameter: f"state + {starts[parameter.name]}",
-            Purpose.SCRATCH: f"state + {self.scratch}",
-        }
-        return call(self._unit, kernel, {**rows, **ours})
+def _spare_rows(node: Node, start: int, target: Target) -> tuple[int, dict[str, object]]:
+    """The end of the rows that follow the scratch, and their fields for the template."""
+    width = node.readout.target.numel
+    rows = 1 if target.is_scalar else max(1, _SPARE // width)
+    end, repeats = start + whole_lines(rows * width), []
+    for tensor in node.inputs:
+        is_repeated = tensor.numel <= _WIDEST_HELD and not target.is_scalar
+        repeats.append(end * is_repeated)
+        end += _HELD_ROWS * tensor.numel * is_repeated
+    return end, {
+        "spare": start,
+        "spare_rows": rows,
+        "most_tokens": 1 if target.is_scalar else "tokens",
+        "held_rows": _HELD_ROWS,
+        "repeats": "".join(f"{place}, " for place in repeats),
+    }
 
 
 def _cases(unit: Unit, bound: CompiledBound, inwards: bool) -> str:
     """Of the `switch` that picks the tensor to copy."""
     engine, cast = bound.engine, "(float *)" if inwards else "(const float *)"
     return "".join(
-        f"\n    case {number}: {unit.kernel(copier(engine.states, tensor, inwards))}"
-        f"({cast}state, ({'const ' * inwards}rc_{'i64' if tensor.is_integer else 'f32'} *)values);"
+        f"\n    case {number}: {unit.kernel(copier(engine.states, t.name, t.is_integer, inwards))}"
+        f"({cast}state, ({'const ' * inwards}rc_{'i64' if t.is_integer else 'f32'} *)values);"
         " return 0;"
-        for number, tensor in enumerate(engine.node.states)
+        for number, t in enumerate(engine.node.states)
     )
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_EMBEDDED:
-        raise LimitError(
-            f"the export would embed {size:,} bytes of weights, and the limit is "
-            f"{MAX_EMBEDDED >> 20} MiB; export the recurrence without its weights instead, by "
-            "`rec.export` or `recir export --no-weights`"
-        )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
 from recir.codegen.c.export.calls import Arguments, call, listed
 from recir.codegen.c.export.files import Destination
+from recir.codegen.c.export.targets import Target
 from recir.codegen.c.unit import Unit
 from recir.compiler.kernel.signature import Purpose
 from recir.compiler.machine import whole_lines
@@ -16,12 +16,11 @@ _MOST_STACK = 2**20  # bytes, for `init`
 
 
 def export_recurrence(
-    engine: CompiledEngine, folder: str | os.PathLike[str], name: str
-) -> tuple[Path, Path]:
-    destination = Destination(folder, name)
+    engine: CompiledEngine, destination: Destination, target: Target
+) -> tuple[Path, ...]:
     node, kernels = engine.node, engine.kernels
     init, step = engine.passed(kernels.init), engine.passed(kernels.buffers)
-    unit = Unit(kernels.flush_subnormals)
+    unit = Unit(kernels.flush_subnormals, target.is_scalar)
     arguments: Arguments = {
         Purpose.INPUT: listed("inputs", node.inputs),
         Purpose.WEIGHT: listed("weights", node.weights),
@@ -32,14 +31,12 @@ def export_recurrence(
     init_bytes, step_bytes = (
         4 * whole_lines(max(1, kernel.signature.scratch_size)) for kernel in (init, step)
     )
-    return destination.write(
-        node,
-        unit,
-        "op",
-        init=call(unit, init, {**arguments, Purpose.OUTPUT: arguments[Purpose.STATE]}),
-        step=call(unit, step, arguments),
-        fault=f"*state[{len(node.states) - 1}] != 0" if node.guards else 0,
-        init_bytes=init_bytes,
-        scratch_bytes=max(init_bytes, step_bytes),
-        most_stack=_MOST_STACK,
-    )
+    fields = {
+        "step": call(unit.fastest, step, arguments),
+        "init": call(unit.kernel, init, {**arguments, Purpose.OUTPUT: arguments[Purpose.STATE]}),
+        "fault": f"*state[{len(node.states) - 1}] != 0" if node.guards else 0,
+        "init_bytes": init_bytes,
+        "scratch_bytes": max(init_bytes, step_bytes),
+        "most_stack": _MOST_STACK,
+    }
+    return destination.write(node, unit, "op", fields)

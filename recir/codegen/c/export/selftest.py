@@ -24,6 +24,7 @@ _SPECIAL = np.array(
 # How many of those a trial uses. A NaN soon fills a state, so it has trials of its own.
 _KINDS = (0, 2, 6, 10)
 _FEW = 16  # inputs of a token, below which each kind of trial is repeated
+_LARGE = 2**24  # weights, beyond which the interpreter has time for one trial
 
 
 def fields(bound: CompiledBound) -> dict[str, Any]:
@@ -31,7 +32,8 @@ def fields(bound: CompiledBound) -> dict[str, Any]:
     node, weights, trials = bound.engine.node, bound.weights.sliceable(), []
     width = sum(tensor.numel for tensor in node.inputs)
     first = reference.init(node, weights, functions=expected.FUNCTIONS)
-    for number, kinds in enumerate(_KINDS * (4 if width < _FEW else 1)):
+    is_large = sum(weight.numel for weight in node.weights) > _LARGE
+    for number, kinds in enumerate(_KINDS[:1] if is_large else _KINDS * (4 if width < _FEW else 1)):
         seed = number * TOKENS * width % 2**32
         inputs = _inputs(node, seed, kinds)
         rows, faults = _interpreted(node, weights, first, inputs)
@@ -62,7 +64,7 @@ def _inputs(node: Node, seed: int, kinds: int) -> list[np.ndarray]:
     values = (drawn >> 8).astype(np.float32) / np.float32(2**24)
     if kinds:
         picks = drawn * (drawn >> 15 | 1) >> 16
-        values = np.where(picks & 3, _SPECIAL[(picks >> 2) % kinds].view(np.float32), values)
+        values = np.where(picks & 3, _SPECIAL[(picks >> 2) * kinds >> 14].view(np.float32), values)
     return [part.reshape(TOKENS, -1) for part in np.split(values, np.cumsum(sizes)[:-1])]
 
 

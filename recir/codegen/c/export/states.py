@@ -10,14 +10,13 @@ from recir.compiler.kernel.integers import Int
 from recir.compiler.kernel.values import F32, I32, I64, Array
 from recir.compiler.limbs import LIMB_BITS, limb_names
 from recir.compiler.memory.states import Part, StateLayout
-from recir.ir import Tensor
 
 
-def copier(states: StateLayout, tensor: Tensor, inwards: bool) -> Function:
+def copier(states: StateLayout, tensor: str, is_integer: bool, inwards: bool) -> Function:
     """It takes the state and the values, and writes the state if `inwards`."""
     builder, state = KernelBuilder(), Array("state")
-    values = Array("values", I64 if tensor.is_integer else F32)
-    names = limb_names(tensor.name) if tensor.is_integer else [tensor.name]
+    values = Array("values", I64 if is_integer else F32)
+    names = limb_names(tensor) if is_integer else [tensor]
     for limb, part in ((n, part) for n, name in enumerate(names) for part in states.parts_of(name)):
         (place, origin), flat = _placed(builder, state, part, inwards), Int()
         layout, ring = part.layout, part.ring
@@ -34,7 +33,7 @@ def copier(states: StateLayout, tensor: Tensor, inwards: bool) -> Function:
                     place, at = place + at // layout.block * layout.block_stride, at % layout.block
                 place += at * stride
             sides = Address(state, place), Address(values, flat)
-            if tensor.is_integer:
+            if is_integer:
                 _copy_limb(builder, *sides, limb, inwards)
             else:
                 builder.store(sides[not inwards], builder.load(sides[inwards]))

@@ -1,6 +1,7 @@
 /* What works on one register. Each section defines the names that its heading matches, and an export
    holds those that it mentions. The first match wins. $n is the most lanes that the register has,
-   $e the type of an element, and $v the type that loading one gives. */
+   $e the type of an element, and $v the type that loading one gives. The scalar target uses only
+   the forms for one lane, so those have to compile as ISO C. */
 
 //# rc_{e}x1
 typedef rc_$e rc_${e}x1;
@@ -9,7 +10,7 @@ typedef rc_$e rc_${e}x1;
 typedef rc_$e rc_${e}x$n __attribute__((vector_size(RC_LANES($n) * sizeof(rc_$e))));
 
 //# rc_{e}x{n}_at
-typedef rc_${e}x$n rc_${e}x${n}_at __attribute__((aligned(sizeof(rc_$e)), may_alias));
+typedef rc_${e}x$n rc_${e}x${n}_at RC_ATTRIBUTE(aligned(sizeof(rc_$e)), may_alias);
 
 //# RC_LANES_x{n}
 #if RC_LANES($n) == $n
@@ -38,7 +39,7 @@ RC_INLINE rc_i32x$n rc_between_x$n(rc_i64 start, rc_i64 stop) {
 RC_INLINE rc_bool rc_all_x$n(rc_i32x$n mask) {
 #if defined(__AVX512F__) && RC_LANES($n) == 16
   return __builtin_ia32_cmpd512_mask(mask, mask ^ mask, 0, 0xFFFF) == 0;
-#elif defined(__AVX__) && RC_LANES($n) == 8
+#elif RC_AVX && RC_LANES($n) == 8
   return __builtin_ia32_movmskps256((rc_f32x$n)mask) == 0xFF;
 #elif defined(RC_X86) && RC_LANES($n) == 4
   return __builtin_ia32_movmskps((rc_f32x$n)mask) == 0xF;
@@ -55,13 +56,17 @@ RC_INLINE rc_bool rc_all_x$n(rc_i32x$n mask) {
 RC_INLINE rc_f32x$n rc_fence_x$n(rc_f32x$n x) {
 #if defined(__AVX512F__) && RC_LANES($n) == 16
   __asm__("" : "+v"(x));
-#elif defined(__AVX__) && RC_LANES($n) == 8
+#elif RC_AVX && RC_LANES($n) == 8
   __asm__("" : "+x"(x));
 #elif defined(RC_X86) && (RC_LANES($n) == 1 || RC_LANES($n) == 4)
   __asm__("" : "+x"(x));
-#elif defined(__aarch64__) && RC_LANES($n) <= 4
+#elif defined(RC_ARM64) && RC_LANES($n) <= 4
   __asm__("" : "+w"(x));
-#elif defined(__wasm__) && (RC_LANES($n) == 1 || (defined(__wasm_simd128__) && RC_LANES($n) == 4))
+#elif defined(RC_ARM32)
+  __asm__("" : "+t"(x));
+#elif defined(RC_RISCV)
+  __asm__("" : "+f"(x));
+#elif defined(RC_WASM) && (RC_LANES($n) == 1 || (defined(__wasm_simd128__) && RC_LANES($n) == 4))
   __asm__("" : "+r"(x));
 #else
   volatile rc_f32x$n stored = x;
@@ -70,16 +75,48 @@ RC_INLINE rc_f32x$n rc_fence_x$n(rc_f32x$n x) {
   return x;
 }
 
+//# rc_long_sqrt
+/* Digit by digit, with one more than a float has. No root lies halfway between two floats. */
+RC_APART float rc_long_sqrt(float x) {
+  const rc_i32 bits = rc_i32_of_bits(x);
+  rc_i32 field = bits >> 23, rest = (bits & 0x7FFFFF) | (field != 0) << 23, root = 0;
+  if (x == 0) return rc_f32_of_bits(bits < 0 ? -0x7FFFFFFF - 1 : 0); /* or a flushed subnormal */
+  if (bits < 0 || field == 255) return rc_f32_of_bits(bits == 0x7F800000 ? bits : 0x7FC00000);
+  for (field += field == 0; rest < 0x800000; field--) rest <<= 1;
+  rest <<= field & 1 ? 1 : 2;
+  for (rc_i32 digit = 1 << 24; digit; digit >>= 1, rest <<= 1)
+    if (2 * root + digit <= rest) rest -= 2 * root + digit, root += digit;
+  return rc_f32_of_bits((((field + 125) >> 1) << 23) + ((root + 1) >> 1));
+}
+
+//# rc_abs_f32
+RC_INLINE float rc_abs_f32(float x) {
+#ifdef RC_GNU
+  return __builtin_fabsf(x);
+#else
+  return rc_f32_of_bits(rc_i32_of_bits(x) & 0x7FFFFFFF);
+#endif
+}
+
+//# rc_abs_f64
+#define rc_abs_f64(x) rc_f64_of_bits(rc_i64_of_bits(x) & 0x7FFFFFFFFFFFFFFFLL)
+
 //# rc_sqrt_x1
 RC_INLINE float rc_sqrt_x1(float x) {
-#if defined(__AVX__)
+#if RC_AVX
   __asm__("vsqrtss %0, %0, %0" : "+x"(x));
 #elif defined(RC_X86)
   __asm__("sqrtss %0, %0" : "+x"(x));
-#elif defined(__aarch64__)
+#elif defined(RC_ARM64)
   __asm__("fsqrt %s0, %s0" : "+w"(x));
-#else
+#elif defined(RC_ARM32)
+  __asm__("vsqrt.f32 %0, %0" : "+t"(x));
+#elif defined(RC_RISCV)
+  __asm__("fsqrt.s %0, %0" : "+f"(x));
+#elif defined(RC_WASM)
   __asm__("local.get %1\n f32.sqrt\n local.set %0" : "=r"(x) : "r"(x));
+#else
+  x = rc_long_sqrt(x);
 #endif
   return x;
 }
@@ -89,11 +126,11 @@ RC_INLINE float rc_sqrt_x1(float x) {
 RC_INLINE rc_f32x$n rc_sqrt_x$n(rc_f32x$n x) {
 #if defined(__AVX512F__) && RC_LANES($n) == 16
   __asm__("vsqrtps %0, %0" : "+v"(x));
-#elif defined(__AVX__) && (RC_LANES($n) == 8 || RC_LANES($n) == 4)
+#elif RC_AVX && (RC_LANES($n) == 8 || RC_LANES($n) == 4)
   __asm__("vsqrtps %0, %0" : "+x"(x));
 #elif defined(RC_X86) && RC_LANES($n) == 4
   __asm__("sqrtps %0, %0" : "+x"(x));
-#elif defined(__aarch64__) && RC_LANES($n) == 4
+#elif defined(RC_ARM64) && RC_LANES($n) == 4
   __asm__("fsqrt %0.4s, %0.4s" : "+w"(x));
 #elif defined(__wasm_simd128__) && RC_LANES($n) == 4
   x = __builtin_wasm_sqrt_f32x4(x);
@@ -112,7 +149,7 @@ RC_INLINE rc_f32x$n rc_lookup_x$n(const float *table, rc_i32x$n at) {
   return __builtin_ia32_permvarsf512(*(const rc_f32x${n}_at *)table, at);
 #elif defined(__AVX512F__) && RC_LANES($n) == 16
   return __builtin_shuffle(*(const rc_f32x${n}_at *)table, at);
-#elif defined(__AVX2__) && RC_LANES($n) == 8
+#elif RC_AVX2 && RC_LANES($n) == 8
   const rc_f32x$n low = __builtin_ia32_permvarsf256(*(const rc_f32x${n}_at *)table, at);
   const rc_f32x$n high = __builtin_ia32_permvarsf256(*(const rc_f32x${n}_at *)(table + 8), at);
   return __builtin_ia32_blendvps256(low, high, (rc_f32x$n)((rc_u32x$n)at << 28));
@@ -130,11 +167,11 @@ RC_INLINE rc_f32x$n rc_lookup_x$n(const float *table, rc_i32x$n at) {
 
 //# rc_load_f16x{n}
 RC_INLINE rc_f32x$n rc_load_f16x$n(const rc_f16 *p) {
-#if defined(__F16C__) && RC_LANES($n) >= 4 && (RC_LANES($n) <= 8 || defined(__AVX512F__))
+#if RC_F16C && RC_LANES($n) >= 4 && (RC_LANES($n) <= 8 || defined(__AVX512F__))
   rc_f32x$n x;
   __asm__("vcvtph2ps {%1, %0|%0, %1}" : "=x"(x) : "m"(*(const rc_f16x${n}_at *)p));
   return x;
-#elif defined(__aarch64__) && RC_LANES($n) == 4
+#elif defined(RC_ARM64) && RC_LANES($n) == 4
   rc_f32x$n x;
   __asm__("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(*(const rc_f16x${n}_at *)p));
   return x;
@@ -163,7 +200,7 @@ RC_INLINE rc_f32x$n rc_load_f16x$n(const rc_f16 *p) {
 
 //# rc_load_(?P<e>bf16|i8)x{n}
 RC_INLINE rc_f32x$n rc_load_${e}x$n(const rc_$e *p) {
-#if defined(__AVX2__) && RC_LANES($n) >= 4 && (RC_LANES($n) <= 8 || defined(__AVX512F__))
+#if RC_AVX2 && RC_LANES($n) >= 4 && (RC_LANES($n) <= 8 || defined(__AVX512F__))
   rc_i32x$n x; /* GCC 12 would widen it lane by lane */
   __asm__(RC_EXTEND_$e " {%1, %0|%0, %1}" : "=x"(x) : "m"(*(const rc_${e}x${n}_at *)p));
 #else
@@ -188,9 +225,9 @@ RC_INLINE rc_${v}x$n rc_load_part_${e}x$n(const rc_$e *p, rc_i64 start, rc_i64 s
   const rc_i32x$n mask = rc_between_x$n(start, stop), none = mask ^ mask;
   return __builtin_ia32_loadups512_mask(
       p, (rc_f32x$n)none, __builtin_ia32_cmpd512_mask(mask, none, 4, 0xFFFF));
-#elif $is_f32 && defined(__AVX__) && RC_LANES($n) == 8
+#elif $is_f32 && RC_AVX && RC_LANES($n) == 8
   return __builtin_ia32_maskloadps256((const rc_f32x$n *)p, rc_between_x$n(start, stop));
-#elif $is_f32 && defined(__AVX__) && RC_LANES($n) == 4
+#elif $is_f32 && RC_AVX && RC_LANES($n) == 4
   return __builtin_ia32_maskloadps((const rc_f32x$n *)p, rc_between_x$n(start, stop));
 #else
 #define RC_LANE(lane, a) (start <= lane && lane < stop ? rc_load_${e}x1(p + lane) : 0)
@@ -231,7 +268,7 @@ RC_INLINE void rc_store_part_${e}x$n(rc_$e *p, rc_${e}x$n x, rc_i64 start, rc_i6
   const rc_i32x$n mask = rc_between_x$n(start, stop);
   __builtin_ia32_storeups512_mask(p, x, __builtin_ia32_cmpd512_mask(mask, mask ^ mask, 4, 0xFFFF));
 #else
-#if $is_f32 && defined(__AVX__) && RC_LANES($n) == 8
+#if $is_f32 && RC_AVX && RC_LANES($n) == 8
   if (!__builtin_constant_p(start) || !__builtin_constant_p(stop)) {
     __builtin_ia32_maskstoreps256((rc_f32x$n *)p, rc_between_x$n(start, stop), x);
     return;

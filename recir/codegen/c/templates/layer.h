@@ -1,18 +1,23 @@
-/* The caller's memory for one stream, aligned to ${NAME}_ALIGNMENT. It holds no pointer, so memcpy
+$weights_functions/* The caller's memory for one stream, aligned to ${NAME}_ALIGNMENT. It holds no pointer, so memcpy
    copies it. Its first ${NAME}_SNAPSHOT_BYTES are the state itself, and the rest is scratch. */
 #define ${NAME}_STATE_BYTES $state_bytes
 #define ${NAME}_SNAPSHOT_BYTES $snapshot_bytes
 size_t ${name}_state_bytes(void);
 
 /* Starts a stream, or starts it again. */
-void ${name}_init(void *state);
+void ${name}_init(${weights}void *state);
 
 /* One token. inputs[k] has ${name}_inputs[k].size floats, and out gets ${NAME}_OUT_WIDTH. */
-void ${name}_step(void *state, const float *const *inputs, float *out);
+void ${name}_step(${weights}void *state, const float *const *inputs, float *out);
 
 /* Many tokens, with the bits of as many steps: inputs[k] and out have a row for each. Here and in
    ${name}_step, out may be an input that is at least as wide. They must not overlap otherwise. */
-void ${name}_run(void *state, const float *const *inputs, float *out, size_t tokens);
+void ${name}_run(${weights}void *state, const float *const *inputs, float *out, size_t tokens);
+
+/* The same, but where bit k of held is set, inputs[k] is one row that serves every token, as a
+   knob's value does. out must not overlap such a row. */
+void ${name}_run_held(${weights}void *state, const float *const *inputs, unsigned long held,
+    float *out, size_t tokens);
 
 /* Copy the tensor ${name}_states[tensor] in row-major order. They return 0, or -1 if there is no
    such tensor. Write only to a state that ${name}_init has started. The values are floats, or long
@@ -26,8 +31,7 @@ int ${name}_is_integer(size_t tensor);
 int ${name}_fault(const void *state);
 
 /* 0 if this build gives recir's bits. Both check the compiler's arithmetic. The second also runs the
-   model, in ${NAME}_SELFTEST_BYTES of aligned memory. So does the first, on the stack, if that is
-   at most $most_stack. */
+   model, in ${NAME}_SELFTEST_BYTES of aligned memory. $about_selftest */
 #define ${NAME}_SELFTEST_BYTES $selftest_bytes
 int ${name}_selftest(void);
-int ${name}_selftest_in(void *memory);
+int ${name}_selftest_in(${weights}void *memory);

@@ -9,7 +9,7 @@ void ${name}_init_in(const float *const *weights, float *const *state, void *scr
 
 #if ${NAME}_INIT_BYTES <= $most_stack
 void ${name}_init(const float *const *weights, float *const *state) {
-  float scratch[${NAME}_INIT_BYTES / 4] __attribute__((aligned(64)));
+  float scratch[${NAME}_INIT_BYTES / 4] RC_ALIGNED;
   rc_copy(scratch, 0, ${NAME}_INIT_BYTES / 4);
   ${name}_init_in(weights, state, scratch);
 }
@@ -20,7 +20,7 @@ void ${name}_step(const float *const *inputs, const float *const *weights, float
   const rc_mode mode = rc_enter();
   $step;
   if ($fault) /* a guard has failed */
-    for (size_t at = 0; at != ${NAME}_OUT_WIDTH; at++) ((rc_word *)(void *)out)[at] = 0x7FC00000;
+    for (size_t at = 0; at != ${NAME}_OUT_WIDTH; at++) out[at] = rc_f32_of_bits(0x7FC00000);
   rc_leave(mode);
 }
 

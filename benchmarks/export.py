@@ -1,0 +1,94 @@
+"""Times exported C with external weights against embedded ones, and a plain build against one for
+x86-64-v3. With external weights it is a second set of them that runs, packed by the C code.
+
+python -m benchmarks.export [--compilers gcc clang] [--rounds 20]
+"""
+
+import argparse
+import ctypes
+import subprocess
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import recir
+
+from .measuring import Call, WrongResult, aligned, cpu_name, pointer, pointers, timed
+from .targets import wavenet
+
+BLOCK = 64  # samples in a call
+TUNED = "-march=x86-64-v3"
+BUILDS = {
+    "embedded": ("embedded", TUNED),
+    "external": ("external", TUNED),
+    "plain": ("embedded", ""),
+    "SSE2": ("embedded", "-DRECIR_LANES=4"),
+}
+
+
+def captures(name: str) -> list[recir.Layer]:
+    """Two layers of one architecture."""
+    rng = np.random.default_rng(0)
+
+    def bound(node: dict) -> recir.Layer:
+        rec = recir.compile(node, flush_subnormals=True)
+        return rec.bind({w.tensor: rng.uniform(-0.2, 0.2, w.shape) for w in rec.weights})
+
+    if name == "WaveNet":
+        return [bound(wavenet.node()) for _ in range(2)]
+    head = {
+        "dialect": "recir-1",
+        "in": ["h"],
+        "index": {"j": 40},
+        "inputs": ["h[j]"],
+        "weights": {"w[j]": "w", "b[]": "b"},
+        "readout": "y[] = sum(j, w[j] * h[j]) + b[]",
+    }
+    lstm = recir.cells.lstm(input_size=1, hidden_size=40)
+    return [recir.chain([bound(lstm), bound(head)]) for _ in range(2)]
+
+
+def built(layers: list[recir.Layer], compiler: str, weights: str, flags: str) -> Call:
+    """A call for one block, whose first rows have been held to Python's."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, shared = layers[0].export(folder, weights=weights)[1], Path(folder, "model.so")
+        command = [compiler, "-O2", *flags.split(), "-fPIC", "-shared", source, "-o", shared]
+        subprocess.run(command, check=True)
+        library = ctypes.PyDLL(str(shared))
+    memory = [aligned(np.zeros(library.model_state_bytes()), np.uint8)]
+    layer = layers[weights == "external"]
+    if weights == "external":
+        memory.insert(0, aligned(np.zeros(library.model_weights_bytes()), np.uint8))
+        tensors = [aligned(layer.weights[w.tensor]) for w in layer.recurrence.weights]
+        library.model_pack(pointer(memory[0]), pointers(tensors))
+    library.model_init(*map(pointer, memory))
+    x, out = aligned(np.sin(np.arange(BLOCK) / 9)[:, None]), aligned(np.zeros((BLOCK, 1)))
+    arguments = *map(pointer, memory), pointers([x]), pointer(out), ctypes.c_size_t(BLOCK)
+    call = partial(library.model_run, *arguments)
+    call()
+    if not np.array_equal(out, layer.run(layer.init(), x)):
+        raise WrongResult(f"{compiler} {flags}, with {weights} weights")
+    return call
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n\n")[0])
+    parser.add_argument("--compilers", nargs="+", default=["gcc", "clang"])
+    parser.add_argument("--rounds", type=int, default=20)
+    options = parser.parse_args()
+    print(f"{cpu_name()}, in blocks of {BLOCK}. Speeds are against the first build.\n")
+    print("| Model | Compiler | Embedded, ns a sample | External | Plain | SSE2 alone |")
+    print("|---|---|---:|---:|---:|---:|")
+    for name in ("WaveNet", "LSTM of 40"):
+        layers = captures(name)
+        for compiler in options.compilers:
+            calls = [built(layers, compiler, *build) for build in BUILDS.values()]
+            first, *others = timed(*calls, rounds=options.rounds)
+            ratios = " | ".join(f"{first / other:.2f}x" for other in others)
+            print(f"| {name} | {compiler} | {1000 * first / BLOCK:.0f} | {ratios} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

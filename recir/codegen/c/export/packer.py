@@ -1,0 +1,158 @@
+"""The C function that does the work of `bind`, and makes a block from row-major floats."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from recir.codegen.c.export.calls import Arguments, call, listed
+from recir.codegen.c.text import remark, template
+from recir.codegen.c.unit import Unit
+from recir.compiler.buffers import SCALE_GROUP, Buffer, StoredType
+from recir.compiler.kernel.signature import Purpose
+from recir.compiler.layout import Layout
+from recir.compiler.machine import whole_lines
+from recir.ir import Node
+from recir.runtime.kernels import Kernel
+
+_GROUP = "if (from >> 5 != group) scale = rc_scale_of(tensor + ((group = from >> 5) << 5));"
+# What stores one element of each type, in the loop of pack.c.
+_STORES = {
+    StoredType.F32: ["((float *)packed)[to] = tensor[from];"],
+    StoredType.F16: ["((rc_f16 *)packed)[to] = (rc_f16)(bits = rc_f16_of(tensor[from]));"],
+    StoredType.BF16: ["((rc_bf16 *)packed)[to] = (rc_bf16)(bits = rc_bf16_of(tensor[from]));"],
+    StoredType.QUANT: [
+        _GROUP,
+        "bits = rc_code_of(tensor[from], rc_f32_of_bits(scale));",
+        "((unsigned char *)packed)[to] = (unsigned char)bits;",
+    ],
+    StoredType.SCALE: [
+        _GROUP,
+        "((rc_f16 *)packed)[to] = (rc_f16)(bits = rc_f16_of(rc_f32_of_bits(scale)));",
+    ],
+}
+
+
+class Placed(NamedTuple):
+    """A packed array in the block."""
+
+    start: int  # in floats
+    buffer: Buffer
+    layout: Layout
+
+    @property
+    def source(self) -> str:
+        return self.buffer.source or self.buffer.name
+
+
+class _Box(NamedTuple):
+    source: int
+    target: int
+    axes: list[tuple[int, int, int]]  # a size, and the strides in the source and in the target
+
+
+class Packer:
+    """`states` places what `init` gives. From `work` on, the block first serves as scratch."""
+
+    def __init__(
+        self,
+        node: Node,
+        arrays: Sequence[Placed],
+        states: Mapping[str, int],
+        work: int,
+        init: Kernel | None,
+        prepare: Kernel | None,
+    ) -> None:
+        self._node, self._arrays, self._states, self._work = node, arrays, states, work
+        self._init, self._prepare = init, prepare
+        self._derived, size = dict[str, int](), 0
+        for result in prepare.signature.having(Purpose.OUTPUT) if prepare else ():
+            self._derived[result.name], size = size, size + whole_lines(result.numel)
+        self._scratch = size
+        kernels = filter(None, (init, prepare))
+        self.work_size = size + max((k.signature.scratch_size for k in kernels), default=0)
+
+    def texts(self, unit: Unit, **names: str) -> tuple[str, str]:
+        """The function's declaration and its definition."""
+        types = list(dict.fromkeys(array.buffer.element for array in self._arrays))
+        if others := [kind.value for kind in types if kind not in _STORES]:
+            return f"/* There is no pack function, since floats do not tell {others[0]}. */\n", ""
+        boxes = [(array, box) for array in self._arrays for box in _boxes(array)]
+        rank = max([1, *(len(box.axes) for _, box in boxes)])
+        lines = (
+            line
+            for number, kind in enumerate(types)
+            for line in (f"case {number}:", *(f"  {text}" for text in (*_STORES[kind], "break;")))
+        )
+        definition = template(
+            "pack.c",
+            **names,
+            rank=rank,
+            boxes="".join(self._entry(array, box, types, rank) for array, box in boxes),
+            cases="".join(f"\n      {line}" for line in lines),
+            work=self._work,
+            work_size=self.work_size,
+            derivations="".join(f"\n  {text};" for text in self._derivations(unit)),
+            derived=sum(array.source in self._derived for array, _ in boxes),
+            checks="",
+        )
+        return template("pack.h", **names, conditions=self._conditions()), definition
+
+    def _derivations(self, unit: Unit) -> Iterator[str]:
+        given: Arguments = {
+            Purpose.WEIGHT: listed("tensors", self._node.weights),
+            Purpose.SCRATCH: f"work + {self._scratch}",
+        }
+        for kernel, base, starts in (
+            (self._init, "block", self._states),
+            (self._prepare, "work", self._derived),
+        ):
+            if kernel:
+                results: Arguments = dict.fromkeys(
+                    (Purpose.STATE, Purpose.OUTPUT),
+                    lambda p, base=base, starts=starts: f"{base} + {starts[p.name]}",  # type: ignore[misc]
+                )
+                yield call(unit.kernel, kernel, {**given, **results})
+
+    def _entry(self, array: Placed, box: _Box, types: list[StoredType], rank: int) -> str:
+        names = [weight.name for weight in self._node.weights]
+        tensor = 0 if array.source in self._derived else names.index(array.source)
+        source = box.source + self._derived.get(array.source, 0)
+        numbers = tensor, source, 4 * array.start, box.target, types.index(array.buffer.element)
+        columns = zip(*[(1, 0, 0)] * (rank - len(box.axes)), *box.axes, strict=True)
+        lists = (f"{{{', '.join(map(str, column))}}}" for column in columns)
+        return f"\n  {{{', '.join([*map(str, numbers), *lists])}}},"
+
+    def _conditions(self) -> str:
+        narrow = {a.buffer.element for a in self._arrays} - {StoredType.F32}
+        if not narrow:
+            return ""
+        kinds = sorted({kind.value.split()[0] for kind in narrow})
+        text = (
+            f"The block holds some of them as {' or '.join(kinds)}, and gets no tag if that would "
+            "change a value."
+        )
+        return "\n" + textwrap.indent(textwrap.fill(remark(text), 96), "   ")
+
+
+def _boxes(array: Placed) -> Iterator[_Box]:
+    """The whole array, or else its full blocks and then the rest, each in row-major order."""
+    layout, unit = array.layout, SCALE_GROUP if array.buffer.element is StoredType.SCALE else 1
+    shape, cut = layout.shape, layout.blocked
+    axes = [
+        (size, unit * math.prod(shape[d + 1 :]), stride)
+        for d, (size, stride) in enumerate(zip(shape, layout.strides, strict=True))
+    ]
+    if cut is None:
+        yield _Box(0, 0, axes)
+        return
+    size, source, target = axes[cut]
+    full, rest = divmod(size, layout.block)
+    if full:
+        blocks = (full, source * layout.block, layout.block_stride), (layout.block, source, target)
+        yield _Box(0, 0, [*axes[:cut], *blocks, *axes[cut + 1 :]])
+    if rest:
+        axes[cut] = rest, source, target
+        yield _Box(full * layout.block * source, full * layout.block_stride, axes)

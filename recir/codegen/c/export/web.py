@@ -1,0 +1,38 @@
+"""What a web page needs beside the C file: the module's exports, and the script that loads it."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from recir._version import __version__
+from recir.codegen.c.export.header import outputs_of
+from recir.codegen.c.text import template
+from recir.formats import sample_rates
+from recir.ir import Node
+
+_QUANTUM = 128  # samples that an AudioWorklet gets at a time
+
+
+def exports(name: str, declarations: str) -> str:
+    """C that exports each declared function from the WebAssembly module."""
+    functions = re.findall(rf"^\w+ ({name}_\w+)\(", declarations, re.MULTILINE)
+    lines = (f'__typeof__({f}) {f} __attribute__((export_name("{f}")));' for f in functions)
+    return "\n".join(["#ifdef __wasm__", *lines, "#endif", ""])
+
+
+def script(node: Node, name: str, is_external: bool) -> str:
+    hop = node.inputs[0].numel
+    about = {
+        "sampleRate": sample_rates.of(node.prose),
+        "latency": node.latency,
+        "inputs": [{"name": tensor.value, "size": tensor.numel} for tensor in node.inputs],
+        "outputs": [{"name": o.name, "size": o.size, "offset": o.offset} for o in outputs_of(node)],
+        "outWidth": node.readout.target.numel,
+        # A quantum may come on top of all but one sample of a token.
+        "mostTokens": -(-(hop - 1 + _QUANTUM) // hop),
+        "guards": [let.guard for let in node.guards],
+        "external": is_external,
+    }
+    members = "".join(f"\n  {key}: {json.dumps(value)}," for key, value in about.items())
+    return template("worklet.js", version=__version__, name=name, about=f"{{{members}\n}}")

@@ -1,0 +1,148 @@
+"""Where a layer's packed weights and initial state lie: in the C file, or in the caller's block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from recir.codegen.c.export import packer
+from recir.codegen.c.export.states import copier
+from recir.codegen.c.text import template
+from recir.codegen.c.unit import Unit
+from recir.compiler.buffers import Buffer
+from recir.compiler.layout import Layout
+from recir.compiler.machine import LINE, whole_lines
+from recir.errors import LimitError
+from recir.formats import sample_rates
+from recir.frontends.language import fingerprint
+from recir.runtime.base import Arrays
+from recir.runtime.calls import call_once
+from recir.runtime.compiled import CompiledBound
+from recir.runtime.kernels import Kernel
+
+MAX_EMBEDDED = 64 * 2**20  # bytes
+MAGIC = b"recir weights\n\0\0"  # a block starts with this, and then has its tag
+
+
+class Embedded:
+    def __init__(self, unit: Unit, bound: CompiledBound, kernels: Sequence[Kernel]) -> None:
+        self._unit = unit
+        self._initial = np.trim_zeros(bound.initial()[0].view(np.uint32), "b").copy()
+        size = sum(pack.array.nbytes for pack in _packs(bound, kernels)) + self._initial.nbytes
+        if size > MAX_EMBEDDED:
+            raise LimitError(
+                f"the export would embed {size:,} bytes of weights, and the limit is "
+                f'{MAX_EMBEDDED >> 20} MiB; leave them out of the C file, by weights="external" '
+                "or `recir export --external-weights`"
+            )
+
+    def address(self, array: np.ndarray) -> str:
+        return f"&{self._unit.data(array)}"
+
+    def fields(self, name: str) -> dict[str, object]:
+        """For the templates of a layer."""
+        words = len(self._initial)
+        return {
+            "weights": "",
+            "passed": "",
+            "weights_functions": "",
+            "weights_definitions": "#define RC_HAS_WEIGHTS 1\n",
+            "initial": f"\n  rc_copy(state, {self.address(self._initial)}, {words});"
+            if words
+            else "",
+        }
+
+
+class External:
+    """A block is a line with the tag, what the `init` bodies give, and the packed arrays.
+
+    Those that `prepare` derives come first. Places are counted in floats.
+    """
+
+    def __init__(self, unit: Unit, bound: CompiledBound, kernels: Sequence[Kernel]) -> None:
+        self._unit, self._bound, node = unit, bound, bound.engine.node
+        init = bound.engine.passed(bound.kernels.init) if node.init else None
+        self._initial: Arrays = call_once(init, bound.weights.values_for(init)) if init else {}
+        given = {weight.name for weight in node.weights}
+        packs = sorted(_packs(bound, kernels), key=lambda pack: pack.source in given)
+        self._arrays = [*self._initial.values(), *(pack.array for pack in packs)]
+        self._starts, end = dict[int, int](), LINE
+        for array in self._arrays:
+            self._starts[id(array)], end = end, end + whole_lines(-(-array.nbytes // 4))
+
+        placed = [packer.Placed(self._starts[id(p.array)], p.buffer, p.layout) for p in packs]
+        states = {name: self._starts[id(array)] for name, array in self._initial.items()}
+        work = min((self._starts[id(p.array)] for p in packs if p.source in given), default=end)
+        self._packer = packer.Packer(node, placed, states, work, init, kernels[0].prepare)
+        self._size = max(end, work + self._packer.work_size)
+
+        prepare = kernels[0].prepare
+        meaning = (
+            fingerprint(node),
+            sample_rates.of(node.prose),
+            bound.kernels.flush_subnormals,
+            prepare and prepare.source,
+            [(p.source, p.buffer.element.name, p.layout) for p in packs],
+            states,
+            self._size,
+        )
+        self._tag = np.frombuffer(MAGIC + xxhash.xxh3_64_digest(repr(meaning).encode()), np.uint32)
+
+    def address(self, array: np.ndarray) -> str:
+        return f"((const float *)weights + {self._starts[id(array)]})"
+
+    def fields(self, name: str) -> dict[str, object]:
+        """For the templates of a layer."""
+        names = {"name": name, "NAME": name.upper()}
+        declaration, definition = self._packer.texts(self._unit, **names)
+        states = self._bound.engine.states
+        copies = "".join(
+            f"\n    {self._unit.kernel(copier(states, tensor, False, True))}"
+            f"((float *)state, {self.address(array)});"
+            for tensor, array in self._initial.items()
+        )
+        tag = ", ".join(f"{word:#x}u" for word in self._tag.tolist())
+        return {
+            "weights": "const void *weights, ",
+            "passed": "weights, ",
+            "weights_functions": template(
+                "external.h", **names, weights_bytes=4 * self._size, pack=declaration
+            ),
+            "weights_definitions": template(
+                "external.c", **names, tag=tag, last_word=len(self._tag) - 1, pack=definition
+            ),
+            "initial": f"\n  if (RC_HAS_WEIGHTS) {{{copies}\n  }}" if copies else "",
+        }
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """The block, in pieces."""
+        done = 0
+        for array in (self._tag, *self._arrays):
+            start = 4 * self._starts.get(id(array), 0)
+            yield bytes(start - done)
+            yield array.reshape(-1).view(np.uint8).data
+            done = start + array.nbytes
+        yield bytes(4 * self._size - done)
+
+
+class _Pack(NamedTuple):
+    array: np.ndarray
+    buffer: Buffer
+    layout: Layout
+
+    @property
+    def source(self) -> str:
+        return self.buffer.source or self.buffer.name
+
+
+def _packs(bound: CompiledBound, kernels: Sequence[Kernel]) -> list[_Pack]:
+    """Each array that the kernels read, once."""
+    found: dict[int, _Pack] = {}
+    for kernel in kernels:
+        packed = bound.weights.packed_for(kernel)
+        for buffer, layout in kernel.interface.weights:
+            found.setdefault(id(packed[buffer.name]), _Pack(packed[buffer.name], buffer, layout))
+    return list(found.values())

@@ -1,0 +1,47 @@
+/* Elements that lie evenly both in a row-major tensor and in the block. */
+typedef struct {
+  size_t tensor, source; /* which of the tensors, and the first of its elements */
+  size_t start, target; /* the first byte of the packed array, and the first of its elements */
+  int type;
+  size_t sizes[$rank], source_strides[$rank], target_strides[$rank];
+} rc_box;
+
+static const rc_box rc_boxes[] = {$boxes
+  {0, 0, 0, 0, 0, {0}, {0}, {0}}};
+
+/* Returns 0 if the box's type cannot hold some value exactly. */
+RC_APART int rc_pack_box(char *block, const float *tensor, const rc_box *box) {
+  void *packed = block + box->start;
+  size_t at[$rank], from = box->source, to = box->target, group = (size_t)-1;
+  rc_i32 bits = 0, scale = 0;
+  for (int axis = 0; axis < $rank; axis++) at[axis] = 0;
+  for (;;) {
+    int axis = $rank;
+    switch (box->type) {$cases
+    }
+    if (bits < 0) return 0;
+    do {
+      if (--axis < 0) return 1;
+      from += box->source_strides[axis];
+      to += box->target_strides[axis];
+      if (++at[axis] < box->sizes[axis]) break;
+      from -= at[axis] * box->source_strides[axis];
+      to -= at[axis] * box->target_strides[axis];
+      at[axis] = 0;
+    } while (1);
+  }
+}
+
+/* What follows from the tensors comes first, and works where they themselves will lie. */
+void ${name}_pack(void *weights, const float *const *tensors) {
+  const rc_mode mode = rc_enter();
+  const rc_box *box = rc_boxes;
+  float *block = (float *)weights, *work = block + $work;
+  int fits = 1;
+  rc_copy(block, 0, ${NAME}_WEIGHTS_BYTES / 4);$derivations
+  for (; box != rc_boxes + $derived; box++) rc_pack_box((char *)weights, work, box);
+  rc_copy(work, 0, $work_size);
+  for (; box->sizes[0]; box++) fits &= rc_pack_box((char *)weights, tensors[box->tensor], box);$checks
+  if (fits) rc_copy(block, rc_tag, sizeof rc_tag / 4);
+  rc_leave(mode);
+}
