@@ -61,7 +61,8 @@ SCRIPT = """
     stream.inputs[1][0] = 101;
     found.guard = await refusal(() => stream.run(1));
 
-    const context = offline(16000), buffer = await context.decodeAudioData(await bytes("noisy.wav"));
+    const context = offline(16000);
+    const buffer = await context.decodeAudioData(await bytes("noisy.wav"));
     const node = await meter.createNode(context, { weights: "second/meter.weights" });
     const gain = node.parameters.get(meter.about.inputs[1].name);
     gain.setValueAtTime(2, 0).setValueAtTime(3, 500 / 16000);
