@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from recir.api.arguments import require_float_states, unknown_name
 from recir.api.core import Core
+from recir.api.preconditions import FIXED_KEY
 from recir.errors import UsageError
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def layer_files(
     engine = _compiled(core, chosen)
     if engine is not core.engine:
         bound = bound.rebound(engine)
-    return export_layer(bound, destination, chosen, application)
+    return export_layer(bound, destination, chosen, application, _fixed(core))
 
 
 def recurrence_files(
@@ -49,6 +50,13 @@ def recurrence_files(
         raise UsageError("the target wasm is for a layer, whose weights may be external")
     destination = Destination(folder, name)
     return export_recurrence(_compiled(core, chosen), destination, chosen)
+
+
+def _fixed(core: Core) -> dict[int, int]:
+    """By a weight's position, the checksum that `bind` demands of it."""
+    stated = core.node.prose.get(FIXED_KEY)
+    sums = [stated.get(w.tensor) for w in core.node.weights] if isinstance(stated, dict) else []
+    return {position: crc % 2**32 for position, crc in enumerate(sums) if type(crc) is int}
 
 
 def _target(core: Core, name: Any) -> Target:

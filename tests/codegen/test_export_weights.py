@@ -138,6 +138,26 @@ def test_narrow_weights_are_packed_exactly_or_not_at_all(tmp_path, kind):
     assert verdict(library, packed(library, [tensor])) == 2
 
 
+def test_an_imported_graph_takes_a_second_training_unless_it_was_built_from_that(tmp_path):
+    graphs = pytest.importorskip("onnx_graphs")
+    text = """(float[1, 2] x) => (y) {
+        p = Pow(x, power)  m = MatMul(p, W)  b = Add(m, bias)  y = Mul(b, power)
+    }"""
+    first, second = (
+        graphs.graph(text, W=np.float32([[1], [n]]), bias=np.float32([n]), power=np.float32([2, 2]))
+        for n in (3, 5)
+    )
+    layer = recir.onnx.load(first)
+    library = loaded(layer.export(tmp_path, weights="external")[1], QUICK)
+    stored = {t.name: graphs.numpy_helper.to_array(t) for t in second.graph.initializer}
+    names, x = [w.tensor for w in layer.recurrence.weights], np.float32([[1, 2], [3, 1]])
+    block = packed(library, [stored[name] for name in names])
+    assert rows_of(library, block, x, 2).tolist() == [[52, 52], [38, 38]]
+
+    stored["power"] = np.float32([3, 3])
+    assert verdict(library, packed(library, [stored[name] for name in names])) == 2
+
+
 def test_the_limit_is_for_embedded_weights_alone(captures, tmp_path, monkeypatch):
     monkeypatch.setattr(embedding, "MAX_EMBEDDED", 100)
     with pytest.raises(recir.LimitError, match='weights="external"'):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from recir.codegen.c.export import selftest
@@ -25,14 +26,23 @@ _WIDEST_HELD = 16  # floats; a wider input that is held makes a run go token by 
 
 
 def export_layer(
-    bound: CompiledBound, destination: Destination, target: Target, application: int
+    bound: CompiledBound,
+    destination: Destination,
+    target: Target,
+    application: int,
+    fixed: Mapping[int, int],
 ) -> tuple[Path, ...]:
-    """`bound` has kernels that are planned for the target."""
+    """`bound` has kernels that are planned for the target.
+
+    `fixed` has, by a weight's position, the checksum of the only values that it may have.
+    """
     engine, name, is_external = bound.engine, destination.name, destination.has_weights
     node, unit = engine.node, Unit(bound.kernels.flush_subnormals, target.is_scalar)
     kernels = [bound.passed(bound.kernels.step)]
     kernels += [] if target.is_scalar else [bound.passed(bound.kernels.run)]
-    weights = (External if is_external else Embedded)(unit, bound, kernels)
+    weights = (
+        External(unit, bound, kernels, fixed) if is_external else Embedded(unit, bound, kernels)
+    )
 
     scratch = whole_lines(engine.state_size)
     step, *run = (_call(unit, bound, kernel, weights, scratch) for kernel in kernels)

@@ -74,8 +74,8 @@ class Packer:
         kernels = filter(None, (init, prepare))
         self.work_size = size + max((k.signature.scratch_size for k in kernels), default=0)
 
-    def texts(self, unit: Unit, **names: str) -> tuple[str, str]:
-        """The function's declaration and its definition."""
+    def texts(self, unit: Unit, fixed: Mapping[int, int], **names: str) -> tuple[str, str]:
+        """Its declaration and its definition. `fixed` has the checksums that tensors must have."""
         types = list(dict.fromkeys(array.buffer.element for array in self._arrays))
         if others := [kind.value for kind in types if kind not in _STORES]:
             return f"/* There is no pack function, since floats do not tell {others[0]}. */\n", ""
@@ -96,9 +96,12 @@ class Packer:
             work_size=self.work_size,
             derivations="".join(f"\n  {text};" for text in self._derivations(unit)),
             derived=sum(array.source in self._derived for array, _ in boxes),
-            checks="",
+            checks="".join(
+                f"\n  fits &= rc_checksum(tensors[{k}], {self._node.weights[k].numel}) == {crc}u;"
+                for k, crc in fixed.items()
+            ),
         )
-        return template("pack.h", **names, conditions=self._conditions()), definition
+        return template("pack.h", **names, conditions=self._conditions(fixed)), definition
 
     def _derivations(self, unit: Unit) -> Iterator[str]:
         given: Arguments = {
@@ -125,16 +128,14 @@ class Packer:
         lists = (f"{{{', '.join(map(str, column))}}}" for column in columns)
         return f"\n  {{{', '.join([*map(str, numbers), *lists])}}},"
 
-    def _conditions(self) -> str:
-        narrow = {a.buffer.element for a in self._arrays} - {StoredType.F32}
-        if not narrow:
-            return ""
-        kinds = sorted({kind.value.split()[0] for kind in narrow})
-        text = (
-            f"The block holds some of them as {' or '.join(kinds)}, and gets no tag if that would "
-            "change a value."
-        )
-        return "\n" + textwrap.indent(textwrap.fill(remark(text), 96), "   ")
+    def _conditions(self, fixed: Mapping[int, int]) -> str:
+        narrow = {array.buffer.element for array in self._arrays} - {StoredType.F32}
+        kinds = " or ".join(sorted({kind.value.split()[0] for kind in narrow}))
+        tensors = ", ".join(self._node.weights[k].tensor for k in fixed)
+        faults = [f"a value that it holds as {kinds} is no such number"] * bool(narrow)
+        faults += [f"{tensors}, on whose values the code rests, has changed"] * bool(fixed)
+        text = remark(f"The block gets no tag if {', or if '.join(faults)}.")
+        return ("\n" + textwrap.indent(textwrap.fill(text, 96), "   ")) * bool(faults)
 
 
 def _boxes(array: Placed) -> Iterator[_Box]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -62,8 +62,10 @@ class External:
     Those that `prepare` derives come first. Places are counted in floats.
     """
 
-    def __init__(self, unit: Unit, bound: CompiledBound, kernels: Sequence[Kernel]) -> None:
-        self._unit, self._bound, node = unit, bound, bound.engine.node
+    def __init__(
+        self, unit: Unit, bound: CompiledBound, kernels: Sequence[Kernel], fixed: Mapping[int, int]
+    ) -> None:
+        self._unit, self._bound, self._fixed, node = unit, bound, fixed, bound.engine.node
         init = bound.engine.passed(bound.kernels.init) if node.init else None
         self._initial: Arrays = call_once(init, bound.weights.values_for(init)) if init else {}
         given = {weight.name for weight in node.weights}
@@ -97,7 +99,7 @@ class External:
     def fields(self, name: str) -> dict[str, object]:
         """For the templates of a layer."""
         names = {"name": name, "NAME": name.upper()}
-        declaration, definition = self._packer.texts(self._unit, **names)
+        declaration, definition = self._packer.texts(self._unit, self._fixed, **names)
         states = self._bound.engine.states
         copies = "".join(
             f"\n    {self._unit.kernel(copier(states, tensor, False, True))}"

@@ -1,5 +1,5 @@
-/* The terms of integer forms, in sections like those of helpers.h. $t is the type of the operands.
-   A divisor is positive, and a quotient rounds down. */
+/* The terms of integer forms, and checksums, in sections like those of helpers.h. $t is the type of
+   the operands. A divisor is positive, and a quotient rounds down. */
 
 //# rc_min_{t}
 RC_INLINE rc_$t rc_min_$t(rc_$t a, rc_$t b) { return a < b ? a : b; }
@@ -36,4 +36,19 @@ RC_INLINE rc_$t rc_signed_mod_$t(rc_$t a, rc_$t b) { return a - rc_signed_div_$t
 RC_INLINE rc_i64 rc_truncated_div(rc_i64 a, rc_i64 b) {
   const rc_u64 x = (rc_u64)a, y = (rc_u64)b, size = rc_quotient(a < 0 ? 0 - x : x, b < 0 ? 0 - y : y);
   return (rc_i64)((a < 0) != (b < 0) ? 0 - size : size);
+}
+
+//# rc_crc
+/* Takes one more word into a CRC-32, which starts and ends inverted. */
+RC_INLINE rc_u32 rc_crc(rc_u32 crc, rc_u32 word) {
+  crc ^= word;
+  for (int bit = 0; bit < 32; bit++) crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320 : 0);
+  return crc;
+}
+
+//# rc_checksum
+RC_APART rc_u32 rc_checksum(const float *values, size_t count) {
+  rc_u32 crc = ~0u;
+  for (size_t at = 0; at < count; at++) crc = rc_crc(crc, rc_bits(values[at]));
+  return ~crc;
 }

@@ -111,8 +111,7 @@ RC_APART rc_u32 rc_trial(${weights}void *memory, rc_u32 seed, rc_u32 kinds) {
   ${name}_run(${passed}memory, inputs, out + ${NAME}_OUT_WIDTH, $tokens - 1);
   for (size_t at = 0; at < $tokens * ${NAME}_OUT_WIDTH; at++) {
     const rc_u32 bits = rc_bits(out[at]);
-    crc ^= bits << 1 > 0xFF000000 ? 0x7FC00000 : bits; /* CPUs differ in their NaNs */
-    for (int bit = 0; bit < 32; bit++) crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320 : 0);
+    crc = rc_crc(crc, bits << 1 > 0xFF000000 ? 0x7FC00000 : bits); /* CPUs differ in their NaNs */
   }
   return ~crc;
 }
