@@ -245,7 +245,9 @@ class Layer(Generic[Maker]):
         if state is not None:
             self._check_node(state)
             batch, values = state.batch, state.to_dict()
-        saving.save(path, self._core, batch, values, self._application, self.weights, prose)
+        saving.save(
+            path, self._core, batch, values, self._application, self._weights.stored(), prose
+        )
 
     def export(
         self,

@@ -13,8 +13,9 @@ from recir.api.core import Core
 from recir.api.migrations import migrated
 from recir.errors import CheckpointError
 from recir.formats.checkpoint_file import Checkpoint, write_checkpoint
+from recir.formats.stored import StoredTensor
 from recir.formats.tensors import fill
-from recir.runtime.base import Arrays
+from recir.runtime.base import Arrays, Given
 
 
 class LoadReport(NamedTuple):
@@ -31,7 +32,7 @@ def save(
     batch: int | None,
     state: Arrays,
     application: int | None = None,
-    weights: Mapping[str, np.ndarray] | None = None,
+    weights: Mapping[str, Given] | None = None,
     prose: Mapping[str, Any] | None = None,
 ) -> None:
     """Writes a state, and with `application` and `weights` a layer. `prose` joins the node's."""
@@ -46,14 +47,20 @@ def save(
     )
     if application is not None and weights is not None:
         declared = {fill(w.tensor, application): w.shape for w in core.node.weights}
-        arrays = dict(weights)
+        tensors = {name: tensor.reshape(declared[name]) for name, tensor in weights.items()}
         checkpoint = dataclasses.replace(
             checkpoint,
             application=application,
-            weights={name: array.reshape(declared[name]) for name, array in arrays.items()},
-            bound_shapes={name: list(array.shape) for name, array in arrays.items()},
+            weights={name: _unless_narrow(tensor) for name, tensor in tensors.items()},
+            bound_shapes={name: list(tensor.shape) for name, tensor in weights.items()},
         )
     write_checkpoint(path, checkpoint)
+
+
+def _unless_narrow(tensor: Given) -> Given:
+    return (
+        np.asarray(tensor) if isinstance(tensor, StoredTensor) and tensor.type == "F32" else tensor
+    )
 
 
 def fitted(

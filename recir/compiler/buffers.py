@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from enum import Enum
 
-SCALE_GROUP = 32  # Q8_0 elements that share a scale
+from recir.formats import quantised
 
 
 class Role(Enum):
@@ -23,12 +23,25 @@ class StoredType(Enum):
     F32 = "F32"
     F16 = "F16"
     BF16 = "BF16"
-    QUANT = "Q8_0 integers"
-    SCALE = "Q8_0 scales"  # float16, one for each SCALE_GROUP along the last dimension
+    # The planes of a quantised weight. An element serves several values of the last dimension.
+    QUANT = "8-bit codes"
+    WORDS = "words of codes"
+    SCALE = quantised.SCALE
+    SUBSCALES = quantised.SUBSCALES
+    MINIMUM = quantised.MINIMUM
+    SUBMINIMA = quantised.SUBMINIMA
+    SHIFTS = "shifts"  # for each column, which say where in its word the code lies
+
+    @property
+    def plane(self) -> str:
+        """Its name in a `Quantisation`."""
+        return quantised.CODES if self in (StoredType.QUANT, StoredType.WORDS) else self.value
 
     @property
     def bytes(self) -> int:
-        return {StoredType.F32: 4, StoredType.QUANT: 1}.get(self, 2)
+        if self in (StoredType.F32, StoredType.WORDS, StoredType.SHIFTS):
+            return 4
+        return 1 if self in (StoredType.QUANT, StoredType.SUBSCALES, StoredType.SUBMINIMA) else 2
 
 
 @dataclass(frozen=True)

@@ -26,12 +26,13 @@ from recir.formats.safetensors_file import (
     write_safetensors,
 )
 from recir.formats.source import unreadable
+from recir.formats.stored import StoredTensor, of_planes
 from recir.formats.tensors import reader_for
 from recir.frontends import language
 from recir.ir import SECOND_DIALECT, with_fault_state
 
 FORMAT = "recir.checkpoint"
-VERSION = 2  # for nodes in the second dialect; other files are still of version 1
+VERSION = 2  # for the second dialect and for narrow weights; other files are still of version 1
 
 _DTYPES = {"float32": "F32", "float64": "F64"}
 _SHORTEST_SIGNATURE = 9
@@ -47,7 +48,8 @@ class Checkpoint:
     dtype: str
     application: int | None = None  # None in a file without a layer
     batch: int | None = None
-    weights: dict[str, np.ndarray] = field(default_factory=dict)  # in their declared shapes
+    # In their declared shapes. An array has the checkpoint's `dtype`.
+    weights: dict[str, np.ndarray | StoredTensor] = field(default_factory=dict)
     bound_shapes: dict[str, list[int]] = field(default_factory=dict)
     state: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -66,18 +68,18 @@ def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> No
         checkpoint = replace(layer, batch=checkpoint.batch, state=state)
     manifest = dict(vars(checkpoint))
     arrays, entries = {}, {}
-    version = VERSION if checkpoint.node.get("dialect") == SECOND_DIALECT else 1
+    is_narrow = any(isinstance(weight, StoredTensor) for weight in checkpoint.weights.values())
+    version = VERSION if is_narrow or checkpoint.node.get("dialect") == SECOND_DIALECT else 1
     for kind, group in (("weight", manifest.pop("weights")), ("state", manifest.pop("state"))):
-        for name, array in group.items():
-            stored = _trimmed(array) if version > 1 and kind == "state" else array
-            arrays[f"{kind}.{name}"] = stored
-            entries[f"{kind}.{name}"] = {
-                "kind": kind,
-                "name": name,
-                "node": checkpoint.fingerprint,
-                "shape": array.shape,
-                "sha256": _array_digest(stored),
-            }
+        for name, tensor in group.items():
+            entry = {"kind": kind, "name": name, "node": checkpoint.fingerprint}
+            if isinstance(tensor, StoredTensor):
+                planes, entry["type"] = tensor.planes(), tensor.type
+            else:
+                planes = {kind: _trimmed(tensor) if version > 1 and kind == "state" else tensor}
+            for plane, array in planes.items():
+                key, digest = f"{plane}.{name}", _array_digest(array)
+                arrays[key], entries[key] = array, entry | {"shape": tensor.shape, "sha256": digest}
     text = json.dumps({**manifest, "arrays": entries})
     metadata = {
         "format": FORMAT,
@@ -170,20 +172,29 @@ def _verified(file: IO[bytes], stored: dict[str, Entry], manifest: dict[str, Any
     entries = manifest.pop("arrays")
     if strays := sorted(entries.keys() ^ stored.keys()):
         raise ValueError(f"its arrays and its metadata disagree about {strays[0]!r}")
-    groups: dict[str, dict[str, np.ndarray]] = {"weight": {}, "state": {}}
+    groups: dict[str, dict[str, Any]] = {"weight": {}, "state": {}}
+    narrow: dict[tuple[str, tuple[int, ...], str], dict[str, np.ndarray]] = {}
     for key, entry in entries.items():
         shape, held, is_state = entry["shape"], list(stored[key].shape), entry["kind"] == "state"
+        is_plane = "type" in entry and not is_state
         is_trimmed = is_state and all(map(operator.le, held, shape)) and len(held) == len(shape)
         fits = held == shape or (is_trimmed and math.prod(shape) <= _MOST_ELEMENTS)
-        if not fits or stored[key].type not in (_DTYPES[manifest["dtype"]], *["I64"] * is_state):
+        types = (_DTYPES[manifest["dtype"]], *["I64"] * is_state)
+        if not is_plane and not (fits and stored[key].type in types):
             raise ValueError(f"array {key!r} does not have the type and shape that were saved")
         array = read_array(file, stored[key])
         if _array_digest(array) != entry["sha256"]:
             raise ValueError(f"array {key!r} does not match its checksum")
+        if is_plane:
+            planes = narrow.setdefault((entry["name"], tuple(shape), entry["type"]), {})
+            planes[key.partition(".")[0]] = array
+            continue
         if held != shape:
             array, part = np.zeros(shape, array.dtype), array
             array[*map(slice, held)] = part
         groups[entry["kind"]][entry["name"]] = array
+    for (name, shape, stored_type), planes in narrow.items():
+        groups["weight"][name] = of_planes(shape, stored_type, planes)
     return Checkpoint(**manifest, weights=groups["weight"], state=groups["state"])
 
 

@@ -1,8 +1,8 @@
 """The GGUF format.
 
-The gguf package supplies the type tables and the dequantisers. The header is walked here, because
-its reader makes an array of every vocabulary entry (seconds for a real model), wants all names in
-UTF-8, and spins on an array whose length is damaged.
+The gguf package supplies the type tables, and dequantises what recir does not keep narrow. The
+header is walked here, because its reader makes an array of every vocabulary entry (seconds for a
+real model), wants all names in UTF-8, and spins on an array whose length is damaged.
 """
 
 from __future__ import annotations
@@ -16,17 +16,17 @@ import numpy as np
 
 from recir.errors import UsageError
 from recir.formats.arrays import as_float32
+from recir.formats.gguf_blocks import decoded
+from recir.formats.quantised import CODES, IN_GGUF, SCALE
 from recir.formats.shards import ShardedSource, numbered_shards
 from recir.formats.source import FileSource, first_bytes
-from recir.formats.stored import Q8_0_BLOCK, RAW_DTYPES, Shape, StoredTensor, widen
+from recir.formats.stored import RAW_DTYPES, Shape, StoredTensor, widen
 
 DOCUMENT_KEY = "paperkiln.ir"
 
 _UINT32, _STRING, _ARRAY = 4, 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LONGEST_KEPT_ARRAY = 4096  # enough for a value for each layer, and too few for a vocabulary
-# Each block is a float16 scale and then 32 small integers, so Q8_0 holds it exactly.
-_WITHIN_Q8_0 = ("Q4_0", "Q5_0", "IQ4_NL")
 _PLAIN = {"F32": "f4", "F16": "f2", "F64": "f8", "I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8"}
 _DEFAULT_ALIGNMENT = 32
 
@@ -176,9 +176,6 @@ class GgufSource(FileSource):
         if math.prod(entry.shape) % block:
             raise UsageError(f"{what} is corrupted: {kind.name} comes in blocks of {block} values")
 
-        def blocks(start: int, stop: int) -> np.ndarray:
-            return self._items(offset, RAW_DTYPES["Q8_0"], start // Q8_0_BLOCK, stop // Q8_0_BLOCK)
-
         def raw(start: int, stop: int) -> np.ndarray:
             first, last = start // block, -(-stop // block)
             return self._items(offset, np.dtype(np.uint8), first * block_bytes, last * block_bytes)
@@ -188,12 +185,14 @@ class GgufSource(FileSource):
             values = dequantize(data.data, kind.name, len(data) // block_bytes * block, what)
             return values[start % block :][: stop - start]
 
-        def recoded(start: int, stop: int) -> np.ndarray:
-            return _as_q8_0(raw(start, stop).reshape(-1, block_bytes), kind.name)
+        def blocks(start: int, stop: int) -> np.ndarray:
+            return (decoded if narrow else _as_q8_0)(
+                raw(start, stop).reshape(-1, block_bytes), kind.name
+            )
 
-        if kind.name in _WITHIN_Q8_0:
-            return StoredTensor(entry.shape, "Q8_0", recoded)
-        return StoredTensor(entry.shape, narrow or "F32", blocks if narrow else dequantised)
+        if narrow or kind.name == "IQ4_NL":
+            return StoredTensor(entry.shape, narrow or "Q8_0", blocks)
+        return StoredTensor(entry.shape, "F32", dequantised)
 
 
 class SplitGgufSource(ShardedSource, GgufSource):
@@ -220,7 +219,7 @@ def dequantize(raw: bytes | memoryview, type_name: str, count: int, what: str = 
             f"{len(raw)} bytes are not {count} values of {type_name}, "
             f"which takes {block_bytes} bytes for {block}"
         )
-    if type_name in RAW_DTYPES:
+    if type_name in RAW_DTYPES and type_name not in IN_GGUF:
         return widen(np.frombuffer(raw, RAW_DTYPES[type_name]), type_name)
     if type_name in _PLAIN:
         return as_float32(np.frombuffer(raw, "<" + _PLAIN[type_name]), what)
@@ -236,12 +235,12 @@ def dequantize(raw: bytes | memoryview, type_name: str, count: int, what: str = 
 
 
 def _as_q8_0(blocks: np.ndarray, type_name: str) -> np.ndarray:
-    """The same values. Under a scale of 1, a block dequantises to its integers."""
+    """Of a float16 scale and 32 small integers, to which a block dequantises under a scale of 1."""
     recoded = np.empty(len(blocks), RAW_DTYPES["Q8_0"])
     scales = blocks[:, :2].view("<f2")[:, 0]
-    recoded["scale"], scales[:] = scales, 1
-    integers = dequantize(blocks.reshape(-1).data, type_name, len(blocks) * Q8_0_BLOCK)
-    recoded["codes"] = integers.reshape(-1, Q8_0_BLOCK)
+    recoded[SCALE], scales[:] = scales[:, None], 1
+    integers = dequantize(blocks.reshape(-1).data, type_name, recoded[CODES].size)
+    recoded[CODES] = integers.reshape(len(blocks), -1)
     return recoded
 
 

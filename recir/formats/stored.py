@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from recir.errors import UsageError
 from recir.formats.arrays import FLOAT32, as_float32
+from recir.formats.quantised import QUANTISED, common_type
 
 Shape = tuple[int, ...]
 
-Q8_0_BLOCK = 32
 # NumPy has no bfloat16, so those values travel as their bits.
 RAW_DTYPES: dict[str, np.dtype] = {
     "F32": FLOAT32,
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(np.uint16),
-    "Q8_0": np.dtype([("scale", np.float16), ("codes", np.int8, Q8_0_BLOCK)]),
+    **{name: kind.dtype for name, kind in QUANTISED.items()},
 }
+VALUES = "weight"  # the one plane of a type that NumPy has
+_WHOLE = {"BF16": "bits"}
 _PIECE = 1 << 20  # elements
 
 
@@ -35,7 +38,7 @@ class StoredTensor:
 
     shape: Shape
     _stored_type: str
-    # Row-major elements from start to stop, flat and raw. Both ends lie between Q8_0 blocks.
+    # Row-major elements from start to stop, flat and raw. Both ends lie between blocks.
     _read: Callable[[int, int], np.ndarray]
 
     @property
@@ -44,8 +47,9 @@ class StoredTensor:
 
     @property
     def type(self) -> str:
-        """A key of RAW_DTYPES. Q8_0 counts as F32 in a shape whose rows would split its blocks."""
-        if self._stored_type == "Q8_0" and (len(self.shape) < 2 or self.shape[-1] % Q8_0_BLOCK):
+        """A key of RAW_DTYPES. It is F32 in a shape whose rows would split quantised blocks."""
+        block = block_of(self._stored_type)
+        if block > 1 and (len(self.shape) < 2 or self.shape[-1] % block):
             return "F32"
         return self._stored_type
 
@@ -61,12 +65,12 @@ class StoredTensor:
         return StoredTensor(self.shape[1:], self.type, lambda a, b: read(origin + a, origin + b))
 
     def rows(self, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """`[start:stop]` in RAW_DTYPES[type], row-major. In Q8_0 the last axis counts blocks."""
+        """`[start:stop]` in RAW_DTYPES[type], row-major. The last axis counts blocks, if any."""
         count, *inner = self.shape or (1,)
         taken, width = range(count)[start:stop], math.prod(inner)
         first, last = taken.start * width, (taken.start + len(taken)) * width
-        if self.type == "Q8_0":
-            inner[-1] //= Q8_0_BLOCK
+        if self.type in QUANTISED:
+            inner[-1] //= block_of(self.type)
         if first == last:
             return np.empty((len(taken), *inner), RAW_DTYPES[self.type])
         read = self._read if self.type == self._stored_type else self._widened
@@ -78,6 +82,13 @@ class StoredTensor:
         step = max(1, _PIECE // max(1, math.prod(inner) * multiple)) * multiple
         for start in range(0, count, step):
             yield start, self.rows(start, start + step)
+
+    def planes(self) -> dict[str, np.ndarray]:
+        """The whole tensor in as few bytes as it is held in, for `of_planes`."""
+        if (kind := QUANTISED.get(self.type)) is None:
+            return {_WHOLE.get(self.type, VALUES): self.rows().reshape(self.shape)}
+        parts = [[kind.plane(name, raw) for name in kind.spans] for _, raw in self.pieces()]
+        return dict(zip(kind.spans, map(np.concatenate, zip(*parts, strict=True)), strict=True))
 
     def values(self) -> np.ndarray:
         """The whole tensor as float32."""
@@ -95,18 +106,44 @@ class StoredTensor:
         return of_rows, (self.shape, self.type, self.rows())
 
     def _widened(self, start: int, stop: int) -> np.ndarray:
-        block = Q8_0_BLOCK if self._stored_type == "Q8_0" else 1
+        block = block_of(self._stored_type)
         first = start - start % block
         raw = self._read(first, stop + -stop % block)
         return widen(raw, self._stored_type)[start - first : stop - first]
 
 
+def block_of(stored_type: str) -> int:
+    """The values in one raw element."""
+    return QUANTISED[stored_type].block if stored_type in QUANTISED else 1
+
+
 def of_rows(shape: Shape, stored_type: str, rows: np.ndarray) -> StoredTensor:
     """A tensor that holds its own copy of `rows`."""
-    raw = np.array(rows).reshape(-1)
+    raw = np.array(rows).reshape(-1).view(RAW_DTYPES[stored_type])
     raw.flags.writeable = False
-    unit = Q8_0_BLOCK if stored_type == "Q8_0" else 1
+    unit = block_of(stored_type)
     return StoredTensor(shape, stored_type, lambda start, stop: raw[start // unit : stop // unit])
+
+
+def of_planes(shape: Shape, stored_type: str, planes: Mapping[str, np.ndarray]) -> StoredTensor:
+    """A tensor that shares the memory of its planes. It is a ValueError if they do not fit."""
+    kind, block = QUANTISED.get(stored_type), block_of(stored_type)
+    wanted = {_WHOLE.get(stored_type, VALUES): (shape, RAW_DTYPES[stored_type])}
+    if kind and len(shape) > 1 and shape[-1] % block == 0:
+        wanted = {n: (kind.plane_shape(n, shape), kind.plane_dtype(n)) for n in kind.spans}
+    if {name: (plane.shape, plane.dtype) for name, plane in planes.items()} != wanted:
+        raise ValueError(f"its arrays are not those of a {stored_type} tensor of {list(shape)}")
+    if kind is None:
+        return StoredTensor(shape, stored_type, partial(_span, planes[min(planes)]))
+
+    def read(start: int, stop: int) -> np.ndarray:
+        first, last = start // shape[-1], -(-stop // shape[-1])
+        rows = {name: x.reshape(-1, x.shape[-1])[first:last] for name, x in planes.items()}
+        return kind.blocks(rows).reshape(-1)[start % shape[-1] // block :][
+            : (stop - start) // block
+        ]
+
+    return StoredTensor(shape, stored_type, read)
 
 
 def widen(raw: np.ndarray, stored_type: str) -> np.ndarray:
@@ -114,9 +151,8 @@ def widen(raw: np.ndarray, stored_type: str) -> np.ndarray:
     if stored_type == "BF16":
         return (raw.astype(np.uint32) << 16).view(FLOAT32)
     with np.errstate(all="ignore"):
-        if stored_type == "Q8_0":
-            values = raw["codes"] * raw["scale"].astype(FLOAT32)[..., None]
-            return values.reshape(*raw.shape[:-1], raw.shape[-1] * Q8_0_BLOCK)
+        if stored_type in QUANTISED:
+            return QUANTISED[stored_type].widened(raw)
         return raw.astype(FLOAT32, copy=False)
 
 
@@ -129,22 +165,29 @@ def as_stored(value: Any, what: str) -> StoredTensor:
 
 
 def stack(tensors: Sequence[StoredTensor]) -> StoredTensor:
-    """Tensors of one shape along a new leading axis. Mixed types are read as F32."""
+    """Tensors of one shape along a new leading axis. Mixed types are read as one that holds all."""
     if len(shapes := {tensor.shape for tensor in tensors}) != 1:
         raise UsageError(f"cannot stack tensors of the shapes {sorted(map(list, shapes))}")
     parts, size = tuple(tensors), tensors[0].size
     types = {part._stored_type for part in parts}
-    mixed = len(types) > 1
+    common = common_type(types) or (min(types) if len(types) == 1 else "F32")
+    if size % block_of(common):
+        common = "F32"
+
+    def span_of(part: StoredTensor, start: int, stop: int) -> np.ndarray:
+        if common in QUANTISED:
+            return QUANTISED[common].converted(part._read(start, stop))
+        return (part._read if part._stored_type == common else part._widened)(start, stop)
 
     def read(start: int, stop: int) -> np.ndarray:
         spans = []
         for number in range(start // size, -(-stop // size)):
             part, origin = parts[number], number * size
             ends = max(start - origin, 0), min(stop - origin, size)
-            spans.append(part._widened(*ends) if mixed else part._read(*ends))
+            spans.append(span_of(part, *ends))
         return spans[0] if len(spans) == 1 else np.concatenate(spans)
 
-    return StoredTensor((len(parts), *parts[0].shape), "F32" if mixed else types.pop(), read)
+    return StoredTensor((len(parts), *parts[0].shape), common, read)
 
 
 def type_of(dtype: Any) -> str | None:

@@ -5,7 +5,8 @@ how it reads them. Whatever else needs a weight takes it from there, a piece at 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ import numpy as np
 from recir.compiler.buffers import StoredType
 from recir.compiler.layout import Layout
 from recir.formats.arrays import FLOAT32, aligned_zeros
-from recir.formats.stored import Q8_0_BLOCK, RAW_DTYPES, StoredTensor, as_stored, of_rows, widen
+from recir.formats.quantised import CODES, MINIMUM, QUANTISED, SCALE, SUBMINIMA, SUBSCALES, WORD
+from recir.formats.stored import StoredTensor, as_stored, block_of, of_rows, widen
 from recir.reference.forward import Sliceable
 from recir.runtime import packing
 from recir.runtime.base import Arrays
@@ -25,7 +27,12 @@ _DTYPES: dict[StoredType, np.dtype] = {
     StoredType.F16: np.dtype(np.float16),
     StoredType.BF16: np.dtype(np.uint16),
     StoredType.QUANT: np.dtype(np.int8),
+    StoredType.WORDS: WORD,
     StoredType.SCALE: np.dtype(np.float16),
+    StoredType.SUBSCALES: np.dtype(np.int8),
+    StoredType.MINIMUM: np.dtype(np.float16),
+    StoredType.SUBMINIMA: np.dtype(np.int8),
+    StoredType.SHIFTS: WORD,
 }
 _SMALL = 2**18  # elements
 
@@ -49,8 +56,8 @@ class _Sliceable(Sliceable):
 
     def __init__(self, tensor: StoredTensor, packs: dict[StoredType, _Pack]) -> None:
         self.shape, self._tensor = tensor.shape, tensor
-        main = {e: pack for e, pack in packs.items() if pack.layout.shape == tensor.shape}
-        self._packs = packs | main if main else {}
+        is_alike = all(pack.layout.shape[:-1] == tensor.shape[:-1] for pack in packs.values())
+        self._packs = {element.plane: pack for element, pack in packs.items() if is_alike}
 
     def __getitem__(self, slices: Any) -> np.ndarray:
         if slices is ...:
@@ -59,18 +66,35 @@ class _Sliceable(Sliceable):
         kind = self._tensor.type
         if not self._packs:
             return widen(self._tensor.rows(box[0].start, box[0].stop), kind)[:, *slices[1:]]
-        element = next(element for element in self._packs if element is not StoredType.SCALE)
-        values = packing.read_box(*self._packs[StoredType.F32 if kind == "F32" else element], box)
-        if kind != "Q8_0":
-            return _widened_halves(values) if kind == "F16" else widen(values, kind)
-        first, last = box[-1].start // Q8_0_BLOCK, box[-1][-1] // Q8_0_BLOCK
-        scales = packing.read_box(
-            *self._packs[StoredType.SCALE], [*box[:-1], range(first, last + 1)]
-        )
-        values, scales = values.astype(FLOAT32), scales.astype(FLOAT32)
-        for group in range(last + 1 - first):
-            start = (first + group) * Q8_0_BLOCK - box[-1].start
-            values[..., max(0, start) : start + Q8_0_BLOCK] *= scales[..., group, None]
+        if SCALE in self._packs:
+            return self._dequantised(box)
+        values = packing.read_box(*next(iter(self._packs.values())), box)
+        return _widened_halves(values) if values.dtype == np.float16 else widen(values, kind)
+
+    def _dequantised(self, box: list[range]) -> np.ndarray:
+        """In the order that the planes lie in, which spares a transpose."""
+        kind, (*rows, columns) = QUANTISED[self._tensor.type], box
+        groups = np.arange(columns.start // kind.group, columns[-1] // kind.group + 1) * kind.group
+
+        def part(plane: str) -> tuple[np.ndarray, int]:
+            span = kind.spans[plane]
+            taken = range(columns.start // span, columns[-1] // span + 1)
+            return packing.read_box(*self._packs[plane], [*rows, taken]), taken.start * span
+
+        def factors(*planes: str) -> Iterator[np.ndarray]:
+            parts = [(*part(plane), kind.spans[plane]) for plane in planes if plane in kind.spans]
+            for start in groups if parts else ():
+                each = (x[..., (start - at) // span, None].astype(FLOAT32) for x, at, span in parts)
+                yield reduce(np.multiply, each)
+
+        words, first = part(CODES)
+        values = kind.unpacked(words)[..., columns.start - first :][..., : len(columns)]
+        values = values.astype(FLOAT32)
+        pieces = np.split(values, groups[1:] - columns.start, -1)
+        for piece, scale in zip(pieces, factors(SCALE, SUBSCALES), strict=True):
+            piece *= scale
+        for piece, minimum in zip(pieces, factors(MINIMUM, SUBMINIMA), strict=False):
+            piece -= minimum
         return values
 
 
@@ -80,10 +104,14 @@ class Weights:
         self.stored = dict(given)
         self._packs: dict[_Key, np.ndarray] = {}
         held = self._held = dict[str, dict[StoredType, _Pack]]()
+        wanted: dict[str, list[_Key]] = {}
         for buffer, layout in step.interface.weights:
             if (name := buffer.source or buffer.name) in given:
-                memory = self._pack(given[name], (name, None, buffer.element, layout))
-                held.setdefault(name, {}).setdefault(buffer.element, _Pack(memory, layout))
+                wanted.setdefault(name, []).append((name, None, buffer.element, layout))
+        for name, keys in wanted.items():
+            self._pack(given[name], keys)
+            for key in (key for key in keys if key[2] is not StoredType.SHIFTS):
+                held.setdefault(name, {}).setdefault(key[2], _Pack(self._packs[key], key[3]))
         self.stored = {
             name: _behind(held[name], tensor) if name in held and tensor.shape else _copied(tensor)
             for name, tensor in given.items()
@@ -114,14 +142,14 @@ class Weights:
                 if name not in self.stored and not derived:
                     assert prepare is not None
                     derived = call_once(prepare, self.values_for(prepare))
-                self._pack(self.stored.get(name) or as_stored(derived[name], name), key)
+                self._pack(self.stored.get(name) or as_stored(derived[name], name), [key])
             found[buffer.name] = self._packs[key]
         return found
 
-    def _pack(self, tensor: StoredTensor, key: _Key) -> np.ndarray:
-        if key not in self._packs:
-            self._packs.setdefault(key, _packed(tensor, *key[2:]))
-        return self._packs[key]
+    def _pack(self, tensor: StoredTensor, keys: list[_Key]) -> None:
+        keys = [*dict.fromkeys(keys)]
+        for key, memory in zip(keys, _packed(tensor, [key[2:] for key in keys]), strict=True):
+            self._packs.setdefault(key, memory)
 
 
 def _widened_halves(halves: np.ndarray) -> np.ndarray:
@@ -135,40 +163,55 @@ def _widened_halves(halves: np.ndarray) -> np.ndarray:
     return values if is_finite else halves.astype(FLOAT32)
 
 
-def _packed(tensor: StoredTensor, element: StoredType, layout: Layout) -> np.ndarray:
-    memory = aligned_zeros(layout.size, _DTYPES[element])
-    if not layout.shape:
-        memory[0] = tensor.values().item()
-        return memory
-    *rows, columns = layout.shape
-    tensor = tensor.reshape([*rows, columns * (Q8_0_BLOCK if element is StoredType.SCALE else 1)])
-    for start, raw in tensor.pieces(layout.block if layout.blocked == 0 else 1):
-        if element is StoredType.F32:
-            raw = widen(raw, tensor.type)
-        elif tensor.type == "Q8_0":
-            raw = raw["scale" if element is StoredType.SCALE else "codes"]
-        packing.pack(
-            memory[None], *packing.leading_rows(layout, start, start + len(raw)), raw[None]
-        )
-    return memory
+def _packed(tensor: StoredTensor, wanted: Sequence[tuple[StoredType, Layout]]) -> list[np.ndarray]:
+    """Reads the tensor once for all of its packings, which a plan gives one shape."""
+    made, kind = (
+        [aligned_zeros(to.size, _DTYPES[e]) for e, to in wanted],
+        QUANTISED.get(tensor.type),
+    )
+    packs = []
+    for memory, (element, layout) in zip(made, wanted, strict=True):
+        if kind and element is StoredType.SHIFTS:
+            packing.pack(memory[None], 0, layout, kind.shifts(*layout.shape)[None])
+        elif layout.shape:
+            packs.append((element, _Pack(memory, layout)))
+        else:
+            memory[:1] = tensor.values().reshape(1)
+    if not packs:
+        return made
+    layouts = [pack.layout for _, pack in packs]
+    tensor = tensor.reshape(_shape_of(tensor, layouts[0]))
+    for start, raw in tensor.pieces(math.lcm(*(x.block for x in layouts if x.blocked == 0))):
+        for element, (memory, layout) in packs:
+            if element is StoredType.F32:
+                part = widen(raw, tensor.type)
+            else:
+                part = kind.plane(element.plane, raw) if kind else raw
+            where = packing.leading_rows(layout, start, start + len(raw))
+            packing.pack(memory[None], *where, part[None])
+    return made
+
+
+def _shape_of(tensor: StoredTensor, layout: Layout) -> tuple[int, ...]:
+    """The shape that a plan gives a tensor, from the layout of any of its planes."""
+    rows = layout.shape[:-1]
+    return *rows, tensor.size // math.prod(rows)
 
 
 def _behind(packs: dict[StoredType, _Pack], like: StoredTensor) -> StoredTensor:
     """The tensor that was packed."""
-    main = next(pack for element, pack in packs.items() if element is not StoredType.SCALE)
-    kind, width = "F32" if StoredType.F32 in packs else like.type, math.prod(main.layout.shape[1:])
+    main = next(iter(packs.values()))
+    kind = "F32" if StoredType.F32 in packs else like.type
+    width, block = like.size // _shape_of(like, main.layout)[0], block_of(kind)
 
     def read(start: int, stop: int) -> np.ndarray:
         first, last = start // width, -(-stop // width)
-        start, stop = start - first * width, stop - first * width
-        values = main.rows(first, last).reshape(-1)[start:stop]
-        if kind != "Q8_0":
-            return values
-        blocks = np.empty(len(values) // Q8_0_BLOCK, RAW_DTYPES[kind])
-        scales = packs[StoredType.SCALE].rows(first, last).reshape(-1)
-        blocks["scale"] = scales[start // Q8_0_BLOCK : stop // Q8_0_BLOCK]
-        blocks["codes"] = values.reshape(-1, Q8_0_BLOCK)
-        return blocks
+        if kind in QUANTISED:
+            planes = {element.plane: pack.rows(first, last) for element, pack in packs.items()}
+            raw = QUANTISED[kind].blocks(planes)
+        else:
+            raw = main.rows(first, last)
+        return raw.reshape(-1)[(start - first * width) // block : (stop - first * width) // block]
 
     return StoredTensor(like.shape, kind, read)
 

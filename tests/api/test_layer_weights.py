@@ -66,6 +66,17 @@ def test_a_pickle_keeps_narrow_weights_narrow(kind):
     same_bits(twin.step(twin.init(), xs[0]), layer.step(layer.init(), xs[0]))
 
 
+@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0"])
+def test_a_checkpoint_keeps_narrow_weights_narrow(tmp_path, kind):
+    layer, _ = KINDS[kind]()
+    layer.save(path := tmp_path / "layer.safetensors")
+    assert path.stat().st_size < 0.6 * layer.weights["W"].nbytes
+    for backend in "reference", "numba":
+        twin, _ = recir.load_checkpoint(path, backend=backend)
+        same_bits(twin.weights["W"], layer.weights["W"])
+    assert stored_weights(twin)["W"].type == kind
+
+
 def test_a_layer_outlives_its_file(tmp_path):
     np.savez(tmp_path / "w.npz", **VALUES)
     layer = recir.compile(TIED, "reference").bind(tmp_path / "w.npz")

@@ -1,15 +1,19 @@
 import json
+import pickle
 import tracemalloc
+from pathlib import Path
 
 import gguf
 import ml_dtypes
 import numpy as np
 import pytest
-from gguf_files import write_gguf
+from fuzz.data import same_bits
+from gguf_files import QUANTS, random_blocks, write_gguf
+from nodes import product_node
 from safetensors.numpy import save_file
 
 import recir
-from recir.formats.stored import RAW_DTYPES, as_stored, stack, widen
+from recir.formats.stored import RAW_DTYPES, as_stored, of_planes, stack, widen
 from recir.formats.tensors import open_tensors
 
 Type = gguf.GGMLQuantizationType
@@ -37,22 +41,51 @@ def in_gguf(folder, name):
 @pytest.mark.parametrize("name", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_1"])
 def test_a_gguf_tensor_keeps_its_type_in_any_shape_that_keeps_its_blocks(tmp_path, name):
     tensor, expected = in_gguf(tmp_path, name)
-    kind = {"Q4_0": "Q8_0", "Q5_0": "Q8_0", "Q4_1": "F32"}.get(name, name)
-    assert_holds(tensor, kind, expected)
+    assert_holds(tensor, name, expected)
     odd = tensor.reshape((32, 12))
-    assert_holds(odd, "F32" if kind == "Q8_0" else kind, expected.reshape(32, 12))
-    assert_holds(odd.reshape((3, 4, 32)), kind, expected.reshape(3, 4, 32))
+    assert_holds(odd, "F32" if name in QUANTS else name, expected.reshape(32, 12))
+    assert_holds(odd.reshape((3, 4, 32)), name, expected.reshape(3, 4, 32))
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "IQ4_NL"])
-def test_any_block_of_a_type_within_q8_0_keeps_its_bits(tmp_path, name):
+@pytest.mark.parametrize("name", [*QUANTS, "IQ4_NL"])
+def test_any_quantised_block_keeps_its_bits(tmp_path, name):
     size = gguf.GGML_QUANT_SIZES[Type[name]][1]
-    raw = np.random.default_rng(0).integers(256, size=(64, size), dtype=np.uint8)
+    raw = np.random.default_rng(0).integers(256, size=(64, 3 * size), dtype=np.uint8)
     raw[:4, :2] = np.array([[0.0], [-0.0], [6e-8], [-65504]], "<f2").view(np.uint8)
     tensor = open_tensors(write_gguf(tmp_path / "w.gguf", {"w": (raw, Type[name])})).stored("w")
     with np.errstate(invalid="ignore"):
-        assert tensor.values().tobytes() == gguf.dequantize(raw, Type[name]).tobytes()
-    assert tensor.type == "Q8_0"
+        expected = gguf.dequantize(raw, Type[name])
+    assert tensor.type == name.replace("IQ4_NL", "Q8_0")
+    planes = tensor.planes()
+    for each in tensor, of_planes(tensor.shape, tensor.type, planes):
+        same_bits(each.values(), expected)
+        same_bits(each.reshape((each.size // 12, 12)).rows(5, 70).ravel(), expected.ravel()[60:840])
+    most = {"Q2_K": 1.2, "IQ4_NL": 2}.get(name, 1.11)
+    assert sum(plane.nbytes for plane in planes.values()) <= most * raw.nbytes
+
+
+@pytest.mark.parametrize(
+    ("names", "common"),
+    [
+        (["Q4_K", "Q6_K"], "Q6_KM"),
+        (["Q4_K", "Q5_K"], "Q5_K"),
+        (["Q2_K", "Q3_K"], "Q3_KM"),
+        (["Q3_K", "Q4_K"], "Q5_KM"),
+        (["Q4_0", "Q4_1"], "Q5_M"),
+        (["Q5_0", "Q8_0"], "Q8_0"),
+        (["Q5_1", "Q8_0"], "Q8_M"),
+        (["Q4_K", "Q8_0"], "F32"),
+    ],
+)
+def test_a_stack_of_quantised_types_takes_the_smallest_that_holds_them(tmp_path, names, common):
+    given = {name: random_blocks(np.random.default_rng(0), name, (40, 512)) for name in names}
+    source = open_tensors(write_gguf(tmp_path / "w.gguf", given))
+    both = stack([source.stored(name) for name in names])
+    expected = np.stack([gguf.dequantize(*given[name]) for name in names])
+    assert both.type == common
+    same_bits(both.values(), expected)
+    layer = recir.compile(product_node(80, 512)).bind({"W": both.reshape((80, 512))})
+    same_bits(layer.weights["W"], expected.reshape(80, 512))
 
 
 @pytest.mark.parametrize("kind", [*NUMPY_TYPES, "F64"])
@@ -87,6 +120,14 @@ def test_a_stack_keeps_a_common_type_and_widens_mixed_ones(tmp_path):
     assert_holds(mixed.reshape((4, 288)), "F32", expected.reshape(4, 288))
     with pytest.raises(recir.UsageError, match="cannot stack"):
         stack([q8, half.reshape((64, 6))])
+
+
+def test_a_q8_0_tensor_that_release_0_1_0_pickled_opens():
+    tensor = pickle.loads(
+        (Path(__file__).parents[1] / "data/q8_0_tensor_0.1.0.pickle").read_bytes()
+    )
+    codes = gguf.quants.np_roundf((np.arange(128) % 13 - 6) * 127 / 6).astype(np.float32)
+    assert_holds(tensor, "Q8_0", codes.reshape(2, 64) / 128)
 
 
 def test_pieces_cover_a_file_without_holding_it(tmp_path):

@@ -3,13 +3,12 @@
 import gguf
 import ml_dtypes
 import numpy as np
-from gguf_files import write_gguf
+from gguf_files import QUANTS, random_blocks, write_gguf
 
 # Zero, two subnormals, the smallest normal, one, the largest number, infinity and NaN.
 _MAGNITUDES = (0, 1, 0x12345, 0x00800000, 0x3F800000, 0x7F7FFFFF, 0x7F800000, 0x7FC00000)
 SPECIALS = np.uint32([bits | sign for bits in _MAGNITUDES for sign in (0, 1 << 31)]).view("f4")
-STORED_TYPES = ("F32", "F16", "BF16", "Q8_0")
-_Q8_0 = gguf.GGMLQuantizationType.Q8_0
+STORED_TYPES = (*("F32", "F16", "BF16") * 2, *QUANTS)
 
 
 def draw(rng, shape, special=0.0):
@@ -22,17 +21,17 @@ def draw(rng, shape, special=0.0):
 
 def stored(weights, kind, folder):
     """What `bind` takes for weights stored as `kind`, and the float32 values that it holds."""
-    if kind != "Q8_0" or not weights:
+    if kind not in QUANTS or not weights:
         dtype = {"F16": np.float16, "BF16": ml_dtypes.bfloat16}.get(kind, np.float32)
         narrow = {name: array.astype(dtype) for name, array in weights.items()}
         return narrow, {name: array.astype(np.float32) for name, array in narrow.items()}
     tensors, values = {}, {}
     for name, array in weights.items():
         tensors[name] = values[name] = array.ravel()
-        if array.size % 32 == 0 and np.abs(array).max() < 1000:
-            codes = gguf.quantize(array.reshape(-1, 32), _Q8_0)
-            tensors[name] = codes, _Q8_0
-            values[name] = gguf.dequantize(codes, _Q8_0)
+        if array.size % (256 if kind.endswith("K") else 32) == 0:
+            rng = np.random.default_rng(array.ravel()[:4].view(np.uint32))
+            tensors[name] = random_blocks(rng, kind, (1, array.size))
+            values[name] = gguf.dequantize(*tensors[name])
     return write_gguf(folder / "weights.gguf", tensors), values
 
 

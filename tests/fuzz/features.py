@@ -26,6 +26,8 @@ _OF_BUFFERS = {
     "F16": lambda buffer: buffer.element is StoredType.F16,
     "BF16": lambda buffer: buffer.element is StoredType.BF16,
     "Q8_0": lambda buffer: buffer.element is StoredType.QUANT,
+    "words": lambda buffer: buffer.element is StoredType.WORDS,
+    "subscales": lambda buffer: buffer.element is StoredType.SUBSCALES,
 }
 _OF_PLANS = {
     "half panels": lambda plan: any(
@@ -39,7 +41,7 @@ _OF_PLANS = {
         and plan.program.tokens
         and plan.program.tokens not in s.loops
         for s in plan.program.statements
-        if any(plan.program.buffers[read.tensor].element is StoredType.QUANT for read in s.reads)
+        if any(plan.program.buffers[read.tensor].element is StoredType.SCALE for read in s.reads)
     ),
     "stream lanes": lambda plan: plan.spec.stream_lanes,
     "stream groups": lambda plan: plan.spec.streams and not plan.spec.stream_lanes,

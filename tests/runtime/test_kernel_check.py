@@ -205,9 +205,9 @@ def test_weights_of_zero_hide_nothing(spoil):
         layer.step(layer.init(), draw(1000))
 
 
-@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0"])
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_K", "Q6_KM"])
 def test_large_weights_are_read_from_their_packs_box_by_box(kind):
-    node = product_node(650, 480)
+    node = product_node(650, 512)
     (weight,) = build(node).weights
     stored = Data(build(node)).weight(np.random.default_rng(0), weight, kind, 1.0)
     if kind == "F16":
@@ -216,7 +216,7 @@ def test_large_weights_are_read_from_their_packs_box_by_box(kind):
         stored = of_rows(stored.shape, kind, raw)
     kernels = bound_of(recir.compile(node).bind({"W": stored})).kernels
     sliceable = Weights({"W": stored}, kernels.step).sliceable()["W"]
-    for box in np.s_[0:650, 0:480], np.s_[5:6, 31:97], np.s_[630:650, 479:480]:
+    for box in np.s_[0:650, 0:512], np.s_[5:6, 31:297], np.s_[630:650, 511:512]:
         same_bits(sliceable[box], stored.values()[box])
 
 

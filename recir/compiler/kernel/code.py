@@ -11,7 +11,7 @@ lane, but for "shuffle". Nothing is fused or reordered, and integers wrap round.
 | neg abs sqrt | x | | Floats |
 | and or xor | x, y | | Integers or bools |
 | not | x | | Integers or bools |
-| shl shr | x, y | | `y` is a constant; shr keeps the sign |
+| shl shr | x, y | | `y` is less than the width; shr keeps the sign |
 | lt le eq | x, y | | Bools, false on NaN |
 | select | mask, x, y | | |
 | all | mask | | One bool |

@@ -117,6 +117,11 @@ class Int:
             ends = [n // d for n in (self.least, self.most) for d in (max(1, by.least), by.most)]
             return _term("div", (self, by), min(ends), max(ends))
         whole, rest, _, size = self._divided(by.constant)
+        # In (32 * a + b) // 256, a `b` below 32 plays no part.
+        for unit in (factor for _, factor in rest.terms if factor > 1 and size % factor == 0):
+            high = Int(0, [(atom, factor) for atom, factor in rest.terms if factor % unit == 0])
+            if (low := rest - high).least >= 0 and low.most < unit:
+                return whole + high._over(unit) // (size // unit)
         return whole + _term("div", (rest, Int(size)), rest.least // size, rest.most // size)
 
     def __mod__(self, divisor: Int | int) -> Int:

@@ -1,48 +1,85 @@
 """Leaves large weights in the type that they are stored in. A kernel widens them in registers.
 
-That is exact: a Q8_0 value is a 16-bit scale times an 8-bit integer, which float32 holds.
+That gives the very floats that the stored type stands for.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
-from recir.compiler.buffers import SCALE_GROUP, Buffer, Role, StoredType
+from recir.compiler.buffers import Buffer, Role, StoredType
 from recir.compiler.plan import Item, Loop, Path, Plan
 from recir.compiler.program import Kind, Program, Statement, Temporaries, Tokens
-from recir.ir import Expr, Op, Read, rewrite
+from recir.formats.quantised import (
+    CODES,
+    MINIMUM,
+    QUANTISED,
+    SCALE,
+    SUBMINIMA,
+    SUBSCALES,
+    Quantisation,
+)
+from recir.ir import Const, Expr, Op, Read, reads_of, rewrite
 
 
 def keep_narrow(plan: Plan) -> Program:
     program, stored = plan.program, dict(plan.spec.stored)
     buffers: dict[str, Buffer] = {}
-    scales: dict[str, Buffer] = {}  # by the buffer of their codes
+    quantised: dict[str, Quantisation] = {}
     for name, buffer in program.buffers.items():
         source = buffer.source or name
         # What fits the first cache is quicker to load wide.
         is_large = buffer.numel > plan.choices.machine.first_level
         if buffer.role is not Role.WEIGHT or source not in stored or not is_large:
             continue
-        *rows, columns = buffer.shape
-        if stored[source] != "Q8_0":
+        if (kind := QUANTISED.get(stored[source])) is None:
             buffers[name] = replace(buffer, element=StoredType(stored[source]))
-        elif rows and columns % SCALE_GROUP == 0:
-            buffers[name] = replace(buffer, element=StoredType.QUANT)
-            scale = replace(buffer, name=f"{name}.scales", source=source, element=StoredType.SCALE)
-            shape = (*rows, columns // SCALE_GROUP)
-            buffers[scale.name] = scales[name] = replace(scale, shape=shape)
+        elif len(buffer.shape) > 1 and buffer.shape[-1] % kind.block == 0:
+            buffers |= {plane.name: plane for plane in _planes(buffer, kind)}
+            quantised[name] = kind
 
-    def scaled(read: Read) -> Expr:
-        if read.tensor not in scales:
-            return read
-        *row, column = read.subscripts
-        return Op("mul", Read(scales[read.tensor].name, (*row, column.divided(SCALE_GROUP))), read)
+    def widened(read: Read) -> Expr:
+        return _dequantised(read, quantised[read.tensor]) if read.tensor in quantised else read
 
-    return program.changed((s.map_reads(scaled) for s in program.statements), buffers.values())
+    return program.changed((s.map_reads(widened) for s in program.statements), buffers.values())
+
+
+def _planes(weight: Buffer, kind: Quantisation) -> Iterator[Buffer]:
+    """The codes take the weight's place."""
+    part = partial(replace, weight, source=weight.source or weight.name)
+    for plane in (name for name in kind.spans if name != CODES):
+        shape = kind.plane_shape(plane, weight.shape)
+        yield part(name=f"{weight.name}.{plane}", shape=shape, element=StoredType(plane))
+    if kind.per_word == 1:
+        yield replace(weight, element=StoredType.QUANT)
+        return
+    yield replace(weight, shape=kind.plane_shape(CODES, weight.shape), element=StoredType.WORDS)
+    columns = weight.shape[-1:]
+    yield part(name=f"{weight.name}.shifts", shape=columns, minor=0, element=StoredType.SHIFTS)
+
+
+def _dequantised(read: Read, kind: Quantisation) -> Expr:
+    *row, column = read.subscripts
+
+    def element(plane: str) -> Read:
+        name = read.tensor if plane == CODES else f"{read.tensor}.{plane}"
+        return Read(name, (*row, column.divided(kind.spans[plane])))
+
+    def factor(whole: str, part: str) -> Expr:
+        return Op("mul", element(whole), element(part)) if part in kind.spans else element(whole)
+
+    code: Expr = element(CODES)
+    if kind.per_word > 1:
+        shift = Read(f"{read.tensor}.shifts", (column,))
+        code = Op("signed_field" if kind.is_signed else "field", code, shift, Const.of(kind.bits))
+    value = Op("mul", factor(SCALE, SUBSCALES), code)
+    return Op("sub", value, factor(MINIMUM, SUBMINIMA)) if kind.has_minima else value
 
 
 def widen_panels(plan: Plan) -> Plan:
-    """Widens a panel of Q8_0 weights once for a block of tokens, so that a tile only sums."""
+    """Widens a panel of quantised weights once for a block of tokens, so that a tile only sums."""
     program, temporaries = plan.program, Temporaries(plan.program.buffers)
     becomes: dict[Statement, tuple[Statement, Statement]] = {}
 
@@ -71,20 +108,19 @@ def widen_panels(plan: Plan) -> Plan:
 
 
 def _quantised(plan: Plan, vectors: Loop, tokens: Loop, total: Statement) -> Expr | None:
-    """A scale times a code that every token's sum takes, if a panel of them stays in the cache."""
+    """The value of a code that every token's sum takes, if a panel of them stays in the cache."""
 
-    def is_code(expr: Expr) -> bool:
-        return (
-            isinstance(expr, Read) and plan.program.buffers[expr.tensor].element is StoredType.QUANT
-        )
+    def is_weight(expr: Expr) -> bool:
+        elements = {plan.program.buffers[read.tensor].element for read in reads_of(expr)}
+        return StoredType.SCALE in elements and StoredType.F32 not in elements
 
     if not (vectors.is_vector and total.kind is Kind.SUM and total.over):
         return None
     is_shared = isinstance(tokens.along, Tokens) and tokens.size >= plan.heuristics.widen_tokens
     if not is_shared or vectors.step * total.over.size > plan.choices.machine.second_level:
         return None
-    for expr in total.exprs:
+    for expr in reversed(total.exprs):
         fills_panel = {vectors.along, total.over} <= expr.free and tokens.along not in expr.free
-        if fills_panel and any(map(is_code, expr.args)):
+        if fills_panel and is_weight(expr):
             return expr
     return None

@@ -15,6 +15,8 @@ from recir.compiler.program import Kind, Program, Statement
 from recir.compiler.schedule.transformations import split, strip_mined
 from recir.ir import Index, Quotient, Remainder, Subscript
 
+_SHORTEST_STRIP = 16
+
 
 def unroll(plan: Plan) -> Nests:
     def change(loop: Loop, _: Path) -> Loop:
@@ -68,7 +70,9 @@ def _strip(loop: Loop) -> int:
         for atom, _ in subscript.terms
         if isinstance(atom, Quotient | Remainder) and atom.of == Subscript(loop.along)
     )
-    return max((by for by in divisors if loop.trips % by == 0), default=0)
+    # The shortest strip that is worth a loop has the most quotients constant.
+    lengths = sorted(by for by in divisors if loop.trips % by == 0) or [0]
+    return next((length for length in lengths if length >= _SHORTEST_STRIP), lengths[-1])
 
 
 def _cuts(program: Program, loop: Loop, heuristics: Heuristics) -> set[int]:

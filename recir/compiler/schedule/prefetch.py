@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from recir.compiler.analysis.footprint import has_large_weights
-from recir.compiler.buffers import Role, StoredType
+from recir.compiler.buffers import Role
 from recir.compiler.plan import Loop, NextPanel, Order, Path, Plan, map_loops
 from recir.compiler.program import Statement, dimension_of
 from recir.ir import Read
@@ -46,8 +46,7 @@ def _next_panels(plan: Plan, path: Path) -> Iterator[NextPanel]:
     sums = (s for s in loop.body if isinstance(s, Statement) and s.over == loop.along)
     for statement, read in ((s, r) for s in sums for r in s.reads if s.lane in r.free):
         buffer, dimension = plan.program.buffers[read.tensor], dimension_of(read, loop.along)
-        is_matrix = buffer.role is Role.WEIGHT and buffer.element is not StoredType.SCALE
-        if not is_matrix or dimension is None or read.args:
+        if buffer.role is not Role.WEIGHT or dimension is None or read.args:
             continue
         layout = plan.layouts[buffer.name]
         is_panel = 0 < layout.block_stride == layout.strides[dimension] * loop.size

@@ -18,7 +18,8 @@ from recir.compiler.program import REDUCTIONS, Kind, Program, Statement, Tokens,
 from recir.compiler.schedule.transformations import jammed, may_repeat, narrowed
 from recir.ir import Expr, Index, Read
 
-_WIDENING = {StoredType.F32: 0, StoredType.QUANT: 2}  # instructions; the others take one
+# Instructions; the others take one.
+_WIDENING = {StoredType.F32: 0, StoredType.QUANT: 2, StoredType.WORDS: 2}
 _SCATTERED = 1.5  # loads, for a scalar that has a cache line to itself
 _NEVER = float("inf")
 

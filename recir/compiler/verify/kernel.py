@@ -28,12 +28,12 @@ from recir.compiler.kernel.values import BOOL, F32, I32, I64, Array, Constant, T
 from recir.errors import CompilerError
 
 # A letter for each argument: an Address, an Int, a Variable, or an operand that is anything (x),
-# a number (n), a float (f), an integer or bool (b), a mask (m), an i32 (w) or a constant (c).
+# a number (n), a float (f), an integer or bool (b), a mask (m) or an i32 (w).
 _FORMS = {
     **dict.fromkeys(["add", "sub", "mul", "div", *COMPARISONS], "nn"),
     **dict.fromkeys(["neg", "abs", "sqrt", "fence"], "f"),
     **dict.fromkeys(["and", "or", "xor"], "bb"),
-    **dict.fromkeys(["shl", "shr"], "bc"),
+    **dict.fromkeys(["shl", "shr"], "bb"),
     **dict.fromkeys(["convert", "bitcast", "copy"], "x"),
     **dict.fromkeys(["load", "prefetch"], "A"),
     **dict.fromkeys(["declare", "assign", "accumulate"], "Vx"),
@@ -210,5 +210,4 @@ def _fits(letter: str, arg: Any) -> bool:
         "b": not element.is_float,
         "m": element is BOOL,
         "w": element is I32,
-        "c": isinstance(arg, Constant),
     }[letter]

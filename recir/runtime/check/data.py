@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from recir import ir
-from recir.formats.stored import Q8_0_BLOCK, RAW_DTYPES, StoredTensor, as_stored, of_rows
+from recir.formats import quantised
+from recir.formats.quantised import QUANTISED
+from recir.formats.stored import StoredTensor, as_stored, of_rows
 
 Interval = tuple[float, float]
 
@@ -99,11 +101,25 @@ def _stored(values: np.ndarray, stored_type: str) -> StoredTensor:
     elif stored_type == "BF16":
         raw = (values.view(np.uint32) >> 16).astype(np.uint16)
     else:
-        blocks = values.reshape(-1, Q8_0_BLOCK)
-        scales = np.abs(blocks).max(axis=1) / np.float32(127)
-        raw = np.empty(len(blocks), RAW_DTYPES[stored_type])
-        raw["scale"], raw["codes"] = scales, blocks / scales[:, None]
+        raw = _quantised(values, QUANTISED[stored_type])
     return of_rows(values.shape, stored_type, raw)
+
+
+def _quantised(values: np.ndarray, kind: quantised.Quantisation) -> np.ndarray:
+    """Blocks whose values are about as large. Their low bits serve as random codes and factors."""
+    rows = values.reshape(-1, kind.block)
+    noise, blocks = rows.view(np.uint32) * 0x9E3779B1 >> 16, np.empty(len(rows), kind.dtype)
+    blocks[quantised.CODES] = (noise % len(kind.codes)).astype(np.int16) + kind.codes.start
+    unit, groups = np.abs(rows).max(1, keepdims=True), kind.block // kind.group
+    for place, name in enumerate(
+        n for n, span in kind.spans.items() if span == kind.group < kind.block
+    ):
+        blocks[name] = 48 + (noise[:, place::2][:, :groups] >> 8) % 32
+    unit /= 64 if groups > 1 else 1
+    blocks[quantised.SCALE] = unit / (len(kind.codes) / 2)
+    if kind.has_minima:
+        blocks[quantised.MINIMUM] = unit / (8 if kind.is_signed else 1)
+    return blocks
 
 
 def _fan_ins(node: ir.Node) -> dict[str, int]:

@@ -2,8 +2,8 @@
 
 from .builder import Builder
 
-# Multiples of 32 can be stored as Q8_0.
-WIDTHS = (7, 32, 33, 64, 96, 100, 129, 160, 256, 300, 544, 1024)
+# Multiples of 32 can be quantised, and those of 256 as K-quants.
+WIDTHS = (7, 32, 33, 64, 96, 100, 129, 160, 256, 256, 300, 512, 544, 1024)
 
 
 class Product(Builder):

@@ -10,10 +10,11 @@ from typing import NamedTuple
 from recir.codegen.c.export.calls import Arguments, call, listed
 from recir.codegen.c.text import remark, template
 from recir.codegen.c.unit import Unit
-from recir.compiler.buffers import SCALE_GROUP, Buffer, StoredType
+from recir.compiler.buffers import Buffer, StoredType
 from recir.compiler.kernel.signature import Purpose
 from recir.compiler.layout import Layout
 from recir.compiler.machine import whole_lines
+from recir.formats.quantised import IN_GGUF
 from recir.ir import Node
 from recir.runtime.kernels import Kernel
 
@@ -77,8 +78,11 @@ class Packer:
     def texts(self, unit: Unit, fixed: Mapping[int, int], **names: str) -> tuple[str, str]:
         """Its declaration and its definition. `fixed` has the checksums that tensors must have."""
         types = list(dict.fromkeys(array.buffer.element for array in self._arrays))
-        if others := [kind.value for kind in types if kind not in _STORES]:
-            return f"/* There is no pack function, since floats do not tell {others[0]}. */\n", ""
+        if any(kind not in _STORES for kind in types):
+            return (
+                "/* There is no pack function, since floats do not tell a block's codes. */\n",
+                "",
+            )
         boxes = [(array, box) for array in self._arrays for box in _boxes(array)]
         rank = max([1, *(len(box.axes) for _, box in boxes)])
         lines = (
@@ -130,7 +134,8 @@ class Packer:
 
     def _conditions(self, fixed: Mapping[int, int]) -> str:
         narrow = {array.buffer.element for array in self._arrays} - {StoredType.F32}
-        kinds = " or ".join(sorted({kind.value.split()[0] for kind in narrow}))
+        names = {"Q8_0" if kind is StoredType.SCALE else kind.value for kind in narrow}
+        kinds = " or ".join(sorted(names - {StoredType.QUANT.value}))
         tensors = ", ".join(self._node.weights[k].tensor for k in fixed)
         faults = [f"a value that it holds as {kinds} is no such number"] * bool(narrow)
         faults += [f"{tensors}, on whose values the code rests, has changed"] * bool(fixed)
@@ -140,7 +145,10 @@ class Packer:
 
 def _boxes(array: Placed) -> Iterator[_Box]:
     """The whole array, or else its full blocks and then the rest, each in row-major order."""
-    layout, unit = array.layout, SCALE_GROUP if array.buffer.element is StoredType.SCALE else 1
+    layout, unit = (
+        array.layout,
+        IN_GGUF["Q8_0"].block if array.buffer.element is StoredType.SCALE else 1,
+    )
     shape, cut = layout.shape, layout.blocked
     axes = [
         (size, unit * math.prod(shape[d + 1 :]), stride)

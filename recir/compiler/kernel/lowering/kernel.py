@@ -27,7 +27,12 @@ _ELEMENTS = {
     StoredType.F16: F16,
     StoredType.BF16: BF16,
     StoredType.QUANT: I8,
+    StoredType.WORDS: F32,  # which only its bits stand for
     StoredType.SCALE: F16,
+    StoredType.SUBSCALES: I8,
+    StoredType.MINIMUM: F16,
+    StoredType.SUBMINIMA: I8,
+    StoredType.SHIFTS: F32,
 }
 _PURPOSES = {
     Role.INPUT: Purpose.INPUT,

@@ -49,6 +49,8 @@ FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     "floor": simple.floor,
     "floor_index": simple.floor_index,
     "widen_half": simple.widen_half,
+    "field": simple.field,
+    "signed_field": simple.signed_field,
     "second": simple.second,
     "distance": simple.distance,
     **wide.FUNCTIONS,

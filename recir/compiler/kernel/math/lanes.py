@@ -86,10 +86,10 @@ class Lanes:
     def __invert__(self) -> Lanes:
         return self._apply("not")
 
-    def __lshift__(self, places: int) -> Lanes:
+    def __lshift__(self, places: Lanes | int) -> Lanes:
         return self._apply("shl", places)
 
-    def __rshift__(self, places: int) -> Lanes:
+    def __rshift__(self, places: Lanes | int) -> Lanes:
         return self._apply("shr", places)
 
     def __lt__(self, other: Lanes | float) -> Lanes:

@@ -63,6 +63,17 @@ def floor_index(x: Lanes) -> Lanes:
     return cut.replace(cut.convert(F32) > fitting, cut - 1)
 
 
+def field(word: Lanes, shift: Lanes, bits: Lanes) -> Lanes:
+    """The number in the lowest `bits` of a word that is shifted right. Both are raw int32."""
+    mask = (word.bits().like(1) << bits.convert(I32)) - 1
+    return (word.bits() >> shift.bits() & mask).convert(F32)
+
+
+def signed_field(word: Lanes, shift: Lanes, bits: Lanes) -> Lanes:
+    """The signed number in the highest `bits` of a word that is shifted left."""
+    return (word.bits() << shift.bits() >> 32 - bits.convert(I32)).convert(F32)
+
+
 def widen_half(half: Lanes) -> Lanes:
     """The float16 whose bits are the low 16 of an int32."""
     size = half & 0x7FFF
