@@ -111,10 +111,9 @@ def _quantised(values: np.ndarray, kind: quantised.Quantisation) -> np.ndarray:
     noise, blocks = rows.view(np.uint32) * 0x9E3779B1 >> 16, np.empty(len(rows), kind.dtype)
     blocks[quantised.CODES] = (noise % len(kind.codes)).astype(np.int16) + kind.codes.start
     unit, groups = np.abs(rows).max(1, keepdims=True), kind.block // kind.group
-    for place, name in enumerate(
-        n for n, span in kind.spans.items() if span == kind.group < kind.block
-    ):
-        blocks[name] = 48 + (noise[:, place::2][:, :groups] >> 8) % 32
+    for place, name in enumerate([quantised.SUBSCALES, quantised.SUBMINIMA]):
+        if name in kind.spans:
+            blocks[name] = 48 + (noise[:, place::2][:, :groups] >> 8) % 32
     unit /= 64 if groups > 1 else 1
     blocks[quantised.SCALE] = unit / (len(kind.codes) / 2)
     if kind.has_minima:
