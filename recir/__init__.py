@@ -1,7 +1,7 @@
 """A JIT compiler for the `recurrence` op of the keramos model IR.
 
-The public names are those in `__all__` and the modules `recir.cells`, `recir.onnx`, `recir.torch`
-and `recir.dask`. Every other module is internal.
+The public names are those in `__all__` and the modules `recir.cells`, `recir.onnx`, `recir.amp`,
+`recir.torch` and `recir.dask`. Every other module is internal.
 """
 
 import importlib
@@ -59,7 +59,7 @@ __all__ = [
     "tune",
 ]
 
-_LAZY_MODULES = ("cells", "dask", "onnx", "torch")
+_LAZY_MODULES = ("amp", "cells", "dask", "onnx", "torch")
 _LAZY_NAMES = {
     "Document": "documents",
     "Model": "documents",

@@ -18,7 +18,7 @@ from recir.api.layer import Layer
 from recir.api.options import Options
 from recir.api.recurrence import Recurrence
 from recir.errors import UsageError
-from recir.formats import sample_rates
+from recir.formats import frames, sample_rates
 from recir.formats.tensors import fill
 from recir.frontends import language
 from recir.frontends.language.report import shown
@@ -165,7 +165,8 @@ class _Graph:
         whole = dataclasses.replace(
             whole, inputs=tuple(dataclasses.replace(tensor, value=name) for tensor, name in named)
         )
-        prose = self._judged(whole) | self._timing([self._rows[at] for at in outputs])
+        prose = self._judged(whole) | self._fixed() | self._timing(self._rows[outputs[0]])
+        prose |= self._frames(whole.inputs[0].numel, outputs)
         node = dataclasses.replace(whole, prose=prose)
         return Layer(Recurrence(node, self._options), self._weights, 0)
 
@@ -209,14 +210,37 @@ class _Graph:
         quiet = [name for name in names if name not in judged]
         return {preconditions.KEY: entries, QUIET_KEY: quiet}
 
-    def _timing(self, outputs: list[_Value]) -> dict[str, Any]:
+    def _fixed(self) -> dict[str, Any]:
+        """A tensor that a layer's node was built from keeps its checksum."""
+        found = {
+            member.tensors[tensor]: checksum
+            for member in self.members
+            if isinstance(fixed := member.node.prose.get(preconditions.FIXED_KEY), dict)
+            for tensor, checksum in fixed.items()
+            if tensor in member.tensors
+        }
+        return {preconditions.FIXED_KEY: found} if found else {}
+
+    def _frames(self, width: int, outputs: list[int]) -> dict[str, Any]:
+        """The samples of a token, as the first input's readers and the output's layer tell them."""
+        readers = (member for member in self.members if member.sources[0] == 0)
+        first = next(filter(None, (frames.stated_in(each.node.prose) for each in readers)), None)
+        if first is None:
+            return {}
+        last = frames.stated_in(self.members[outputs[0]].node.prose)
+        # A layer that does not tell is taken to keep the samples if it keeps the width.
+        is_kept = self._rows[outputs[0]].width == width
+        given = last.given if last else first.taken * is_kept
+        return {frames.KEY: [first.taken, given * (len(outputs) == 1)]}
+
+    def _timing(self, output: _Value) -> dict[str, Any]:
         if len(self._rates) > 1:
             wishes = (f"{title} for {float(rate):g} Hz" for rate, title in self._rates.items())
             raise UsageError(
                 f"{self._caller}: the layers are set up for different sample rates of the input: "
                 f"{', '.join(wishes)}; `recir.cells.resample` converts between them"
             )
-        latency, ratio = outputs[0].latency, outputs[0].ratio
+        latency, ratio = output.latency, output.ratio
         found = {
             ir.LATENCY_KEY: latency,
             sample_rates.KEY: round(next(iter(self._rates), 0)),

@@ -12,6 +12,7 @@ from recir.cells._cell import Cell, Count, cell
 from recir.cells._draws import normal, uniform
 from recir.errors import LimitError, UsageError
 from recir.formats import sample_rates
+from recir.formats.frames import KEY as FRAMES_KEY
 from recir.ir import Expr, IndexValue, Subscript, Sum
 from recir.ir.fourier import LONGEST, Complex, Fourier, check_length
 from recir.ir.functions import (
@@ -72,7 +73,7 @@ def frames(
     line = _delay_line(builder, x, hop, max(0, size - hop))
     sample = line(Subscript(n, max(0, hop - size)))
     builder.output("y", [n], _windowed(builder, window, n, sample))
-    return _finished(builder)
+    return _finished(builder, **{FRAMES_KEY: [hop, 0]})
 
 
 @cell
@@ -91,7 +92,7 @@ def overlap_add(
         o = builder.index("o", size - hop)
         builder.update("tail", [o], total(Subscript(o, hop)))
     builder.output("y", [h], total(h))
-    return _finished(builder)
+    return _finished(builder, **{FRAMES_KEY: [size, hop]})
 
 
 @cell
@@ -199,7 +200,7 @@ def resample(*, up: int = 1, down: int = 3, size: Count = 0) -> Cell:
     )
     if widest == 1:
         builder.output("y", [m], x(m))
-        return _finished(builder)
+        return _finished(builder, **{FRAMES_KEY: [size, size]})
     behind, ahead = _ZERO_CROSSINGS * widest // up, -(-_ZERO_CROSSINGS * widest // up)
     latency = -(-(ahead + (up - 1) * down // up - down + 1) // size)
     u, p = builder.index("u", size // down), builder.index("p", up)
@@ -213,7 +214,8 @@ def resample(*, up: int = 1, down: int = 3, size: Count = 0) -> Cell:
     builder.output(
         "y", [m], where(seen - latency, filtered(*unravel(Subscript(m), (u.size, up))), 0)
     )
-    return _finished(builder, **{ir.LATENCY_KEY: latency, sample_rates.RATIO_KEY: [up, down]})
+    timing = {ir.LATENCY_KEY: latency, FRAMES_KEY: [size, m.size]}
+    return _finished(builder, **timing, **{sample_rates.RATIO_KEY: [up, down]})
 
 
 def _polyphase_filter(

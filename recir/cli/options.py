@@ -17,7 +17,7 @@ from recir.formats.paths import expanded
 from recir.schedule import Schedule
 
 NODE_HELP = (
-    "a node's JSON file, a cell's name, an .onnx file, a checkpoint, a document, "
+    "a node's JSON file, a cell's name, an .onnx or amp file, a checkpoint, a document, "
     "a model's file, folder or hub name, or - for stdin"
 )
 _GRAPH_OPTIONS = {

@@ -1,4 +1,4 @@
-"""What the NODE argument names: a cell, a node, a graph, a checkpoint, a document or a model."""
+"""What the NODE argument names: a cell, a node, a graph, an amp, a checkpoint or a model."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from recir.formats.checkpoint_file import is_checkpoint, read_checkpoint
 from recir.formats.paths import expanded
 from recir.formats.source import first_bytes
 from recir.formats.tensors import reader_for
-from recir.frontends import language
+from recir.frontends import amps, language
 from recir.frontends.language.limits import MAX_JSON_BYTES
 from recir.ir.text import as_json
 from recir.tools.conformance.refusals import is_document_refusal, refused_document
@@ -81,7 +81,8 @@ def _is_graph(path: Path) -> bool:
 def _other_source(argument: str, path: Path) -> Source:
     if argument == "-":
         text = streams.stdin().read(MAX_JSON_BYTES + 1)
-        return _of_json("stdin", language.parse_json(text, "stdin"))
+        raw = language.parse_json(text, "stdin")
+        return _of_amp("stdin", raw, "stdin") if amps.is_amp(raw) else _of_json("stdin", raw)
     if argument in cells.names() and not os.path.isfile(path):
         return Source(argument, is_cell=True)
     if hub.is_hub_name(argument):
@@ -99,7 +100,15 @@ def _other_source(argument: str, path: Path) -> Source:
         return Source(path.resolve().name if path.is_dir() else path.stem, path, is_model=True)
     if is_weights:
         return Source(path.stem, path)
-    return _of_json(path.stem.removesuffix(".ir"), language.read_json(path))
+    raw = language.read_json(path)
+    if path.suffix.lower() == ".nam" or amps.is_amp(raw):
+        return _of_amp(path.stem, raw, argument)
+    return _of_json(path.stem.removesuffix(".ir"), raw)
+
+
+def _of_amp(name: str, raw: Any, title: str) -> Source:
+    node, weights = amps.lower(raw, title)
+    return Source(name, as_json(node), is_written=False, weights=weights)
 
 
 def _of_checkpoint(path: Path) -> Source:

@@ -6,6 +6,7 @@ from nodes import assert_prints_back
 import recir
 from recir import cells
 from recir.api.internal import core_of
+from recir.api.preconditions import fixed_tensors
 
 
 def bound(node, backend="reference"):
@@ -103,6 +104,26 @@ def test_the_sample_rate_is_that_of_the_inputs():
     assert resampled.recurrence.node["_sample_rate"] == 48000
     with pytest.raises(recir.UsageError, match="layer 0 for 16000 Hz, layer 3 for 8000 Hz"):
         recir.chain([TOTAL | {"_sample_rate": 16000}, *front])
+
+
+def test_the_samples_of_a_token_are_those_at_the_two_ends():
+    def stated(*layers):
+        return recir.chain(layers).recurrence.node.get("_frames")
+
+    cut, mended = cells.frames(size=8, hop=4), cells.overlap_add(size=8, hop=2)
+    assert stated(cut, mended) == [4, 2] and stated(cut, cells.rfft(size=8)) == [4, 0]
+    assert stated(cells.resample(up=1, down=1, size=4), TOTAL) == [4, 4]
+    assert stated(TOTAL, TOTAL) is None
+
+
+def test_a_tensor_that_a_node_was_built_from_stays_fixed():
+    rec = recir.compile(WIDE)
+    weights = data_for(rec)[0]
+    layer = recir.compile(WIDE | fixed_tensors(weights), "reference").bind(weights)
+    whole = recir.compose(["x"], {"y": (layer, "x")}, ["y"])
+    whole.recurrence.bind(whole.weights)
+    with pytest.raises(recir.UsageError, match=r"y\.W"):
+        whole.recurrence.bind({"y.W": 2 * weights["W"]})
 
 
 def test_every_reader_of_an_input_keeps_its_bounds():

@@ -1,4 +1,4 @@
-"""Turn an ONNX graph into a checkpoint, which opens without onnx."""
+"""Turn an ONNX graph or an amp into a checkpoint, which opens without onnx."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ from recir.cli import options, output
 from recir.errors import UsageError
 from recir.formats.checkpoint_file import is_checkpoint, read_checkpoint
 from recir.formats.paths import expanded
+from recir.frontends import amps, language
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an .onnx file")
+    parser.add_argument(
+        "model", metavar="MODEL", help="an .onnx file, a .nam file or RTNeural's JSON"
+    )
     parser.add_argument(
         "-o", "--out", metavar="FILE", help="default: MODEL.recir.safetensors, here"
     )
@@ -25,7 +28,12 @@ def run(args: Namespace) -> int:
     from recir.frontends import onnx
 
     model = Path(expanded(args.model))
-    node, weights = onnx.lower(model, **options.graph_options(args))
+    if model.suffix.lower() in (".nam", ".json"):
+        if options.graph_options(args):
+            raise UsageError(f"the options of an ONNX graph do not apply to {args.model}")
+        node, weights = amps.lower(language.read_json(model), args.model)
+    else:
+        node, weights = onnx.lower(model, **options.graph_options(args))
     # Models often come with their weights in MODEL.safetensors, which must not be overwritten.
     out = Path(f"{model.stem}.recir.safetensors" if args.out is None else expanded(args.out))
     output.check_destinations(str(out))

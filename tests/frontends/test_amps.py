@@ -1,0 +1,201 @@
+import copy
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from command_line import REFERENCE, cli, saved
+
+import recir
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+from amp_files import LSTM, MODELS, array, capture, wavenet  # noqa: E402
+
+
+def load(file, **options):
+    return recir.amp.load(file, backend="reference", **options)
+
+
+def assert_gives(layer, x, expected):
+    np.testing.assert_allclose(layer.run(layer.init(), x), expected, rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_starts_warmed_up_and_gives_its_offline_output(name):
+    file, x, expected = capture(MODELS[name])
+    assert np.ptp(expected, axis=0).min() > 1e-4
+    assert_gives(load(file), x, expected)
+
+
+@pytest.mark.parametrize("name", ["heads", "lstm", "convnet"])
+def test_a_second_capture_binds_to_the_first_ones_node(name):
+    first, (file, x, expected) = load(capture(MODELS[name])[0]), capture(MODELS[name], seed=1)
+    second = load(file)
+    assert first.recurrence.node == second.recurrence.node
+    assert_gives(first.recurrence.bind(second.weights), x, expected)
+
+
+def test_a_wavenet_is_at_rest_whatever_weights_are_bound():
+    layer = load(capture(MODELS["two arrays"])[0])
+    other = layer.recurrence.bind({name: 1.5 * each for name, each in layer.weights.items()})
+    rows = other.run(other.init(), np.zeros(50))
+    assert rows[0] and (rows == rows[0]).all()
+
+
+def test_the_tensors_are_the_files_numbers_in_order():
+    file = capture(MODELS["two arrays"])[0]
+    layer = load(file)
+    tensors = [layer.weights[weight.tensor].ravel() for weight in layer.recurrence.weights]
+    assert np.concatenate(tensors).tolist() == file["weights"]
+
+
+def test_tanh_is_near_and_keeps_a_nan():
+    file = {"in_shape": [1], "layers": [{"type": "activation", "activation": "tanh", "shape": [1]}]}
+    layer, x = recir.amp.load(file), np.float32([*np.linspace(-12, 12, 100001), np.inf, np.nan])
+    np.testing.assert_allclose(layer.run(layer.init(), x)[:, 0], np.tanh(x, dtype=float), 0, 3.3e-7)
+
+
+def test_an_old_file_has_the_film_after_layer1x1_only_where_it_blends():
+    film = {"active": True, "shift": False, "groups": 1}
+    file, x, _ = capture(
+        wavenet(array(1, layer1x1_post_film=film, kernel_size=1, dilations=[1, 1]))
+    )
+    neutral = copy.deepcopy(file)
+    neutral["weights"][6:8] = 0, 1  # the first layer's FiLM
+    old, plain, new = load(file | {"version": "0.6.0"}), load(neutral), load(file)
+    assert_gives(old, x, expected := plain.run(plain.init(), x))
+    assert np.abs(new.run(new.init(), x) - expected).max() > 1e-4
+
+
+@pytest.mark.parametrize(("slim", "chosen"), [(0, 0), (0.49, 0), (0.5, 1), (1, 1)])
+def test_slim_picks_a_containers_model(slim, chosen):
+    captures = [capture(MODELS[name]) for name in ("linear", "convnet")]
+    models = [{"max_value": top, "model": c[0]} for top, c in zip((0.5, 1), captures, strict=True)]
+    file = {"version": "0.7.0", "architecture": "SlimmableContainer", "weights": []}
+    assert_gives(load(file | {"config": {"submodels": models}}, slim=slim), *captures[chosen][1:])
+
+
+def test_a_slimmed_wavenet_is_the_first_channels_of_the_full_one():
+    def model(first, second, **members):
+        return wavenet(array(first, head_size=second, **members), array(second, first, **members))
+
+    small, x, expected = capture(model(2, 2))
+    file = capture(model(4, 4, slimmable={"method": "slice_channels_uniform"}), seed=1)[0]
+    full = {name: tensor.copy() for name, tensor in load(file).weights.items()}
+    for name, tensor in load(small).weights.items():
+        full[name][tuple(map(slice, tensor.shape))] = tensor
+    file["weights"] = np.concatenate([each.ravel() for each in full.values()]).tolist()
+    assert_gives(load(file, slim=0.3), x, expected)
+
+
+def keras_layer(kind, shape, *weights, activation="", **members):
+    lists = [tensor.tolist() for tensor in weights]
+    return {"type": kind, "activation": activation, "shape": shape, "weights": lists, **members}
+
+
+@torch.no_grad()
+def test_rtneurals_layers_start_from_zeros():
+    torch.manual_seed(0)
+    gru, lstm, x = torch.nn.GRU(2, 4), torch.nn.LSTM(4, 4), torch.randn(30, 2)
+    kernel, matrix, (bias, gain, shift, mean, slopes) = map(
+        torch.randn, [(3, 2, 4), (4, 4), (5, 4)]
+    )
+    keras = [4, 5, 6, 7, 0, 1, 2, 3, 8, 9, 10, 11]  # has z before r
+    ih, hh, *biases = (tensor[keras] for tensor in gru.parameters())
+    wi, wh, bi, bh = lstm.parameters()
+    size, conv = [None, None, 4], {"kernel_size": [3], "dilation": [2], "groups": 2}
+    layers = [
+        keras_layer("gru", size, ih.T, hh.T, torch.stack(biases), activation="tanh"),
+        keras_layer("lstm", size, wi.T, wh.T, bi + bh, activation="tanh"),
+        keras_layer("conv1d", size, kernel, bias, activation="elu", **conv),
+        keras_layer("batchnorm", size, gain, shift, mean, bias**2, epsilon=0.1),
+        keras_layer("prelu", size, slopes[None]),
+        keras_layer("dense", size, matrix, activation="softmax"),
+    ]
+    y = F.conv1d(F.pad(lstm(gru(x)[0])[0].T, (4, 0)), kernel.permute(2, 1, 0), bias, 1, 0, 2, 2)
+    y = F.prelu(F.batch_norm(F.elu(y).T, mean, bias**2, gain, shift, eps=0.1), slopes)
+    assert_gives(load({"in_shape": [None, None, 2], "layers": layers}), x, (y @ matrix).softmax(1))
+
+
+@pytest.mark.parametrize(("padding", "before", "after"), [("valid", 0, 0), ("same", 1, 2)])
+def test_rtneurals_conv2d_is_causal_in_time(padding, before, after):
+    torch.manual_seed(0)
+    x, kernel, (bias, mean) = map(torch.randn, [(9, 7, 2), (2, 4, 2, 3), (2, 3)])
+    padded = F.pad(x.permute(2, 0, 1), (before, after, 3, 0))
+    y = F.conv2d(padded, kernel.permute(3, 2, 0, 1) / 4, bias, (1, 2), 0, (3, 1)).relu()
+    y = F.batch_norm(y[None], mean, bias**2, eps=1)[0].permute(1, 2, 0)
+    conv = {"kernel_size_time": 2, "kernel_size_feature": 4, "dilation": 3, "strides": 2}
+    conv |= {"num_filters_in": 2, "num_features_in": 7, "num_filters_out": 3, "padding": padding}
+    shape, norm = [None, *y.shape], {"num_filters_in": 3, "num_features_in": y.shape[1]}
+    layers = [
+        keras_layer("conv2d", shape, kernel / 4, bias, activation="relu", **conv),
+        keras_layer("batchnorm2d", shape, mean, bias**2, epsilon=1, **norm),
+    ]
+    assert_gives(load({"in_shape": [None, 9, 7, 2], "layers": layers}), x.flatten(1), y.flatten(1))
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "text"),
+    [
+        ("architecture", "CatLSTM", 'architecture is "CatLSTM", which is unknown'),
+        ("version", "0.4.0", "recir reads 0.5 to 0.7"),
+        ("gain", 2, 'the model has the unknown key "gain"'),
+        ("sample_rate", 48, "sample_rate must be a sample rate"),
+        ("config.layers.0.dilation", [1], r'layers\[0\] has the unknown key "dilation"; did you'),
+        ("config.layers.1.activation", "GELU", 'activation is "GELU"'),
+        ("config.layers.1.activation", {"type": "Tanh", "alpha": 1}, 'unknown key "alpha"'),
+        ("config.layers.1.activation", {"type": "Hardtanh", "max_val": 2}, "max_val is not 1"),
+        ("config.layers.0.groups_input", 2, "is 2, which must divide 3 and 3"),
+        ("config.layers.0.dilations", [1, 0], r"dilations\[1\] must be a whole number from 1"),
+        ("config.layers.0.head1x1_post_film", {}, "the convolution before it is not"),
+        ("config.layers.1.input_size", 2, "is 2, but what comes in has a size of 3"),
+        ("config.layers.1.channels", None, 'has no "channels"'),
+        ("weights", [0] * 5, "has 5 numbers.*run out at layers.0.0.conv.weight"),
+        ("weights", [0] * 999, "has 999 numbers, and the configuration needs 1"),
+        ("weights.3", math.nan, "not a finite float32"),
+        ("weights.3", "1", "numbers alone"),
+    ],
+)
+def test_a_refusal_names_the_place(place, value, text):
+    file = owner = copy.deepcopy(capture(MODELS["two arrays"])[0])
+    *path, last = (int(key) if key.isdigit() else key for key in place.split("."))
+    for key in path:
+        owner = owner[key]
+    owner[last] = value
+    with pytest.raises(recir.UsageError, match=text):
+        load(file)
+
+
+@pytest.mark.parametrize(
+    ("layer", "members", "text"),
+    [
+        ({"type": "unknown"}, {}, 'type is "unknown"'),
+        ({"strides": 2}, {}, 'unknown key "strides"'),
+        ({"activation": "gelu"}, {}, 'activation is "gelu"'),
+        ({"weights": [[[1, 2]]]}, {}, r"has the shape \[1, 2\], where \[1, 1\] is needed"),
+        ({}, {"in_skip": 1}, 'unknown key "in_skip"'),
+    ],
+)
+def test_rtneural_refusals(layer, members, text):
+    dense = {"type": "dense", "shape": [None, 1], "weights": [[[2]]]}
+    with pytest.raises(recir.UsageError, match=text):
+        load({"in_shape": [None, 1], "layers": [dense | layer], **members})
+
+
+def test_the_commands_take_an_amp_and_keep_its_rate(tmp_path, monkeypatch):
+    soundfile = pytest.importorskip("soundfile")
+    monkeypatch.chdir(tmp_path)
+    file, x, expected = capture(LSTM)
+    saved("amp.nam", file)
+    assert cli("check", "amp.nam").code == cli("import", "amp.nam").code == 0
+    for name in ("amp.nam", "amp.recir.safetensors"):
+        soundfile.write("dry.wav", x, 48000, "FLOAT")
+        assert cli("run", name, "--inputs", "dry.wav", "-o", "wet.wav", *REFERENCE).code == 0
+        np.testing.assert_allclose(soundfile.read("wet.wav")[0], expected[:, 0], atol=2e-6)
+        soundfile.write("dry.wav", x, 44100)
+        assert "set up for 48000 Hz" in cli("run", name, "--inputs", "dry.wav", *REFERENCE).err
+    Path("empty.nam").write_text(json.dumps({}))
+    assert "empty.nam is no amp model" in cli("explain", "empty.nam").err
