@@ -1,5 +1,6 @@
 """Each family as a folder and as a GGUF file, against the logits of transformers."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -110,11 +111,16 @@ def test_a_folder_is_refused_by_name(saved, tmp_path, name, edits, words):
         recir.load_model(edited(saved(name)[0], tmp_path, **edits))
 
 
-def rewritten(path, keys=(), tensors=()):
+def rewritten(path, keys=(), tensors=(), fused=()):
+    """`fused` gives the stems that are joined, by their stem together."""
     file = GgufSource(path)
     architecture = file.metadata.pop("general.architecture")
     keys = file.metadata | {f"{architecture}.{key}": value for key, value in dict(keys).items()}
     tensors = {name: file.read(name) for name in file.names} | dict(tensors)
+    for layer, (whole, parts) in itertools.product(range(4), dict(fused).items()):
+        if all(f"blk.{layer}.{part}.weight" in tensors for part in parts):
+            joined = [tensors.pop(f"blk.{layer}.{part}.weight") for part in parts]
+            tensors[f"blk.{layer}.{whole}.weight"] = np.concatenate(joined, -2)
     return write_model(path.with_name("edited.gguf"), architecture, keys, tensors)
 
 
@@ -134,6 +140,18 @@ def test_a_gguf_file_is_refused_by_name(saved, tmp_path, keys, tensor, words):
     path = convert(saved("llama")[0], "llama", tmp_path / "m.gguf")
     with pytest.raises(recir.RecirError, match=words):
         recir.load_model(rewritten(path, keys, {tensor: np.ones(8, "f4")} if tensor else {}))
+
+
+@pytest.mark.parametrize("name", ["qwen35", "jamba"])
+def test_projections_that_the_converter_has_joined(saved, tmp_path, name):
+    folder, expected = saved(name)
+    fused = {
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+        "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+        "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    }
+    assert_gives(expected, rewritten(convert(folder, name, tmp_path / "m.gguf"), fused=fused))
 
 
 def test_the_layers_that_draft_further_tokens_are_left_out(saved, tmp_path):

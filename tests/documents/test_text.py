@@ -55,16 +55,17 @@ def test_the_text_of_a_folder_travels_with_the_model(folder, tmp_path):
         ("{% include 'config.json' %}", "loader"),
         ("{{ raise_exception('no system role') }}", "no system role"),
         ("{% if %}", "fails"),
+        ("rwkv-world", "no chat template"),
     ],
 )
 def test_a_template_runs_in_a_sandbox(folder, template, words):
-    (folder / "chat_template.jinja").write_text(template)
+    (folder / "chat_template.jinja").write_text(template + "{{ messages }}" * ("{" in template))
     with pytest.raises(recir.UsageError, match=words):
         load(folder).chat_ids(HELLO)
 
 
 def test_a_template_has_the_tags_and_filters_of_transformers(folder):
-    template = "  {% generation %}\n{{ tools | tojson }}{% endgeneration %}{{ mood }}"
+    template = "  {% generation %}\n{{ (tools + messages) | tojson }}{% endgeneration %}{{ mood }}"
     (folder / "chat_template.jinja").write_text(template)
     model = load(folder)
     assert model.tokenizer.decode(model.chat_ids([], tools=["<é>"], mood=1)) == '["<é>"]1'

@@ -221,7 +221,7 @@ def test_generating_is_one_change_of_the_state(monkeypatch):
     model = recir.load_model(*small(), backend="reference")
     state, expected = model.init(), model.generate(model.init(), [3, 1], 4)
 
-    def pick(sampler, logits, stream, position):
+    def pick(sampler, logits, position):
         with pytest.raises(recir.UsageError, match="another call is changing"):
             model.step(state, 0)
         return 0 if position < 4 else interrupt()

@@ -43,8 +43,9 @@ def attention(
     size = settings.count("attention.key_length", net.width // heads)
     settings.choice("attention.value_length", size)
     sizes = {"heads": heads, "kv_heads": _kv_heads(net, heads), "head_dim": size}
-    for name in "qkv":
-        net.linear(f"attn_{name}", value, name)
+    queries, shared = heads * size * (2 if is_gated else 1), sizes["kv_heads"] * size
+    parts = {"q": ("attn_q", queries), "k": ("attn_k", shared), "v": ("attn_v", shared)}
+    net.projections("attn_qkv", value, **parts)
     net.scaled("k", key_factor)
     if is_gated:
         net.split("q", groups=heads, q=size, gate=size)

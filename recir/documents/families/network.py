@@ -128,6 +128,15 @@ class Network:
     def linear(self, stem: str, value: str, out: str) -> None:
         self.node("linear", value, out, weight=self.tensor(f"{stem}.weight"), bias=self.bias(stem))
 
+    def projections(self, fused: str, value: str, **parts: tuple[str, int]) -> None:
+        """A linear for each output, with its stem and width. A GGUF file may hold them as one."""
+        if self.is_folder or not self.has(f"{fused}.weight"):
+            for out, (stem, _) in parts.items():
+                self.linear(stem, value, out)
+        else:
+            self.linear(fused, value, "fused")
+            self.node("split", "fused", list(parts), sizes=[width for _, width in parts.values()])
+
     def split(self, value: str, groups: int = 1, **sizes: int) -> None:
         grouped = {"groups": groups} if groups > 1 else {}
         self.node("split", value, list(sizes), sizes=list(sizes.values()), **grouped)

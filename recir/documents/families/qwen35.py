@@ -48,14 +48,10 @@ def _gated_delta_rule(net: Network) -> None:
     (inner, size, heads, taps), groups = ssm_sizes(net), net.settings.count("ssm.group_count")
     if inner % heads or heads % groups:
         raise UsageError(f"the model's {heads} value heads do not divide among {groups} key heads")
-    for stem, out in (
-        ("attn_qkv", "qkv"),
-        ("attn_gate", "z"),
-        ("ssm_beta", "b"),
-        ("ssm_alpha", "dt"),
-    ):
-        net.linear(stem, "h", out)
-    net.convolution("ssm_conv1d", "qkv", 2 * groups * size + inner, taps)
+    channels = 2 * groups * size + inner
+    net.projections("attn_qkv_gate", "h", qkv=("attn_qkv", channels), z=("attn_gate", inner))
+    net.projections("ssm_beta_alpha", "h", b=("ssm_beta", heads), dt=("ssm_alpha", heads))
+    net.convolution("ssm_conv1d", "qkv", channels, taps)
     net.node("silu", "qkv", "qkv")
     net.split("qkv", q=groups * size, k=groups * size, v=inner)
     h = "g,r" if net.is_folder else "r,g"  # llama.cpp's converter reorders the value heads

@@ -15,6 +15,10 @@ from recir.formats.source import TensorSource
 from recir.frontends.language.report import shown
 
 _EMBEDDING = "token_embd.weight"
+_FUSED_EXPERTS = {
+    f"ffn_{key}_exps.weight": f"ffn_{key}_exps.weight|ffn_gate_up_exps.weight:{half}/2"
+    for half, key in enumerate(("gate", "up"))
+}
 # Settings that would change the arithmetic of a family that does not read them, unless they are so.
 _NEUTRAL = {
     **dict.fromkeys(("attention.clamp_kqv", "attention.max_alibi_bias", "rope.scaling.alpha"), 0),
@@ -42,7 +46,7 @@ def document_of(file: GgufSource, given: TensorSource) -> tuple[dict[str, Any], 
     if _EMBEDDING not in file.names or len(file.shape(_EMBEDDING)) != 2:
         raise UsageError(f"{file.label} lacks the matrix {_EMBEDDING!r}")
     family, settings = BY_ARCHITECTURE[name], Settings(file.metadata, file.label, f"{name}.")
-    tensors = NamedTensors(given, family.gguf_names, "", "blk.{i}.")
+    tensors = NamedTensors(given, {**_FUSED_EXPERTS, **family.gguf_names}, "", "blk.{i}.")
     net = Network(settings, tensors, is_folder=False)
     family.define(net)
     settings.refuse_unread(_NEUTRAL, **dict.fromkeys(_FACTORS, (0, 1)))

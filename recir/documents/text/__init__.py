@@ -91,7 +91,8 @@ class Text:
         return _ids(token and self.tokenizer.token_to_id(token))
 
     def chat_ids(self, messages: Any, variables: Mapping[str, Any]) -> list[int]:
-        if not self._fields.get("template"):
+        # A GGUF file may hold no more than the name of one of llama.cpp's own templates.
+        if "messages" not in str(self._fields.get("template")):
             raise UsageError("the model has no chat template")
         given = {"messages": messages, "add_generation_prompt": True, **variables}
         text = templates.rendered(self._fields["template"], self._fields["specials"] | given)
