@@ -1,7 +1,9 @@
 """Times exported C with external weights against embedded ones, and a plain build against one for
 x86-64-v3. With external weights it is a second set of them that runs, packed by the C code.
 
-python -m benchmarks.export [--compilers gcc clang] [--rounds 20]
+With --wasm, it times the plans of the targets wasm and native as WebAssembly, under Node.js.
+
+python -m benchmarks.export [--compilers gcc clang] [--rounds 20] [--wasm]
 """
 
 import argparse
@@ -19,6 +21,7 @@ from .measuring import Call, WrongResult, aligned, cpu_name, pointer, pointers, 
 from .targets import wavenet
 
 BLOCK = 64  # samples in a call
+MODELS = ("WaveNet", "LSTM of 40")
 TUNED = "-march=x86-64-v3"
 BUILDS = {
     "embedded": ("embedded", TUNED),
@@ -28,12 +31,12 @@ BUILDS = {
 }
 
 
-def captures(name: str) -> list[recir.Layer]:
+def captures(name: str, flushes: bool) -> list[recir.Layer]:
     """Two layers of one architecture."""
     rng = np.random.default_rng(0)
 
     def bound(node: dict) -> recir.Layer:
-        rec = recir.compile(node, flush_subnormals=True)
+        rec = recir.compile(node, flush_subnormals=flushes)
         return rec.bind({w.tensor: rng.uniform(-0.2, 0.2, w.shape) for w in rec.weights})
 
     if name == "WaveNet":
@@ -73,16 +76,34 @@ def built(layers: list[recir.Layer], compiler: str, weights: str, flags: str) ->
     return call
 
 
+def as_webassembly(name: str) -> None:
+    layer = captures(name, flushes=False)[0]
+    flags = "--target=wasm32 -O2 -msimd128 -nostdlib -Wl,--no-entry,--export-all"
+    with tempfile.TemporaryDirectory() as folder:
+        modules = [Path(folder, f"{target}.wasm") for target in ("wasm", "native")]
+        for module in modules:
+            source = layer.export(folder, target=module.stem)[1]
+            subprocess.run(["clang", *flags.split(), source, "-o", module], check=True)
+        command = ["node", "--no-liftoff", Path(__file__).with_name("export_wasm.js"), str(BLOCK)]
+        ours, native = map(float, subprocess.check_output([*command, *modules]).split())
+    print(f"{name}: {1000 * ours / BLOCK:.0f} ns a sample, {native / ours:.2f}x the native plan")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n\n")[0])
     parser.add_argument("--compilers", nargs="+", default=["gcc", "clang"])
     parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--wasm", action="store_true")
     options = parser.parse_args()
+    if options.wasm:
+        for name in MODELS:
+            as_webassembly(name)
+        return
     print(f"{cpu_name()}, in blocks of {BLOCK}. Speeds are against the first build.\n")
     print("| Model | Compiler | Embedded, ns a sample | External | Plain | SSE2 alone |")
     print("|---|---|---:|---:|---:|---:|")
-    for name in ("WaveNet", "LSTM of 40"):
-        layers = captures(name)
+    for name in MODELS:
+        layers = captures(name, flushes=True)
         for compiler in options.compilers:
             calls = [built(layers, compiler, *build) for build in BUILDS.values()]
             first, *others = timed(*calls, rounds=options.rounds)

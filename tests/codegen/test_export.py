@@ -176,7 +176,7 @@ def test_a_header_of_another_export_is_a_compile_error(sums, decay, tmp_path):
 
 
 def test_a_nodes_text_stays_text(tmp_path):
-    key = '*/ #error x /* "??/\n\\\r\0\x007 é\u202e $name %s \\'
+    key = '*/ #error x /* "??/\n\\\r\0\x007 é\u202e rc_load_f32x8 $name %s \\'
     node = node_of(
         {"r": 3},
         ["int[r]"],
@@ -185,7 +185,9 @@ def test_a_nodes_text_stays_text(tmp_path):
         weights={"rc_exp_x16[r]": key},
     )
     rec = recir.compile(node | {"in": [key]})
-    assert run_layer(rec.bind({key: W}), [X], needed(PLAIN)).selftest == 0
+    layer = rec.bind({key: W})
+    assert run_layer(layer, [X], needed(PLAIN)).selftest == 0
+    assert run_layer(layer, [X], needed(TOOLCHAINS["tcc"]), "external").selftest == 0
     _, source = rec.export(tmp_path)
     program = """
         #include <stdio.h>

@@ -178,7 +178,8 @@ def c(trial):
         return
     toolchain = rng.choice(toolchains)
     if rng.random() < 0.7 or "integers" in trial.case.node:
-        found = exported.run_layer(trial.layer, inputs, toolchain)
+        where = rng.choice(["embedded", "external"])
+        found = exported.run_layer(trial.layer, inputs, toolchain, where)
     else:
         weights = [trial.weights[w.tensor] for w in trial.rec.weights]
         found = exported.run_recurrence(trial.rec, weights, inputs, toolchain)

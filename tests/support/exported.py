@@ -91,14 +91,12 @@ TOOLCHAINS = {
     "clang-O3": Toolchain(("clang",), f"-O3 {NATIVE} -std=gnu11"),
     "gcc-16-lanes": Toolchain(("gcc",), "-O1 -DRECIR_LANES=16 -Wno-psabi"),
     "gcc-sanitized": Toolchain(("gcc",), "-O1 -fsanitize=address,undefined"),
-    "g++": Toolchain(("g++", "-x", "c++"), f"-Os {NATIVE} -std=c++11"),
+    "g++": Toolchain(("g++", "-x", "c++"), "-Os -std=c++11"),
     "clang++": Toolchain(("clang++", "-x", "c++"), f"-O1 {NATIVE} -std=c++17"),
     "aarch64-gcc": Toolchain((_ARM_GCC,), "-O2 -static", ("qemu-aarch64",)),
     "aarch64-clang": Toolchain(
         ("clang", "--target=aarch64-linux-gnu"), "-O2 -static", ("qemu-aarch64",), (_ARM_GCC,)
     ),
-    "gcc-sse2": Toolchain(("gcc",), "-O2 -static", ("qemu-x86_64", "-cpu", "Opteron_G1")),
-    "clang-sse2": Toolchain(("clang",), "-O2 -static", ("qemu-x86_64", "-cpu", "Opteron_G1")),
     "wasm": Toolchain(_CLANG_WASM, f"-O2 -msimd128 {_WASM}", _NODE, ("wasm-ld",)),
     "web": Toolchain(_CLANG_WASM, f"-O2 -msimd128 {_WASM}", _NODE, ("wasm-ld",), "wasm"),
     "wasm-scalar": Toolchain(_CLANG_WASM, f"-O1 {_WASM}", _NODE, ("wasm-ld",)),
@@ -114,6 +112,10 @@ TOOLCHAINS = {
 }
 
 
+if IS_X86:
+    for _name in ("gcc", "clang"):
+        _oldest = "qemu-x86_64", "-cpu", "Opteron_G1"
+        TOOLCHAINS[f"{_name}-sse2"] = Toolchain((_name,), "-O2 -static", _oldest)
 PLAIN = TOOLCHAINS["gcc-baseline"].with_flags("-O0")
 
 

@@ -73,7 +73,8 @@ class Destination:
         stamped = (fields[key] for key in ("functions", "tables", "facts", "alignment"))
         fields["stamp"] = zlib.crc32("".join(map(str, stamped)).encode())
         opening = template("opening.c", **fields) + web.exports(name, functions) * self._is_web
-        closing = f"{fields['definitions']}\n{template(f'{kind}.c', **fields)}"
+        opening += f"\n{fields['definitions']}"  # the user's names, which call for no helper there
+        closing = template(f"{kind}.c", **fields)
 
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
