@@ -1,1 +1,1 @@
-"""A language model of Mamba-130m's sizes, on recir and on llama.cpp."""
+"""Language models of Mamba-130m's and SmolLM2-135M's sizes, on recir and on llama.cpp."""

@@ -1,10 +1,11 @@
-"""Tokens a second of a Mamba-130m-sized model on recir and on llama.cpp, from the same GGUF file.
+"""Tokens a second of a model of 130 million weights on recir and on llama.cpp, from one GGUF file.
 
-    python -m benchmarks.lm [f32 f16 q8_0 q4_0] [--family mamba2] [--threads 1 2] [--json OUT]
+    python -m benchmarks.lm [f32 f16 q8_0 q4_0 q4_k_m] [--family llama] [--prompt N] [--threads 1 2]
 
 llama.cpp comes from `pip install llama-cpp-python`, which builds it for this CPU; without it, recir
-is timed alone. The prefill is of 128 tokens and gives the last token's logits. The engines take
-turns, and each figure is the best of three. Loading is timed in a new process, to its first step.
+is timed alone, and there is no q4_k_m. The prefill gives the last token's logits, and decoding goes
+on from there. The engines take turns, and each figure is the best of three, in processor time on
+one thread. Loading is timed in a new process, to the first token after a prompt.
 """
 
 import argparse
@@ -15,14 +16,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import recir
-from benchmarks.lm.write_mamba import TYPES, write
+from benchmarks.lm import write_llama, write_mamba
+from benchmarks.lm.write_mamba import TYPES
+from recir.documents.sampling import Sampler, Softmax
 
-PROMPT = [37 * k % 50000 for k in range(128)]
 DECODED, ROUNDS = 16, 3
 
 # ru_maxrss would start from the peak of the process that spawned this one.
@@ -34,7 +37,7 @@ import recir
 if sys.argv[1]:
     began = time.perf_counter()
     model = recir.load_model(sys.argv[1])
-    model.step(model.init(), 7)
+    model.prefill(model.init(), range(16))
     seconds = time.perf_counter() - began
     model.prefill(model.init(), range(128))
 else:
@@ -46,13 +49,29 @@ print(json.dumps([seconds, peak() if sys.platform == "linux" else 0]))
 """
 
 
-def on_llama_cpp(path, threads):
+def write(path, stored, family):
+    if stored not in TYPES:  # the gguf package cannot make the K-quants
+        import llama_cpp as lib
+
+        write(wide := path.with_name("wide.gguf"), "f16", family)
+        options = lib.llama_model_quantize_default_params()
+        options.ftype = getattr(lib, f"LLAMA_FTYPE_MOSTLY_{stored.upper()}")
+        if lib.llama_model_quantize(bytes(wide), bytes(path), options):
+            raise RuntimeError("llama_model_quantize failed")
+    elif family == "llama":
+        write_llama.write(path, stored)
+    else:
+        write_mamba.write(path, stored, family)
+
+
+def on_llama_cpp(path, prompt, threads):
     import llama_cpp as lib
 
     logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     lib.llama_backend_init()
     options = lib.llama_context_default_params()
-    options.n_ctx, options.n_threads, options.n_threads_batch = 512, threads, threads
+    options.n_ctx = options.n_batch = len(prompt) + 256
+    options.n_threads = options.n_threads_batch = threads
     model = lib.llama_model_load_from_file(bytes(path), lib.llama_model_default_params())
     context = lib.llama_init_from_model(model, options)
     vocab = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
@@ -65,42 +84,47 @@ def on_llama_cpp(path, threads):
 
     def prefill():
         lib.llama_memory_clear(lib.llama_get_memory(context), True)
-        return feed(PROMPT)
+        return feed(prompt)
 
     return prefill, lambda: feed([7])
 
 
-def on_recir(path, threads):
-    model = recir.load_model(path)
+def on_recir(model, prompt, threads):
     state = model.init()
-    return (
-        lambda: model.prefill(model.init(), PROMPT, threads=threads),
-        lambda: model.step(state, 7, threads=threads),
-    )
+
+    def prefill():
+        model.reset(state)
+        return model.prefill(state, prompt, threads=threads)
+
+    return prefill, lambda: model.step(state, 7, threads=threads)
 
 
-def rate(call, calls, tokens):
-    began = time.perf_counter()
+def rate(call, calls, tokens, threads):
+    clock = time.thread_time if threads == 1 else time.perf_counter
+    began = clock()
     for _ in range(calls):
         call()
-    return tokens / (time.perf_counter() - began)
+    return tokens / (clock() - began)
 
 
-def speeds(path, threads):
-    engines, row = {"recir": on_recir(path, threads)}, {"type": path.stem, "threads": threads}
+def speeds(path, prompt, threads):
+    model, row = recir.load_model(path), {"type": path.stem, "threads": threads}
+    engines = {"recir": on_recir(model, prompt, threads)}
     try:
-        engines["llama_cpp"] = on_llama_cpp(path, threads)
+        engines["llama_cpp"] = on_llama_cpp(path, prompt, threads)
     except ImportError as error:
         print(f"llama.cpp skipped: {error}", file=sys.stderr)
     logits = [prefill().copy() for prefill, _ in engines.values()]
     for _ in range(ROUNDS):
         for engine, (prefill, step) in engines.items():
             rates = {
-                "prefill": rate(prefill, 1, len(PROMPT)),
-                "decode": rate(step, DECODED, DECODED),
+                "prefill": rate(prefill, 1, len(prompt), threads),
+                "decode": rate(step, DECODED, DECODED, threads),
             }
             for work, found in rates.items():
                 row[f"{engine}_{work}"] = max(found, row.get(f"{engine}_{work}", 0))
+    draw = partial(Sampler(Softmax(model.layer), 0.8, None, 0.9, seed=0).pick, logits[0], 0)
+    row["draw_over_token"] = row["recir_decode"] / max(rate(draw, 8, 8, 1) for _ in range(ROUNDS))
     if len(engines) == 2:
         # llama.cpp rounds activations to the weights' type, so quantised ones differ.
         row["difference"] = float(np.abs(logits[0] - logits[1]).max() / np.abs(logits[1]).max())
@@ -137,16 +161,18 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("types", nargs="*", default=list(TYPES))
-    parser.add_argument("--family", choices=["mamba", "mamba2"], default="mamba")
+    parser.add_argument("--family", choices=["mamba", "mamba2", "llama"], default="mamba")
+    parser.add_argument("--prompt", type=int, default=128)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--json", type=Path)
     args, rows = parser.parse_args(), []
+    prompt = [37 * k % 49000 for k in range(args.prompt)]
     for stored in args.types:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, f"{stored}.gguf")
             write(path, stored, args.family)
             rows.append(reported(loading(path)))
-            rows += [reported(speeds(path, threads)) for threads in args.threads]
+            rows += [reported(speeds(path, prompt, threads)) for threads in args.threads]
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1))
 

@@ -1,18 +1,26 @@
 """Holds SmolLM2-135M-Instruct to transformers, and its logits to one hash. It downloads the model.
 
-python tests/support/smollm2.py [transformers ways compression]
+python tests/support/smollm2.py [transformers ways c compression python-arm64]
+
+The last takes minutes, and runs only if it is named.
 """
 
 import hashlib
+import subprocess
 import sys
+import tempfile
+from functools import partial
+from pathlib import Path
 
 import numpy as np
+from exported import TOOLCHAINS
 from text_models import SMOLLM2, assert_restored_elsewhere
 
 import recir
 
 CHAT = [{"role": "user", "content": "Name the three longest rivers of Europe."}]
-CTX, NEW = 128, 32
+CTX, NEW, EMULATED = 128, 32, 7  # tokens
+HERE = Path(__file__).parent
 
 
 def against_transformers(model, ids):
@@ -36,7 +44,7 @@ def stepped(model, ids, threads=1):
     return [model.step(state, each, threads=threads) for each in ids][-1]
 
 
-def assert_one_hash(model, ids):
+def in_python(model, ids):
     ways = {
         "step": lambda: stepped(model, ids),
         "step on two threads": lambda: stepped(model, ids, 2),
@@ -46,6 +54,42 @@ def assert_one_hash(model, ids):
         "a batch": lambda: model.prefill(model.init(4), [ids] * 4)[3],
         "a ragged batch": lambda: model.prefill(model.init(3), [ids[:5], None, ids])[2],
     }
+    assert_one_hash(ways)
+
+
+def in_c(model, ids):
+    def through(toolchain):
+        program = Path(folder, "last_logits")
+        toolchain.build(f"-I{folder}", source, HERE / "c" / "last_logits.c", "-o", program, "-lm")
+        command = [*toolchain.runner, program, weights, *map(str, ids)]
+        return np.frombuffer(subprocess.check_output(command), np.float32)
+
+    ids = ids[:EMULATED]
+    with tempfile.TemporaryDirectory() as folder:
+        _, source, weights = model.layer.export(folder, weights="external")
+        ways = {
+            f"C by {name}": partial(through, TOOLCHAINS[name]) for name in ("gcc", "aarch64-gcc")
+        }
+        assert_one_hash({"step": lambda: stepped(model, ids), **ways})
+
+
+def in_python_on_arm(model, ids):
+    from huggingface_hub import hf_hub_download
+
+    ids, config = ids[:EMULATED], hf_hub_download(SMOLLM2, "config.json")
+    code = (
+        f"import recir, sys; model = recir.load_model({config!r}, ctx={CTX}); "
+        f"sys.stdout.buffer.write(model.prefill(model.init(), {ids}, threads=2).tobytes())"
+    )
+    theirs = subprocess.check_output([HERE.parent / "platforms" / "python-arm64", "-c", code])
+    ways = {
+        "step": lambda: stepped(model, ids),
+        "AArch64": lambda: np.frombuffer(theirs, np.float32),
+    }
+    assert_one_hash(ways)
+
+
+def assert_one_hash(ways):
     hashes = set()
     for name, way in ways.items():
         hashes.add(found := hashlib.sha256(way().tobytes()).hexdigest())
@@ -55,11 +99,13 @@ def assert_one_hash(model, ids):
 
 CHECKS = {
     "transformers": against_transformers,
-    "ways": assert_one_hash,
+    "ways": in_python,
+    "c": in_c,
     "compression": lambda model, ids: assert_restored_elsewhere(),
+    "python-arm64": in_python_on_arm,
 }
 
 if __name__ == "__main__":
     model = recir.load_model(SMOLLM2, ctx=CTX)
-    for name in sys.argv[1:] or CHECKS:
+    for name in sys.argv[1:] or list(CHECKS)[:-1]:
         CHECKS[name](model, model.chat_ids(CHAT))
