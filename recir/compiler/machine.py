@@ -17,6 +17,7 @@ MOST_LANES = 192  # of any vector
 
 _TILE = 8  # vectors: the sums of six tokens, and their operands
 _OP_COSTS = {**dict.fromkeys(ROUNDING_OPS, 20), "pow": 80, "div": 8, "sqrt": 8, "detach": 0}
+_OP_COSTS["word_dot"] = 3  # and two to unpack the bytes, which a tile shares
 
 
 @dataclass(frozen=True)

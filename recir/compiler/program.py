@@ -88,6 +88,7 @@ class Statement:
     shifts: tuple[tuple[Index, bool], ...] = ()  # loops that must run one way; True is descending
     scans: tuple[Scan, ...] = ()  # the inner recurrences that it takes part in, outermost first
     limit: Limit | None = None
+    on_words: bool = False  # a sum of 32-bit integers
 
     @property
     def name(self) -> str:

@@ -22,6 +22,8 @@ RAW_DTYPES: dict[str, np.dtype] = {
     "F32": FLOAT32,
     "F16": np.dtype(np.float16),
     "BF16": np.dtype(np.uint16),
+    "INT8": np.dtype(np.int8),
+    "UINT8": np.dtype(np.uint8),
     **{name: kind.dtype for name, kind in QUANTISED.items()},
 }
 VALUES = "weight"  # the one plane of a type that NumPy has
@@ -157,7 +159,7 @@ def widen(raw: np.ndarray, stored_type: str) -> np.ndarray:
 
 
 def as_stored(value: Any, what: str) -> StoredTensor:
-    """Shares the memory of a float16, bfloat16 or float32 array, and converts anything else."""
+    """Shares the memory of an array that has a stored type, and converts anything else."""
     if isinstance(value, StoredTensor):
         return value
     stored_type, array = _shared(value) or ("F32", as_float32(value, what))
@@ -193,7 +195,8 @@ def stack(tensors: Sequence[StoredTensor]) -> StoredTensor:
 def type_of(dtype: Any) -> str | None:
     """The stored type of a NumPy or torch dtype that has one."""
     name = str(dtype).removeprefix("torch.")
-    return {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}.get(name)
+    floats = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+    return (floats | {"int8": "INT8", "uint8": "UINT8"}).get(name)
 
 
 def _shared(value: Any) -> tuple[str, np.ndarray] | None:

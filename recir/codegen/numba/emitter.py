@@ -88,6 +88,8 @@ class Emitter:
         each: Callable[..., ir.Value]
         if op == "math":
             each = partial(self._math, builder, detail)
+        elif op == "dot":
+            each = partial(lanewise.dot, builder, self.target)
         elif op == "lookup":
             each = partial(lanewise.look_up, builder, self.target, detail)
         else:

@@ -16,6 +16,11 @@ from recir.compiler.kernel.values import BOOL, F32, I32, Element
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
 _INTEGER_OPS = {"div": "sdiv", "and": "and_", "or": "or_", "shr": "ashr"}
 _RELATIONS = {"lt": "<", "le": "<=", "eq": "=="}
+_PAIR_SUMS = {  # by the lanes of the result
+    4: ("sse2", "sse2.pmadd.wd"),
+    8: ("avx2", "avx2.pmadd.wd"),
+    16: ("avx512bw", "avx512.pmaddw.d.512"),
+}
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fence": "arithmetic.fence"}
 
 
@@ -83,6 +88,29 @@ def look_up(builder: Builder, target: Target, table: Sequence[float], index: Val
 
     parts = (vectors.picked(builder, [index], range(k, k + width)) for k in range(0, count, width))
     return vectors.joined(builder, [in_register(part) for part in parts])
+
+
+def dot(builder: Builder, target: Target, codes: Value, even: Value, odd: Value) -> Value:
+    halves = ir.VectorType(ir.IntType(16), 2 * codes.type.count)
+    pairs = builder.bitcast(codes, halves)
+    low, high = builder.and_(pairs, halves(255)), builder.lshr(pairs, halves(8))
+    sides = ((x, builder.bitcast(y, halves)) for x, y in ((low, even), (high, odd)))
+    return builder.add(*(_pair_sums(builder, target, x, y) for x, y in sides))
+
+
+def _pair_sums(builder: Builder, target: Target, x: Value, y: Value) -> Value:
+    """Multiplies 16-bit lanes and adds neighbours. LLVM finds x86's instruction only at times."""
+    count = x.type.count // 2
+    able = (n for n, (feature, _) in _PAIR_SUMS.items() if feature in target.features | {"sse2"})
+    width = max((n for n in able if n <= count and target.is_x86), default=0)
+    if not width:
+        products = builder.mul(*(builder.sext(v, vector_type(I32, 2 * count)) for v in (x, y)))
+        sides = range(0, 2 * count, 2), range(1, 2 * count, 2)
+        return builder.add(*(vectors.picked(builder, [products], lanes) for lanes in sides))
+    name, kind = f"llvm.x86.{_PAIR_SUMS[width][1]}", vector_type(I32, width)
+    registers = (range(first, first + 2 * width) for first in range(0, 2 * count, 2 * width))
+    pairs = ([vectors.shuffle(builder, v, v, lanes) for v in (x, y)] for lanes in registers)
+    return vectors.joined(builder, [call_intrinsic(builder, name, kind, *xy) for xy in pairs])
 
 
 def constants(module: ir.Module, kind: ir.Type, numbers: Sequence[float]) -> Value:

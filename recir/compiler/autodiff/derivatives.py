@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from recir.compiler.kernel.math import wide
+from recir.compiler.kernel.math import wide, words
 from recir.compiler.program import ZERO
 from recir.ir import Const, Expr, Op
 
 SELECTIONS = frozenset(["where", "max", "min", "relu"])
 # No gradient passes these.
-STOPS = frozenset(["floor", "detach", "atleast", "distance", *wide.FUNCTIONS])
+STOPS = frozenset(["floor", "detach", "atleast", "distance", *wide.FUNCTIONS, *words.FUNCTIONS])
 
 _ONE = Const.of(1)
 _mul, _div, _sub, _neg, _where = (partial(Op, n) for n in ("mul", "div", "sub", "neg", "where"))

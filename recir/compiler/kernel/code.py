@@ -22,6 +22,7 @@ lane, but for "shuffle". Nothing is fused or reordered, and integers wrap round.
 | series | | the lanes | Integer constants |
 | shuffle | x, ... | picks | Each pick numbers a lane of the operands laid end to end |
 | lookup | x | 16 floats | `detail[x & 15]` |
+| dot | x, y, z | | The sum of four products in each i32; see below |
 | math | x, ... | a name | Lane by lane; `math.define` gives the function at any length |
 | load | at | | Neighbouring elements, aligned only as one element is |
 | load_part | at, start, stop | loose | The lanes from `start` to before `stop`; see below |
@@ -38,6 +39,9 @@ lane, but for "shuffle". Nothing is fused or reordered, and integers wrap round.
 
 The other lanes of a part touch no memory. A load makes them +0, or if it is loose, anything. Its
 `start` and `stop` fit an int32.
+
+A "dot" multiplies the unsigned bytes 0 and 2 of `x` with the signed 16-bit halves of `y`, and the
+bytes 1 and 3 with those of `z`.
 
 Only the JIT has "share", and "clock", whose result is the processor's counter.
 """
@@ -60,7 +64,7 @@ PURE = (
     | BITWISE
     | COMPARISONS
     | {"select", "all", "convert", "bitcast", "copy", "fence"}
-    | {"series", "shuffle", "lookup", "math"}
+    | {"series", "shuffle", "lookup", "dot", "math"}
 )
 LOADS = frozenset(["load", "load_part", "gather"])
 STORES = frozenset(["store", "store_part"])

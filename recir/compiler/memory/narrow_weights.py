@@ -34,7 +34,11 @@ def keep_narrow(plan: Plan) -> Program:
         is_large = buffer.numel > plan.choices.machine.first_level
         if buffer.role is not Role.WEIGHT or source not in stored or not is_large:
             continue
-        if (kind := QUANTISED.get(stored[source])) is None:
+        if stored[source] == "UINT8":  # no load widens it
+            continue
+        if stored[source] == "INT8":
+            buffers[name] = replace(buffer, element=StoredType.QUANT)
+        elif (kind := QUANTISED.get(stored[source])) is None:
             buffers[name] = replace(buffer, element=StoredType(stored[source]))
         elif len(buffer.shape) > 1 and buffer.shape[-1] % kind.block == 0:
             buffers |= {plane.name: plane for plane in _planes(buffer, kind)}

@@ -1,7 +1,8 @@
 """Type legalisation: rewrites a node's integers as floats, so that no later pass needs types.
 
 An integer whose range is known to be narrow, such as an index or a predicate, is one float, and
-float arithmetic on it is exact. Any other is three limbs, which the `wide_` functions join in
+float arithmetic on it is exact. A sum or a product that fits 32 bits is a word, whose bits the
+`word_` functions take for an int32. Any other is three limbs, which the `wide_` functions join in
 64-bit lanes.
 """
 
@@ -15,10 +16,12 @@ from typing import NamedTuple
 
 from recir import ir
 from recir.compiler.limbs import limb_names, limbs_of
+from recir.compiler.simplify.word_sums import WordSum, byte_product
 from recir.ir import Const, Expr, Op
 
 _EXACT = 2**24  # a float32 holds every integer below this in size
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+_LEAST_TERMS = 8  # for a sum of products to be worth packing
 _ZERO, _ONE = Const.of(0), Const.of(1)
 _MONOTONIC = {  # in each operand, so the extremes lie at the corners
     "add": operator.add,
@@ -30,26 +33,36 @@ _where, _sub = partial(Op, "where"), partial(Op, "sub")
 
 
 class _Integer(NamedTuple):
-    """It lies from `low` to `high`, and is one float if that range is narrow, or else limbs."""
+    """It lies from `low` to `high`, and is one float if that range is narrow, a word, or limbs."""
 
     parts: tuple[Expr, ...]
     low: int = _LOWEST
     high: int = _HIGHEST
+    is_word: bool = False
 
     @property
     def is_narrow(self) -> bool:
-        return len(self.parts) == 1
+        return len(self.parts) == 1 and not self.is_word
+
+    @property
+    def word(self) -> Expr:
+        """Of one that is a word, or narrow."""
+        return self.parts[0] if self.is_word else Op("word", *self.parts)
 
     @property
     def limbs(self) -> tuple[Expr, ...]:
         if self.low == self.high:
             return tuple(map(Const.of, limbs_of(self.low)))
-        return _limbs("wide_int", *self.parts) if self.is_narrow else self.parts
+        if len(self.parts) > 1:
+            return self.parts
+        return _limbs("word_limb" if self.is_word else "wide_int", *self.parts)
 
     @property
     def rounded(self) -> Expr:
         """The nearest float, but that a zero may have either sign."""
-        return self.parts[0] if self.is_narrow else Op("wide_float", *self.parts)
+        if self.is_narrow:
+            return self.parts[0]
+        return Op("word_float" if self.is_word else "wide_float", *self.parts)
 
 
 def legalised(node: ir.Node) -> ir.Node:
@@ -72,7 +85,8 @@ def _involves_integers(expr: Expr) -> bool:
 class _Legaliser:
     def __init__(self, node: ir.Node) -> None:
         self._integers = node.integers
-        self._narrow: dict[str, tuple[int, int]] = {}  # the lets that are one float, with ranges
+        self._single: dict[str, _Integer] = {}  # the lets that are one float or one word
+        self._static = {weight.name for weight in node.weights}  # and the lets on those alone
         # What an inner recurrence carries is read before its range is known.
         carried = (let for let in node.lets if ir.HIDDEN in let.target.name)
         self._wide = {read.tensor for let in carried for read in ir.reads_of(let.body)}
@@ -82,17 +96,51 @@ class _Legaliser:
         for assignment in section:
             done: dict[Expr, Expr | _Integer] = {}
             for expr in ir.postorder(assignment.body):
-                done[expr] = self._legal(expr, [done[arg] for arg in expr.args])
+                product = self._byte_product(expr, done)
+                done[expr] = product or self._legal(expr, [done[arg] for arg in expr.args])
             target, value = assignment.target, done[assignment.body]
+            if self._is_static(assignment.body) and target.name not in self._wide:
+                self._static.add(target.name)
             if not isinstance(value, _Integer):
                 yield replace(assignment, body=value)
                 continue
             names, bodies = limb_names(target.name), value.limbs
-            if value.is_narrow and target.name not in self._wide and ir.HIDDEN not in target.name:
-                self._narrow[target.name] = min(value.low, 0), max(value.high, 0)
+            is_single = len(value.parts) == 1 and ir.HIDDEN not in target.name
+            if is_single and target.name not in self._wide:
+                ends = min(value.low, 0), max(value.high, 0)  # a read may be out of range
+                self._single[target.name] = _Integer((), *ends, value.is_word)
                 names, bodies = [target.name], value.parts
             for name, body in zip(names, bodies, strict=True):
                 yield replace(assignment, target=ir.Tensor(name, target.indices), body=body)
+
+    def _is_static(self, expr: Expr) -> bool:
+        return all(read.tensor in self._static for read in ir.reads_of(expr))
+
+    def _byte_product(self, expr: Expr, done: dict[Expr, Expr | _Integer]) -> _Integer | None:
+        """A long sum of products of 8 and 16 bits, if packing a factor serves several results."""
+        if not isinstance(expr, ir.Sum) or expr.index.size < _LEAST_TERMS:
+            return None
+        index, term, whole = expr.index, expr.body, done[expr.body]
+        if not (isinstance(term, Op) and term.name == "mul" and isinstance(whole, _Integer)):
+            return None
+        low, high = whole.low * index.size, whole.high * index.size
+        for factor in term.args:
+            is_shared = factor.free < term.free or self._is_static(factor)
+            is_plain = not any(isinstance(e, ir.Reduction) for e in ir.postorder(factor))
+            if not (is_shared and is_plain and index in factor.free):
+                return None
+        pair = [done[factor] for factor in sorted(term.args, key=self._is_static, reverse=True)]
+        for codes, values in pair, pair[::-1]:
+            assert isinstance(codes, _Integer) and isinstance(values, _Integer)
+            least = 0 if codes.low >= 0 and codes.high < 2**8 else codes.low
+            fits = codes.high - least < 2**8 and values.low >= -(2**15) and values.high < 2**15
+            if fits and codes.is_narrow and values.is_narrow and _fits_word(low, high):
+                total = byte_product(index, _sub(codes.rounded, Const.of(least)), values.rounded)
+                if least:
+                    plain = byte_product(index, _ONE, values.rounded)
+                    total = Op("word_add", total, Op("word_mul", _constant(least).word, plain))
+                return _Integer((total,), low, high, is_word=True)
+        return None
 
     def _legal(self, expr: Expr, args: list[Expr | _Integer]) -> Expr | _Integer:
         integers = [arg for arg in args if isinstance(arg, _Integer)]
@@ -102,8 +150,8 @@ class _Legaliser:
         if isinstance(expr, ir.Read) and expr.tensor in self._integers:
             read = expr.with_args(floats)
             assert isinstance(read, ir.Read)
-            if expr.tensor in self._narrow:
-                return _Integer((read,), *self._narrow[expr.tensor])
+            if expr.tensor in self._single:
+                return self._single[expr.tensor]._replace(parts=(read,))
             return _Integer(tuple(ir.Read(n, read.subscripts) for n in limb_names(expr.tensor)))
         if isinstance(expr, ir.Reduction) and integers:
             return _reduction(expr, integers[0])
@@ -118,6 +166,10 @@ class _Legaliser:
 
 def _is_narrow(low: int, high: int) -> bool:
     return low > -_EXACT and high < _EXACT
+
+
+def _fits_word(low: int, high: int) -> bool:
+    return low >= -(2**31) and high < 2**31
 
 
 def _constant(value: int) -> _Integer:
@@ -213,8 +265,8 @@ def _comparison(name: str, a: _Integer, b: _Integer) -> _Integer:
             return _truth(_sub(b.rounded, a.rounded))
         return _truth(Op("distance", a.rounded, b.rounded), holds=False)
     if name == "less":
-        return _Integer((Op("wide_less", *a.parts, *b.parts),), 0, 1)
-    apart = (Op("distance", x, y) for x, y in zip(a.parts, b.parts, strict=True))
+        return _Integer((Op("wide_less", *a.limbs, *b.limbs),), 0, 1)
+    apart = (Op("distance", x, y) for x, y in zip(a.limbs, b.limbs, strict=True))
     return _truth(reduce(partial(Op, "add"), apart), holds=False)
 
 
@@ -228,6 +280,9 @@ def _arithmetic(name: str, a: _Integer, b: _Integer) -> _Integer:
             quotient = Op("floor", Op("div", a.rounded, b.rounded))
             rest = _sub(a.rounded, Op("mul", quotient, b.rounded))
             return _Integer((quotient if name == "div" else rest,), low, high)
+    is_single = len(a.parts) == len(b.parts) == 1
+    if name in ("add", "sub", "mul") and is_single and _fits_word(low, high):
+        return _Integer((Op(f"word_{name}", a.word, b.word),), low, high, is_word=True)
     return _ranged(_limbs(f"wide_{name}", *a.limbs, *b.limbs), low, high)
 
 
@@ -258,13 +313,13 @@ def _reduction(expr: ir.Reduction, term: _Integer) -> Expr | _Integer:
     beaten = Const.of(_EXACT if name == "minof" else -_EXACT)
     limbs: list[Expr] = []
     behind: Expr = _ZERO
-    for limb in reversed(term.parts):
+    for limb in reversed(term.limbs):
         field = _where(behind, beaten, limb)
         limbs.insert(0, ir.Extreme(name, index, field))
         behind = Op("distance", field, limbs[0])
     if expr.name == "argmax":
         return ir.Extreme("argmax", index, Op("neg", behind))
-    return term._replace(parts=tuple(limbs))
+    return term._replace(parts=tuple(limbs), is_word=False)
 
 
 def _sum(index: ir.Index, term: _Integer) -> _Integer:
@@ -272,6 +327,8 @@ def _sum(index: ir.Index, term: _Integer) -> _Integer:
     low, high = term.low * index.size, term.high * index.size
     if term.is_narrow and _is_narrow(low, high):
         return _Integer((ir.Sum(index, term.rounded),), low, high)
+    if len(term.parts) == 1 and _fits_word(low, high):
+        return _Integer((WordSum(index, term.word),), low, high, is_word=True)
     bits = max(1, 24 - index.size.bit_length())
     total, mask = _constant(0), _constant(2**bits - 1)
     for shift in range(0, term.high.bit_length() if term.low >= 0 else 64, bits):

@@ -13,6 +13,7 @@ from dataclasses import replace
 from recir.compiler.buffers import Role
 from recir.compiler.machine import op_cost
 from recir.compiler.program import Kind, Program, Statement, Temporaries
+from recir.compiler.simplify.word_sums import WordSum
 from recir.ir import Expr, Index, Op, Read, Reduction, postorder
 from recir.ir.text import spell
 
@@ -114,4 +115,5 @@ class _Splitter:
         body = statement.body
         if isinstance(body, Reduction):
             statement = replace(statement, kind=Kind(body.name), over=body.index, body=body.body)
+            statement = replace(statement, on_words=isinstance(body, WordSum))
         self.statements.append(statement)

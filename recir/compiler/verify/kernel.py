@@ -42,6 +42,7 @@ _FORMS = {
     "select": "mxx",
     "all": "m",
     "lookup": "w",
+    "dot": "www",
     "load_part": "AII",
     "gather": "Awm",
     "store_part": "AxII",

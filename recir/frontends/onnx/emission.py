@@ -229,7 +229,7 @@ class _Emitter:
 
     def _declare(self, name: str, values: np.ndarray, tensor: str | None = None) -> ir.Ref:
         """`tensor` is the name of an initializer, which keeps its type if a weight can."""
-        is_kept = tensor is not None and type_of(values.dtype) and values.dtype.kind != "V"
+        is_kept = tensor is not None and type_of(values.dtype)
         tensor = tensor or name + "_" * (name in self.weights)
         self.weights[tensor] = np.asarray(values, values.dtype if is_kept else np.float32, "C")
         return self.builder.weight(name, self._loops(values.shape), tensor)

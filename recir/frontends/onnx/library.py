@@ -44,6 +44,11 @@ def changed(node: onnx.NodeProto, results: int | None = None, **attributes: Any)
     return onnx.NodeProto(op_type=node.op_type, output=outputs, attribute=[*kept, *added])
 
 
+def renamed(node: onnx.NodeProto, op: str) -> onnx.NodeProto:
+    fields = {"name": node.name, "input": node.input, "output": node.output}
+    return onnx.NodeProto(op_type=op, attribute=node.attribute, **fields)
+
+
 def inferred(
     node: onnx.NodeProto, opset: int, operands: Sequence[Any]
 ) -> list[tuple[np.dtype | None, Shape | None]]:

@@ -16,6 +16,7 @@ from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import LOWERINGS, Live, OpCall, Refused, UnsupportedOp, is_fixed
 from recir.frontends.onnx.emission import emitted
 from recir.frontends.onnx.ops import elementwise, integers, movement
+from recir.frontends.onnx.ops.quantisation import spread
 from recir.frontends.onnx.program import Value, constant, is_constant
 from recir.frontends.onnx.weights import Weight, fixed, ids_of
 
@@ -87,14 +88,8 @@ def _lowered(call: OpCall) -> Sequence[Value | None]:
 
 
 def _dequantized(call: OpCall, x: np.ndarray) -> np.ndarray:
-    def spread(values: np.ndarray) -> np.ndarray:
-        if block := call.attributes.get("block_size"):
-            return constant(values).take(np.arange(x.shape[call.axis()]) // block, call.axis())
-        shape = (-1, *[1] * (x.ndim - 1 - call.axis())) if values.size > 1 else ()
-        return constant(values).reshape(shape)
-
-    zero = 0 if call.operand(2) is None else spread(call.operands[2])
-    return np.asarray((constant(x) - zero) * spread(call.operands[1])).astype(call.dtypes[0])
+    scale, zero = (0 if o is None else spread(call, constant(o)) for o in map(call.operand, (1, 2)))
+    return np.asarray((constant(x) - zero) * scale).astype(call.dtypes[0])
 
 
 # The onnx package's evaluator lacks these in some opsets, or departs from the standard.

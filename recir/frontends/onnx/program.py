@@ -14,7 +14,7 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -70,6 +70,15 @@ def compact(value: Value) -> Value:
     return value
 
 
+class Quantised(NamedTuple):
+    """`(codes - zero) * scale`. The parts broadcast to a tensor's shape, and codes have 8 bits."""
+
+    codes: Value
+    zero: Value
+    scale: Value | None  # None for integers
+    is_dynamic: bool = False  # what it is multiplied with is to be quantised first
+
+
 @dataclass(eq=False)
 class IdTensor:
     """A tensor of the node, whose elements have the ids from `base` on.
@@ -91,6 +100,7 @@ class IdTensor:
     bounds: Bounds | None = None  # if it is known to hold whole numbers
     is_integer: bool = False  # an int64; the emitter adds the tensors that such ones are moved to
     guard: str | None = None
+    quantised: Quantised | None = None
 
     @property
     def size(self) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 from recir import ir, reference
 from recir.compiler.analysis import dependence
-from recir.compiler.kernel.math import wide
+from recir.compiler.kernel.math import wide, words
 from recir.compiler.kernel.math.evaluate import evaluate
 from recir.compiler.program import PARTIALS, Kind, Program, Statement
 from recir.reference.blocks import Block, cover
@@ -22,7 +22,7 @@ from recir.runtime.base import Arrays
 FUNCTIONS: Functions = {
     **VALUES,
     **{name: partial(evaluate, name) for name in ir.ROUNDING_OPS},
-    **{name: partial(evaluate, name) for name in ("distance", *wide.FUNCTIONS)},
+    **{name: partial(evaluate, name) for name in ("distance", *wide.FUNCTIONS, *words.FUNCTIONS)},
     "gate": lambda test, x: np.where(test == 0, np.float32(0), x),
 }
 
@@ -112,6 +112,11 @@ def _compute(statement: Statement, scope: Scope, block: Block) -> None:
         while len(halves) > 1:
             halves = np.add(*np.split(halves, 2))
         _elements(statement.target, scope, block)[...] = halves[0]
+    elif statement.on_words:
+        assert over is not None
+        runs = (terms.view(np.int32) for _, terms in scope.terms(ir.Sum(over, body), block))
+        total = np.sum([run.sum(0, np.int32) for run in runs], 0, np.int32)
+        _elements(statement.target, scope, block)[...] = total.view(np.float32)
     else:
         if over is not None:
             body = ir.Sum(over, body) if kind is Kind.SUM else ir.Extreme(kind.value, over, body)

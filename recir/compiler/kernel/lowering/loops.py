@@ -132,12 +132,13 @@ class NestWriter:
         # Long terms go in step, or all that the points share would have to stay in registers.
         stages = [self._stages(statement, point, {}) for point in points]
         terms: dict[int, Operand] = {}
+        adds_floats = statement.kind is Kind.SUM and not statement.on_words
         for _ in range(statement.joins):
             terms |= {at: v for at, each in enumerate(stages) for v in islice(each, 1)}
         for at, (total, point) in enumerate(zip(totals, points, strict=True)):
             term = [terms.get(at), *stages[at]][-1]
             assert term is not None
-            if statement.kind is Kind.SUM and isinstance(total, Variable):
+            if adds_floats and isinstance(total, Variable):
                 builder.accumulate(total, term)
             elif isinstance(total, Variable):
                 builder.assign(total, self._joined(statement, self._read(total), term, point))
@@ -146,6 +147,8 @@ class NestWriter:
 
     def _joined(self, statement: Statement, total: Operand, term: Operand, point: Point) -> Operand:
         builder = self._builder
+        if statement.on_words:
+            return builder.math("word_add", total, term, hint="sum")
         if statement.kind is Kind.SUM:
             return builder.apply("add", total, term, hint="sum")
         assert statement.over is not None

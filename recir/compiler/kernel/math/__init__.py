@@ -15,7 +15,7 @@ from recir.compiler.kernel.builder import KernelBuilder
 from recir.compiler.kernel.code import Function
 from recir.compiler.kernel.values import F32, I32, Type, Value
 
-from . import simple, wide
+from . import simple, wide, words
 from .exponential import exp
 from .lanes import Lanes
 from .logarithm import log, log1p
@@ -54,6 +54,7 @@ FUNCTIONS: dict[str, Callable[..., Lanes]] = {
     "second": simple.second,
     "distance": simple.distance,
     **wide.FUNCTIONS,
+    **words.FUNCTIONS,
 }
 
 

@@ -12,6 +12,12 @@ from recir.compiler.kernel.integers import Int
 from recir.compiler.kernel.math import define
 from recir.compiler.kernel.values import BOOL, F32, F64, I32, I64, Constant
 
+
+def _dot(codes: Any, even: Any, odd: Any) -> Any:
+    halves = even << 16 >> 16, odd << 16 >> 16, even >> 16, odd >> 16
+    return sum((codes >> 8 * place & 255) * half for place, half in enumerate(halves))
+
+
 _DTYPES = {F32: np.float32, F64: np.float64, I32: np.int32, I64: np.int64, BOOL: np.bool_}
 _LANEWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -30,6 +36,7 @@ _LANEWISE: dict[str, Callable[..., Any]] = {
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,
+    "dot": _dot,
     "select": np.where,
     "all": np.all,
     **dict.fromkeys(["read", "fence"], lambda x: x),

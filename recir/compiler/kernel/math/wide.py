@@ -11,15 +11,15 @@ from recir.compiler.limbs import LIMB_BITS
 
 _BASE = 2.0**LIMB_BITS
 # Adding this leaves a whole number in the low bits. Unlike a conversion, it is defined for junk.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
 
 def _joined(*limbs: Lanes) -> Lanes:
-    low, middle, high = (((x + _ROUNDER).bits() - _ROUNDER_BITS).convert(I64) for x in limbs)
+    low, middle, high = (((x + ROUNDER).bits() - _ROUNDER_BITS).convert(I64) for x in limbs)
     return low + (middle << LIMB_BITS) + (high << 2 * LIMB_BITS)
 
 
-def _limb(number: Lanes, whole: Lanes) -> Lanes:
+def limb(number: Lanes, whole: Lanes) -> Lanes:
     low, middle = (part & 2**LIMB_BITS - 1 for part in (whole, whole >> LIMB_BITS))
     part = low.replace(number.equals(1.0), middle).replace(number > 1.0, whole >> 2 * LIMB_BITS)
     return part.convert(I32).convert(F32)
@@ -27,7 +27,7 @@ def _limb(number: Lanes, whole: Lanes) -> Lanes:
 
 def _binary(operation: Callable[[Lanes, Lanes], Lanes]) -> Callable[..., Lanes]:
     def on_limbs(k: Lanes, a: Lanes, b: Lanes, c: Lanes, x: Lanes, y: Lanes, z: Lanes) -> Lanes:
-        return _limb(k, operation(_joined(a, b, c), _joined(x, y, z)))
+        return limb(k, operation(_joined(a, b, c), _joined(x, y, z)))
 
     return on_limbs
 
@@ -53,7 +53,7 @@ def _to_float(low: Lanes, middle: Lanes, high: Lanes) -> Lanes:
     """Through float64, since few processors convert 64-bit lanes. It rounds only once."""
     # Where the sum would be too long for a float64, it only matters whether the low limb is 0.
     low = low.replace((abs(high) >= 2.0**9) & (low > 0.0), 2.0**20)
-    a, b, c = (limb.convert(F64) for limb in (low, middle, high))
+    a, b, c = (each.convert(F64) for each in (low, middle, high))
     return ((c * _BASE + b) * _BASE + a).convert(F32)
 
 

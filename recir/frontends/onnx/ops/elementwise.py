@@ -10,7 +10,7 @@ import onnx
 
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import LOWERINGS, OpCall, UnsupportedOp, lowers
-from recir.frontends.onnx.ops import integers
+from recir.frontends.onnx.ops import integers, quantisation
 from recir.frontends.onnx.program import (
     A,
     B,
@@ -270,4 +270,4 @@ def _dropout(call: OpCall) -> list[Value]:
 # These round once at most, so NumPy gives the same bits for them on every machine.
 EXACT = frozenset(["Add", "Cast", "Ceil", "Clip", "Div", "Floor", "Mul", "Neg", "Sqrt", "Sub"])
 ELEMENTWISE = frozenset(op for op, how in LOWERINGS.items() if how.__module__ == __name__)
-ELEMENTWISE |= integers.ELEMENTWISE
+ELEMENTWISE |= integers.ELEMENTWISE | quantisation.ELEMENTWISE

@@ -6,16 +6,17 @@ import numpy as np
 
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import OpCall, lowers
+from recir.frontends.onnx.ops.quantisation import dot
 from recir.frontends.onnx.program import A, B, Value, constant, is_constant
 
 
 def matmul(builder: ArrayBuilder, left: Value, right: Value) -> Value:
     if right.ndim == 1:
-        return builder.dot(left, right)
+        return dot(builder, left, right)
     columns = right.swapaxes(-1, -2)
     if left.ndim == 1:
-        return builder.dot(left, columns)
-    return builder.dot(left[..., None, :], columns[..., None, :, :])
+        return dot(builder, left, columns)
+    return dot(builder, left[..., None, :], columns[..., None, :, :])
 
 
 @lowers("MatMul")

@@ -10,6 +10,7 @@ import onnx
 
 from recir.frontends.onnx.call import Live, OpCall, Refused, UnsupportedOp, lowers
 from recir.frontends.onnx.ops.elementwise import ALPHA, BETA, FORMULAS, with_attributes
+from recir.frontends.onnx.ops.quantisation import dot
 from recir.frontends.onnx.program import A, B, C, D, Value, constant, filled
 from recir.ir import Expr
 from recir.ir.functions import literal, maximum, minimum, tanh, where
@@ -151,7 +152,7 @@ class _Cells:
         weights = self._by_gate(self._stacked(1))
         if weights.shape[-1] != x.shape[-1]:
             raise Refused(f"has weights for {weights.shape[-1]} inputs, not {x.shape[-1]}")
-        projected = builder.dot(weights, x[..., None, None, :])
+        projected = dot(builder, weights, x[..., None, None, :])
         if self._lacks(3):
             return projected
         first, second = map(self._by_gate, np.split(self._stacked(3), 2, 1))
@@ -184,7 +185,7 @@ class _Cells:
         return self._builder.map(filled(self._lanes[0].formulas[which], {"0": x}), *operands)
 
     def _fed_back(self, h: Value, gates: slice = slice(None)) -> Value:
-        return self._builder.dot(self._recurrent[:, :, gates], h[:, :, None, None, :])
+        return dot(self._builder, self._recurrent[:, :, gates], h[:, :, None, None, :])
 
     def _rnn(self, given: Value, h: Value) -> list[Value]:
         return [self._activated(0, A + B, given, self._fed_back(h))[:, :, 0]]

@@ -12,6 +12,7 @@ import numpy as np
 
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import OpCall, Refused, UnsupportedOp, lowers
+from recir.frontends.onnx.ops.quantisation import dot
 from recir.frontends.onnx.ops.reductions import norm
 from recir.frontends.onnx.program import A, B, Value, constant
 from recir.ir.functions import where
@@ -125,7 +126,7 @@ def _conv(call: OpCall) -> Value:
     _check_channels(call, weights.shape[1] * groups)
     rank = len(windows)
     filters = weights.reshape(groups, -1, *[1] * rank, *weights.shape[1:])
-    sums = call.builder.dot(filters, _patches(call, [w.taps() for w in windows]), rank + 1)
+    sums = dot(call.builder, filters, _patches(call, [w.taps() for w in windows]), rank + 1)
     result = call.builder.add(sums, _bias(call, rank))
     return result.reshape(len(result), len(weights), *result.shape[3:])
 
@@ -171,7 +172,8 @@ def _conv_transpose(call: OpCall) -> Value:
     for phases in itertools.product(*map(_phases, windows)):
         taken = np.moveaxis(gathered(builder, filters, [p.weights for p in phases]), 1, 2 + rank)
         patches = _patches(call, [p.reads for p in phases])
-        sums = builder.dot(
+        sums = dot(
+            builder,
             np.expand_dims(taken, tuple(range(2, 2 + rank))),
             np.expand_dims(patches, tuple(range(3 + rank, 3 + 2 * rank))),
             rank + 1,
