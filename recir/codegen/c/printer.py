@@ -186,6 +186,8 @@ class Printer:
         if op == "lookup":
             table = self._definitions.table([Constant.of(number) for number in item.detail])
             return f"rc_lookup_x{register.lanes}({table}, {args[0]})"
+        if op == "dot":
+            return f"rc_dot_x{register.lanes}({', '.join(args)})"
         if op in ("shl", "shr"):
             args[1] = self._operand(item.args[1], INTEGER)
         given = register._replace(element=item.args[-1 if op == "select" else 0].type.element)

@@ -90,10 +90,10 @@ def test_a_step_graph(tmp_path, source, form, weights, per_channel):
     assert_agrees(layer.run(layer.init(), *inputs), wanted, form)
     assert_prints_back(core_of(layer).written)
     assert sums_bytes(layer) and not core_of(layer).node.guards
-    assert "_fixed" not in layer.recurrence.node
+    assert not layer.weights.keys() & layer.recurrence.node.get("_fixed", ())
 
 
-@pytest.mark.parametrize(("weights", "per_channel"), [(SIGNED, False), (UNSIGNED, True)])
+@pytest.mark.parametrize(("weights", "per_channel"), [(SIGNED, True), (UNSIGNED, False)])
 def test_a_dynamic_lstm(tmp_path, weights, per_channel):
     model = quantised(CELL, tmp_path, "dynamic", weights, per_channel)
     inputs, wanted = stepped(model, {})

@@ -4,7 +4,7 @@ from .aimed import Big, Deep, Heads, Matvec, Merge, Shift, Tails, Twins
 from .cell import Cell
 from .dialect import Delay, Dialect, Far, Network, Scan
 from .history import History
-from .integers import Cache, Integers
+from .integers import Bytes, Cache, Integers
 from .product import Product
 from .stencil import Stencil
 from .wild import Wild
@@ -15,6 +15,6 @@ FAMILIES = {
         *(Cell, Wild, Shift, Twins, Merge, Matvec, Big, Heads, Deep, Tails),
         *(History, Stencil, Product),
         *(Dialect, Far, Scan, Delay, Network),
-        *(Integers, Cache),
+        *(Integers, Cache, Bytes),
     )
 }

@@ -91,6 +91,44 @@ class Integers(Typed, Dialect):
         return form.format(*operands)
 
 
+class Bytes(Typed):
+    """Sums of products of small integers, as a quantised layer has, and arithmetic on those."""
+
+    def build(self):
+        rng = self.rng
+        self.sizes = {"k": rng.choice((8, 9, 11, 32, 50, 131, 600)), "j": rng.choice((1, 1, 3))}
+        self.sizes |= {"o": rng.choice((1, 2, 7, 33, 70)), "r": rng.choice((1, 1, 2, 5, 19))}
+        x = self.given(self.inputs, self.shuffled(["r", "k"]))
+        state = self.declare("s", ["r", "o"])
+        low, high = rng.choice(((-255, 255), (0, 255), (-32768, 32767), (-3, 3), (-40000, 9)))
+        values = self.clamped(f"{self.aligned(x)} + {self.at(state, o=0)}", low, high)
+        if self.chance(0.6):
+            self.assign("let", whole := self.integer("t", self.shuffled(["r", "k"])), values)
+            values = self.at(whole, r=rng.choice(("r", "r + j - 1")))
+        group = self.inputs if self.chance(0.2) else self.weights
+        matrix = self.aligned(self.given(group, self.shuffled(["o", "k", "j"])))
+        codes = self.clamped(matrix, *rng.choice(((-128, 127), (0, 255), (-8, 7), (-200, 200))))
+        total = f"sum(j, sum(k, {' * '.join(self.shuffled([values, codes]))}))"
+        if self.chance(0.5):
+            total += f" - {rng.choice((3, 128, 70000))} * sum(j, sum(k, {values}))"
+        self.assign("let", sums := self.integer("t", ["r", "o"]), total)
+        forms = (
+            "{}",
+            "mod({}, 1001)",
+            "{} / 7",
+            "max({}, 5)",
+            "{0} * less({0}, -{0})",
+            "{0} * {0}",
+        )
+        result = f"float({rng.choice(forms).format(self.aligned(sums))})"
+        self.assign("update", state, f"{result} / (1 + abs({result}))")
+        self.assign("readout", self.declare("y", self.shuffled(["r", "o"])), result)
+        return self.node()
+
+    def clamped(self, value, low, high):
+        return f"int(max(min(({value}) * {high - low}, {high}), {low}))"
+
+
 class Cache(Typed):
     """Rows are written at a position, and reductions run over those before it."""
 

@@ -162,6 +162,45 @@ RC_INLINE rc_f32x$n rc_lookup_x$n(const float *table, rc_i32x$n at) {
 #endif
 }
 
+//# rc_dot_x1
+/* The four bytes of codes, times the signed halves of even and odd in turn. */
+RC_INLINE rc_i32 rc_dot_x1(rc_i32 codes, rc_i32 even, rc_i32 odd) {
+#define RC_TERM(byte, half) \
+  (rc_i32)((rc_u32)codes >> byte & 255) * ((rc_i32)(((half) & 0xFFFF) ^ 0x8000) - 0x8000)
+  return RC_TERM(0, (rc_u32)even) + RC_TERM(8, (rc_u32)odd) + RC_TERM(16, (rc_u32)even >> 16) +
+         RC_TERM(24, (rc_u32)odd >> 16);
+#undef RC_TERM
+}
+
+//# rc_dot_x{n}
+RC_INLINE rc_i32x$n rc_dot_x$n(rc_i32x$n codes, rc_i32x$n even, rc_i32x$n odd) {
+#if defined(__AVX512BW__) && RC_LANES($n) == 16
+#define RC_PAIRS(sum, x, y) __asm__("vpmaddwd {%2, %1, %0|%0, %1, %2}" : "=v"(sum) : "v"(x), "v"(y))
+#elif RC_AVX2 && RC_LANES($n) == 8
+#define RC_PAIRS(sum, x, y) sum = __builtin_ia32_pmaddwd256(x, y)
+#elif defined(RC_X86) && RC_LANES($n) == 4
+#define RC_PAIRS(sum, x, y) sum = __builtin_ia32_pmaddwd128(x, y)
+#elif defined(RC_ARM64) && RC_LANES($n) == 4
+#define RC_PAIRS(sum, x, y) { \
+  rc_i32x$n upper; \
+  __asm__("smull %0.4s, %2.4h, %3.4h\n smull2 %1.4s, %2.8h, %3.8h\n addp %0.4s, %0.4s, %1.4s" \
+          : "=&w"(sum), "=&w"(upper) : "w"(x), "w"(y)); }
+#elif defined(__wasm_simd128__) && RC_LANES($n) == 4
+#define RC_PAIRS(sum, x, y) sum = __builtin_wasm_dot_s_i32x4_i16x8(x, y)
+#else
+#define RC_LOW(x) ((rc_i32x$n)((rc_u32x$n)(x) << 16) >> 16)
+#define RC_PAIRS(sum, x, y) sum = RC_LOW(x) * RC_LOW(y) + ((rc_i32x$n)(x) >> 16) * ((rc_i32x$n)(y) >> 16)
+#endif
+  typedef short halves __attribute__((vector_size(sizeof codes)));
+  typedef unsigned short pairs __attribute__((vector_size(sizeof codes)));
+  rc_i32x$n first, second;
+  RC_PAIRS(first, (halves)((pairs)codes & 255), (halves)even);
+  RC_PAIRS(second, (halves)((pairs)codes >> 8), (halves)odd);
+#undef RC_PAIRS
+#undef RC_LOW
+  return first + second;
+}
+
 //# rc_load_f16x1
 #define rc_load_f16x1(p) rc_widen_half_x1(*(const rc_f16x1_at *)(p))
 
