@@ -69,14 +69,21 @@ def _linear(op: str, walk: Walker, given: dict[str, Any], x: Any, *parameters: A
         return apply(walk, op, x, *parameters, **given)
 
 
-def _floats(walk: Walker, codes: Any, scale: Any, zero: Any, axis: int = 0) -> Any:
+def _padded(operands: Sequence[Any], count: int) -> list[Any]:
+    """With None for the optional ones at the end."""
+    return [*operands, *[None] * count][:count]
+
+
+def _floats(walk: Walker, quantised: Sequence[Any], axis: int = 0) -> Any:
+    codes, scale, zero = quantised
     if zero is not None and zero.shape != scale.shape:  # one of them may be a scalar
         shape = np.array(np.broadcast_shapes(zero.shape, scale.shape), np.int64)
         scale, zero = (apply(walk, "Expand", each, shape) for each in (scale, zero))
     return _linear("DequantizeLinear", walk, {"axis": axis}, codes, scale, zero)
 
 
-def _codes(walk: Walker, y: Any, scale: Any, zero: Any, like: Any) -> Any:
+def _codes(walk: Walker, y: Any, parameters: Sequence[Any], like: Any) -> Any:
+    scale, zero = _padded(parameters, 2)
     zero = np.zeros((), like.dtype) if zero is None else zero
     return _linear("QuantizeLinear", walk, {}, y, scale, zero)
 
@@ -93,10 +100,10 @@ def _elementwise(op: str, walk: Walker, given: dict[str, Any], *operands: Any) -
     """Each operand comes with its scale and its zero point, and those of the result follow."""
     if given.pop("channels_last", 0):
         raise UnsupportedOp("with channels_last")
-    plain, rest = list(operands[: op == "Where"]), [*operands[op == "Where" :], None]
-    count = (len(rest) - 2) // 3
-    plain += (_floats(walk, *rest[3 * k : 3 * k + 3]) for k in range(count))
-    return _codes(walk, apply(walk, op, *plain, **given), *rest[3 * count :][:2], rest[0])
+    plain, rest = list(operands[: op == "Where"]), operands[op == "Where" :]
+    count = (len(rest) - 1) // 3
+    plain += (_floats(walk, rest[3 * k : 3 * k + 3]) for k in range(count))
+    return _codes(walk, apply(walk, op, *plain, **given), rest[3 * count :], rest[0])
 
 
 def _concat(walk: Walker, given: dict[str, Any], scale: Any, zero: Any, *parts: Any) -> Any:
@@ -113,22 +120,22 @@ def _biased(walk: Walker, bias: Any, first: Any, second: Any) -> Any:
 
 def _conv(walk: Walker, given: dict[str, Any], *operands: Any) -> Any:
     x, w, result, (bias,) = operands[:3], operands[3:6], operands[6:8], operands[8:] or [None]
-    sides = _floats(walk, *x), _floats(walk, *w), _biased(walk, bias, x[1], w[1])
-    return _codes(walk, apply(walk, "Conv", *sides, **given), *result, x[0])
+    sides = _floats(walk, x), _floats(walk, w), _biased(walk, bias, x[1], w[1])
+    return _codes(walk, apply(walk, "Conv", *sides, **given), result, x[0])
 
 
 def _matmul(walk: Walker, given: dict[str, Any], *operands: Any) -> Any:
     x, w = operands[:3], operands[3:6]
-    product = apply(walk, "MatMul", _floats(walk, *x, -2), _floats(walk, *w, -1))
-    return _codes(walk, product, *operands[6:], x[0])
+    product = apply(walk, "MatMul", _floats(walk, x, -2), _floats(walk, w, -1))
+    return _codes(walk, product, operands[6:], x[0])
 
 
 def _gemm(walk: Walker, given: dict[str, Any], *operands: Any) -> Any:
-    x, w, (bias, scale, zero) = operands[:3], operands[3:6], [*operands[6:], *[None] * 3][:3]
-    sides = _floats(walk, *x), _floats(walk, *w, 1 - given.get("transB", 0))
+    x, w, (bias, scale, zero) = operands[:3], operands[3:6], _padded(operands[6:], 3)
+    sides = _floats(walk, x), _floats(walk, w, 1 - given.get("transB", 0))
     bias = _biased(walk, bias, x[1], w[1])
     found = apply(walk, "Gemm", *sides, bias, **given, beta=given.get("alpha", 1.0))
-    return found if scale is None else _codes(walk, found, scale, zero, x[0])
+    return found if scale is None else _codes(walk, found, (scale, zero), x[0])
 
 
 def _before_products(walk: Walker, given: dict[str, Any], x: Any) -> list[Any]:
@@ -139,10 +146,10 @@ def _before_products(walk: Walker, given: dict[str, Any], x: Any) -> list[Any]:
 
 
 def _integer_product(op: str, walk: Walker, given: dict[str, Any], *operands: Any) -> Any:
-    x, w, _, zero = [*operands, None, None][:4]
+    x, w, _, zero = _padded(operands, 4)
     if x.dtype.kind in "iu":
         return apply(walk, f"{op}Integer", *operands, **given)
-    weights = _floats(walk, w, _ONE, zero, -1 if op == "MatMul" else 0)
+    weights = _floats(walk, (w, _ONE, zero), -1 if op == "MatMul" else 0)
     is_depthwise = op == "Conv" and given["group"] > 1 and w.shape[1] == 1
     return apply(walk, op, x, weights if is_depthwise else _dynamic(walk, weights), **given)
 
@@ -152,16 +159,16 @@ def _plus(walk: Walker, product: Any, bias: Any) -> Any:
 
 
 def _dynamic_matmul(walk: Walker, given: dict[str, Any], *operands: Any) -> Any:
-    x, w, scale, zero, bias = [*operands, None, None][:5]
-    weights = _dynamic(walk, _floats(walk, w, scale, zero, -1))
+    x, w, scale, zero, bias = _padded(operands, 5)
+    weights = _dynamic(walk, _floats(walk, (w, scale, zero), -1))
     return _plus(walk, apply(walk, "MatMul", x, weights), bias)
 
 
 def _matmul_to_float(walk: Walker, given: dict[str, Any], *operands: Any) -> Any:
-    x, w, x_scale, scale, x_zero, zero, bias = [*operands, *[None] * 3][:7]
+    x, w, x_scale, scale, x_zero, zero, bias = _padded(operands, 7)
     if x.dtype.kind not in "iu":
         return _dynamic_matmul(walk, given, x, w, scale, zero, bias)
-    sides = _floats(walk, x, x_scale, x_zero, -2), _floats(walk, w, scale, zero, -1)
+    sides = _floats(walk, (x, x_scale, x_zero), -2), _floats(walk, (w, scale, zero), -1)
     return _plus(walk, apply(walk, "MatMul", *sides), bias)
 
 
