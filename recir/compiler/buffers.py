@@ -23,6 +23,7 @@ class StoredType(Enum):
     F32 = "F32"
     F16 = "F16"
     BF16 = "BF16"
+    INT8 = "INT8"
     # The planes of a quantised weight. An element serves several values of the last dimension.
     QUANT = "8-bit codes"
     WORDS = "words of codes"
@@ -41,7 +42,8 @@ class StoredType(Enum):
     def bytes(self) -> int:
         if self in (StoredType.F32, StoredType.WORDS, StoredType.SHIFTS):
             return 4
-        return 1 if self in (StoredType.QUANT, StoredType.SUBSCALES, StoredType.SUBMINIMA) else 2
+        parts = StoredType.QUANT, StoredType.SUBSCALES, StoredType.SUBMINIMA
+        return 1 if self in (StoredType.INT8, *parts) else 2
 
 
 @dataclass(frozen=True)

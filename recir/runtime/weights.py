@@ -26,6 +26,7 @@ _DTYPES: dict[StoredType, np.dtype] = {
     StoredType.F32: FLOAT32,
     StoredType.F16: np.dtype(np.float16),
     StoredType.BF16: np.dtype(np.uint16),
+    StoredType.INT8: np.dtype(np.int8),
     StoredType.QUANT: np.dtype(np.int8),
     StoredType.WORDS: WORD,
     StoredType.SCALE: np.dtype(np.float16),

@@ -36,9 +36,7 @@ def keep_narrow(plan: Plan) -> Program:
             continue
         if stored[source] == "UINT8":  # no load widens it
             continue
-        if stored[source] == "INT8":
-            buffers[name] = replace(buffer, element=StoredType.QUANT)
-        elif (kind := QUANTISED.get(stored[source])) is None:
+        if (kind := QUANTISED.get(stored[source])) is None:
             buffers[name] = replace(buffer, element=StoredType(stored[source]))
         elif len(buffer.shape) > 1 and buffer.shape[-1] % kind.block == 0:
             buffers |= {plane.name: plane for plane in _planes(buffer, kind)}

@@ -19,7 +19,7 @@ from recir.compiler.schedule.transformations import jammed, may_repeat, narrowed
 from recir.ir import Expr, Index, Read
 
 # Instructions; the others take one.
-_WIDENING = {StoredType.F32: 0, StoredType.QUANT: 2, StoredType.WORDS: 2}
+_WIDENING = {StoredType.F32: 0, StoredType.INT8: 2, StoredType.QUANT: 2, StoredType.WORDS: 2}
 _SCATTERED = 1.5  # loads, for a scalar that has a cache line to itself
 _NEVER = float("inf")
 

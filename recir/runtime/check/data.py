@@ -99,7 +99,7 @@ def _stored(values: np.ndarray, stored_type: str) -> StoredTensor:
     if stored_type == "F16":
         raw = values.astype(np.float16)
     elif stored_type in ("INT8", "UINT8"):
-        raw = values.view(np.uint32).astype(RAW_DTYPES[stored_type])
+        raw = values.view(np.uint32).astype(stored_type.lower())
     elif stored_type == "BF16":
         raw = (values.view(np.uint32) >> 16).astype(np.uint16)
     else:

@@ -23,6 +23,10 @@ _GROUP = "if (from >> 5 != group) scale = rc_scale_of(tensor + ((group = from >>
 _STORES = {
     StoredType.F32: ["((float *)packed)[to] = tensor[from];"],
     StoredType.F16: ["((rc_f16 *)packed)[to] = (rc_f16)(bits = rc_f16_of(tensor[from]));"],
+    StoredType.INT8: [
+        "if (!(tensor[from] >= -128 && tensor[from] <= 127)) return 0;",
+        "if ((((rc_i8 *)packed)[to] = (rc_i8)tensor[from]) != tensor[from]) return 0;",
+    ],
     StoredType.BF16: ["((rc_bf16 *)packed)[to] = (rc_bf16)(bits = rc_bf16_of(tensor[from]));"],
     StoredType.QUANT: [
         _GROUP,

@@ -26,6 +26,7 @@ _ELEMENTS = {
     StoredType.F32: F32,
     StoredType.F16: F16,
     StoredType.BF16: BF16,
+    StoredType.INT8: I8,
     StoredType.QUANT: I8,
     StoredType.WORDS: F32,  # which only its bits stand for
     StoredType.SCALE: F16,
