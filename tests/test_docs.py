@@ -19,6 +19,7 @@ EXTRAS = {
     "onnx.md": ["onnx", "soundfile", "torch", "silero_vad"],
     "language-models.md": ["tokenizers", "jinja2"],
     "compression.md": ["tokenizers"],
+    "from-pytorch-to-c.md": ["onnx", "torch"],
     "training.md": ["torch"],
     "dask.md": ["dask.array", "distributed"],
 }

@@ -13,11 +13,13 @@ from recir.api import arguments
 from recir.api.sequences import Selection
 from recir.errors import UsageError
 from recir.formats.arrays import as_whole
-from recir.torch import _transforms
+from recir.torch import _exporters, _transforms
 
 
 def run(description: str, tensors: list[Tensor], selection: Selection) -> Sequence[Tensor]:
     """The rows, then the final state."""
+    if torch.onnx.is_in_onnx_export():
+        return _exporters.onnx_op(description, tensors, selection)
     if _transforms.transforming():
         return _transforms.run(description, tensors, selection)
     lengths, *ragged = selection
@@ -26,7 +28,7 @@ def run(description: str, tensors: list[Tensor], selection: Selection) -> Sequen
 
 def step(description: str, tensors: list[Tensor], inputs: int) -> Sequence[Tensor]:
     """The same for one token. The first `inputs` tensors lack the axis of time."""
-    if _transforms.transforming() or any(_wanted(tensors)):
+    if torch.onnx.is_in_onnx_export() or _transforms.transforming() or any(_wanted(tensors)):
         timed = [x[:, None] for x in tensors[:inputs]]
         rows, *final = run(description, [*timed, *tensors[inputs:]], Selection())
         return [rows[:, 0], *final]

@@ -19,7 +19,6 @@ from torch.utils.dlpack import to_dlpack
 from recir.api.arguments import MAX_THREADS
 from recir.api.sequences import Selection
 from recir.errors import UsageError
-from recir.torch._exporters import refuse_tracing
 from recir.torch._program import Call, Program, Pullback, program_of
 
 _RUN = "str program, Tensor[] tensors, Tensor? lengths, bool[] wanted"
@@ -59,6 +58,12 @@ def _call(program: Program, tensors: list[Tensor], *selection: Any) -> Call:
         min(torch.get_num_threads(), MAX_THREADS),
         tensors[len(inputs)].untyped_storage() if weights else program,
     )
+
+
+def computed(description: str, tensors: list[Tensor], selection: Selection) -> list[Tensor]:
+    """The rows and the final state, without an operator that a tracer would see."""
+    program = program_of(description)
+    return list(map(torch.from_numpy, program.run(_call(program, tensors, *selection))))
 
 
 def _question(description: str, tensors: list[Tensor], wanted: list[bool]) -> object:
@@ -115,7 +120,6 @@ def _run_backward(
 
 
 def _empty_results(description: str, x: Tensor, streams: int) -> list[Tensor]:
-    refuse_tracing()  # the ONNX exporter tries again through Dynamo, which hides it from a module
     program = program_of(description)
     shapes = [(streams, *shape) for shape in program.state_shapes.values()]
     return [x.new_empty(shape) for shape in [(*x.shape[:-1], program.rec.out_width), *shapes]]

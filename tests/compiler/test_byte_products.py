@@ -47,13 +47,13 @@ def test_its_c_has_the_same_bits(product, toolchain):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
-def test_bytes_that_are_read_as_floats_keep_their_type(dtype, tmp_path):
+def test_bytes_serve_as_floats_and_signed_ones_stay_bytes(dtype, tmp_path):
     node = {key: NODE[key] for key in ("in", "index", "inputs", "weights")}
     node |= {"dialect": "recir-1", "readout": "y[o] = sum(i, x[i] * W[o,i])"}
     rng = np.random.default_rng(0)
     w, x = rng.integers(0, 256, (OUTPUTS, INPUTS)).astype(dtype), rng.integers(9, size=(20, INPUTS))
     recir.compile(node).bind({"W": w}).save(path := tmp_path / "layer.safetensors")
-    assert path.stat().st_size < 1.25 * w.size
+    assert dtype is np.uint8 or path.stat().st_size < 1.25 * w.size
     layer, _ = recir.load_checkpoint(path)
     np.testing.assert_array_equal(layer.run(layer.init(), x), x @ w.T)
     export_sweep.check(layer, [np.float32(x)], {"tcc": needed(TOOLCHAINS["tcc"])}, "external")

@@ -1,7 +1,6 @@
 """The PyTorch modules beside the rest of PyTorch: stand-ins, hooks, transforms and exporters."""
 
 import copy
-import io
 import itertools
 
 import numpy as np
@@ -258,7 +257,6 @@ def test_vmap_over_weights_and_under_autograd():
 EXPORTERS = {
     "torch.jit.trace": lambda module, x: torch.jit.trace(module, (x,), strict=False),
     "torch.jit.script": lambda module, x: torch.jit.script(module),
-    "ONNX export": lambda module, x: torch.onnx.export(module, (x,), io.BytesIO(), dynamo=False),
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeGuard
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from recir.compiler.limbs import LIMB_BITS, limbs_of
 from recir.frontends.onnx import integers, reads
+from recir.frontends.onnx.inlining import CONDITION, results_of
 from recir.frontends.onnx.integers import Bounds
 from recir.frontends.onnx.program import (
     A,
@@ -18,6 +19,7 @@ from recir.frontends.onnx.program import (
     B,
     Definition,
     IdTensor,
+    Inlined,
     K,
     M,
     N,
@@ -31,7 +33,7 @@ from recir.frontends.onnx.program import (
     is_constant,
 )
 from recir.frontends.onnx.weights import Initializer, Weight, ids_of
-from recir.ir import Expr, Integer
+from recir.ir import Expr, Integer, Node
 from recir.ir.functions import atleast, literal, where
 
 _LANES = 16
@@ -223,19 +225,29 @@ class ArrayBuilder:
 
     def lookup(self, table: Value, rows: Value) -> Value:
         """`table[rows]`, and +0 for a row that is out of range."""
-        sources = self.program.sources(table)
         if is_constant(table):
             tensor = self.program.variable("table", table.shape, self.label)
             tensor.values, tensor.bounds = table, self.program.bounds(table)
-        elif [s.role for s in sources] == ["weight"] and np.array_equal(table, sources[0].ids()):
-            tensor = sources[0]
         else:
-            tensor = self.program.variable("let", table.shape, self.label)
-            self._define(tensor, A, [table], may_be_static=True)
+            tensor = self._whole(table)
         shape = (*rows.shape, *table.shape[1:])
         first = tensor.ids()[0].reshape((1,) * rows.ndim + table.shape[1:])
         operands = [first, rows.reshape(rows.shape + (1,) * (table.ndim - 1))]
         return self._let(shape, A, operands, "at")
+
+    def inlined(
+        self, node: Node, given: Mapping[str, Value], streams: int, is_start: bool = False
+    ) -> dict[str, Value]:
+        """A node's new states and readouts, or its first states, for each of some streams."""
+        for condition in self._conditions if node.guards else ():
+            both = self.map(where(A, B, 0), condition, given.get(CONDITION, constant(1)))
+            given = {**given, CONDITION: both}
+        made = Inlined(node, is_start, {name: self._whole(x) for name, x in given.items()})
+        for target in (result.target for result in results_of(node, is_start)):
+            tensor = self.program.variable("let", (streams, *target.shape), self.label)
+            made.results[target.name], tensor.inlined = tensor, made
+        self._steps.lets.append(made)
+        return {name: tensor.ids() for name, tensor in made.results.items()}
 
     def state(self, shape: Shape, start: Value | None = None) -> IdTensor:
         """A state of the token. `start` is a constant of any type, which may be a `Weight`."""
@@ -285,6 +297,15 @@ class ArrayBuilder:
         tensor = self.program.variable("steps", (length, *inner.dims), inner.label)
         tensor.inner, tensor.bounds = inner, inner.bounds
         return tensor.ids().reshape(length, *shape)
+
+    def _whole(self, value: Value) -> IdTensor:
+        """A tensor that has exactly its shape and its elements."""
+        sources = self.program.sources(value)
+        if sources and sources[0].role != "constant" and np.array_equal(value, sources[0].ids()):
+            return sources[0]
+        tensor = self.program.variable("let", value.shape, self.label)
+        self._define(tensor, A, [value], may_be_static=True)
+        return tensor
 
     def _started(self, start: np.ndarray) -> tuple[Expr, list[Value]]:
         """A start may read weights, but nothing that is computed from them."""

@@ -14,6 +14,7 @@ from recir.api.preconditions import fixed_tensors
 from recir.formats.stored import type_of
 from recir.frontends.language.warnings import QUIET_KEY
 from recir.frontends.onnx import reads
+from recir.frontends.onnx.inlining import Inliner
 from recir.frontends.onnx.integers import (
     EXACT,
     Bounds,
@@ -26,6 +27,7 @@ from recir.frontends.onnx.program import (
     ArrayProgram,
     Definition,
     IdTensor,
+    Inlined,
     Shape,
     Steps,
     Value,
@@ -56,6 +58,7 @@ def _needed(program: ArrayProgram) -> set[IdTensor]:
         if variable in found:
             continue
         found.add(variable)
+        waiting += variable.inlined.given.values() if variable.inlined else ()
         if variable.inner:
             waiting.append(variable.inner)
             moved_to[variable.inner].append(variable)
@@ -89,6 +92,7 @@ class _Emitter:
             variable: builder.name(variable.label)
             for variable in dict.fromkeys([*own, *program.variables[::-1]])
             if variable in self._live and variable.role not in ("constant", "steps")
+            if not variable.inlined
         }
         for variable, name in self._names.items():
             if variable.role == "input":
@@ -114,7 +118,9 @@ class _Emitter:
                 start = self._assignment(state.start, is_opened=not region.over)
                 region.init(*start[:3], state.is_integer)
         for item in filter(self._is_live, steps.lets):
-            if not isinstance(item, IdTensor):
+            if isinstance(item, Inlined):
+                self._inline(region, item)
+            elif isinstance(item, Steps):
                 self._fill(region.scan(self._over(item.lengths)[-1]), item)
             elif not item.is_static:
                 let = self._assignment(item.definition)
@@ -124,7 +130,16 @@ class _Emitter:
         if region.over and not states:  # a scan needs a state, even if it only maps over its steps
             region.update(self.builder.name("idle"), [], literal(0))
 
-    def _is_live(self, item: IdTensor | Steps) -> bool:
+    def _inline(self, region: ir.Region, item: Inlined) -> None:
+        first = next(iter(item.results.values()))
+        given = {name: self._ref(tensor) for name, tensor in item.given.items()}
+        inliner = Inliner(self.builder, item.node, given, self._loops(first.dims)[0], first.label)
+        found = inliner.write(region, item.is_start)
+        self._refs |= {tensor: found[name] for name, tensor in item.results.items()}
+
+    def _is_live(self, item: IdTensor | Inlined | Steps) -> bool:
+        if isinstance(item, Inlined):
+            return not self._live.isdisjoint(item.results.values())
         if isinstance(item, IdTensor):
             return item in self._live
         return any(map(self._is_live, [*item.states, *item.lets]))

@@ -22,8 +22,7 @@ _SIGNAL_WORDS = re.compile(
 _ROLE_WORDS = re.compile(r"\b(in|out|(in|out)puts?|new|next|old|prev|past|present|init\w*|final)\b")
 _VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Cast")
 _PRODUCTS = re.compile("MatMul|Gemm|Conv|Einsum")
-CELLS = re.compile("LSTM|GRU|RNN")  # vendors have quantised ones
-_STARTS = {5: 1, 6: 2}  # a cell's operands that are initial states, and their final ones
+CELLS = re.compile("LSTM|GRU|RNN|^Recurrence$")  # vendors have quantised ones
 
 
 @dataclass
@@ -86,8 +85,8 @@ def _traced(graph: onnx.GraphProto, inputs: list[str]) -> tuple[dict[str, _Ances
             continue
         is_cell = bool(CELLS.search(node.op_type))
         cost = int(is_cell or bool(_PRODUCTS.search(node.op_type)))
-        given = dict(enumerate(node.input)) if is_cell else {}
-        carried = {end: given[start] for start, end in _STARTS.items() if given.get(start) in flow}
+        given, ends = dict(enumerate(node.input)), _ends(node) if is_cell else {}
+        carried = {end: given[start] for start, end in ends.items() if given.get(start) in flow}
         for name in carried.values():
             starts.update(flow[name].products if len(flow[name].products) == 1 else ())
         for place, output in enumerate(node.output):
@@ -99,6 +98,14 @@ def _traced(graph: onnx.GraphProto, inputs: list[str]) -> tuple[dict[str, _Ances
                     made.products[source] = min(total, made.products.get(source, total))
         flow.pop("", None)
     return flow, starts
+
+
+def _ends(cell: onnx.NodeProto) -> dict[int, int]:
+    """For each operand that is an initial state, the result that is its final one."""
+    if cell.op_type != "Recurrence":
+        return {5: 1, 6: 2}
+    count = min(sum(a.i for a in cell.attribute if a.name == "states"), len(cell.input))
+    return {len(cell.input) - count + place: place + 1 for place in range(count)}
 
 
 def _words(name: str) -> str:

@@ -22,7 +22,7 @@ from recir.errors import LimitError
 from recir.frontends.onnx import integers
 from recir.frontends.onnx.integers import Bounds
 from recir.frontends.onnx.weights import Initializer, fixed
-from recir.ir import Expr, Op, Read, rewrite
+from recir.ir import Expr, Node, Op, Read, rewrite
 
 Value = np.ndarray
 Shape = tuple[int, ...]
@@ -101,6 +101,7 @@ class IdTensor:
     is_integer: bool = False  # an int64; the emitter adds the tensors that such ones are moved to
     guard: str | None = None
     quantised: Quantised | None = None
+    inlined: Inlined | None = None  # which computes it, in place of a definition
 
     @property
     def size(self) -> int:
@@ -128,11 +129,21 @@ class Definition:
 
 
 @dataclass(eq=False)
+class Inlined:
+    """A token of another node, or its `init` bodies. Tensors go by that node's names."""
+
+    node: Node
+    is_start: bool
+    given: dict[str, IdTensor]
+    results: dict[str, IdTensor] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
 class Steps:
     """One token, or one step of an inner recurrence."""
 
     lengths: Shape = ()
-    lets: list[IdTensor | Steps] = field(default_factory=list)
+    lets: list[IdTensor | Inlined | Steps] = field(default_factory=list)
     states: list[IdTensor] = field(default_factory=list)
 
 

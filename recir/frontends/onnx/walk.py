@@ -13,7 +13,7 @@ import onnx
 from onnx import helper
 
 from recir.errors import LimitError, RecirError, UsageError
-from recir.frontends.onnx import control, fused, library, lists, quantised
+from recir.frontends.onnx import cells, control, fused, library, lists, quantised
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import LOWERINGS, Live, Refused, Unknown, UnsupportedOp, is_fixed
 from recir.frontends.onnx.integers import EXACT
@@ -38,7 +38,7 @@ _RANDOM = ("Random", "Multinomial", "Bernoulli")
 _SHAPE_OPS = ("Shape", "Size")
 _TAKE_INT32_WEIGHTS = ("DequantizeLinear", "QLinearConv", "QGemm")
 _OWN_OPS = {*_SHAPE_OPS, "Constant", "Identity", "CastLike"}
-_OWN_OPS |= {*control.FORMS, *fused.FORMS, *lists.FORMS, *quantised.FORMS}
+_OWN_OPS |= {*cells.FORMS, *control.FORMS, *fused.FORMS, *lists.FORMS, *quantised.FORMS}
 
 
 def label_of(node: onnx.NodeProto) -> str:
@@ -206,6 +206,8 @@ class Walk:
 
     def _lowered(self, node: onnx.NodeProto, operands: list[Any], names: Names) -> list[Any]:
         op = _op_of(node)
+        if op in cells.FORMS:
+            return cells.FORMS[op](self, node, operands, names)
         if op in quantised.FORMS:
             return quantised.lowered(self, op, node, operands)
         if op in fused.FORMS:
