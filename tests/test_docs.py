@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXTRAS = {
     "export.md": ["torch"],
     "onnx.md": ["onnx", "soundfile", "torch", "silero_vad"],
+    "sequence-graphs.md": ["onnx", "soundfile", "torch"],
     "language-models.md": ["tokenizers", "jinja2"],
     "compression.md": ["tokenizers"],
     "from-pytorch-to-c.md": ["onnx", "torch"],

@@ -10,6 +10,7 @@ In a chain, each name has a prefix such as `l2_`, so the patterns here allow for
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -109,12 +110,21 @@ def _as_first_imported(node: Json, saved: Json) -> Json:
     then, now = language.build(saved), language.build(node)
     is_same = (
         [(t.value, t.shape) for t in then.inputs] == [(t.value, t.shape) for t in now.inputs]
-        and set(then.outputs) == set(now.outputs)
-        and [(_label(a), a.target.shape) for a in then.updates]
-        == [(_label(a), a.target.shape) for a in now.updates]
+        and {(o.name, math.prod(o.shape)) for o in then.outputs}
+        == {(o.name, math.prod(o.shape)) for o in now.outputs}
+        and list(map(_label, then.updates)) == list(map(_label, now.updates))
+        and all(
+            old.shape == new.shape or _is_counter(old, new)
+            for old, new in zip(then.states, now.states, strict=True)
+        )
         and set(map(_label, then.lets)) <= set(map(_label, now.lets))
     )
     return saved if is_same else node
+
+
+def _is_counter(old: ir.Tensor, new: ir.Tensor) -> bool:
+    """The importer counted tokens in two floats, which are digits in base 2^24."""
+    return (old.shape, new.shape, new.is_integer) == ((2,), (), True)
 
 
 def _label(assignment: ir.Assignment) -> str:
@@ -130,6 +140,8 @@ def _by_position(saved: Checkpoint, node: Json) -> Arrays:
     now, state = language.build(node), dict(saved.state)
     pairs = list(zip(language.build(saved.node).states, now.states, strict=True))
     taken = {new: state.pop(old.name) for old, new in pairs if old.name in state}
+    for new in (new for old, new in pairs if _is_counter(old, new) and new in taken):
+        taken[new] = np.asarray(taken[new].astype(np.float64) @ [2**24, 1])
     for tensor, array in taken.items():
         is_whole = tensor.is_integer and ((array == np.trunc(array)) & (abs(array) < 2**63)).all()
         state[tensor.name] = array.astype(np.int64) if is_whole else array

@@ -70,12 +70,16 @@ def add_graph(parser: ArgumentParser) -> None:
     group.add_argument(
         "--output", dest="graph_outputs", action="append", metavar="NAME", help=about
     )
+    about = "the tokens that the graph may look ahead along --time"
+    group.add_argument("--latency", dest="graph_latency", type=integer(0), metavar="N", help=about)
 
 
 def graph_options(args: Namespace) -> dict[str, Any]:
     """The keywords of `recir.onnx.load` that are given."""
     outputs = getattr(args, "graph_outputs", None)
     given: dict[str, Any] = {"outputs": outputs} if outputs else {}
+    if (latency := getattr(args, "graph_latency", None)) is not None:
+        given["latency"] = latency
     for name, flag in _GRAPH_OPTIONS.items():
         if pairs := getattr(args, f"graph_{name}", None):
             named = list(filter(None, pairs))

@@ -152,7 +152,7 @@ def _samples_a_token(args: Namespace, feed: Flushed) -> tuple[int, int]:
         return frame, frame
     if not stated.given or (stated.given > 1 and len(feed.layer.recurrence.outputs) > 1):
         raise UsageError(
-            f"cannot write {args.out}: a row holds several signals, one after another; "
-            "pick one with --output"
+            f"cannot write {args.out}: the rows are not the samples of one signal; write them as "
+            ".npy, or pick one output of a graph with --output"
         )
     return stated

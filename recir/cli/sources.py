@@ -66,7 +66,7 @@ def open_source(argument: str, args: Namespace | None = None) -> Source:
     source = _other_source(argument, path)
     if graph:
         raise UsageError(
-            "--state, --time, --shape, --constant and --output describe an ONNX graph; "
+            "--state, --time, --latency, --shape, --constant and --output describe an ONNX graph; "
             f"{argument} is none"
         )
     return source

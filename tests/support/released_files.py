@@ -66,6 +66,24 @@ model (int64[1] id, int64[1] n, int32[1] before) => (float[1] y, int64[1] next, 
     y = Gather(table, place)
 }
 """
+# It counts the tokens, delays one branch, pads a sequence that is late and folds an axis into time.
+COUNTING_GRAPH = """
+<ir_version: 8, opset_import: ["" : 17]>
+model (float[T, 2] x) => (float[N] y)
+<int64[1] one = {1}, int64[1] end = {9999999999}, int64[1] last = {-1}, int64[1] zero = {0},
+ int64[4] front = {1, 0, 0, 0}, int64 start = {0}, int64 step = {2}> {
+    later = Slice(x, one, end, zero)
+    earlier = Slice(x, zero, last, zero)
+    change = Sub(later, earlier)
+    slope = Pad(change, front)
+    twice = Size(x)
+    counts = Range(start, twice, step)
+    numbers = Cast<to = 1>(counts)
+    column = Unsqueeze(numbers, one)
+    ramp = Add(slope, column)
+    y = Reshape(ramp, last)
+}
+"""
 
 
 def cell(name, **sizes):
@@ -80,11 +98,11 @@ def graph():
     return recir.onnx.load(model, state={"h": "next"}, backend="reference")
 
 
-def sequence_graph():
+def sequence_graph(text=SEQUENCE_GRAPH, axis=1):
     import onnx.parser
 
-    model = onnx.parser.parse_model(SEQUENCE_GRAPH)
-    return recir.onnx.load(model, time={"x": 1}, backend="reference")
+    model = onnx.parser.parse_model(text)
+    return recir.onnx.load(model, time={"x": axis}, backend="reference")
 
 
 def integer_graph():
@@ -109,6 +127,7 @@ STATES = {
     "biquad": lambda: cell("biquad", channels=2),
     "biquad_cascade": lambda: cell("biquad_cascade", channels=2, sections=2),
     "chain": chain,
+    "counting_graph": lambda: sequence_graph(COUNTING_GRAPH, 0),
     "graph": graph,
     "graph_chain": lambda: recir.chain([sequence_graph(), graph(), cell("biquad", channels=3)]),
     "iir": lambda: cell("iir", channels=2, order=2),

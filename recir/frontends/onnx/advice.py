@@ -5,24 +5,25 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import onnx
 
+from recir.api.arguments import whole_number
 from recir.errors import UsageError
 from recir.frontends.onnx import importer
 from recir.frontends.onnx.interface import Dims, OpenSize, declared_shape, interface_of
 from recir.frontends.onnx.model import nodes_in
 from recir.frontends.onnx.ops.windows import POOLS
 from recir.frontends.onnx.pairing import CELLS, state_pairs
-from recir.frontends.onnx.sequences.streams import Reach
+from recir.frontends.onnx.sequences.clock import Reach
 from recir.frontends.onnx.stored import Lowered
 
 Keywords = dict[str, Any]
 
 _BATCH = re.compile(r"batch|^(b|n|bs)$", re.I)
 _TIME = re.compile(r"time|seq|len|frame|step|sample|token|^(t|s|l)$", re.I)
+_SLIDING = re.compile("Conv|Cum|STFT")
 _FLAGS = {"state": "--state", "time": "--time", "shapes": "--shape", "constants": "--constant"}
 _WAY_OUT = "If each token is to start afresh, give state={} (--state none)"
 _MEMORYLESS = (
@@ -36,6 +37,8 @@ def imported(
 ) -> Lowered:
     """Like `importer.imported`, but no graph loses its memory unless `state={}` says so."""
     given = {key: value for key, value in given.items() if value is not None}
+    if not whole_number(given.get("latency", 0), "latency", 0):
+        given.pop("latency", None)
     interface, reason = None, ""
     try:
         interface = interface_of(model.graph, **given)
@@ -75,6 +78,8 @@ def suggested(model: onnx.ModelProto, given: Keywords) -> Keywords:
             found["time"] = axes
         elif not _has(model, CELLS.search):
             found["state"] = {}
+    if found.get("time") and (least := _trial(model, found).latency) > given.get("latency", 0):
+        found["latency"] = least
     found.pop("shapes", None)
     if shapes := _shapes(graph, found | {"shapes": given.get("shapes")}):
         found["shapes"] = shapes
@@ -90,23 +95,28 @@ def _time_axes(
 ) -> dict[str, int]:
     """Tries to import the graph along each axis, and sees whether some op reaches back along it."""
     is_recurrent = _has(model, lambda op: CELLS.search(op) or op in ("Scan", "Loop"))
-    if not is_recurrent and not _has(model, lambda op: re.search("Conv|Cum", op) or op in POOLS):
+    if not is_recurrent and not _has(model, lambda op: _SLIDING.search(op) or op in POOLS):
         return {}
     best: tuple[Any, ...] = ()
     for size, axes in _axis_groups(fed):
         if isinstance(size, int) and not is_recurrent:
             continue
-        reach, is_complete = Reach.NONE, False
-        shapes = _shapes(model.graph, given | {"time": axes}, unknown=1)
-        with suppress(UsageError):
-            interface = interface_of(model.graph, **given | {"time": axes, "shapes": shapes})
-            reach, is_complete = importer.trial(model, interface)
+        reach, is_complete, _ = _trial(model, given | {"time": axes})
         is_open, is_named = isinstance(size, str), bool(_TIME.search(str(size)))
         # A walk that stops early may not have come to the op that matters.
         is_likely = is_open and is_named and not is_complete and not _BATCH.search(str(size))
         if reach >= (Reach.HISTORY if is_open else Reach.RECURRENCE) or is_likely:
             best = max(best, ((reach, is_complete, is_named), axes), key=lambda each: each[:1])
     return best[1] if best else {}
+
+
+def _trial(model: onnx.ModelProto, keywords: Keywords) -> importer.Trial:
+    """Sizes that only the user can know are taken to be 1."""
+    shapes = _shapes(model.graph, keywords, unknown=1)
+    try:
+        return importer.trial(model, interface_of(model.graph, **keywords | {"shapes": shapes}))
+    except UsageError:
+        return importer.Trial(Reach.NONE, False)
 
 
 def _axis_groups(fed: dict[str, Dims | None]) -> Iterator[tuple[int | str, dict[str, int]]]:
@@ -181,6 +191,7 @@ def _whole_call(keywords: Keywords, path: str | None, graph: onnx.GraphProto) ->
     arguments = [f"{key}={value!r}".replace("Ellipsis", "?") for key, value in keywords.items()]
     flags = ["--state none"] * (keywords.get("state") == {})
     flags += (f"--output {shlex.quote(name)}" for name in keywords.get("outputs", ()))
+    flags += [f"--latency {keywords['latency']}"] if "latency" in keywords else []
     for key, flag in _FLAGS.items():
         for name, value in keywords.get(key, {}).items():
             sizes = value if key == "shapes" else [value]

@@ -6,7 +6,6 @@ import itertools
 from collections import ChainMap
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,8 +16,11 @@ from recir.frontends.onnx import library
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import Live, Refused, Unknown, UnsupportedOp, axis_of, exact_value
 from recir.frontends.onnx.program import A
+from recir.frontends.onnx.sequences.clock import Clock, Reach
+from recir.frontends.onnx.sequences.frames import as_stream
 from recir.frontends.onnx.sequences.loops import Passes, is_counter
-from recir.frontends.onnx.sequences.streams import Carried, Clock, Reach, Stream, follows_time
+from recir.frontends.onnx.sequences.recurrences import from_the_start, recur
+from recir.frontends.onnx.sequences.streams import Stream, follows_time, moved
 
 Names = MutableMapping[str, Any]
 
@@ -80,10 +82,10 @@ def _if(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names) -
 
 
 def _loop(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names) -> list[Any]:
-    """Written out, pass by pass, unless a pass is a token."""
+    """Written out, pass by pass, unless it runs along time."""
     body, (count, going, *carried) = library.attributes_of(node, walk.opset)["body"], operands
-    if _runs_along_time(body, carried, names):
-        return _loop_in_time(walk, body, operands, names)
+    if picked := _picked_from(body, carried, names):
+        return _loop_in_time(walk, body, operands, picked, names)
     rows, heeded = [], going is not None
     going = going if heeded else np.array(True)
     for number in itertools.count():
@@ -100,9 +102,10 @@ def _loop(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names)
     return [*carried, *(stacked(walk, column, 0) for column in zip(*rows, strict=True))]
 
 
-def _runs_along_time(body: onnx.GraphProto, carried: list[Any], names: Names) -> bool:
-    """Whether the body picks a position of a sequence."""
+def _picked_from(body: onnx.GraphProto, carried: list[Any], names: Names) -> list[Stream]:
+    """The sequences of which the body picks a position."""
     known = ChainMap(dict(zip((i.name for i in body.input[2:]), carried, strict=False)), names)
+    found = []
     for node in body.node:
         if node.op_type in ("Identity", "Gather") and isinstance(
             x := known.get(node.input[0]), Stream
@@ -110,41 +113,41 @@ def _runs_along_time(body: onnx.GraphProto, carried: list[Any], names: Names) ->
             if node.op_type == "Identity":
                 known[node.output[0]] = x
             elif axis_of(library.attributes_of(node, 13)["axis"], len(x.shape)) == x.axis:
-                return True
-    return False
+                found.append(x)
+    return found
 
 
 def _loop_in_time(
-    walk: Walker, body: onnx.GraphProto, operands: list[Any], names: Names
+    walk: Walker, body: onnx.GraphProto, operands: list[Any], picked: list[Stream], names: Names
 ) -> list[Any]:
     """A carried sequence has to stay as it is, and a carried integer has to count the passes."""
-    clock, (count, going, *starts) = walk.clock, operands
-    clock.reaches(Reach.RECURRENCE)
-    passes, before = Passes(clock), list(starts)
-    states: dict[int, Carried] = {}
-    for place, start in enumerate(starts):
-        if is_counter(start):
-            before[place] = passes.counter(start)
-        elif not follows_time(start):
-            states[place] = clock.carried(start)
-            before[place] = states[place].value
-    more, *results = _run(walk, body, [passes.counter(np.array(0)), np.array(True), *before], names)
-    passes.check_count(count, going, more)
-    after, rows = results[: len(starts)], results[len(starts) :]
-    for result in (*(after[place] for place in states), *rows):
-        if not (isinstance(result, np.ndarray) or (isinstance(result, Live) and not result.final)):
-            raise Refused("reads the whole sequence, or the number of the pass, in its body")
-    finals = []
-    for place, (start, result) in enumerate(zip(starts, after, strict=True)):
-        if place in states and result.shape == start.shape:
-            finals.append(states[place].advance(result, passes.time))
-        elif is_counter(start):
-            finals.append(passes.counted(start, result))
-        elif result is start:
-            finals.append(start)
-        else:
-            raise Refused("changes a sequence that it carries, or the shape of a state")
-    return [*finals, *map(passes.time.of_row, rows)]
+    count, going, *starts = operands
+    streams = from_the_start(walk.clock, picked)
+    passes, finals = Passes(walk.clock, streams[0]), list(starts)
+    held = [k for k, each in enumerate(starts) if not (is_counter(each) or follows_time(each))]
+
+    def step(states: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+        passes.rows = dict(zip(map(id, picked), rows, strict=True))
+        before = [passes.counter(start) if is_counter(start) else start for start in starts]
+        before = list((dict(enumerate(before)) | dict(zip(held, states, strict=True))).values())
+        given = [passes.counter(np.array(0)), np.array(True), *before]
+        more, *results = _run(walk, body, given, names)
+        passes.check_count(count, going, more)
+        after, rows = results[: len(starts)], results[len(starts) :]
+        for result in (*(after[place] for place in held), *rows):
+            if not isinstance(result, np.ndarray | Live) or _is_final(result):
+                raise Refused("reads the whole sequence, or the number of the pass, in its body")
+        for place, (start, result) in enumerate(zip(starts, after, strict=True)):
+            if is_counter(start):
+                finals[place] = passes.counted(start, result)
+            elif result is not start and (place not in held or result.shape != start.shape):
+                raise Refused("changes a sequence that it carries, or the shape of a state")
+        return [after[place] for place in held], rows
+
+    ends, rows = _by_position(walk.clock, step, [starts[place] for place in held], streams)
+    for place, end in zip(held, ends, strict=True):
+        finals[place] = end
+    return [*finals, *rows]
 
 
 def _scan(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names) -> list[Any]:
@@ -170,9 +173,8 @@ def _scan(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names)
         finals, rows = _scan_in_time(walk.clock, step, starts, sequences, axes)
         spots = (axis_of(p, len(row.shape)) for p, row in zip(places, rows, strict=True))
         return [*finals, *(row.with_axis_at(s) for s, row in zip(spots, rows, strict=True))]
-    value = partial(exact_value, walk.builder)
     ordered = [
-        Live(walk.builder.ids(np.moveaxis(value(s), axis, 0))[:: -1 if back else 1], s.dtype)
+        _scanned(walk.builder, s, axis, -1 if back else 1)
         for s, axis, back in zip(sequences, axes, backwards, strict=True)
     ]
     final = next((o.final for o in operands if isinstance(o, Live) and o.final), "")
@@ -185,6 +187,16 @@ def _scan(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names)
 
 _KEYS = ("axes", "directions")
 _Step = Callable[[list[Any], list[Any]], tuple[list[Any], list[Any]]]
+
+
+def _is_final(result: Any) -> bool:
+    return isinstance(result, Live) and bool(result.final)
+
+
+def _scanned(builder: ArrayBuilder, sequence: Any, axis: int, way: int = 1) -> Live:
+    """With the axis that is scanned first."""
+    ids = builder.ids(np.moveaxis(exact_value(builder, sequence), axis, 0))
+    return Live(ids[::way], sequence.dtype)
 
 
 def _inner_scan(
@@ -216,13 +228,30 @@ def _scan_in_time(
     pairs = list(zip(sequences, axes, strict=True))
     if any(isinstance(s, Stream) and s.axis != axis for s, axis in pairs):
         raise UnsupportedOp("along another axis of a sequence than time")
-    streams = clock.from_the_start([clock.as_stream(sequence, axis) for sequence, axis in pairs])
-    carried = [clock.carried(start) for start in starts]
-    states, rows = step([each.value for each in carried], [s.squeezed() for s in streams])
-    if any(isinstance(result, Live) and result.final for result in (*states, *rows)):
-        raise Refused("reads a value from the end of the sequence in its body")
-    finals = [each.advance(state, streams[0]) for each, state in zip(carried, states, strict=True)]
-    return finals, [streams[0].of_row(row) for row in rows]
+    like = next((s.unmixed() for s in sequences if isinstance(s, Stream)), None)
+    if like is None:
+        raise Refused("starts from a state that depends on the whole sequence")
+    streams = from_the_start(clock, [as_stream(clock, s, axis, like) for s, axis in pairs])
+    return _by_position(clock, step, starts, streams)
+
+
+def _by_position(
+    clock: Clock, step: _Step, starts: list[Any], streams: list[Stream]
+) -> tuple[list[Any], list[Stream]]:
+    """A step for each position. Several in one frame make an inner recurrence."""
+
+    def run(states: list[Any], parts: list[Stream]) -> tuple[list[Any], list[Stream]]:
+        if parts[0].rate == 1:
+            states, rows = step(states, [part.squeezed() for part in parts])
+            rows = [moved(row, lambda own: own[None]) for row in rows]
+        else:
+            sequences = [_scanned(clock.builder, part.frame, part.axis) for part in parts]
+            states, rows = _inner_scan(clock.builder, step, states, sequences, "")
+        if any(map(_is_final, (*states, *rows))):
+            raise Refused("reads a value from the end of the sequence in its body")
+        return states, [replace(parts[0], frame=row, axis=0) for row in rows]
+
+    return recur(clock, streams, starts, run)
 
 
 FORMS = {"If": _if, "Loop": _loop, "Scan": _scan}

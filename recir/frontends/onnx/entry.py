@@ -31,16 +31,18 @@ def load(
     shapes: Mapping[str, Sequence[int | None]] | None = None,
     constants: Mapping[str, Any] | None = None,
     outputs: Sequence[str] | None = None,
+    latency: int = 0,
     **options: Any,
 ) -> Layer:
     """A layer that runs an ONNX model token by token. `options` are those of `recir.compile`.
 
     Each keyword goes by the names of inputs: `state` gives the output that feeds back into one,
     `time` its time axis, `shapes` its shape, and `constants` a value that it always has. `outputs`
-    names the parts of a row, where those are not all the other outputs.
+    names the parts of a row, where those are not all the other outputs. A graph that looks ahead
+    along time needs a `latency`, the number of tokens by which each row may come late.
     """
     graph: dict[str, Any] = {"state": state, "time": time, "shapes": shapes}
-    graph |= {"constants": constants, "outputs": outputs}
+    graph |= {"constants": constants, "outputs": outputs, "latency": latency}
     with progress_bar("loading", 1) as show:
         cache = options.get("cache", True)
         node, weights = _lowered(path, graph, cache, lambda part: show(part * _IMPORTED))
@@ -54,7 +56,7 @@ def load(
 
 
 def suggest(path: Any) -> dict[str, Any]:
-    """The keywords for `load`, as far as the file tells: `state`, `time` and `shapes`.
+    """The keywords for `load`, as far as the file tells: `state`, `time`, `latency`, `shapes`.
 
     In a shape, None stands for time, or for a size that only the caller can know.
     """

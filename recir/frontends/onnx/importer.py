@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
+from recir import ir
 from recir.errors import RecirError, UsageError
-from recir.formats import sample_rates
+from recir.formats import frames, sample_rates
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import Live, Refused, Unknown, exact_value
 from recir.frontends.onnx.emission import emitted
@@ -19,61 +20,92 @@ from recir.frontends.onnx.interface import GraphInterface
 from recir.frontends.onnx.model import opset_of
 from recir.frontends.onnx.ops import integers
 from recir.frontends.onnx.program import Value
-from recir.frontends.onnx.sequences.streams import ByLength, Clock, FixedLength, Reach, Stream
+from recir.frontends.onnx.sequences import rows
+from recir.frontends.onnx.sequences.clock import Clock, Reach
+from recir.frontends.onnx.sequences.streams import Stream
+from recir.frontends.onnx.sequences.timing import Retry
 from recir.frontends.onnx.stored import Lowered
 from recir.frontends.onnx.walk import Walk, names_read
 
 _FLOAT = onnx.TensorProto.FLOAT
 
 
+class Trial(NamedTuple):
+    reach: Reach  # of what the graph is found to keep along its time axis
+    is_complete: bool  # whether all of it was lowered
+    latency: int = 0  # the least that will do
+
+
 def imported(
     model: onnx.ModelProto, interface: GraphInterface, on_node: Callable[[], None]
 ) -> Lowered:
-    try:
-        return _imported(model, interface, on_node)
-    except FixedLength as fixed:  # PyTorch's dynamo exporter leaves the example's after an RNN
-        return _imported(model, replace(interface, lengths=(fixed.length,) * 2), on_node)
+    while True:
+        try:
+            return _imported(model, interface, on_node)
+        except Retry as retry:
+            interface = replace(interface, timing=retry.timing)
 
 
 def _imported(
     model: onnx.ModelProto, interface: GraphInterface, on_node: Callable[[], None]
 ) -> Lowered:
     builder = ArrayBuilder()
-    clock = Clock(builder, interface.lengths)
+    clock = Clock(builder, interface.timing)
     outputs = _walked(model, interface, clock, on_node)
+    _check_latency(outputs, interface)
     for place, name in enumerate((*interface.outputs, *interface.state.values())):
         builder.label, clock.node, result = name, f"the output {name!r}", outputs[name]
         try:
             if isinstance(result, list | None):
                 raise Refused("is not a tensor")
-            if isinstance(result, ByLength) or clock.is_unfinished(result):
-                raise Refused("depends on the length of the sequence")
+            rows.check_finished(clock, result)
             if place < len(interface.outputs):
-                row = clock.row(result) if isinstance(result, Stream) else result
-                _add_output(builder, name, row)
+                _add_output(builder, name, rows.row_of(clock, result, interface.latency))
         except Refused as fault:
             hint = _way_round([other for other in interface.outputs if other != name], interface)
             raise UsageError(f"{fault.culprit or clock.node} {fault}{hint}") from None
     if not builder.program.outputs:
         raise UsageError("every output of the graph is empty")
     _update_states(clock, {name: outputs[output] for name, output in interface.state.items()})
+    return emitted(builder.program, **_prose(model, interface, outputs))
+
+
+def _check_latency(outputs: dict[str, Any], interface: GraphInterface) -> None:
+    least = {name: rows.least_latency(outputs[name]) for name in interface.outputs}
+    latest = max(least, key=least.__getitem__)
+    if least[latest] > interface.latency:
+        hint = _way_round([name for name in least if least[name] <= interface.latency], interface)
+        cause = outputs[latest].mover or f"the output {latest!r}"
+        advice = f"give latency={least[latest]} (--latency {least[latest]})"
+        raise UsageError(
+            f"{cause} looks ahead in time, by {least[latest]}; {advice} to get each row that many "
+            f"tokens late{hint}"
+        )
+
+
+def _prose(
+    model: onnx.ModelProto, interface: GraphInterface, outputs: dict[str, Any]
+) -> dict[str, Any]:
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     rate = sample_rates.stated_in(interface.constants) or sample_rates.stated_in(metadata)
-    return emitted(builder.program, **({sample_rates.KEY: rate} if rate else {}))
+    found: dict[str, Any] = {sample_rates.KEY: rate, ir.LATENCY_KEY: interface.latency}
+    period = interface.timing.period
+    given, *others = {rows.positions_in(outputs[name]) for name in interface.outputs}
+    if max(period, given, *others) > 1:
+        found[frames.KEY] = [period, 0 if others else given]
+        found[sample_rates.RATIO_KEY] = [given, period] * (given != period and not others)
+    return {key: value for key, value in found.items() if value}
 
 
-def trial(model: onnx.ModelProto, interface: GraphInterface) -> tuple[Reach, bool]:
-    """What the graph is found to keep along its time axis, and whether all of it was lowered."""
-    clock = Clock(ArrayBuilder(), interface.lengths)
+def trial(model: onnx.ModelProto, interface: GraphInterface) -> Trial:
+    clock = Clock(ArrayBuilder(), interface.timing)
     try:
-        _walked(model, interface, clock, lambda: None)
-    except FixedLength as fixed:
-        return max(
-            (clock.reach, False), trial(model, replace(interface, lengths=(fixed.length,) * 2))
-        )
+        outputs = _walked(model, interface, clock, lambda: None)
+    except Retry as retry:
+        return max(Trial(clock.reach, False), trial(model, replace(interface, timing=retry.timing)))
     except RecirError:
-        return clock.reach, False
-    return clock.reach, True
+        return Trial(clock.reach, False)
+    return Trial(clock.reach, True, max(rows.least_latency(outputs[n]) for n in interface.outputs))
 
 
 def _walked(
@@ -113,13 +145,16 @@ def _inputs(walk: Walk, graph: onnx.GraphProto, interface: GraphInterface) -> di
             found[given.name] = Live(tensor.ids(), given.dtype, final)
             continue
         row = tuple(size for axis, size in enumerate(given.shape) if axis != given.time)
+        period = 1 if given.time is None else clock.timing.period
+        row = (period,) * (period > 1) + row
         builder.program.inputs.append(tensor := builder.program.variable("input", row, given.name))
         if given.dtype.kind in "iu" and not _is_only_cast_to_float(graph, given.name):
             integers.require_whole(builder, tensor, given.dtype)
-        frame = Live(tensor.ids().reshape(given.shape), given.dtype)
-        found[given.name] = (
-            frame if given.time is None else Stream(frame, given.time, clock.lengths)
-        )
+        if given.time is None:
+            found[given.name] = Live(tensor.ids(), given.dtype)
+        else:
+            ids = tensor.ids().reshape(period, *given.shape).swapaxes(0, given.time + 1)[0]
+            found[given.name] = Stream(Live(ids, given.dtype), given.time, clock.lengths, period)
     return found
 
 

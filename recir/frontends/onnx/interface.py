@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from recir.api.arguments import unknown_name
+from recir.api.arguments import unknown_name, whole_number
 from recir.errors import UsageError
 from recir.formats.arrays import as_float32
 from recir.frontends.onnx.library import dtype_of
 from recir.frontends.onnx.model import constant_of
 from recir.frontends.onnx.program import Shape
-from recir.frontends.onnx.sequences.streams import PROBES
+from recir.frontends.onnx.sequences.timing import Timing
 
 Dims = list[int | str]  # a name stands for an open size, and may be empty
 
@@ -40,7 +40,8 @@ class GraphInterface:
     outputs: list[str]  # the parts of a row
     state: dict[str, str]
     constants: dict[str, np.ndarray]
-    lengths: tuple[int, ...]  # of the sequence, or () for a step graph
+    timing: Timing
+    latency: int
 
 
 def interface_of(
@@ -50,6 +51,7 @@ def interface_of(
     shapes: Any = None,
     constants: Any = None,
     outputs: Any = None,
+    latency: Any = 0,
 ) -> GraphInterface:
     declared = {value.name: value for value in graph.input}
     pairs, axes, sizes, values = (
@@ -61,6 +63,8 @@ def interface_of(
             ("constants", constants),
         )
     )
+    if (latency := whole_number(latency, "latency", 0)) and not axes:
+        raise UsageError("latency= needs time=: only a sequence graph can look ahead")
     results = [output.name for output in graph.output]
     for name, output in pairs.items():
         if output not in results:
@@ -82,10 +86,10 @@ def interface_of(
     if not row:
         raise UsageError("the graph has no output that is not a state")
     fixed = {name: _constant(declared[name], value) for name, value in values.items()}
-    inputs, lengths = _sized(fed, axes, sizes)
+    inputs, timing = _sized(fed, axes, sizes)
     starts = {tensor.name: tensor for tensor in graph.initializer if tensor.name in pairs}
     inputs = [_started(each, starts[each.name]) if each.name in starts else each for each in inputs]
-    return GraphInterface(inputs, row, pairs, fixed, lengths)
+    return GraphInterface(inputs, row, pairs, fixed, timing, latency)
 
 
 def _chosen(outputs: Any, results: list[str]) -> list[str]:
@@ -150,7 +154,7 @@ def _shown(dims: Dims) -> str:
 
 def _sized(
     fed: list[onnx.ValueInfoProto], axes: dict[str, Any], sizes: dict[str, Any]
-) -> tuple[list[GraphInput], tuple[int, ...]]:
+) -> tuple[list[GraphInput], Timing]:
     """A size that `shapes=` gives to a name holds wherever that name stands."""
     named: dict[int | str, int | str] = {}
     found, lengths = [], set()
@@ -181,16 +185,16 @@ def _sized(
         if 0 in shape:
             raise UsageError(f"the input {value.name!r} is empty")
         inputs.append(GraphInput(value.name, _dtype(value), tuple(map(int, shape)), axis))
-    return inputs, _lengths(lengths)
+    return inputs, _timing(lengths)
 
 
-def _lengths(declared: set[int | str]) -> tuple[int, ...]:
+def _timing(declared: set[int | str]) -> Timing:
     fixed = sorted(length for length in declared if isinstance(length, int))
     if len(fixed) > 1:
         raise UsageError(f"the time axes have different lengths in the file: {fixed}")
-    if fixed == [1]:  # at that length, time could not be told from other axes
-        return PROBES
-    return (fixed[0], fixed[0]) if fixed else PROBES if declared else ()
+    if fixed and fixed[0] > 1:  # at a length of 1, time could not be told from other axes
+        return Timing(fixed[0], is_stated=True)
+    return Timing(None if declared else 0)
 
 
 def _given_shape(name: str, given: Any) -> Dims:

@@ -26,9 +26,11 @@ from recir.frontends.onnx.lowering import (
 )
 from recir.frontends.onnx.model import MOST_NODES, constant_of, initializers_of, subgraphs_of
 from recir.frontends.onnx.ops import recurrent
+from recir.frontends.onnx.sequences.clock import Clock
 from recir.frontends.onnx.sequences.loops import ByPass, lowered_by_pass
 from recir.frontends.onnx.sequences.rules import lowered_in_time
-from recir.frontends.onnx.sequences.streams import Clock, FixedLength, Stream, follows_time
+from recir.frontends.onnx.sequences.streams import Stream, follows_time
+from recir.frontends.onnx.sequences.timing import Retry
 from recir.frontends.onnx.weights import Initializer, ids_of
 
 Names = MutableMapping[str, Any]
@@ -185,7 +187,7 @@ class Walk:
             self._refusal = self._refusal or UsageError(f"{fault.culprit or title} {fault}")
         except LimitError as error:
             raise LimitError(f"{title}: {error}") from None
-        except (RecirError, FixedLength):
+        except (RecirError, Retry):
             raise
         except Exception as error:  # onnx and NumPy raise many kinds for operands that do not fit
             found = UsageError(f"{title} is not valid: {str(error).strip() or repr(error)}")

@@ -93,7 +93,6 @@ def test_what_follows_the_padding_runs_on_it_too():
     [
         ("y = Conv<pads = [1, 1]>(x, w)", "Conv", "looks ahead in time, by 1"),
         ("y = Conv(x, w)", "Conv", "looks ahead in time, by 2"),
-        ("y = Conv<pads = [2, 0], strides = [2]>(x, w)", "Conv", "a stride along time"),
         ("y = ReduceMean<axes = [2]>(x)", "ReduceMean", "works across time"),
         ("y = GlobalAveragePool(x)", "GlobalAveragePool", "works across time"),
         ("y = Softmax(x)", "Softmax", "works across time"),
@@ -151,7 +150,7 @@ def test_the_count_of_tokens_goes_on_past_what_float32_adds_one_to():
     model = graph(text, zero=np.float32(0), one=np.float32(1))
     layer = recir.onnx.load(model, time={"x": 0}, backend="reference")
     (counter,) = layer.recurrence.state
-    state = layer.init(values={counter.name: np.float32([0, 2**24 - 2])})
+    state = layer.init(values={counter.name: 2**24 - 2})
     rows = layer.run(state, np.zeros((8, 1), np.float32))
     assert rows.ravel().tolist() == np.float32(2**24 - 2 + np.arange(8)).tolist()
 

@@ -10,6 +10,8 @@ import onnx
 from onnx_graphs import check_steps
 from onnx_torch import MODELS, check
 
+import recir.onnx
+from benchmarks.rates import models
 from benchmarks.streaming import families
 
 
@@ -30,3 +32,24 @@ def test_the_dynamo_exporter(name, tmp_path):
 def test_the_benchmarks_step_graphs(name, tmp_path):
     entry = families.written(name, tmp_path)
     check_steps(onnx.load(tmp_path / entry["file"]), entry["state"], tokens=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "token", "latency", "dynamo"),
+    [
+        ("codec", 64, 0, False),
+        ("deep_filter", 32, 2, False),
+        ("demucs", 32, 3, False),
+        ("tasnet", 8, 31, False),
+        ("causal_tasnet", 8, 1, False),
+        ("demucs", 32, 3, True),
+    ],
+)
+def test_models_with_strides_and_look_ahead(name, token, latency, dynamo, tmp_path):
+    if dynamo:
+        pytest.importorskip("onnxscript")
+    model = models.made(name)
+    path = models.export(model, tmp_path / "model.onnx", dynamo, is_open=not dynamo)
+    layer = recir.onnx.load(path, time={"x": 2}, latency=latency, backend="reference")
+    assert layer.recurrence.input_widths == (token,)
+    assert models.error_of(layer, model, 8) < 1e-5

@@ -146,17 +146,24 @@ def _interpolation(call: OpCall, size: int, wanted: np.ndarray) -> tuple[np.ndar
     return np.where(abs(weights) > 1e-9, taps, -1), weights
 
 
-@lowers("Resize", "Upsample")
-def _resize(call: OpCall) -> Value:
-    builder, given, x = call.builder, call.attributes, call.value(0)
+def resampling(call: OpCall, size: int, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions and weights of each result along one axis. The position -1 has no weight."""
+    given = call.attributes
     if given.get("antialias") or given.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise UnsupportedOp("with antialias or a kept aspect ratio")
+    if given["mode"] != "nearest":
+        return _interpolation(call, size, wanted)
+    taps = _nearest(call, size, wanted)[:, None]
+    return taps, np.ones(taps.shape)
+
+
+@lowers("Resize", "Upsample")
+def _resize(call: OpCall) -> Value:
+    builder, x = call.builder, call.value(0)
     for axis, wanted in resized_axes(call).items():
-        along, size = np.moveaxis(x, axis, -1), x.shape[axis]
-        if given["mode"] == "nearest":
-            line = gathered(builder, along, [_nearest(call, size, wanted)[:, None]])[..., 0]
-        else:
-            taps, weights = _interpolation(call, size, wanted)
-            line = builder.dot(constant(weights), gathered(builder, along, [taps]))
+        taps, weights = resampling(call, x.shape[axis], wanted)
+        line = gathered(builder, np.moveaxis(x, axis, -1), [taps])
+        is_nearest = call.attributes["mode"] == "nearest"
+        line = line[..., 0] if is_nearest else builder.dot(constant(weights), line)
         x = np.moveaxis(line, -1, axis)
     return x

@@ -1,4 +1,4 @@
-"""A `Loop` whose pass i reads position i of a sequence, so that a pass is a token.
+"""A `Loop` whose pass i reads position i of a sequence, so that it is a recurrence along time.
 
 Arithmetic on the number of the pass is done at the first and the last passes, for each length.
 """
@@ -14,13 +14,15 @@ import onnx
 from recir.frontends.onnx import library
 from recir.frontends.onnx.call import Live, Refused, axis_of, is_fixed
 from recir.frontends.onnx.lowering import applied
-from recir.frontends.onnx.sequences.streams import ByLength, Clock, Stream, moved
+from recir.frontends.onnx.sequences.clock import Clock
+from recir.frontends.onnx.sequences.streams import ByLength, Frame, Stream, moved
 
 
 @dataclass(frozen=True)
 class ByPass:
     """A constant that follows the number of the pass, at each pass that is tried."""
 
+    passes: Passes
     at: tuple[np.ndarray, ...]
 
     @property
@@ -37,14 +39,16 @@ def is_counter(start: Any) -> bool:
 
 
 class Passes:
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
-        self.time = Stream(np.zeros(1, np.float32), 0, clock.lengths)
+    """`time` is one of the sequences that the body reads, all of which are aligned."""
+
+    def __init__(self, clock: Clock, time: Stream) -> None:
+        self._clock, self.time = clock, time
+        self.rows: dict[int, Frame] = {}  # the current position, by the identity of its sequence
         # Which of the clock's lengths, and the number of the pass.
-        self.tried = [(k, i) for k, n in enumerate(clock.lengths) for i in (0, 1, n - 2, n - 1)]
+        self.tried = [(k, i) for k, n in enumerate(time.lengths) for i in (0, 1, n - 2, n - 1)]
 
     def counter(self, start: np.ndarray) -> ByPass:
-        return ByPass(tuple(np.asarray(start + i, start.dtype) for _, i in self.tried))
+        return ByPass(self, tuple(np.asarray(start + i, start.dtype) for _, i in self.tried))
 
     def values(self, operand: Any) -> list[Any]:
         if isinstance(operand, ByPass):
@@ -56,18 +60,26 @@ class Passes:
         pairs = zip(self.values(operand), self.tried, strict=True)
         return isinstance(operand, ByPass) and all((at == i + offset).all() for at, (_, i) in pairs)
 
+    def row_of(self, x: Stream) -> Frame | None:
+        """The position of this pass. A sequence that the body itself makes has to keep in step."""
+        if id(x) in self.rows:
+            return self.rows[id(x)]
+        x, time = self._clock.delayed(x.unmixed(), self.time.lead), self.time
+        fits = (x.rate, x.lead, x.lengths) == (1, time.lead, time.lengths) and x.lost <= time.lost
+        return x.squeezed() if fits and time.rate == 1 else None
+
     def counted(self, start: np.ndarray, after: Any) -> Any:
         """The final value of a carried integer, which is `after` at the end of a pass."""
         if not self.is_number(after, start.item() + 1):
             raise Refused("carries an integer that does not count its passes")
-        return self._clock.measured(self.time, lambda shape: start + shape[0])
+        return self._clock.measured(self.time, lambda shape: start + shape[self.time.axis])
 
     def check_count(self, count: Any, going: Any, more: Any) -> None:
         """The limit, and the conditions before and after a pass, have to give each token a pass."""
         more = np.array(True) if going is None else more
 
         def is_right(tried: tuple[int, int], limit: Any, first: Any, on: Any) -> bool:
-            done, length = tried[1] + 1, self._clock.lengths[tried[0]]
+            done, length = tried[1] + 1, self.time.lengths[tried[0]]
             goes_on = bool(on.item()) and (limit is None or done < limit.item())
             return (first is None or first.item()) and goes_on == (done < length)
 
@@ -79,14 +91,14 @@ class Passes:
 
 
 def lowered_by_pass(clock: Clock, node: onnx.NodeProto, opset: int, operands: list[Any]) -> list:
-    passes, x = Passes(clock), operands[0]
+    passes, x = next(each.passes for each in operands if isinstance(each, ByPass)), operands[0]
     if all(is_fixed(each) or isinstance(each, ByLength | ByPass) for each in operands):
         tried = zip(*map(passes.values, operands), strict=True)
         results = [applied(clock.builder, node, opset, each) for each in tried]
-        return [ByPass(values) for values in zip(*results, strict=True)]
+        return [ByPass(passes, values) for values in zip(*results, strict=True)]
     if node.op_type == "Gather" and isinstance(x, Stream) and passes.is_number(operands[1]):
         axis = axis_of(library.attributes_of(node, opset)["axis"], len(x.shape))
-        (x,) = clock.from_the_start([x])
-        if axis == x.axis and x.lengths == clock.lengths and not x.lost:
-            return [moved(x.frame, lambda frame: frame.take(0 * operands[1].at[0], axis))]
+        if axis == x.axis and (row := passes.row_of(x)) is not None:
+            first = 0 * operands[1].at[0]
+            return [moved(row, lambda own: np.expand_dims(own, axis).take(first, axis))]
     raise Refused("uses the number of a pass along time for more than reading that position")
