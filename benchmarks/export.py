@@ -3,7 +3,7 @@ x86-64-v3. With external weights it is a second set of them that runs, packed by
 
 With --wasm, it times the plans of the targets wasm and native as WebAssembly, under Node.js.
 
-python -m benchmarks.export [--compilers gcc clang] [--rounds 20] [--wasm]
+python -m benchmarks.export [AMP_FILE ...] [--compilers gcc clang] [--rounds 20] [--wasm]
 """
 
 import argparse
@@ -22,6 +22,11 @@ from .targets import wavenet
 
 BLOCK = 64  # samples in a call
 MODELS = ("WaveNet", "LSTM of 40")
+LSTM = {
+    "version": "0.7.0",
+    "architecture": "LSTM",
+    "config": {"input_size": 1, "hidden_size": 40, "num_layers": 1},
+}
 TUNED = "-march=x86-64-v3"
 BUILDS = {
     "embedded": ("embedded", TUNED),
@@ -31,26 +36,17 @@ BUILDS = {
 }
 
 
-def captures(name: str, flushes: bool) -> list[recir.Layer]:
+def captures(model: str, flushes: bool) -> list[recir.Layer]:
     """Two layers of one architecture."""
     rng = np.random.default_rng(0)
-
-    def bound(node: dict) -> recir.Layer:
-        rec = recir.compile(node, flush_subnormals=flushes)
-        return rec.bind({w.tensor: rng.uniform(-0.2, 0.2, w.shape) for w in rec.weights})
-
-    if name == "WaveNet":
-        return [bound(wavenet.node()) for _ in range(2)]
-    head = {
-        "dialect": "recir-1",
-        "in": ["h"],
-        "index": {"j": 40},
-        "inputs": ["h[j]"],
-        "weights": {"w[j]": "w", "b[]": "b"},
-        "readout": "y[] = sum(j, w[j] * h[j]) + b[]",
-    }
-    lstm = recir.cells.lstm(input_size=1, hidden_size=40)
-    return [recir.chain([bound(lstm), bound(head)]) for _ in range(2)]
+    if model == "WaveNet":
+        rec = recir.compile(wavenet.node(), flush_subnormals=flushes)
+        first = rec.bind({w.tensor: rng.uniform(-0.2, 0.2, w.shape) for w in rec.weights})
+    else:
+        weights = rng.uniform(-0.2, 0.2, 160 * 42 + 3 * 40 + 1).tolist()
+        file = LSTM | {"weights": weights} if model in MODELS else model
+        first = recir.amp.load(file, flush_subnormals=flushes)
+    return [first, first.recurrence.bind({name: 0.9 * w for name, w in first.weights.items()})]
 
 
 def built(layers: list[recir.Layer], compiler: str, weights: str, flags: str) -> Call:
@@ -91,24 +87,25 @@ def as_webassembly(name: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n\n")[0])
+    parser.add_argument("models", nargs="*", default=MODELS, metavar="AMP_FILE")
     parser.add_argument("--compilers", nargs="+", default=["gcc", "clang"])
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--wasm", action="store_true")
     options = parser.parse_args()
     if options.wasm:
-        for name in MODELS:
+        for name in options.models:
             as_webassembly(name)
         return
     print(f"{cpu_name()}, in blocks of {BLOCK}. Speeds are against the first build.\n")
     print("| Model | Compiler | Embedded, ns a sample | External | Plain | SSE2 alone |")
     print("|---|---|---:|---:|---:|---:|")
-    for name in MODELS:
+    for name in options.models:
         layers = captures(name, flushes=True)
         for compiler in options.compilers:
             calls = [built(layers, compiler, *build) for build in BUILDS.values()]
             first, *others = timed(*calls, rounds=options.rounds)
             ratios = " | ".join(f"{first / other:.2f}x" for other in others)
-            print(f"| {name} | {compiler} | {1000 * first / BLOCK:.0f} | {ratios} |", flush=True)
+            print(f"| {Path(name).name} | {compiler} | {1000 * first / BLOCK:.0f} | {ratios} |")
 
 
 if __name__ == "__main__":

@@ -213,4 +213,6 @@ def drive(source, toolchain, rec, inputs, tensors):
         parts = np.split(numbers, np.cumsum(sizes[:-1], dtype=int))
         rows, *states = map(np.reshape, map(np.ndarray.view, map(np.copy, parts), types), shapes)
         passes.append((rows, {r.name: s for r, s in zip(rec.state, states, strict=True)}))
+    allowed = int(re.search(r"STACK_BYTES (\d+)", source.with_suffix(".h").read_text())[1])
+    assert answer[-1] <= allowed, f"a call took {answer[-1]:.0f} bytes of stack, of {allowed}"
     return Result(int(answer[0]), passes, int(answer[-1]))

@@ -12,6 +12,7 @@ import numpy as np
 from recir.codegen.c import spelling, text
 from recir.codegen.c.library import SCALAR, WIDTHS, Library, by_width
 from recir.codegen.c.printer import Printer
+from recir.codegen.c.stack import most_stack
 from recir.compiler.kernel import math, routines
 from recir.compiler.kernel.code import Function, Routine, instructions
 from recir.compiler.kernel.values import Constant
@@ -33,11 +34,13 @@ class Unit:
         self._stems: Counter[str] = Counter()
         self._arrays: dict[str, np.ndarray] = {}
         self._inlined = 0
+        self.stack_bytes = 0  # for a call of any kernel
 
     def kernel(self, function: Function) -> str:
         """It is never inlined, so no arithmetic moves past a change of the floating-point mode."""
         name, self._inlined = self._new(function.name), 0
         self._library.add(name, Printer(function, self).text(name, "RC_APART"))
+        self.stack_bytes = max(self.stack_bytes, most_stack(function))
         return name
 
     def fastest(self, function: Function) -> str:

@@ -67,6 +67,7 @@ class Destination:
         fields = {**given, "name": name, "NAME": name.upper(), "version": __version__}
         fields |= header.fields(node, name, self.has_weights or kind == "op", application)
         fields["alignment"] = 8 if unit.is_scalar else 64
+        fields["stack_bytes"] = unit.stack_bytes
         fields["compilers"] = "any compiler" if unit.is_scalar else "GCC or Clang"
         fields["functions"] = functions = template(f"{kind}.h", **fields)
         # A header of another export would give the caller wrong sizes, so the C file refuses it.

@@ -14,7 +14,7 @@ from recir.compiler.buffers import Buffer, StoredType
 from recir.compiler.kernel.signature import Purpose
 from recir.compiler.layout import Layout
 from recir.compiler.machine import whole_lines
-from recir.formats.quantised import IN_GGUF
+from recir.formats.quantised import QUANTISED
 from recir.ir import Node
 from recir.runtime.kernels import Kernel
 
@@ -79,14 +79,18 @@ class Packer:
         kernels = filter(None, (init, prepare))
         self.work_size = size + max((k.signature.scratch_size for k in kernels), default=0)
 
-    def texts(self, unit: Unit, fixed: Mapping[int, int], **names: str) -> tuple[str, str]:
-        """Its declaration and its definition. `fixed` has the checksums that tensors must have."""
+    def texts(
+        self, unit: Unit, narrow: Sequence[str], fixed: Mapping[int, int], **names: str
+    ) -> tuple[str, str]:
+        """Its declaration and its definition.
+
+        `narrow` names the block's other types than F32, and `fixed` has the checksums that tensors
+        must have.
+        """
         types = list(dict.fromkeys(array.buffer.element for array in self._arrays))
         if any(kind not in _STORES for kind in types):
-            return (
-                "/* There is no pack function, since floats do not tell a block's codes. */\n",
-                "",
-            )
+            coded = ", ".join(name for name in narrow if name in QUANTISED and name != "Q8_0")
+            return f"/* There is no pack function: floats do not tell {coded} codes. */\n", ""
         boxes = [(array, box) for array in self._arrays for box in _boxes(array)]
         rank = max([1, *(len(box.axes) for _, box in boxes)])
         lines = (
@@ -109,7 +113,7 @@ class Packer:
                 for k, crc in fixed.items()
             ),
         )
-        return template("pack.h", **names, conditions=self._conditions(fixed)), definition
+        return template("pack.h", **names, conditions=self._conditions(narrow, fixed)), definition
 
     def _derivations(self, unit: Unit) -> Iterator[str]:
         given: Arguments = {
@@ -136,10 +140,8 @@ class Packer:
         lists = (f"{{{', '.join(map(str, column))}}}" for column in columns)
         return f"\n  {{{', '.join([*map(str, numbers), *lists])}}},"
 
-    def _conditions(self, fixed: Mapping[int, int]) -> str:
-        narrow = {array.buffer.element for array in self._arrays} - {StoredType.F32}
-        names = {"Q8_0" if kind is StoredType.SCALE else kind.value for kind in narrow}
-        kinds = " or ".join(sorted(names - {StoredType.QUANT.value}))
+    def _conditions(self, narrow: Sequence[str], fixed: Mapping[int, int]) -> str:
+        kinds = " or ".join(narrow)
         tensors = ", ".join(self._node.weights[k].tensor for k in fixed)
         faults = [f"a value that it holds as {kinds} is no such number"] * bool(narrow)
         faults += [f"{tensors}, on whose values the code rests, has changed"] * bool(fixed)
@@ -149,10 +151,8 @@ class Packer:
 
 def _boxes(array: Placed) -> Iterator[_Box]:
     """The whole array, or else its full blocks and then the rest, each in row-major order."""
-    layout, unit = (
-        array.layout,
-        IN_GGUF["Q8_0"].block if array.buffer.element is StoredType.SCALE else 1,
-    )
+    layout = array.layout
+    unit = QUANTISED["Q8_0"].block if array.buffer.element is StoredType.SCALE else 1
     shape, cut = layout.shape, layout.blocked
     axes = [
         (size, unit * math.prod(shape[d + 1 :]), stride)

@@ -12,7 +12,7 @@ from recir.codegen.c.export import packer
 from recir.codegen.c.export.states import copier
 from recir.codegen.c.text import template
 from recir.codegen.c.unit import Unit
-from recir.compiler.buffers import Buffer
+from recir.compiler.buffers import Buffer, StoredType
 from recir.compiler.layout import Layout
 from recir.compiler.machine import LINE, whole_lines
 from recir.errors import LimitError
@@ -70,6 +70,8 @@ class External:
         self._initial: Arrays = call_once(init, bound.weights.values_for(init)) if init else {}
         given = {weight.name for weight in node.weights}
         packs = sorted(_packs(bound, kernels), key=lambda pack: pack.source in given)
+        narrow = (pack.source for pack in packs if pack.buffer.element is not StoredType.F32)
+        self._narrow = {name: bound.kernels.types[name] for name in narrow}
         self._arrays = [*self._initial.values(), *(pack.array for pack in packs)]
         self._starts, end = dict[int, int](), LINE
         for array in self._arrays:
@@ -88,6 +90,7 @@ class External:
             bound.kernels.flush_subnormals,
             prepare and prepare.source,
             [(p.source, p.buffer.element.name, p.layout) for p in packs],
+            self._narrow,
             states,
             self._size,
         )
@@ -99,7 +102,8 @@ class External:
     def fields(self, name: str) -> dict[str, object]:
         """For the templates of a layer."""
         names = {"name": name, "NAME": name.upper()}
-        declaration, definition = self._packer.texts(self._unit, self._fixed, **names)
+        types = sorted({*self._narrow.values()})
+        declaration, definition = self._packer.texts(self._unit, types, self._fixed, **names)
         states = self._bound.engine.states
         copies = "".join(
             f"\n    {self._unit.kernel(copier(states, tensor, False, True))}"

@@ -14,6 +14,7 @@ extern "C" {
 
 #define ${NAME}_ALIGNMENT $alignment
 #define ${NAME}_OUT_WIDTH $out_width
+#define ${NAME}_STACK_BYTES $stack_bytes /* enough for a call, in an optimised build */
 $facts
 /* Each table of these ends with an entry of size 0. */
 typedef struct {

@@ -1,0 +1,40 @@
+"""A bound on the stack that a call of a kernel takes in an optimised build.
+
+Arrays and arguments are counted. What a compiler spills can only be allowed for, so the tests
+measure every build that they run against the bound.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from recir.compiler.kernel.code import Function, arrays_of, instructions
+
+_FRAMES = 2048  # bytes for saved registers and alignment, with the public function's own
+_PER_PARAMETER = 32  # a pointer is passed, spilled and passed on
+_SPILLED = 128  # of the widest vector
+
+
+def most_stack(kernel: Function) -> int:
+    """In bytes."""
+    results = (i.result for f in _reached(kernel) for i in instructions(f.body) if i.result)
+    widest = max((4 * result.type.lanes for result in results), default=0)
+    spilled = _SPILLED * max(widest, 16)
+    return _FRAMES + _PER_PARAMETER * len(kernel.parameters) + spilled + _arrays(kernel)
+
+
+def _called(function: Function) -> list[Function]:
+    calls = (i.detail for i in instructions(function.body) if i.op == "call")
+    return [called for called in calls if isinstance(called, Function)]
+
+
+def _reached(function: Function) -> Iterator[Function]:
+    yield function
+    for called in _called(function):
+        yield from _reached(called)
+
+
+def _arrays(function: Function) -> int:
+    own = (a for a in arrays_of(function.body) if a.within is None and a not in function.parameters)
+    deeper = max(map(_arrays, _called(function)), default=0)
+    return deeper + sum((array.size or 0) * array.element.bytes for array in own)
