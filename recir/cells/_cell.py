@@ -44,9 +44,9 @@ class Cell:
     members: Mapping[str, Any] = field(default_factory=dict)  # further ones of its JSON
 
     @classmethod
-    def built(cls, builder: ir.Builder, inputs: Draw, weights: Draw, **prose: Any) -> Cell:
+    def built(cls, made: ir.Node, inputs: Draw, weights: Draw, **prose: Any) -> Cell:
         """A cell in the dialect, whose formulas code has made. No person can act on a warning."""
-        node = as_json(builder.node())
+        node = as_json(made)
         return cls(
             index=node["index"],
             inputs=dict.fromkeys(node["inputs"], inputs),

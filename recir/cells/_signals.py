@@ -14,7 +14,7 @@ from recir.errors import LimitError, UsageError
 from recir.formats import sample_rates
 from recir.formats.frames import KEY as FRAMES_KEY
 from recir.ir import Expr, IndexValue, Subscript, Sum
-from recir.ir.fourier import LONGEST, Complex, Fourier, check_length
+from recir.ir.fourier import LONGEST, Fourier, check_length, transform
 from recir.ir.functions import (
     floor,
     literal,
@@ -34,7 +34,7 @@ _ZERO_CROSSINGS, _KAISER_BETA = 10, 5  # of SciPy's filter, on each side
 
 
 def _finished(builder: ir.Builder, **prose: Any) -> Cell:
-    return Cell.built(builder, normal(), uniform(0, 1), **prose)
+    return Cell.built(builder.node(), normal(), uniform(0, 1), **prose)
 
 
 def _windowed(builder: ir.Builder, window: str, n: ir.Index, sample: Expr) -> Expr:
@@ -44,7 +44,7 @@ def _windowed(builder: ir.Builder, window: str, n: ir.Index, sample: Expr) -> Ex
     if window == "given":
         return sample * builder.weight("window", [n], "window")(n)
     check_length(n.size)
-    sine = 0 - Fourier(builder, builder).roots([n], IndexValue(n), 2 * n.size)(n).im
+    sine = 0 - Fourier(builder).roots([n], IndexValue(n), 2 * n.size)(n).im
     shapes = {"sqrt_hann": sine, "hann": sine * sine, "hamming": 0.08 + 0.92 * (sine * sine)}
     return sample * builder.let("window", [n], shapes[window])(n)
 
@@ -98,21 +98,13 @@ def overlap_add(
 @cell
 def rfft(*, size: int = 512) -> Cell:
     """numpy.fft.rfft. A row is `[size // 2 + 1, 2]`, and ends in (re, im)."""
-    builder = ir.Builder()
-    x = builder.input("x", [builder.index("n", size)], "x")
-    f, c = builder.index("f", size // 2 + 1), builder.index("c", 2)
-    builder.output("y", [f, c], Fourier(builder, builder).rfft(lambda n: x(n), size)(f).part(c))
-    return _finished(builder)
+    return Cell.built(transform("rfft", size, [size]), normal(), normal())
 
 
 @cell
 def irfft(*, size: int = 512) -> Cell:
     """numpy.fft.irfft, from `[size // 2 + 1, 2]` to `size` samples."""
-    builder = ir.Builder()
-    x = builder.input("x", [builder.index("f", size // 2 + 1), builder.index("c", 2)], "x")
-    samples = Fourier(builder, builder).irfft(lambda f: Complex(x(f, 0), x(f, 1)), size)
-    builder.output("y", [n := builder.index("n", size)], samples(Subscript(n)))
-    return _finished(builder)
+    return Cell.built(transform("irfft", size, [size // 2 + 1, 2]), normal(), normal())
 
 
 @cell
@@ -161,7 +153,7 @@ def mel(
     energy = builder.let("energy", [b], stacked(b, sums))(b)
     builder.output("y", [b], _logarithm(energy) if log else energy)
     draw = uniform(0, 1) if of == "bins" else normal()
-    return Cell.built(builder, draw, draw, **{sample_rates.KEY: rate})
+    return Cell.built(builder.node(), draw, draw, **{sample_rates.KEY: rate})
 
 
 def _logarithm(energy: Expr) -> Expr:
@@ -227,7 +219,7 @@ def _polyphase_filter(
     distance = moved - up * floor(moved / up) - (IndexValue(k) - behind) * up
     d = builder.let("distance", [p, k], distance)(p, k)
     turns = d - 2 * widest * floor(d / (2 * widest))
-    sine = 0 - Fourier(builder, builder).roots([p, k], turns, 2 * widest)(p, k).im
+    sine = 0 - Fourier(builder).roots([p, k], turns, 2 * widest)(p, k).im
     square = maximum(0, (half - d) * (half + d)) * (_KAISER_BETA / 2 / half) ** 2
     square, bessel = builder.let("square", [p, k], square)(p, k), literal(1)
     for order in range(14, 0, -1):

@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
-from recir.errors import LimitError
+from recir.errors import LimitError, UsageError
 from recir.ir.base import Expr, Index
-from recir.ir.builder import Builder, Region
+from recir.ir.builder import Builder
 from recir.ir.expr import IndexValue, Sum
 from recir.ir.functions import floor, literal, stacked, unravel, where
+from recir.ir.node import Node
 from recir.ir.subscript import Subscript
 
 LONGEST = 2**20  # up to here, the numbers of turns are exact in float32
@@ -62,33 +63,58 @@ class Complex:
 Signal = Callable[..., Complex]  # reads the element at a subscript, or +0 out of range
 
 
-class Fourier:
-    """Adds transforms to a region, one for each value of the `leading` indices.
+def transform(kind: str, size: int, shape: Sequence[int]) -> Node:
+    """The node of NumPy's `fft`, `ifft`, `rfft` or `irfft`, whose input `x` has that shape.
 
-    Each method returns a reader of the result, with NumPy's signs and scales.
+    Its axes are the terms and, if there is a second, their real and imaginary parts. What it lacks
+    is taken as zeros.
     """
+    check_length(size)
+    builder = Builder()
+    x = builder.input("x", [builder.index(*pair) for pair in zip("tp", shape, strict=False)], "x")
+    fourier, c = Fourier(builder), builder.index("c", 2)
+    n = builder.index("n", size // 2 + 1 if kind == "rfft" else size)
 
-    def __init__(self, builder: Builder, region: Region, leading: Sequence[Index] = ()) -> None:
-        self._builder, self._region, self._leading = builder, region, tuple(leading)
+    def term(at: Subscript) -> Complex:
+        return Complex(x(at, 0), x(at, 1)) if len(shape) > 1 else Complex(x(at), literal(0))
+
+    if kind == "irfft":
+        builder.output("y", [n], fourier.irfft(term, size)(Subscript(n)))
+    else:
+        method = {"fft": fourier.fft, "ifft": fourier.ifft, "rfft": fourier.rfft}[kind]
+        builder.output("y", [n, c], method(term, size)(Subscript(n)).part(c))
+    return builder.node()
+
+
+class Fourier:
+    """Adds transforms to a node. Each returns a reader of its result."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
 
     def fft(self, x: Signal, size: int) -> Signal:
-        check_length(size)
-        return self._transformed(x, size)
+        if max(_radices(size), default=1) > _LARGEST_RADIX:
+            return self._by_convolution(x, size)
+        rows = _rows(size)
+        k, q = self._index("k", rows), self._index("q", size // rows)
+        columns = self._stages(lambda p, own: x(p.times(q.size).plus(own)), rows, q, 1)
+        turned = self._let("turned", [k, q], columns(Subscript(k), Subscript(q)))
+        found = self._stages(lambda p, own: turned(own, p), q.size, k, rows)
+        return lambda at: found(*unravel(at, (q.size, rows)))
 
     def ifft(self, x: Signal, size: int) -> Signal:
         found = self.fft(lambda at: x(at).swapped, size)
         return lambda at: found(at).swapped * (1 / size)
 
-    def rfft(self, x: Callable[[Subscript], Expr], size: int) -> Signal:
+    def rfft(self, x: Signal, size: int) -> Signal:
         """The first `size // 2 + 1` bins. Pairs of samples go through a transform half as long."""
-        check_length(size)
         half, odd = divmod(size, 2)
         f = self._index("f", half + 1)
         at = Subscript(f)
         if odd:
-            z = self._transformed(lambda n: Complex(x(n), literal(0)), size)(at)
+            z = self.fft(lambda n: Complex(x(n).re, literal(0)), size)(at)
             return self._let("bin", [f], Complex(z.re, where(IndexValue(f), z.im, 0)))
-        pairs = self._transformed(lambda m: Complex(x(m.times(2)), x(m.times(2).plus(1))), half)
+        pairs = self.fft(lambda m: Complex(x(m.times(2)).re, x(m.times(2).plus(1)).re), half)
         first = pairs(Subscript(None))
         own = _where(half - IndexValue(f), pairs(at), first)
         mirror = _where(IndexValue(f), pairs(at.times(-1).plus(half)), first)
@@ -98,7 +124,6 @@ class Fourier:
 
     def irfft(self, x: Signal, size: int) -> Callable[[Subscript], Expr]:
         """It ignores the imaginary parts that a real signal's bins cannot have."""
-        check_length(size)
         half, odd = divmod(size, 2)
         m = self._index("m", size if odd else half)
         own, mirror = x(Subscript(m)), x(Subscript(m).times(-1).plus(m.size))
@@ -111,7 +136,7 @@ class Fourier:
         evens = Complex(own.im - mirror.im, own.re + mirror.re)
         odds = Complex(own.im + mirror.im, own.re - mirror.re)
         bins, _ = evens.minus_and_plus_i(odds * self.roots([m], IndexValue(m), size)(m))
-        pairs = self._transformed(self._let("bin", [m], bins), half)(Subscript(m))
+        pairs = self.fft(self._let("bin", [m], bins), half)(Subscript(m))
         c = self._index("c", 2)
         samples = self._real("pair", [m, c], (pairs.swapped * (1 / size)).part(c))
         return lambda at: samples(*unravel(at, (half, 2)))
@@ -133,16 +158,6 @@ class Fourier:
         is_far = quarters - 4 * floor(quarters / 4) - 1.5
         far = Complex(0 - near.re, 0 - near.im)
         return self._let("root", indices, _where(is_far, far, near))
-
-    def _transformed(self, x: Signal, size: int) -> Signal:
-        if max(_radices(size), default=1) > _LARGEST_RADIX:
-            return self._by_convolution(x, size)
-        rows = _rows(size)
-        k, q = self._index("k", rows), self._index("q", size // rows)
-        columns = self._stages(lambda p, own: x(p.times(q.size).plus(own)), rows, q, 1)
-        turned = self._let("turned", [k, q], columns(Subscript(k), Subscript(q)))
-        found = self._stages(lambda p, own: turned(own, p), q.size, k, rows)
-        return lambda at: found(*unravel(at, (q.size, rows)))
 
     def _stages(self, x: Signal, size: int, lane: Index, before: int) -> Signal:
         """Stockham's transform along the first subscript of `x`, whose second is `lane`.
@@ -191,9 +206,9 @@ class Fourier:
         )
         kernel = self._let("kernel", [t], Complex(both.re, -both.im) * (1 / length))
         chirped = self._let("chirped", [n], x(Subscript(n)) * chirp(n))
-        spectra = [self._transformed(each, length)(Subscript(t)) for each in (chirped, kernel)]
+        spectra = [self.fft(each, length)(Subscript(t)) for each in (chirped, kernel)]
         product = self._let("product", [t], (spectra[0] * spectra[1]).swapped)
-        found = self._transformed(product, length)(Subscript(n)).swapped
+        found = self.fft(product, length)(Subscript(n)).swapped
         return self._let("bin", [n], found * chirp(n))
 
     def _squares(self, n: Index, modulus: int) -> Expr:
@@ -209,9 +224,7 @@ class Fourier:
         return self._builder.index(f"{letter}f", size)
 
     def _real(self, name: str, indices: Sequence[Index], body: Expr) -> Callable[..., Expr]:
-        leading = [index for index in self._leading if index in body.free]
-        made = self._region.let(self._builder.name(name), [*leading, *indices], body)
-        return lambda *at: made(*leading, *at)
+        return self._builder.let(self._builder.name(name), indices, body).__call__
 
     def _let(self, name: str, indices: Sequence[Index], body: Complex) -> Signal:
         re = self._real(f"{name}_re", indices, body.re)
@@ -220,6 +233,8 @@ class Fourier:
 
 
 def check_length(size: int) -> None:
+    if size < 1:
+        raise UsageError(f"a Fourier transform needs at least one point, not {size}")
     if size > LONGEST:
         raise LimitError(f"a Fourier transform has {size:,} points; recir's limit is {LONGEST:,}")
 

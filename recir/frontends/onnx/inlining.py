@@ -32,7 +32,7 @@ class Inliner:
         self._refs = dict(given)
         self._indices = {i: builder.new_index(i.name, i.size) for i in node.indices}
         self._depths = {let.target.name: len(let.scans) for let in node.lets}
-        self._weights = {weight.name for weight in node.weights}
+        self._shared = {weight.name for weight in node.weights}  # and what they alone give
 
     def write(self, region: ir.Region, is_start: bool) -> dict[str, ir.Ref]:
         """The lets that hold its `results_of`."""
@@ -52,6 +52,8 @@ class Inliner:
         for item in items:
             if isinstance(item, Assignment):
                 name, target = self._named(item, over), item.target
+                if not item.scans and {r.tensor for r in ir.reads_of(item.body)} <= self._shared:
+                    self._shared.add(target.name)
                 indices, body = self._parts(item)
                 if item.guard is not None and CONDITION in self._refs:
                     body = where(
@@ -76,8 +78,9 @@ class Inliner:
 
     def _parts(self, assignment: Assignment) -> tuple[list[ir.Index], ir.Expr]:
         def read(name: str, at: list[ir.Subscript]) -> ir.Read:
-            depth, stream = self._depths.get(name, 0), [self._streams] * (name not in self._weights)
+            depth, stream = self._depths.get(name, 0), [self._streams] * (name not in self._shared)
             return self._refs[name](*at[:depth], *stream, *at[depth:])
 
-        indices = [self._streams, *map(self._indices.__getitem__, assignment.target.indices)]
+        indices = [self._streams] * (assignment.target.name not in self._shared)
+        indices += map(self._indices.__getitem__, assignment.target.indices)
         return indices, substitute(assignment.body, self._indices.__getitem__, read)

@@ -1,4 +1,4 @@
-"""Fourier transforms and resampling, as products with constants."""
+"""Fourier transforms, and resampling as a product with constants."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import numpy as np
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import OpCall, UnsupportedOp, axis_of, lowers
 from recir.frontends.onnx.ops.windows import gathered
-from recir.frontends.onnx.program import A, B, Value, constant, is_constant
+from recir.frontends.onnx.program import A, B, Value, constant
+from recir.ir.fourier import transform
 
 _TAPS = {"linear": 2, "cubic": 4}
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -20,18 +21,19 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def _rotations(builder: ArrayBuilder, results: int, terms: int, length: int) -> np.ndarray:
-    builder.program.afford((results, terms, 4))
-    turns = np.outer(np.arange(results), np.arange(terms)) % length / length
-    # Rounding makes the quarter turns exact.
-    return np.exp(-2j * np.pi * turns).round(15)
+def _transformed(builder: ArrayBuilder, x: Value, length: int, kind: str) -> Value:
+    """From `[..., term, part]` to `[..., result, part]`. The parts are real and imaginary."""
+    node = transform(kind, length, x.shape[-2:] if x.size else (1, 1))
+    shape = (*x.shape[:-2], node.readout.target.shape[0], 1 if kind == "irfft" else 2)
+    if not x.size:
+        return np.zeros(shape, np.int64)
+    rows = x.reshape(-1, *x.shape[-2:])
+    return builder.inlined(node, {"x": rows}, len(rows))["y"].reshape(shape)
 
 
-def _transformed(builder: ArrayBuilder, x: Value, basis: np.ndarray) -> Value:
-    """From `[..., term, part]` to `[..., result, part]`; the parts are real and imaginary."""
-    blocks = np.array([[basis.real, -basis.imag], [basis.imag, basis.real]])
-    matrix = constant(blocks.transpose(0, 2, 3, 1)[..., : x.shape[-1]])
-    return builder.dot(matrix, x[..., None, None, :, :], 2).swapaxes(-1, -2)
+def _forward(builder: ArrayBuilder, x: Value, length: int, is_onesided: bool) -> Value:
+    found = _transformed(builder, x, length, "rfft" if is_onesided and x.shape[-1] == 1 else "fft")
+    return found[..., : length // 2 + 1, :] if is_onesided else found
 
 
 def transformed_axis(call: OpCall) -> int:
@@ -46,15 +48,9 @@ def _dft(call: OpCall) -> Value:
     to_real = half and call.attributes["inverse"]
     (length,) = call.integers("length", 1) or [2 * (x.shape[-2] - 1) if to_real else x.shape[-2]]
     x = x[..., : length // 2 + 1 if to_real else length, :]
-    results = length // 2 + 1 if half and not to_real else length
-    basis = _rotations(call.builder, results, x.shape[-2], length)
-    if call.attributes["inverse"]:
-        basis = basis.conj() / length
-    if not to_real:
-        return np.moveaxis(_transformed(call.builder, x, basis), -2, axis)
-    basis *= np.where(2 * np.arange(x.shape[-2]) % length, 2, 1)  # each stands for its mirror too
-    matrix = constant(np.stack([basis.real, -basis.imag], -1)[..., : x.shape[-1]])
-    return np.moveaxis(call.builder.dot(matrix, x[..., None, :, :], 2)[..., None], -2, axis)
+    if not call.attributes["inverse"]:
+        return np.moveaxis(_forward(call.builder, x, length, half), -2, axis)
+    return np.moveaxis(_transformed(call.builder, x, length, "irfft" if half else "ifft"), -2, axis)
 
 
 @lowers("STFT")
@@ -62,8 +58,6 @@ def _stft(call: OpCall) -> Value:
     builder, window = call.builder, call.optional(2)
     (step,) = call.integers("step", 1) or [1]
     (length,) = call.integers("length", 3) or call.value(2).shape
-    results = length // 2 + 1 if call.attributes["onesided"] else length
-    basis = _rotations(builder, results, length, length)
     starts = np.arange(0, call.value(0).shape[1] - length + 1, step)
     builder.program.afford((len(starts), length))
 
@@ -74,11 +68,9 @@ def _stft(call: OpCall) -> Value:
         )
 
     frames = builder.viewed(call.value(0), frames_of, 2, [1])
-    if window is not None and is_constant(window):
-        basis *= window
-    elif window is not None:
+    if window is not None:
         frames = builder.map(A * B, frames, window[:, None])
-    return _transformed(builder, frames, basis)
+    return _forward(builder, frames, length, call.attributes["onesided"])
 
 
 def resized_axes(call: OpCall) -> dict[int, np.ndarray]:
