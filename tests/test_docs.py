@@ -15,6 +15,7 @@ from recir.runtime.dumps import KERNEL_NAMES, STAGE_NAMES
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXTRAS = {
+    "audio.md": ["onnx", "onnxruntime", "soundfile"],
     "export.md": ["torch"],
     "onnx.md": ["onnx", "soundfile", "torch", "silero_vad"],
     "sequence-graphs.md": ["onnx", "soundfile", "torch"],
@@ -40,6 +41,10 @@ def test_examples(page, tmp_path, monkeypatch):
     for module in EXTRAS.get(page.name, []):
         pytest.importorskip(module)
     monkeypatch.chdir(tmp_path)
+    if page.name == "audio.md":
+        from denoisers import write_stand_ins
+
+        write_stand_ins()
     if page.name == "onnx.md":
         bring_silero_and_a_recording()
     if page.name in ("language-models.md", "compression.md"):

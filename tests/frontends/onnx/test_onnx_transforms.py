@@ -26,7 +26,8 @@ def assert_parts(row, wanted):
 
 @pytest.mark.parametrize("length", [1, 5, 12, 14, 131])
 @pytest.mark.parametrize(
-    ("parts", "inverse", "onesided"), [(1, 0, 0), (2, 0, 0), (1, 1, 0), (2, 1, 0), (1, 0, 1), (2, 1, 1)]
+    ("parts", "inverse", "onesided"),
+    [(1, 0, 0), (2, 0, 0), (1, 1, 0), (2, 1, 0), (1, 0, 1), (2, 1, 1)],
 )
 def test_dft_cuts_or_pads_to_its_length(length, parts, inverse, onesided):
     x = noise(np.random.default_rng(0), (2, 12, 3, parts))
