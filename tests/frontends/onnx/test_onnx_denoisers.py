@@ -11,9 +11,10 @@ import pytest
 
 pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
-soundfile = pytest.importorskip("soundfile")
+pytest.importorskip("soundfile")
 
 import onnx
+import soundfile
 from onnx_graphs import session_of
 
 import recir.onnx
