@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, Generic
 
 import numpy as np
@@ -16,6 +17,7 @@ from recir.errors import LimitError, UsageError
 from recir.formats.arrays import as_whole
 from recir.formats.checkpoint_file import read_checkpoint
 from recir.runtime.base import Arrays, Runner, Stepper, Workspace
+from recir.runtime.state_lock import Undo
 
 MAX_BATCH_ELEMENTS = 2**32
 # A call keeps a copy of the state, to undo itself if it is interrupted, where that costs little.
@@ -132,10 +134,19 @@ class State(Generic[Maker]):
         size = self._block.size
         is_cheap = tokens * (size + self._core.weight_count) >= _WORK_FOR_A_COPY * size
         is_kept = size <= _ALWAYS_KEPT or (is_cheap and size <= _NEVER_KEPT)
-        held = self._workspace.lock.changing(self._block if is_kept else None)
+        held = self._workspace.lock.changing(self._keep if is_kept else None)
         if not self._core.node.guards:
             return held
         return guarded_call(held, self._core, self._block, undoes=is_kept)
+
+    def _keep(self) -> Undo:
+        engine, block = self._core.engine, self._block
+        if block.size <= _ALWAYS_KEPT:
+            return partial(np.copyto, block, block.copy())
+        engine.copy_block(
+            before := engine.new_block(len(block)), block
+        )  # of a cache, the used rows
+        return partial(engine.copy_block, block, before)
 
     def _guarded(self, stepper: Stepper) -> Stepper:
         undoes = self._block.size <= _ALWAYS_KEPT

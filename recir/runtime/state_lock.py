@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,6 +12,8 @@ from recir.errors import UsageError
 # Each count is odd during a change. Machine code claims the first atomically and then reads the
 # second; Python does the reverse, so that one of two callers always sees the other.
 NATIVE, PYTHON = range(2)
+
+Undo = Callable[[], object]
 
 
 class StateLock:
@@ -40,11 +42,13 @@ class StateLock:
             raise _busy()
 
     @contextmanager
-    def changing(self, kept: np.ndarray | None = None, whole: bool = False) -> Iterator[None]:
+    def changing(
+        self, keep: Callable[[], Undo] | None = None, whole: bool = False
+    ) -> Iterator[None]:
         """Holds the state for a change. If that raises, the state cannot be used any more.
 
-        With `kept`, which is the state's memory, a change that raises is undone instead. A change
-        that replaces the `whole` state makes it usable again.
+        With `keep`, which takes a copy and returns what puts it back, such a change is undone
+        instead. A change that replaces the `whole` state makes it usable again.
         """
         counts, token = self._counts, object()
         try:
@@ -53,18 +57,18 @@ class StateLock:
             was_sound = is_sound = not counts[PYTHON] & 1
             if not (was_sound or whole):
                 raise _interrupted()
-            before = None
+            undo = None
             try:
                 counts[PYTHON] |= 1
                 if counts[NATIVE] & 1:
                     raise _busy()
-                before = None if kept is None else kept.copy()
+                undo = None if keep is None else keep()
                 is_sound = False
                 yield
                 is_sound = True
             finally:
-                if not is_sound and kept is not None and before is not None:
-                    kept[...] = before
+                if not is_sound and undo is not None:
+                    undo()
                     is_sound = was_sound
                 counts[PYTHON] = (counts[PYTHON] | 1) + is_sound
         finally:

@@ -7,6 +7,8 @@ from plain_documents import run_document
 from sample_documents import CTX, DELETE, attending, edited, mixtures, node, per_layer
 
 import recir
+from recir.api.internal import memory_of
+from recir.documents.sampling import Sampler
 from recir.tools.conformance.sequence import Sequence
 
 IDS = [3, 10, 0, 7, 7, 1, 5, 9, 2, 2, 8, 4]
@@ -161,3 +163,29 @@ def test_a_fault_has_its_rule(sample, edits, rule):
 def test_the_other_profiles_are_declined(edits):
     with pytest.raises(recir.LimitError, match=r"turn_state|kv_rows"):
         load(edited(attending()[0], edits), attending()[1])
+
+
+def test_an_interrupted_call_is_undone_without_touching_the_unused_rows(monkeypatch):
+    document, tensors = attending(2, window=0)
+    edits = {
+        "model/ctx": 900,
+        SLOT + "max_len": 900,
+        "embed/nodes/1": DELETE,
+        "embed/nodes/0/out": "x",
+    }
+    model = load(edited(document, edits), tensors, backend="numba")
+    expected, state = model.generate(model.init(), [3, 1], 5), model.init()
+    model.step(state, 3)
+    before, block = contents(state), memory_of(state).block
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+
+        def pick(sampler, logits, position):
+            if position == 4:
+                block[0, block.size // 4] = 7  # in the middle of the keys or the values
+                raise KeyboardInterrupt
+            return 0
+
+        patch.setattr(Sampler, "pick", pick)
+        model.generate(state, [1], 200)
+    assert contents(state) == before and block[0, block.size // 4] == 7
+    assert model.generate(state, [1], 5) == expected
