@@ -17,17 +17,12 @@ from recir.api.arguments import whole_number
 from recir.api.entry import compile
 from recir.api.internal import core_of
 from recir.api.layer import Layer
+from recir.api.state import State
 from recir.errors import UsageError
+from recir.lazy import lazy
 
 _COLDEST, _HOTTEST = 2.0**-126, 2.0**127  # float32 holds every temperature between these
-_PARTS = 256  # one long float32 sum would lose the many small terms
-_FORMULAS: dict[str, dict[str, Any]] = {
-    "shares": {"readout": "y[v] = exp((x[v] - top[]) / given[])"},
-    "score": {
-        "let": ["e[v] = exp(x[v] - top[])", f"part[b] = sum(a, e[{_PARTS} * a + b])"],
-        "readout": "y[] = (given[] - top[]) - log(sum(b, part[b]))",
-    },
-}
+_PART = 256  # terms that are added apart, since one long sum is slow and loses the small ones
 
 
 class Softmax:
@@ -38,25 +33,40 @@ class Softmax:
         self._kind = model.recurrence.out_width, options.backend, options.cache, options.dtype
 
     def shares(self, logits: np.ndarray, top: float, temperature: float) -> np.ndarray:
-        """Probabilities, but for a common factor. `top` is the largest logit."""
-        layer = _layer("shares", *self._kind)
-        return layer.step(layer.init(), logits, top, min(max(temperature, _COLDEST), _HOTTEST))
+        """Whole numbers in proportion to the probabilities. `top` is the largest logit.
+
+        Their sum is below 2^53, so in float64 it is exact in any order.
+        """
+        layer, state = self._shares
+        return layer.step(
+            state, logits, np.float32([top]), np.float32([max(temperature, _COLDEST)])
+        )
 
     def scores(self, rows: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """The log-probability of one id in each row of logits."""
-        layer, chosen = _layer("score", *self._kind), np.take_along_axis(rows, ids[:, None], 1)
+        layer, chosen = _layer(True, *self._kind), np.take_along_axis(rows, ids[:, None], 1)
         return layer.run(layer.init(), rows, rows.max(axis=1, keepdims=True), chosen)[:, 0]
+
+    @lazy
+    def _shares(self) -> tuple[Layer, State]:
+        layer = _layer(False, *self._kind)
+        return layer, layer.init()
 
 
 @lru_cache(maxsize=16)
-def _layer(formulas: str, vocab: int, backend: str, cache: bool, dtype: str) -> Layer:
+def _layer(scores: bool, vocab: int, backend: str, cache: bool, dtype: str) -> Layer:
+    """`given` is the chosen logit for a score, and otherwise the temperature."""
+    most = 2 ** (53 - vocab.bit_length())
     node = {
         "dialect": "recir-1",
         "in": ["logits", "top", "given"],
-        "index": {"v": vocab, "a": -(-vocab // _PARTS), "b": _PARTS},
+        "index": {"v": vocab, "a": -(-vocab // _PART), "b": _PART},
         "inputs": ["x[v]", "top[]", "given[]"],
-        **_FORMULAS[formulas],
+        "readout": f"y[v] = floor({most} * exp((x[v] - top[]) / given[]))",
     }
+    if scores:
+        node["let"] = ["e[v] = exp(x[v] - top[])", f"part[b] = sum(a, e[{_PART} * a + b])"]
+        node["readout"] = "y[] = (given[] - top[]) - log(sum(b, part[b]))"
     return compile(node, backend, cache=cache, dtype=dtype).bind()
 
 
@@ -81,21 +91,36 @@ class Sampler:
             raise UsageError(f"no token can be picked: logit {best} is {top}")
         if self._temperature == 0:
             return best
-        if self._top_k is None and self._top_p == 1:
-            return self._drawn(self._softmax.shares(logits, top, self._temperature), position)
-        # Sorting the values alone is many times quicker than sorting their ids.
-        ranked = -np.sort(-logits)
-        shares = self._softmax.shares(ranked, top, self._temperature)
-        rank = self._drawn(shares[: self._top_k], position)
-        earlier_equals = np.count_nonzero(ranked[:rank] == ranked[rank])
-        return int(np.flatnonzero(logits == ranked[rank])[earlier_equals])
+        shares = self._softmax.shares(logits, top, self._temperature)
+        if self._top_k is not None and self._top_k < len(logits):
+            ids = np.flatnonzero(logits >= np.partition(logits, -self._top_k)[-self._top_k])
+            ids = ids[np.argsort(-logits[ids], kind="stable")[: self._top_k]]
+            return int(ids[self._drawn(shares[ids], position)])
+        if self._top_p == 1:
+            return self._drawn(shares, position)
+        # Sorting the shares alone is many times quicker than sorting their ids.
+        ascending = np.sort(shares)
+        rank = self._drawn(ascending[::-1], position)
+        share = ascending[-1 - rank]
+        larger = len(shares) - np.searchsorted(ascending, share, side="right")
+        return int(np.flatnonzero(shares == share)[rank - larger])
 
     def _drawn(self, shares: np.ndarray, position: int) -> int:
-        totals = np.cumsum(shares, dtype=np.float64)
-        totals = totals[: np.searchsorted(totals, self._top_p * totals[-1]) + 1]
+        """One of the first shares, as many as reach `top_p`."""
+        starts = np.arange(0, len(shares), _PART)
+        ends = np.cumsum(np.add.reduceat(shares, starts, dtype=np.float64))
+
+        def first_to_reach(amount: float) -> tuple[int, float]:
+            part = int(np.searchsorted(ends, amount))
+            totals = np.cumsum(shares[part * _PART :][:_PART], dtype=np.float64)
+            totals += ends[part] - totals[-1]
+            place = int(np.searchsorted(totals, amount))
+            return part * _PART + place, totals[place]
+
+        kept = first_to_reach(self._top_p * ends[-1])[1]
         seeds = np.random.SeedSequence(self._seed, spawn_key=(self._stream, position))
-        fraction = (int(np.random.PCG64(seeds).random_raw()) >> 11) / 2**53
-        return int(np.searchsorted(totals[:-1], fraction * totals[-1], side="right"))
+        drawn = int(np.random.PCG64(seeds).random_raw()) * int(kept) >> 64
+        return first_to_reach(drawn + 1)[0]
 
 
 def samplers(softmax: Softmax, batch: int | None, **settings: Any) -> list[Sampler]:
