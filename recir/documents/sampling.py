@@ -38,9 +38,8 @@ class Softmax:
         Their sum is below 2^53, so in float64 it is exact in any order.
         """
         layer, state = self._shares
-        return layer.step(
-            state, logits, np.float32([top]), np.float32([max(temperature, _COLDEST)])
-        )
+        given = np.array([[top], [max(temperature, _COLDEST)]], logits.dtype)
+        return layer.step(state, logits, *given)
 
     def scores(self, rows: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """The log-probability of one id in each row of logits."""
