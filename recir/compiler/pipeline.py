@@ -153,7 +153,7 @@ LOOP_PASSES = (
     Pass("jam", _nests(lambda p: unroll_and_jam(p.program, p.nests, p.choices))),
     Pass("peel", _nests(split_index_sets), _optimises),
     Pass("alternate", _nests(alternate), lambda p: p.choices.alternate),
-    Pass("limit", _nests(lambda p: limit_loops(p.nests))),
+    Pass("limit", limit_loops),
     Pass("arrange", assign_layouts),
     Pass("prefetch", prefetch_panels, _optimises),
     Pass("scratch", place_scratch),

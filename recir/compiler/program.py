@@ -65,10 +65,11 @@ class Kind(Enum):
 
 
 REDUCTIONS = (Kind.SUM, Kind.MAX, Kind.MIN)
+IDENTITIES = {Kind.SUM: 0.0, Kind.MAX: -math.inf, Kind.MIN: math.inf}
 
 
 class Limit(NamedTuple):
-    """A statement is not needed from `stop` on, which is read at run time and is at least 1."""
+    """A statement is not needed from `stop` on, which is read at run time."""
 
     along: Index
     stop: Read

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import sys
 from collections import deque
 from decimal import Decimal
@@ -78,6 +79,12 @@ def aligned_empty(size: int, dtype: np.dtype = FLOAT32) -> np.ndarray:
 
 def aligned_zeros(size: int, dtype: np.dtype = FLOAT32) -> np.ndarray:
     return _on_cache_line(np.zeros(size + _CACHE_LINE // dtype.itemsize, dtype), size)
+
+
+def sparse_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    """Float32 zeros that take memory a small page at a time. NumPy would ask for huge pages."""
+    memory = mmap.mmap(-1, math.prod(shape) * FLOAT32.itemsize, access=mmap.ACCESS_COPY)
+    return np.frombuffer(memory, FLOAT32).reshape(shape)
 
 
 def _on_cache_line(raw: np.ndarray, size: int) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import threading
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from recir.compiler.limbs import joined, limb_names, with_limbs
-from recir.formats.arrays import FLOAT32, aligned_zeros
+from recir.formats.arrays import FLOAT32, aligned_zeros, sparse_zeros
 from recir.formats.stored import as_stored
 from recir.ir import Tensor
 from recir.lazy import lazy
@@ -57,9 +56,7 @@ class CompiledEngine(Engine):
         size = streams * self.state_size * FLOAT32.itemsize
         if not self.states.fills or size < _WORTH_A_MAPPING:
             return super().new_block(streams)
-        # NumPy would ask for huge pages, so that one row would take megabytes.
-        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        return np.frombuffer(memory, FLOAT32).reshape(streams, self.state_size)
+        return sparse_zeros((streams, self.state_size))
 
     def restart(self, block: np.ndarray, streams: Any, start: np.ndarray | None) -> None:
         if not self.states.fills:

@@ -1,8 +1,9 @@
 """Finds the loops that may stop early, at an extent that is known only when the kernel runs.
 
 A reduction may leave out the terms that `where(n - t, term, identity)` replaces by its identity.
-A temporary is then not needed from `n` on either, if all of its readers stop there. Stopping early
-is never required: the tests stay in the bodies, and discard whatever is computed past the extent.
+A temporary is then not needed from `n` on either, if all of its readers stop there. The tests stay
+in the bodies and discard whatever is computed past the extent, unless a sum's loop stops exactly
+there.
 """
 
 from __future__ import annotations
@@ -10,8 +11,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from recir.compiler.plan import Item, Loop, Nests, Order, Path
+from recir.compiler.plan import Item, Loop, Nests, Order, Path, Plan, map_loops
 from recir.compiler.program import (
+    IDENTITIES,
     Kind,
     Limit,
     Program,
@@ -22,8 +24,6 @@ from recir.compiler.program import (
 from recir.compiler.simplify.dead import drop_dead
 from recir.compiler.simplify.scans import find_scans
 from recir.ir import Const, Expr, Index, IndexValue, Op, Read, Subscript
-
-_IDENTITIES = {Kind.SUM: 0.0, Kind.MAX: -math.inf, Kind.MIN: math.inf}
 
 
 def find_limits(program: Program) -> Program:
@@ -63,8 +63,39 @@ def _with_limited_reductions(program: Program) -> Program:
     )
 
 
-def limit_loops(nests: Nests, path: Path = ()) -> Nests:
+def limit_loops(plan: Plan) -> Plan:
     """Gives a loop the limit that all of its statements have, if that is one number around it."""
+    becomes: dict[Statement, Statement] = {}
+
+    def change(loop: Loop, path: Path) -> Loop:
+        if not _stops_exactly(loop, path):
+            return loop
+        body = [
+            s if isinstance(s, Loop) else becomes.setdefault(s, untested(s, loop))
+            for s in loop.body
+        ]
+        return replace(loop, body=tuple(body))
+
+    nests = map_loops(_limited(plan.nests, ()), change)
+    program = plan.program.changed(becomes.get(s, s) for s in plan.program.statements)
+    return replace(plan, nests=nests, program=program) if becomes else replace(plan, nests=nests)
+
+
+def untested(statement: Statement, loop: Loop) -> Statement:
+    """What is left of a statement if a loop around it stops exactly at its extent."""
+    is_sum = statement.kind is Kind.SUM and statement.over == loop.along
+    is_tested = is_sum and statement.limit and statement.limit.along == loop.along
+    return replace(statement, body=statement.body.args[1]) if is_tested else statement
+
+
+def _stops_exactly(loop: Loop, path: Path) -> bool:
+    """A range of one trip ignores the limit, and jammed copies all go on to the greatest."""
+    if loop.limit is None or any(r.trips == 1 or r.step > 1 for r in loop.ranges):
+        return False
+    return all(outer.jam == 1 for outer in path if outer.along in loop.limit.free)
+
+
+def _limited(nests: Nests, path: Path) -> Nests:
     found: list[Item] = []
     for item in nests:
         if isinstance(item, Loop) and any(statement.limit for statement in item.statements):
@@ -73,7 +104,7 @@ def limit_loops(nests: Nests, path: Path = ()) -> Nests:
             if limit and not others and limit.along == item.along and limit.stop.free <= scalars:
                 order = Order.FORWARD if item.order is Order.ALTERNATING else item.order
                 item = item if item.merged else replace(item, limit=limit.stop, order=order)
-            item = replace(item, body=limit_loops(item.body, (*path, item)))
+            item = replace(item, body=_limited(item.body, (*path, item)))
         found.append(item)
     return tuple(found)
 
@@ -81,10 +112,10 @@ def limit_loops(nests: Nests, path: Path = ()) -> Nests:
 def _bound(program: Program, reduction: Statement) -> Expr | None:
     """The `n` of a reduction whose terms are its identity from `n` on."""
     body = reduction.body
-    if not (isinstance(body, Op) and body.name == "where" and reduction.kind in _IDENTITIES):
+    if not (isinstance(body, Op) and body.name == "where" and reduction.kind in IDENTITIES):
         return None
     test, _, otherwise = body.args
-    if _number(otherwise) != _IDENTITIES[reduction.kind] or reduction.over is None:
+    if _number(otherwise) != IDENTITIES[reduction.kind] or reduction.over is None:
         return None
     if isinstance(test, Read) and program.is_intermediate(test.tensor) and program.is_plain(test):
         let = program.writers[test.tensor]
@@ -101,8 +132,8 @@ def _number(expr: Expr) -> float:
 
 
 def _count(limit: Expr, size: int) -> Expr:
-    """Of the whole numbers from 0 that are below `limit`, but at least 1 and at most `size`."""
-    within = Op("min", Op("max", limit, Const.of(1)), Const.of(size))  # 1 for a NaN
+    """Of the whole numbers from 0 that are below `limit`, but at most `size`."""
+    within = Op("min", Op("max", limit, Const.of(0)), Const.of(size))  # 0 for a NaN
     return Op("neg", Op("floor", Op("neg", within)))
 
 

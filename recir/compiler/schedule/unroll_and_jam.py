@@ -15,6 +15,7 @@ from recir.compiler.choices import Choices
 from recir.compiler.machine import LINE, op_cost
 from recir.compiler.plan import Item, Loop, Nests, Path, code_length, map_loops, walk
 from recir.compiler.program import REDUCTIONS, Kind, Program, Statement, Tokens, count, own
+from recir.compiler.schedule.extents import untested
 from recir.compiler.schedule.transformations import jammed, may_repeat, narrowed
 from recir.ir import Expr, Index, Read
 
@@ -112,7 +113,7 @@ class _Jammer:
             each = registers if lane in expr.free else 1
             return each * copies if tile.along in expr.free else each
 
-        statements = [item for item in loop.body if isinstance(item, Statement)]
+        statements = [untested(item, loop) for item in loop.body if isinstance(item, Statement)]
         inner = [item for item in loop.body if isinstance(item, Loop)]
         held = [s for s in statements if s.over == loop.along or self._stays(s, loop)]
         sums = sum(times(s.target) * (2 if s.over and s.joins else 1) for s in held)

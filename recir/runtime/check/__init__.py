@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from recir.errors import CompilerError
+from recir.ir import Index
 from recir.runtime.kernels import Kernel
 from recir.runtime.weights import Weights
 
@@ -19,7 +20,7 @@ class Checker:
         """`weights` are a layer's own, which serve where generated ones would be too large."""
         self._weights = weights
         self._passed: dict[Kernel, Kernel] = {}
-        self._trials: Trials | None = None
+        self._trials: dict[bool, Trials] = {}  # by whether they cut caches short
 
     def passed(self, kernel: Kernel) -> Kernel:
         """`kernel`, or else a plainer one for the same job, whose interface may differ."""
@@ -33,7 +34,11 @@ class Checker:
         return found
 
     def _try(self, kernel: Kernel) -> None:
-        from recir.runtime.check.trials import Trials  # a warm start does not import it
+        from recir.runtime.check import caches, trials  # a warm start does not import them
 
-        self._trials = self._trials or Trials(kernel.owner, self._weights)
-        self._trials.run(kernel)
+        owner, short = kernel.owner, frozenset[Index]()
+        if not kernel.plan.spec.is_row_major:
+            short = caches.long_indices(owner.node, owner.states)
+        if bool(short) not in self._trials:
+            self._trials[bool(short)] = trials.Trials(owner, self._weights, short)
+        self._trials[bool(short)].run(kernel)

@@ -11,10 +11,12 @@ from recir.compiler.buffers import Ring
 from recir.compiler.kernel.signature import Purpose
 from recir.compiler.memory.states import StateLayout
 from recir.errors import CompilerError
+from recir.formats.arrays import sparse_zeros
 from recir.runtime import packing
 from recir.runtime.base import Arrays
 from recir.runtime.calls import SequenceCall
 from recir.runtime.canaries import JUNK, Padded, require_intact
+from recir.runtime.check import caches
 from recir.runtime.kernels import Kernel
 from recir.runtime.native import abi
 from recir.runtime.native.launch import Slot
@@ -26,13 +28,17 @@ _GAP = 64  # floats of junk between states that a caller would hold in arrays of
 class Harness:
     """`states` has the node's states, and after them those that a backward kernel carries."""
 
-    def __init__(self, kernel: Kernel, weights: Arrays) -> None:
+    def __init__(self, kernel: Kernel, weights: Arrays, is_short: bool = False) -> None:
+        """If `is_short`, the states are only the first rows of their caches."""
         self.kernel, interface, plan = kernel, kernel.interface, kernel.plan
         self.forward = kernel.owner.states
         if plan.spec.is_row_major:
             tensors = () if plan.spec.work.init else kernel.owner.node.states
             self.forward = StateLayout.row_major(tensors, _GAP)
-        self.states = self.forward.followed_by(interface.carried)
+        self._whole = self.states = self.forward.followed_by(interface.carried)
+        self.is_short = is_short
+        if is_short:
+            self.states = caches.first_rows(self._whole)
         self._row_list = np.zeros(2 * interface.tokens + 9, np.int64) if plan.spec.indexed else None
         self._clock = np.zeros(len(plan.phases), np.int64)
         extras = {Purpose.ROW_LIST: self._row_list, Purpose.CLOCK: self._clock}
@@ -47,7 +53,8 @@ class Harness:
 
     def block(self, streams: Sequence[Arrays], phases: Sequence[int]) -> np.ndarray:
         """Each stream's state, with the origins of its rings where its phase puts them."""
-        block = np.full((len(streams), self.states.size), JUNK)
+        shape = len(streams), self.states.size
+        block = sparse_zeros(shape) if self.is_short else np.full(shape, JUNK)
         for number, (values, phase) in enumerate(zip(streams, phases, strict=True)):
             for name in self.states.tensors:
                 row, origin = block[number : number + 1], partial(_origin, phase=phase)
@@ -64,8 +71,8 @@ class Harness:
     def call(self, block: np.ndarray, inputs: Arrays, spans: Sequence[range]) -> Arrays:
         """Advances `block` by one call for each span of the `[streams, tokens, width]` inputs."""
         streams, first, stop = len(block), spans[0].start, spans[-1].stop
-        state = Padded(block.shape)
-        state.array[...] = block
+        state = Padded(block.shape, self.is_short)
+        self._copy(state.array, block)
         count, size, rows = stop - first, stop - first, np.arange(stop - first)
         if self._row_list is not None:  # the tokens lie in any order, among rows of junk
             size = count + count // 2 + 2
@@ -90,8 +97,14 @@ class Harness:
                     raise CompilerError(f"it writes past the end of {part.box.tensor}")
         if size > count and any((np.delete(x.array, rows, 1) != JUNK).any() for x in outs.values()):
             raise CompilerError("it writes a row that is not in its list")
-        block[...] = state.array
+        self._copy(block, state.array)
         return {name: padded.array.take(rows, 1) for name, padded in outs.items()}
+
+    def _copy(self, target: np.ndarray, source: np.ndarray) -> None:
+        if self.is_short:
+            packing.copy_used(self._whole, target, source, slice(None))
+        else:
+            target[...] = source
 
 
 def _origin(ring: Ring, phase: int) -> int:

@@ -8,7 +8,7 @@ the trials follow from the node alone, so that a verdict does not depend on the 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from recir.compiler.limbs import with_limbs
 from recir.errors import CompilerError
 from recir.reference.forward import quiet_ieee
 from recir.runtime.base import Arrays
-from recir.runtime.check import data, expected
+from recir.runtime.check import caches, data, expected
 from recir.runtime.check.data import Data
 from recir.runtime.check.harness import Harness
 from recir.runtime.kernels import Kernel, Kernels
@@ -51,9 +51,12 @@ class _Draw(NamedTuple):
 class Trials:
     """For the kernels of one node, which share what the interpreter gave."""
 
-    def __init__(self, kernels: Kernels, own: Weights | None) -> None:
-        node = self._node = kernels.node
-        self._own, self._types, self._data = own, kernels.types, Data(node)
+    def __init__(self, kernels: Kernels, own: Weights | None, short: Set[ir.Index]) -> None:
+        """`short` has the indices of the caches that are cut short."""
+        node = self._node = caches.shortened(kernels.node, short, caches.ROWS)
+        self._own, self._types, self._is_short = own, kernels.types, bool(short)
+        # A position starts in the first half, which leaves room for a sequence.
+        self._data = Data(caches.shortened(kernels.node, short, caches.ROWS // 2))
         self._checksums: dict[tuple[float | None, int], dict[str, int]] = {}
         self._size = sum(weight.numel for weight in node.weights)
         self._budget = _BUDGET + _PER_EXPRESSION * len(node.expressions)
@@ -69,7 +72,7 @@ class Trials:
                 return self._init(kernel)
             is_telling = False  # NaNs and infinities may hide a fault
             for draw in self._draws(kernel):
-                harness = Harness(kernel, draw.packed)
+                harness = Harness(kernel, draw.packed, self._is_short)
                 if is_telling:
                     self._tokens(harness, draw, most=1)
                 else:
@@ -135,8 +138,10 @@ class Trials:
         sizes = {tensor.name: tensor.numel * tokens for tensor in self._node.inputs}
         sizes |= {tensor.name: tensor.numel for tensor in self._node.states}
         sizes |= {name: width * tokens for name, width in harness.inputs.items()}
+        tame = self._node.integers if self._is_short else ()  # so that positions stay in range
         given = {
-            n: draw(rng, n, size, style) for n, size in (sizes | harness.states.tensors).items()
+            name: draw(rng, name, size, 0 if name in tame else style)
+            for name, size in (sizes | harness.states.tensors).items()
         }
         if RESET.name in given:  # every other single token, and one in five of a sequence
             flags = rng.random(tokens) < 0.2 if tokens > 1 else [seed % 2]
@@ -145,21 +150,35 @@ class Trials:
 
     def _tokens(self, harness: Harness, draw: _Draw, most: int = _MOST_TOKENS) -> bool:
         """Single tokens from unrelated states. Returns whether the results told enough."""
-        cost = self._interpreting + harness.kernel.interface.work / 1000 + harness.states.size / 50
+        size = sum(harness.states.tensors.values()) if self._is_short else harness.states.size
+        cost = self._interpreting + harness.kernel.interface.work / 1000 + size / 50
         fewest = 4 if cost < self._budget else 2 if cost < 50 * _BUDGET else 1
         count = int(min(most, max(fewest, self._budget / cost)))
         is_telling = False
         for number in range(count):
             given = self._given(harness, number, 1, number)
-            block = harness.block([given], [number])
-            rows = harness.call(block, given, [range(1)])
-            wanted = self._wanted(harness, draw, number, given)
-            # A backward kernel leaves out the states that no gradient needs.
-            states = {name: x for name, x in harness.read(block).items() if name in wanted}
+            is_telling |= self._token(harness, draw, number, given)
+        return is_telling
+
+    def _token(self, harness: Harness, draw: _Draw, number: int, given: Arrays) -> bool:
+        block = harness.block([given], [number])
+        rows = harness.call(block, given, [range(1)])
+        wanted = self._wanted(harness, draw, number, given)
+        # A backward kernel leaves out the states that no gradient needs.
+        states = {name: x for name, x in harness.read(block).items() if name in wanted}
+        try:
             for found in rows, states:  # a traced state is in both
                 _compare(_checksums(found), wanted, "the interpreter")
-            is_telling = is_telling or _is_finite(rows | states)
-        return is_telling
+        except CompilerError:
+            if not self._is_short:
+                raise
+            kernel = harness.kernel
+            whole, given = (
+                Trials(kernel.owner, self._own, set()),
+                caches.padded(given, harness.forward),
+            )
+            return whole._token(Harness(kernel, draw.packed), draw, number, given)
+        return _is_finite(rows | states)
 
     def _wanted(self, harness: Harness, draw: _Draw, number: int, given: Arrays) -> dict[str, int]:
         node, derivative = self._node, harness.kernel.plan.derivative

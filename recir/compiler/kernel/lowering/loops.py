@@ -19,7 +19,7 @@ from recir.compiler.kernel.lowering.iterations import Iterations
 from recir.compiler.kernel.lowering.memory import Memory
 from recir.compiler.kernel.values import BOOL, F32, I32, Constant, Type, Variable
 from recir.compiler.plan import Item, Loop
-from recir.compiler.program import REDUCTIONS, Kind, Statement
+from recir.compiler.program import IDENTITIES, REDUCTIONS, Kind, Statement
 from recir.ir import Const, Expr, Index, IndexValue, Op, Read, postorder
 
 Total = Variable | Operand  # at one point; an unrolled loop needs no variable
@@ -73,7 +73,7 @@ class NestWriter:
             return None
         builder, counts = self._builder, (self._memory.load(loop.limit, at, {}) for at in points)
         return reduce(
-            greatest, (builder.integer(builder.convert(n, I32), 1, loop.size) for n in counts)
+            greatest, (builder.integer(builder.convert(n, I32), 0, loop.size) for n in counts)
         )
 
     def _statement(self, statement: Statement, point: Point) -> None:
@@ -122,7 +122,8 @@ class NestWriter:
         if unrolled:
             return Constant.of(0.0)
         lanes = point[statement.lane].lanes if statement.lane else 1
-        return self._builder.variable(Constant.of(0.0, F32, max(1, lanes)), "sum")
+        start = IDENTITIES[statement.kind] if statement.limit else 0.0  # it may have no term
+        return self._builder.variable(Constant.of(start, F32, max(1, lanes)), "sum")
 
     def _read(self, total: Total) -> Operand:
         return self._builder.read(total) if isinstance(total, Variable) else total
