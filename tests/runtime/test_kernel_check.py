@@ -16,7 +16,7 @@ from recir.frontends.language import build
 from recir.runtime import jit
 from recir.runtime.calls import SequenceCall
 from recir.runtime.canaries import JUNK
-from recir.runtime.check import Checker, expected
+from recir.runtime.check import Checker, caches, expected
 from recir.runtime.check.data import Data
 from recir.runtime.check.harness import Harness
 from recir.runtime.masks import gating, runner
@@ -195,6 +195,40 @@ def test_a_pass_is_cached_with_the_code_and_a_failure_is_not(spoil, monkeypatch)
     for _ in range(2):
         stepped(layer_of(SMALL), draw(1, 2))
     assert [kernel.plan.spec.plain for kernel in tried] == [False, True, False]
+
+
+def large_cache(term):
+    return {
+        "dialect": "recir-2",
+        "in": ["x"],
+        "index": {"t": 2**16, "d": 16},
+        "inputs": ["x[d]"],
+        "integers": ["n"],
+        "update": ["n[] = n[] + 1", "K[t,d] = where(equal(t, n[]), x[d], K[t,d])"],
+        "readout": f"y[d] = sum(t, {term})",
+    }
+
+
+@pytest.mark.parametrize(
+    ("term", "needs_all"), [("where(less(t, n[]), K[t,d], 0)", False), ("K[t,d] + 1", True)]
+)
+def test_a_large_cache_is_interpreted_whole_only_if_its_unused_rows_matter(
+    spoil, monkeypatch, term, needs_all
+):
+    rows, real = set(), expected.token
+    spy = lambda node, *rest: rows.add(node.tensors["K"].shape[0]) or real(node, *rest)  # noqa: E731
+    monkeypatch.setattr(expected, "token", spy)
+    layer = layer_of(large_cache(term))
+    with warnings.catch_warnings(action="error"):
+        layer.step(layer.init(), draw(16))
+    assert rows == {caches.ROWS, *[2**16] * needs_all}
+
+
+def test_a_fault_shows_in_a_cache_that_is_cut_short(spoil):
+    node, x = large_cache("where(less(t, n[]), K[t,d], 0)"), draw(3, 16)
+    spoil("step")
+    with pytest.warns(recir.RecirWarning, match=FALLS_BACK):
+        same_bits(stepped(layer_of(node), x), np.cumsum(x, 0))
 
 
 def test_weights_of_zero_hide_nothing(spoil):
