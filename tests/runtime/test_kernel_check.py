@@ -50,14 +50,14 @@ def spoil(monkeypatch, tmp_path):
     monkeypatch.setenv("RECIR_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(jit, "toolchain", lambda: str(tmp_path))
 
-    def plant(kernel, times=1, marked="", real=compiler.to_llvm):
+    def plant(kernel, times=1, marked="", of="", real=compiler.to_llvm):
         left = [None] * times
 
         def to_llvm(source, name, *others):
             text = real(source, name, *others)
             if name == kernel and marked in source and left:
                 left.pop()
-                return text.replace("= fadd ", "= fmul ")
+                return text.replace(f"= fadd {of}", f"= fmul {of}")
             return text
 
         monkeypatch.setattr(compiler, "to_llvm", to_llvm)
@@ -226,7 +226,7 @@ def test_a_large_cache_is_interpreted_whole_only_if_its_unused_rows_matter(
 
 def test_a_fault_shows_in_a_cache_that_is_cut_short(spoil):
     node, x = large_cache("where(less(t, n[]), K[t,d], 0)"), draw(3, 16)
-    spoil("step")
+    spoil("step", of="<16 x float>")
     with pytest.warns(recir.RecirWarning, match=FALLS_BACK):
         same_bits(stepped(layer_of(node), x), np.cumsum(x, 0))
 
