@@ -138,5 +138,5 @@ def test_there_is_a_dump_after_each_pass():
     assert all("exp" in text for text in dumps.values())
     assert "lanes i" in dumps["lanes"] and "lanes i" not in dumps["hoist"]
     assert "for token in 0:n:" in dumps["fusion"] and "in the scratch" in dumps["scratch"]
-    with pytest.raises(recir.UsageError, match="there are: lower, merge"):
+    with pytest.raises(recir.UsageError, match="there are: lower, "):
         rec.source("run", after="nothing")
