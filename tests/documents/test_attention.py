@@ -2,14 +2,17 @@
 
 import numpy as np
 import pytest
+from command_line import saved
 from model_files import write_document
-from plain_documents import run_document
+from plain_documents import attended, run_document, run_node
 from sample_documents import CTX, DELETE, attending, edited, mixtures, node, per_layer
 
 import recir
 from recir.api.internal import memory_of
 from recir.documents.sampling import Sampler
+from recir.tools.conformance.hex_tensors import encode_all
 from recir.tools.conformance.sequence import Sequence
+from recir.tools.conformance.suite import verdicts
 
 IDS = [3, 10, 0, 7, 7, 1, 5, 9, 2, 2, 8, 4]
 RELATIVE = {"key": "{i}.rk", "value": "{i}.rv", "max_distance": 2}
@@ -189,3 +192,60 @@ def test_an_interrupted_call_is_undone_without_touching_the_unused_rows(monkeypa
         model.generate(state, [1], 200)
     assert contents(state) == before and block[0, block.size // 4] == 7
     assert model.generate(state, [1], 5) == expected
+
+
+def verdict_on(tmp_path, case):
+    path = saved(tmp_path / "case.json", {"cases": [case]})
+    (found,) = verdicts({path: "case"}, {"backend": "reference"})
+    return found.status
+
+
+@pytest.mark.parametrize("number", [0, 3, 4, 5, 7])
+def test_an_op_runs_as_a_case(tmp_path, number):
+    document, tensors = mixtures(grows=True)
+    raw, rng = document["block"]["nodes"][number], np.random.default_rng(0)
+    widths = {"qn": 4, "qr": 4, "c": 3, "kr": 2, "a": 6, "x": 6}
+    values = {name: rng.uniform(-1, 1, (5, width)).astype("f4") for name, width in widths.items()}
+    values |= {"L": [values["a"], values["x"]], "pos": np.array([0, 1, 5, 9, 40])}
+    tensors = {f"0.{name[2:]}": each for name, each in tensors.items() if name[:2] == "1."}
+    inputs = encode_all(values | {"pos": values["pos"].tolist()})
+    run_node(raw, values, tensors)
+    outputs = {name: values[name] for name in np.ravel(raw["out"])}
+    case = {"node": raw, "inputs": inputs, "weights": encode_all(tensors)}
+    assert verdict_on(tmp_path, case | {"expect": encode_all(outputs)}) == "PASS"
+    wrong = {name: each[::-1] for name, each in outputs.items()}
+    assert verdict_on(tmp_path, case | {"expect": encode_all(wrong)}) == "FAIL"
+
+
+def test_the_gradient_of_attention_as_a_case(tmp_path):
+    document, tensors = attending(relative_kv=RELATIVE, window=0)
+    raw, rng = document["block"]["nodes"][3], np.random.default_rng(0)
+    given = {name: rng.uniform(-1, 1, (4, w)) for name, w in {"q": 16, "k": 8, "v": 8}.items()}
+    tables = {name: tensors[name].astype(float) for name in ("0.rk", "0.rv")}
+    out_grad = rng.uniform(-1, 1, (4, 16))
+
+    def slopes(array):
+        def loss(place, step):
+            array[place] += step
+            node = raw | {
+                "relative_kv": RELATIVE | {"key": tables["0.rk"], "value": tables["0.rv"]}
+            }
+            found = (attended("attention", node, list(given.values())) * out_grad).sum()
+            array[place] -= step
+            return found
+
+        found = [(loss(at, 1e-5) - loss(at, -1e-5)) / 2e-5 for at in np.ndindex(array.shape)]
+        return np.reshape(found, array.shape)
+
+    expected = {name: slopes(array) for name, array in (given | tables).items()}
+    data = {"inputs": given, "weights": tables, "out_grad": out_grad, "expect": expected}
+    assert verdict_on(tmp_path, {"node": raw, **encode_all(data)}) == "PASS"
+
+
+@pytest.mark.parametrize(("rows", "status"), [([[3], [2, 3]], "PASS"), ([[3], [2]], "FAIL")])
+def test_a_trace_allows_several_counts_of_rows(tmp_path, rows, status):
+    (folder := tmp_path / "m").mkdir()
+    write_document(folder / "m.gguf", *attending(2, window=0))
+    steps = [{"method": "forward", "ids": IDS[:3]}]
+    expect = [{"len": 3, "kv_rows": {"kv": rows}, "kv_positions": {"kv": [[[0, 1, 2]]] * 2}}]
+    assert verdict_on(tmp_path, {"model": "m", "steps": steps, "expect": expect}) == status

@@ -154,6 +154,26 @@ def test_projections_that_the_converter_has_joined(saved, tmp_path, name):
     assert_gives(expected, rewritten(convert(folder, name, tmp_path / "m.gguf"), fused=fused))
 
 
+def test_a_window_in_a_gguf_file(saved, tmp_path):
+    """It is Mistral's in a Llama, and Qwen3's would be for some layers alone."""
+    import transformers
+
+    folder, keys = saved("llama")[0], {"attention.sliding_window": 3}
+    theirs = transformers.MistralForCausalLM.from_pretrained(folder, sliding_window=3)
+    path = rewritten(convert(folder, "llama", tmp_path / "m.gguf"), keys)
+    assert_gives(logits_of(theirs.requires_grad_(False)), path)
+    with pytest.raises(recir.LimitError, match="sliding_window"):
+        recir.load_model(rewritten(convert(saved("qwen3")[0], "qwen3", tmp_path / "q.gguf"), keys))
+
+
+def test_shards_that_are_links_as_in_the_hubs_cache(saved, tmp_path):
+    random_model("llama").save_pretrained(blobs := tmp_path / "blobs", max_shard_size="20KB")
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for number, file in enumerate(list(blobs.iterdir())):
+        (snapshot / file.name).symlink_to(file.rename(blobs / str(number)))
+    assert_gives(saved("llama")[1], snapshot)
+
+
 def test_the_layers_that_draft_further_tokens_are_left_out(saved, tmp_path):
     folder, expected = saved("qwen35")
     path, keys = convert(folder, "qwen35", tmp_path / "m.gguf"), {"nextn_predict_layers": 1}

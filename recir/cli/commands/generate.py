@@ -14,6 +14,7 @@ from recir.documents.model import Model, reply_end_ids
 from recir.documents.progress import is_shown, status
 from recir.documents.text.vocabularies import library
 from recir.errors import UsageError
+from recir.frontends.language.decoding import decoded
 
 _USUAL_IDS, _USUAL_TEXT = 16, 512  # tokens
 _LONGEST_PROMPT = 1 << 26  # bytes
@@ -83,16 +84,13 @@ def _prompt_text(args: Namespace) -> str | None:
         raise UsageError("--system is a message of a --chat")
     if args.stop and args.no_stop:
         raise UsageError("give --stop or --no-stop, not both")
-    try:
-        f"{args.prompt}{args.system}".encode()
-        if args.prompt != "-":
-            return args.prompt
-        if len(content := streams.stdin().read(_LONGEST_PROMPT + 1)) > _LONGEST_PROMPT:
-            raise UsageError(f"the prompt has more than {_LONGEST_PROMPT:,} bytes")
-        is_wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-        return content.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeError as error:
-        raise UsageError(f"the prompt is not valid text: {error}") from None
+    if re.search("[\ud800-\udfff]", f"{args.prompt}{args.system}"):
+        raise UsageError("the prompt is not valid text in the encoding of this terminal")
+    if args.prompt != "-":
+        return args.prompt
+    if len(content := streams.stdin().read(_LONGEST_PROMPT + 1)) > _LONGEST_PROMPT:
+        raise UsageError(f"the prompt has more than {_LONGEST_PROMPT:,} bytes")
+    return decoded(content)
 
 
 def _encoded(model: Model, text: str, args: Namespace) -> list[int]:

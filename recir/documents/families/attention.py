@@ -35,6 +35,7 @@ def attention(
     out: str = "mixed",
     has_norms: bool = False,
     is_gated: bool = False,
+    may_slide: bool = False,
     key_factor: float = 1,
 ) -> None:
     """`pairing` is that of the GGUF file, or None for no rotation. A folder's is always neox."""
@@ -54,7 +55,7 @@ def attention(
     if pairing is not None:
         style = {"pairing": "neox" if net.is_folder else pairing, "rope_heads": "all"}
         net.node("rope", "q k pos", ["q", "k"], **sizes, **style, **_rotation(net, size))
-    window: Any = settings.count("attention.sliding_window", 0, least=0)
+    window: Any = settings.count("attention.sliding_window", 0, least=0) if may_slide else 0
     if net.is_folder and (slides := settings.get("sliding_layers")):
         window = {"per_layer": [window * flag for flag in slides]}
     sizes |= {"window": window, "sinks": 0}

@@ -32,7 +32,7 @@ def _lfm2(net: Network) -> None:
 
     net.start_layers()
     net.rmsnorm("attn_norm")
-    attend = partial(attention, net, "neox", has_norms=True)
+    attend = partial(attention, net, "neox", has_norms=True, may_slide=True)
     net.either(attending_layers(net), attend, short_convolution)
     net.add_to_stream()
     net.rmsnorm("ffn_norm")

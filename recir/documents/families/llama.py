@@ -16,10 +16,12 @@ from recir.documents.families.network import Family, Json, Network, biases
 from recir.documents.families.settings import Settings
 
 
-def _transformer(net: Network, pairing: str, has_norms: bool) -> None:
+def _transformer(net: Network, is_qwen: bool) -> None:
     net.start_layers()
     net.rmsnorm("attn_norm")
-    attention(net, pairing, has_norms=has_norms)
+    pairing = "neox" if is_qwen else "interleaved"
+    # Only some of Qwen3's layers have its window, and a GGUF file does not say which.
+    attention(net, pairing, has_norms=is_qwen, may_slide=net.is_folder or not is_qwen)
     net.add_to_stream()
     net.rmsnorm("ffn_norm")
     if net.settings.count("expert_count", 0, least=0):
@@ -44,13 +46,10 @@ def _qwen3_config(config: Settings) -> Json:
     usual = [layer >= first for layer in range(found["block_count"])]
     meanings = {"full_attention": False, "sliding_attention": True}
     slides = config.by_layer("layer_types", usual, meanings)
-    if window:
+    if window and not config.is_null("sliding_window"):
         found |= {"attention.sliding_window": window, "sliding_layers": slides}
     return found | rope_settings(config) | {"biases": biases(config, "attention_bias", PROJECTIONS)}
 
 
-_llama = partial(_transformer, pairing="interleaved", has_norms=False)
-_qwen3 = partial(_transformer, pairing="neox", has_norms=True)
-
-LLAMA = Family(("llama",), "llama", _llama, _llama_config, NAMES)
-QWEN3 = Family(("qwen3",), "qwen3", _qwen3, _qwen3_config, NAMES)
+LLAMA = Family(("llama",), "llama", partial(_transformer, is_qwen=False), _llama_config, NAMES)
+QWEN3 = Family(("qwen3",), "qwen3", partial(_transformer, is_qwen=True), _qwen3_config, NAMES)

@@ -26,6 +26,9 @@ class Settings:
         value = self._values.get(self._prefix + key)
         return default if value is None else value
 
+    def is_null(self, key: str) -> bool:
+        return self._values.get(self._prefix + key, 0) is None
+
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
         if not is_count(value, least) or value >= 2**63:

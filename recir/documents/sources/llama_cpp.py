@@ -25,6 +25,7 @@ _NEUTRAL = {
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), 0),
     **dict.fromkeys(("rope.scaling.yarn_log_multiplier", "nextn_predict_layers"), 0),
     **dict.fromkeys(("rope.scaling.yarn_ext_factor", "rope.scaling.yarn_attn_factor")),
+    "attention.sliding_window": 0,
     "attention.sliding_window_pattern": None,
     "attention.causal": True,
 }
