@@ -4,6 +4,7 @@ within time and memory, and a whole step graph must give the result.
 python tests/support/mutate_graphs.py FIRST LAST [--backend numba]
 """
 
+import math
 import random
 import tempfile
 from pathlib import Path
@@ -16,6 +17,7 @@ from random_graphs import LENGTH, sequence_graph, step_graph
 
 import recir
 import recir.onnx
+from recir.api.internal import node_of
 
 NUMBERS = [0, 1, -1, 2, 3, -7, 64, 4096, 10**5, 2**24 + 1, 2**31, -(2**40), 2**63 - 1]
 TEXTS = ["", "_", "x", "cache", "sum", "{0}", "{i}", "\0", "é", "SAME_UPPER", "reverse", "y" * 5000]
@@ -137,7 +139,10 @@ def run_damaged(seed, backend):
         (path := Path(folder, "model.onnx")).write_bytes(damaged_bytes(model, rng))
         options = recir.onnx.suggest(path) if seed % 8 == 2 else {} if seed % 16 == 3 else options
         layer = recir.onnx.load(path, **options, backend=backend)
-    layer.step(layer.init(), *(np.ones(n, np.float32) for n in layer.recurrence.input_widths))
+    # A damaged size may make a valid graph that the interpreter would take minutes over.
+    steps = (math.prod(scan.over.size for scan in let.scans) for let in node_of(layer).lets)
+    if max(steps, default=0) <= 10_000:
+        layer.step(layer.init(), *(np.ones(n, np.float32) for n in layer.recurrence.input_widths))
 
 
 def outcome(seed, backend="reference"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,15 @@ from onnx import helper
 from recir.errors import LimitError, RecirError, UsageError
 from recir.frontends.onnx import cells, control, fused, library, lists, quantised
 from recir.frontends.onnx.builder import ArrayBuilder
-from recir.frontends.onnx.call import LOWERINGS, Live, Refused, Unknown, UnsupportedOp, is_fixed
+from recir.frontends.onnx.call import (
+    LOWERINGS,
+    Live,
+    OpCall,
+    Refused,
+    Unknown,
+    UnsupportedOp,
+    is_fixed,
+)
 from recir.frontends.onnx.integers import EXACT
 from recir.frontends.onnx.lowering import (
     WEIGHT_TYPES,
@@ -27,9 +35,10 @@ from recir.frontends.onnx.lowering import (
 from recir.frontends.onnx.model import MOST_NODES, constant_of, initializers_of, subgraphs_of
 from recir.frontends.onnx.ops import recurrent
 from recir.frontends.onnx.sequences.clock import Clock
+from recir.frontends.onnx.sequences.frames import at_length
 from recir.frontends.onnx.sequences.loops import ByPass, lowered_by_pass
 from recir.frontends.onnx.sequences.rules import lowered_in_time
-from recir.frontends.onnx.sequences.streams import Stream, follows_time
+from recir.frontends.onnx.sequences.streams import ByLength, Stream, follows_time
 from recir.frontends.onnx.sequences.timing import Retry
 from recir.frontends.onnx.weights import Initializer, ids_of
 
@@ -114,6 +123,7 @@ class Walk:
 
     def _nodes(self, nodes: Iterable[onnx.NodeProto], names: ChainMap, wanted: list[str]) -> list:
         waiting = _needed([*quantised.marked([*fused.with_counts(list(nodes))], wanted)], wanted)
+        measured = _only_measured(waiting, wanted)
         while waiting:
             later = []
             # Small recurrent cells wait until nothing else can run, and then run side by side.
@@ -121,6 +131,8 @@ class Walk:
             for node, reads in waiting:
                 if not all(name in names for name in reads):
                     later.append((node, reads))
+                elif measured.issuperset(node.output) and (cut := self._outline(node, names)):
+                    names[node.output[0]] = cut
                 elif key := self._kinship(node, names):
                     kin[key].append(node)
                 else:
@@ -135,6 +147,24 @@ class Walk:
             if name not in names:
                 raise UsageError(f"the graph is damaged: it reads {name!r}, which nothing gives")
         return [names[name] for name in wanted]
+
+    def _outline(self, node: onnx.NodeProto, names: Names) -> Live | None:
+        """Zeros in place of a fixed part of a sequence, for a result whose values nothing reads.
+
+        Keras runs a masked cell on the first token, only to learn the shape of its output.
+        """
+        operands = _operands(node, names)
+        is_known = all(isinstance(each, np.ndarray | ByLength | None) for each in operands[1:])
+        if _op_of(node) not in ("Gather", "Slice") or len(node.output) != 1 or not is_known:
+            return None
+        with suppress(Exception):  # lowering the node will name what is wrong with it
+            call = OpCall(self.builder, node, self.opset, operands, {})
+            one, other = (
+                library.inferred(node, self.opset, at_length(call, k).operands)[0] for k in (0, 1)
+            )
+            if isinstance(operands[0], Stream) and one == other and one[1] is not None:
+                return Live(np.zeros(one[1], np.int64), operands[0].dtype)
+        return None
 
     def _kinship(self, node: onnx.NodeProto, names: Names) -> Any:
         operands = _operands(node, names)
@@ -298,6 +328,18 @@ def names_read(node: onnx.NodeProto) -> set[str]:
         own.update(name for inner in graph.node for name in inner.output)
         found |= {output.name for output in graph.output}.union(*map(names_read, graph.node)) - own
     return found - {""}
+
+
+def _only_measured(nodes: list[tuple[onnx.NodeProto, set[str]]], wanted: list[str]) -> set[str]:
+    """The results whose values reach nothing but `Shape` and `Size`, at any distance."""
+    sources = {name: reads for node, reads in nodes for name in node.output}
+    sources |= {
+        name: set() for node, _ in nodes if node.op_type in _SHAPE_OPS for name in node.output
+    }
+    waiting = list(wanted)
+    while waiting:
+        waiting += sources.pop(waiting.pop(), ())
+    return set(sources)
 
 
 def _needed(

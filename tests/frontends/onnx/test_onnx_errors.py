@@ -163,9 +163,8 @@ def test_functions_are_counted_before_they_are_inlined(first, error, cause):
 
 
 def test_each_use_of_an_unsupported_function_is_counted():
-    body = """a, s, z = DynamicQuantizeLinear(x)  f = Cast<to = 1>(a)
-        y, t, u = DynamicQuantizeLinear(f)"""
-    assert "DynamicQuantizeLinear (2)" in refusal(graph(f"(float[2] x) => (y) {{ {body} }}"))
+    body = "f = HannWindow(x)  n = Cast<to = 7>(f)  y = HannWindow(n)"
+    assert "HannWindow (2)" in refusal(graph(f"(int64 x) => (y) {{ {body} }}"))
 
 
 def test_arithmetic_in_float64_is_refused():

@@ -32,6 +32,10 @@ KERAS_LOOP = """
         s = Add(old, row)  g = Tanh(s)  new = Where(skip, old, g)  out = Identity(new)
         j = Add(i, unit)  below = Less(j, n)  more = And(below, going)
     }>(limit, any, first, start, t)"""
+# Keras starts a masked recurrence's output at zeros like that of a cell on the first token.
+KERAS_MASK = """
+    head = Slice(t, zero, one, zero)  row = Squeeze(head, zero)  out = Tanh(row)
+    size = Shape(out)  zeros = ConstantOfShape(size)  y = Add(t, zeros)"""
 # And a layer norm, with a channel for each token.
 KERAS_NORM = """
     n = Shape<end = 1>(t)  ones = Expand(gain, n)  z = Reshape(t, folded)
@@ -76,6 +80,7 @@ def sequence(body, length="time", opset=17):
         "y = GRU<hidden_size = 2>(t, W, R, , lengths)",
         f"n = Shape<end = 1>(t)  h, y = {loop('Gather(t, i)')}(n, yes, start)",
         KERAS_LOOP,
+        KERAS_MASK,
         KERAS_NORM,
     ],
 )
