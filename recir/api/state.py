@@ -14,8 +14,9 @@ from recir.api import arguments, saving
 from recir.api.core import Maker, core_of
 from recir.api.guards import guarded, guarded_call
 from recir.errors import LimitError, UsageError
-from recir.formats.arrays import as_whole
+from recir.formats.arrays import as_whole, trimmed, untrimmed
 from recir.formats.checkpoint_file import read_checkpoint
+from recir.ir import SECOND_DIALECT
 from recir.runtime.base import Arrays, Runner, Stepper, Workspace
 from recir.runtime.state_lock import Undo
 
@@ -188,7 +189,10 @@ class State(Generic[Maker]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # By value, because the layout belongs to this CPU.
-        return _restored, (self._rec, self._batch, self.to_dict())
+        values = self.to_dict()
+        if self._core.node.dialect == SECOND_DIALECT:  # only that has caches
+            values = {name: trimmed(array) for name, array in values.items()}
+        return _restored, (self._rec, self._batch, values)
 
     def __repr__(self) -> str:
         tensors = ", ".join(f"{t.name}{list(t.shape)}" for t in self._core.node.states)
@@ -197,5 +201,6 @@ class State(Generic[Maker]):
 
 def _restored(recurrence: Maker, batch: int | None, values: Arrays) -> State[Maker]:
     state = State(recurrence, batch)
-    state._assign(values)
+    leading, tensors = () if batch is None else (batch,), state._core.node.tensors
+    state._assign({n: untrimmed(x, (*leading, *tensors[n].shape)) for n, x in values.items()})
     return state

@@ -16,6 +16,7 @@ from recir.errors import UsageError
 from recir.fpmode import ieee_mode
 
 FLOAT32 = np.dtype(np.float32)
+_WORTH_TRIMMING = 2**12  # elements
 _CACHE_LINE = 64
 _NESTS = list, tuple, deque
 
@@ -85,6 +86,25 @@ def sparse_zeros(shape: tuple[int, ...]) -> np.ndarray:
     """Float32 zeros that take memory a small page at a time. NumPy would ask for huge pages."""
     memory = mmap.mmap(-1, math.prod(shape) * FLOAT32.itemsize, access=mmap.ACCESS_COPY)
     return np.frombuffer(memory, FLOAT32).reshape(shape)
+
+
+def trimmed(array: np.ndarray) -> np.ndarray:
+    """Without the +0 at the end of each axis, which is most of a cache that is hardly used."""
+    if array.size < _WORTH_TRIMMING:
+        return array
+    for axis in np.argsort(array.shape)[::-1]:
+        others = tuple(each for each in range(array.ndim) if each != axis)
+        used = np.flatnonzero(array.view(f"u{array.itemsize}").any(others))
+        array = np.split(array, [used.max(initial=0) + 1], axis)[0]
+    return array
+
+
+def untrimmed(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if array.shape == shape:
+        return array
+    whole = np.zeros(shape, array.dtype)
+    whole[*map(slice, array.shape)] = array
+    return whole
 
 
 def _on_cache_line(raw: np.ndarray, size: int) -> np.ndarray:

@@ -15,6 +15,7 @@ import numpy as np
 
 from recir import inputs
 from recir.errors import CheckpointError, SpecError, UsageError
+from recir.formats.arrays import trimmed, untrimmed
 from recir.formats.atomic import atomic_file, writable_path
 from recir.formats.paths import expanded
 from recir.formats.safetensors_file import (
@@ -37,7 +38,6 @@ VERSION = 2  # for the second dialect and for narrow weights; other files are st
 _DTYPES = {"float32": "F32", "float64": "F64"}
 _SHORTEST_SIGNATURE = 9
 _MOST_ELEMENTS = 2**32  # of a batch's state
-_WORTH_TRIMMING = 2**12  # elements
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def write_checkpoint(path: str | os.PathLike[str], checkpoint: Checkpoint) -> No
             if isinstance(tensor, StoredTensor):
                 planes, entry["type"] = tensor.planes(), tensor.type
             else:
-                planes = {kind: _trimmed(tensor) if version > 1 and kind == "state" else tensor}
+                planes = {kind: trimmed(tensor) if version > 1 and kind == "state" else tensor}
             for plane, array in planes.items():
                 key, digest = f"{plane}.{name}", _array_digest(array)
                 arrays[key], entries[key] = array, entry | {"shape": tensor.shape, "sha256": digest}
@@ -189,24 +189,10 @@ def _verified(file: IO[bytes], stored: dict[str, Entry], manifest: dict[str, Any
             planes = narrow.setdefault((entry["name"], tuple(shape), entry["type"]), {})
             planes[key.partition(".")[0]] = array
             continue
-        if held != shape:
-            array, part = np.zeros(shape, array.dtype), array
-            array[*map(slice, held)] = part
-        groups[entry["kind"]][entry["name"]] = array
+        groups[entry["kind"]][entry["name"]] = untrimmed(array, tuple(shape))
     for (name, shape, stored_type), planes in narrow.items():
         groups["weight"][name] = of_planes(shape, stored_type, planes)
     return Checkpoint(**manifest, weights=groups["weight"], state=groups["state"])
-
-
-def _trimmed(array: np.ndarray) -> np.ndarray:
-    """Without the +0 at the end of each axis, which is most of a cache that is hardly used."""
-    if array.size < _WORTH_TRIMMING:
-        return array
-    for axis in np.argsort(array.shape)[::-1]:
-        others = tuple(each for each in range(array.ndim) if each != axis)
-        used = np.flatnonzero(array.view(f"u{array.itemsize}").any(others))
-        array = np.split(array, [used.max(initial=0) + 1], axis)[0]
-    return array
 
 
 def _array_digest(array: np.ndarray) -> str:

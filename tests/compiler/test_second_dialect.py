@@ -202,8 +202,9 @@ def test_attention_works_on_the_part_of_its_cache_in_use(tmp_path):
     q, k, v = np.random.default_rng(0).standard_normal((3, 40, 2, 8), np.float32)
     rows = layer.run(state := layer.init(), q[:39], k[:39], v[:39])
     layer.save(path := tmp_path / "cache.safetensors", state)
-    assert path.stat().st_size < 4 * 2 * 100 * 16
-    for other in state.copy(), recir.load_checkpoint(path)[1], state:
+    pickled = pickle.dumps(state)
+    assert max(path.stat().st_size, len(pickled)) < 4 * 2 * 100 * 16
+    for other in state.copy(), pickle.loads(pickled), recir.load_checkpoint(path)[1], state:
         last = layer.step(other, q[39], k[39], v[39])
         same_bits(other.to_dict()["K"], np.concatenate([k, np.zeros((2008, 2, 8), "f4")]))
     shares = np.tril(np.exp(np.einsum("shd,thd->hst", q, k, dtype=np.float64)))
