@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
+
+_on_command_line = ContextVar("on_command_line", default=False)
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,36 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "recir":
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RecirWarning, stacklevel=level)
+
+
+def worded(python: str, command_line: str) -> str:
+    """The part of a message that depends on whether its reader writes Python or gives flags."""
+    return command_line if _on_command_line.get() else python
+
+
+@contextmanager
+def on_command_line() -> Iterator[None]:
+    """Inside this block, messages are `worded` for the command line."""
+    token = _on_command_line.set(True)
+    try:
+        yield
+    finally:
+        _on_command_line.reset(token)
+
+
+def report_request() -> str:
+    """What to say after a fault of recir's own."""
+    evidence = worded(
+        "`rec.node` and the output of `rec.explain()`",
+        "the command, its model and the output of `recir explain` for it",
+    )
+    request = "This is a fault in recir: please report it to its maintainers"
+    return f"{request}, with this message, {evidence}."
+
+
+def reference_option() -> str:
+    """How the reader chooses the reference backend."""
+    return worded('backend="reference"', "--backend reference")
 
 
 def missing_extra(package: str, extra: str) -> MissingExtraError:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from recir.api.arguments import require_float_states, unknown_name
 from recir.api.core import Core
 from recir.api.preconditions import FIXED_KEY
-from recir.errors import UsageError
+from recir.errors import UsageError, worded
 
 if TYPE_CHECKING:
     from recir.codegen.c.export import Target
@@ -67,9 +67,11 @@ def _target(core: Core, name: Any) -> Target:
     if core.options.dtype != "float32":
         raise UsageError("exported C computes in float32; compile the node without dtype=")
     if export.TARGETS[name].is_web and core.options.flush_subnormals:
-        raise UsageError(
-            "WebAssembly cannot flush subnormals; compile the node without flush_subnormals"
+        advice = worded(
+            "compile the node without flush_subnormals",
+            "leave out --flush-subnormals, and export no checkpoint that was saved with it",
         )
+        raise UsageError(f"WebAssembly cannot flush subnormals; {advice}")
     return export.TARGETS[name]
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from recir.api import arguments
-from recir.errors import RecirWarning, UsageError
+from recir.errors import RecirWarning, UsageError, worded
 from recir.ir import Node
 from recir.runtime.base import Engine
 from recir.runtime.interpreted import InterpretedEngine
@@ -46,11 +46,13 @@ class Options:
         flush_subnormals = arguments.flag(flush_subnormals, "flush_subnormals")
         if backend == "numba" and precision != "float32":
             raise UsageError('float64 needs backend="reference"')
+        flush = worded("flush_subnormals", "--flush-subnormals")
         if backend == "reference" and flush_subnormals:
-            raise UsageError('flush_subnormals needs backend="numba"')
+            compiled = worded('backend="numba"', "--backend numba")
+            raise UsageError(f"{flush} needs {compiled}")
         if backend == "numba" and os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
             if flush_subnormals:
-                raise UsageError("flush_subnormals needs the JIT, and NUMBA_DISABLE_JIT is set")
+                raise UsageError(f"{flush} needs the JIT, and NUMBA_DISABLE_JIT is set")
             message = "NUMBA_DISABLE_JIT is set, so recir uses its slow reference backend"
             warnings.warn(message, RecirWarning, stacklevel=3)
             backend = "reference"

@@ -11,7 +11,7 @@ import numpy as np
 
 from recir.api.core import Core
 from recir.api.migrations import migrated
-from recir.errors import CheckpointError
+from recir.errors import CheckpointError, worded
 from recir.formats.checkpoint_file import Checkpoint, write_checkpoint
 from recir.formats.stored import StoredTensor
 from recir.formats.tensors import fill
@@ -91,9 +91,8 @@ def fitted(
             names = ", ".join(map(repr, applied))
             problems = [f"its state {names} has the right shape but belongs to another node"]
         if problems:
-            raise CheckpointError(
-                f"{path} does not fit: {'; '.join(problems)}. strict=False applies what matches"
-            )
+            advice = worded(". strict=False applies what matches", "")
+            raise CheckpointError(f"{path} does not fit: {'; '.join(problems)}{advice}")
     values = {name: saved.state[name] for name in applied}
     if saved.batch == 1:
         values = {name: array[0] for name, array in values.items()}

@@ -4,18 +4,35 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import pkgutil
 import sys
+import textwrap
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from recir import inputs
 from recir._version import __version__
 from recir.cli import commands, output, streams
-from recir.errors import RecirError
+from recir.errors import RecirError, on_command_line
 from recir.formats.text import printable
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
+# The modules of `commands`, with the main jobs first.
+_COMMANDS = (
+    *("run", "bench", "export", "generate", "import_", "check", "cells"),
+    *("tune", "explain", "emit", "conformance", "adapter", "cache"),
+)
+_ABOUT = """\
+Compile a streaming model into one fast, checked kernel, and run it, time it or
+write it as C. A model is an ONNX graph, an amp capture, a language model, a
+bundled cell, or a recurrence of your own.
+"""
+_EXAMPLES = """\
+# Time a bundled cell, and then write it as C, with made-up weights.
+recir bench gru
+recir export gru --example -o build
+# Show the options and examples of a command.
+recir run --help
+"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,35 +55,40 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: Sequence[str] | None) -> int:
+    words = sys.argv[1:] if argv is None else argv
     try:
-        args = _parser().parse_args(argv)
+        args = _parser().parse_args(words or ["--help"])
     except SystemExit as stop:
         return int(stop.code or 0)
-    with output.plain_warnings(), inputs.protected():
+    with output.plain_warnings(), inputs.protected(), on_command_line():
         return args.run(args)
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(self, examples: str, **options: Any) -> None:
+        epilog = f"examples:\n{textwrap.indent(examples, '  ')}"
+        super().__init__(
+            epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter, **options
+        )
         self.color = False  # Python 3.14's escape codes would be spelt out like any others
 
     def error(self, message: str) -> NoReturn:
-        super().error(printable(message))
+        super().error(printable(f"{message}\n`{self.prog} --help` has the options and examples."))
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="recir",
-        description="Compile and run streaming models: a recurrence, an ONNX graph, a model file.",
-        epilog="Try `recir bench mamba1`, or `recir COMMAND --help`.",
-    )
+    parser = _Parser(_EXAMPLES, prog="recir", description=_ABOUT)
     parser.add_argument("--version", action="version", version=f"recir {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for found in pkgutil.iter_modules(commands.__path__):
-        module = importlib.import_module(f"{commands.__name__}.{found.name}")
-        about = module.__doc__
-        command = subparsers.add_parser(found.name.rstrip("_"), help=about, description=about)
+    for name in _COMMANDS:
+        module = importlib.import_module(f"{commands.__name__}.{name}")
+        command = subparsers.add_parser(
+            name.rstrip("_"),
+            help=module.__doc__,
+            description=module.__doc__,
+            usage=f"%(prog)s {module.USAGE}",
+            examples=module.EXAMPLES,
+        )
         module.configure(command)
         command.set_defaults(run=module.run)
     return parser

@@ -59,4 +59,6 @@ def check_ids(
         rows[..., 0].astype(int), lengths, state.batch, model.vocab
     ).lengths
     if (longest := (model.position(state) + counts).max(initial=0)) > model.ctx:
-        raise UsageError(f"a sequence would reach {longest} tokens; the model's ctx is {model.ctx}")
+        raise UsageError(
+            f"a sequence would reach {longest} tokens; the model's ctx is {model.ctx} (see --ctx)"
+        )

@@ -17,8 +17,8 @@ from recir.formats.paths import expanded
 from recir.schedule import Schedule
 
 NODE_HELP = (
-    "a node's JSON file, a cell's name, an .onnx or amp file, a checkpoint, a document, "
-    "a model's file, folder or hub name, or - for stdin"
+    "the model: a bundled cell's name, a node's JSON file (- for stdin), an .onnx or .nam file, "
+    "a checkpoint, a document, or a language model's GGUF file, folder or hub name"
 )
 _GRAPH_OPTIONS = {
     "state": "--state",
@@ -32,27 +32,32 @@ def add_node(parser: ArgumentParser) -> None:
     parser.add_argument("node", metavar="NODE", help=NODE_HELP)
     add_sizes(parser)
     add_weights(parser)
-    parser.add_argument("--slot", help="the recurrence of a document, by its slot's name")
+    parser.add_argument("--slot", help="pick one recurrence of a document, by its slot")
     parser.add_argument(
-        "--model", action="store_true", help="all of a document, from ids to logits"
+        "--model", action="store_true", help="take all of a document, from token ids to logits"
     )
     add_ctx(parser)
     add_graph(parser)
 
 
 def add_ctx(parser: ArgumentParser) -> None:
-    about = "the most tokens that a whole model's sequence may have"
+    about = "the most tokens that a language model's sequence may have"
     parser.add_argument("--ctx", type=integer(1), metavar="N", help=about)
 
 
+def add_threads(parser: ArgumentParser) -> None:
+    about = "the most threads to use (default: 1)"
+    parser.add_argument("--threads", type=integer(1), default=1, metavar="N", help=about)
+
+
 def add_graph(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("ONNX graphs", "Those with a name may be repeated.")
+    group = parser.add_argument_group("ONNX graphs", "Repeat an option for several names.")
     for name, value, metavar, about in (
         (
             "state",
             str,
             "IN=OUT",
-            "an input that is state, and the output of its next value; or none",
+            "an input that is state and the output that feeds it; or `none`",
         ),
         ("time", _axis, "NAME=AXIS", "an input's time axis"),
         ("shapes", _shape, "NAME=N,N,...", "the shape of an input with open sizes"),
@@ -134,8 +139,8 @@ def add_data(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[NAME=]FILE",
-        help="[T, w] or [B, T, w] arrays by the names in `in`, from a .safetensors, .npz or .npy "
-        "file, a .csv or .tsv table, or an audio file; may be repeated",
+        help="an audio file, a .csv or .tsv table, or a .npy, .npz or .safetensors file with "
+        "arrays of [tokens, width] or [streams, tokens, width]; may be repeated",
     )
     add(
         "--hold",
@@ -149,18 +154,24 @@ def add_data(parser: ArgumentParser) -> None:
         "--frame",
         type=integer(1),
         metavar="N",
-        help="audio samples a token (default: 1, or what a graph with strides takes)",
+        help="the audio samples in one token (default: 1, or what a graph with strides takes)",
     )
     add(
         "--hop",
         type=integer(1),
         metavar="N",
-        help="new audio samples a token; the rest of its frame are those before them",
+        help="the new audio samples in one token, where frames overlap",
     )
     add("--tokens", type=integer(0), metavar="T", help="how many tokens to generate, or to take")
     add("--batch", type=integer(1), metavar="B", help="how many streams to run at once")
-    add("--seed", type=integer(0), default=0, metavar="N", help="for generated data (default: 0)")
-    add("--threads", type=integer(1), default=1, metavar="N", help="default: 1")
+    add(
+        "--seed",
+        type=integer(0),
+        default=0,
+        metavar="N",
+        help="the seed of generated data (default: 0)",
+    )
+    add_threads(parser)
     add = parser.add_argument_group("tables").add_argument
     add(
         "--columns",
@@ -170,7 +181,12 @@ def add_data(parser: ArgumentParser) -> None:
         metavar="[NAME=]COLUMN,...",
         help="the columns that make an input, by name, with * and ? as wildcards; may be repeated",
     )
-    add("--decimal", choices=[".", ","], metavar="MARK", help=". or , where a table leaves it open")
+    add(
+        "--decimal",
+        choices=[".", ","],
+        metavar="MARK",
+        help="the decimal mark, . or , if it is ambiguous",
+    )
     add("--allow-missing", action="store_true", help="read an empty cell as NaN")
 
 
@@ -179,7 +195,7 @@ def add_compiler(parser: ArgumentParser, *, backend: bool = True, tailored: bool
     add = parser.add_argument_group("compiler").add_argument
     parser.set_defaults(backend=BACKENDS[0], schedule=None, flush_subnormals=False, no_cache=False)
     if backend:
-        add("--backend", choices=BACKENDS, help="default: numba")
+        add("--backend", choices=BACKENDS, help="compile (the default), or interpret")
         add("--no-cache", action="store_true", help="neither read nor write compiled kernels")
     if tailored:
         add("--schedule", metavar="FILE", help="a schedule, as `recir tune` writes it")

@@ -59,7 +59,7 @@ def _stored_options(cell: str, files: Files) -> dict[str, Any]:
     if shape("weight_hh_l0_reverse") and not renamed:
         raise UsageError(
             "the weights are those of a bidirectional module, and a stream has one direction; "
-            "run the module with `recir.torch.from_module`"
+            "to run the forward one alone, give --weights a file without the `_reverse` tensors"
         )
     found: dict[str, Any] = {}
     later = (f"weight_hh_l{n}" for n in itertools.count(1))

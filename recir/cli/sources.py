@@ -50,8 +50,7 @@ class Source:
         if self.dtype != "float32":
             raise UsageError(
                 f"{self.name} was saved in {self.dtype}, and the command line computes in float32; "
-                "run it with `recir.load_checkpoint`, or bind its weights to a float32 "
-                "recurrence and save that"
+                "give it a checkpoint that was saved in float32"
             )
 
 
@@ -89,9 +88,7 @@ def _other_source(argument: str, path: Path) -> Source:
         folder = hub.fetched(argument, is_shown())
         return Source(path.name.removesuffix(".gguf"), folder, is_model=True)
     if not os.path.exists(path):
-        close = difflib.get_close_matches(argument, cells.names(), 1)
-        hint = f"did you mean '{close[0]}'?" if close else "`recir cells` lists the cells"
-        raise UsageError(f"{argument!r} is neither a file nor a cell; {hint}")
+        raise _not_found(argument, path)
     is_weights = path.is_file() and reader_for(path) is not None
     if is_weights and is_checkpoint(path):
         return _of_checkpoint(path)
@@ -104,6 +101,15 @@ def _other_source(argument: str, path: Path) -> Source:
     if path.suffix.lower() == ".nam" or amps.is_amp(raw):
         return _of_amp(path.stem, raw, argument)
     return _of_json(path.stem.removesuffix(".ir"), raw)
+
+
+def _not_found(argument: str, path: Path) -> UsageError:
+    """A name with a suffix or a folder was meant for a file, and any other perhaps for a cell."""
+    if path.suffix or os.path.dirname(argument):
+        return UsageError(f"there is no file {argument}")
+    close = difflib.get_close_matches(argument, cells.names(), 1)
+    hint = f"did you mean '{close[0]}'?" if close else "`recir cells` lists the cells"
+    return UsageError(f"{argument!r} is neither a file nor a cell; {hint}")
 
 
 def _of_amp(name: str, raw: Any, title: str) -> Source:

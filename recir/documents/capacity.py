@@ -10,7 +10,7 @@ from recir.documents.lowering.attention import cache_rows
 from recir.documents.outline import MAX_POSITIONS
 from recir.documents.signatures import KV_OPS, entries_of, kv_sizes
 from recir.documents.steps import Unrolled
-from recir.errors import LimitError, UsageError
+from recir.errors import LimitError, UsageError, worded
 from recir.frontends.language.limits import MAX_INDEX_SIZE, MAX_TENSOR_SIZE
 
 _USUAL_ROWS = 8192
@@ -42,7 +42,8 @@ def capacity(document: dict[str, Any], unrolled: Unrolled, wanted: Any) -> int:
             ctx //= 2
         return ctx
     if (ctx := whole_number(wanted, "ctx", 1)) > most:
-        raise UsageError(f"ctx is {ctx}, and the model takes at most {most} tokens")
+        option = worded("ctx", "--ctx")
+        raise UsageError(f"{option} is {ctx}, and the model takes at most {most} tokens")
     if not _fits(unrolled, ctx):
         raise LimitError(
             f"with a ctx of {ctx}, the keys of all layers would pass recir's limit of "

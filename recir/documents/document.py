@@ -13,7 +13,7 @@ from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.documents.outline import MalformedDocumentError, Outline, outline_of
 from recir.documents.rules import findings
-from recir.errors import Diagnostic, LimitError, SpecError, UsageError
+from recir.errors import Diagnostic, LimitError, SpecError, UsageError, worded
 from recir.formats.gguf_file import DOCUMENT_KEY, GgufSource, open_gguf
 from recir.formats.paths import expanded
 from recir.formats.source import TensorSource
@@ -68,7 +68,7 @@ class Document(Mapping[str, Recurrence]):
         if tensors is None and recurrence.weights:
             raise UsageError(
                 f"slot {slot!r} needs weights, and a JSON document holds none; "
-                "pass weights= to `recir.load` or to `bind`"
+                + worded("pass weights= to `recir.load` or to `bind`", "give --weights FILE")
             )
         number = self._outline.tensor_number(self._nodes[slot], application)
         every = [weight.tensor for each in self.values() for weight in each.weights]
@@ -124,13 +124,19 @@ def _open(source: Any, weights: Any) -> tuple[Outline, TensorSource | None]:
         if file.document is None:
             raise UsageError(
                 f"{file.label} has no {DOCUMENT_KEY!r} string, and so no document; "
-                "use `recir.load_model`, or load an .ir.json with this file as its weights"
+                + worded(
+                    "use `recir.load_model`, or load an .ir.json with this file as its weights",
+                    "name an .ir.json file, and give this one as --weights",
+                )
             )
         raw = language.parse_json(file.document, f"the document in {file.label}")
         weights = file if weights is None else weights
     else:
         raise UsageError(
             f"{source} is a {reader.format} file, which holds tensors and no document; "
-            "a checkpoint goes to `recir.load_checkpoint`"
+            + worded(
+                "a checkpoint goes to `recir.load_checkpoint`",
+                "name the cell, node or document that reads them, and give this file as --weights",
+            )
         )
     return outline_of(raw), None if weights is None else open_tensors(weights)

@@ -17,7 +17,7 @@ from recir.documents.sources import ModelSource, hub, open_model
 from recir.documents.steps import Unrolled
 from recir.documents.text import Text
 from recir.documents.validation import judge
-from recir.errors import CheckpointError, SpecError, UsageError
+from recir.errors import CheckpointError, SpecError, UsageError, worded
 from recir.formats.checkpoint_file import is_checkpoint, read_checkpoint
 from recir.formats.paths import expanded
 from recir.formats.source import TensorSource
@@ -82,7 +82,8 @@ def runnable(source: ModelSource) -> tuple[Unrolled, TensorSource]:
         return judge(source._replace(tensors=tensors)).runnable(), tensors
     except SpecError as error:
         if source.tensors is None and error.rule == 25:
-            raise UsageError("a JSON document holds no tensors; pass them as weights") from None
+            advice = worded("pass them as weights", "give them with --weights FILE")
+            raise UsageError(f"a JSON document holds no tensors; {advice}") from None
         raise
 
 
@@ -99,7 +100,11 @@ def _require_preconditions(unrolled: Unrolled, tensors: TensorSource) -> None:
 def _restored(path: Any, ctx: Any, other: Text | None, options: dict[str, Any]) -> Model:
     saved = read_checkpoint(path)
     if (prose := saved.node.pop(SAVED_KEY, None)) is None:
-        raise UsageError(f"{path} was not written by `Model.save`; try `recir.load_checkpoint`")
+        reason = worded(
+            "was not written by `Model.save`; try `recir.load_checkpoint`",
+            "is a checkpoint, but not of a language model; `recir run` takes it",
+        )
+        raise UsageError(f"{path} {reason}")
     layer = restored(saved, options)
     try:
         slots = [

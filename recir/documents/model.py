@@ -19,7 +19,7 @@ from recir.documents.lowering.writer import POSITION, SlotTensor, slot_values
 from recir.documents.outline import MAX_POSITIONS
 from recir.documents.sampling import Sampler, Softmax, samplers
 from recir.documents.text import Text
-from recir.errors import UsageError
+from recir.errors import UsageError, worded
 
 SAVED_KEY = "_model"  # the prose of a checkpoint's node, with all of a model but its layer
 _SCORED_AT_ONCE = 64  # tokens of each stream
@@ -285,7 +285,8 @@ class Model:
         for position, count in zip(positions, map(int, counts), strict=True):
             if position + count > self.ctx:
                 most = self._document["model"]["ctx"]
-                hint = f", and ctx= may be up to {most}" * (self.ctx < most < MAX_POSITIONS)
+                option = worded("ctx=", "--ctx")
+                hint = f", and {option} may be up to {most}" * (self.ctx < most < MAX_POSITIONS)
                 raise UsageError(
                     f"a sequence of {position} tokens cannot take {count} more: "
                     f"the model's ctx is {self.ctx}{hint}"

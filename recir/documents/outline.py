@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from recir.documents.signatures import in_application
-from recir.errors import LimitError, SpecError, UsageError, violation
+from recir.errors import LimitError, SpecError, UsageError, violation, worded
 
 MAX_POSITIONS = 1 << 47  # what a model's state can count
 
@@ -91,7 +91,7 @@ def outline_of(raw: Any, is_built: bool = False) -> Outline:
     if not is_document(raw):
         raise MalformedDocumentError(
             'this is not a model document, an object with "ir_version" and "block"; '
-            "a bare node goes to `recir.compile`"
+            f"a bare node goes to {worded('`recir.compile`', '`recir run`')}"
         )
     version = raw.get("ir_version")
     if not is_count(version, least=0) or version > 1:

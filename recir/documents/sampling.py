@@ -18,7 +18,7 @@ from recir.api.entry import compile
 from recir.api.internal import core_of
 from recir.api.layer import Layer
 from recir.api.state import State
-from recir.errors import UsageError
+from recir.errors import UsageError, worded
 from recir.lazy import lazy
 
 _COLDEST, _HOTTEST = 2.0**-126, 2.0**127  # float32 holds every temperature between these
@@ -76,9 +76,11 @@ class Sampler:
         self, softmax: Softmax, temperature: Any, top_k: Any, top_p: Any, seed: Any, stream: int = 0
     ) -> None:
         if not _is_number(temperature) or not 0 <= temperature < math.inf:
-            raise UsageError(f"temperature must be a number from 0 up, not {temperature!r}")
+            option = worded("temperature", "--temperature")
+            raise UsageError(f"{option} must be a number from 0 up, not {temperature!r}")
         if not _is_number(top_p) or not 0 < top_p <= 1:
-            raise UsageError(f"top_p must be above 0 and at most 1, not {top_p!r}")
+            option = worded("top_p", "--top-p")
+            raise UsageError(f"{option} must be above 0 and at most 1, not {top_p!r}")
         self._softmax, self._stream = softmax, stream
         self._temperature, self._top_p = float(min(temperature, _HOTTEST)), float(top_p)
         self._top_k = None if top_k is None else whole_number(top_k, "top_k", 1)

@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from recir import inputs
-from recir.errors import CheckpointError, SpecError, UsageError
+from recir.errors import CheckpointError, SpecError, UsageError, worded
 from recir.formats.arrays import trimmed, untrimmed
 from recir.formats.atomic import atomic_file, writable_path
 from recir.formats.paths import expanded
@@ -149,7 +149,7 @@ def _manifest(metadata: dict[str, str], path: str | os.PathLike[str]) -> dict[st
     if metadata.get("format") != FORMAT:
         raise CheckpointError(
             f"{path} is not a recir checkpoint: its metadata lacks the format tag {FORMAT!r} "
-            "(a file of plain weights goes to `bind`)"
+            f"(a file of plain weights goes to {worded('`bind`', '--weights')})"
         )
     version = metadata.get("version", "")
     if version.isdecimal() and int(version) > VERSION:

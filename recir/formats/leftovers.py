@@ -9,6 +9,8 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 
+from recir.errors import worded
+
 _TORCH_NAME = re.compile(r"(weight|bias)_(ih|hh|hr)(?:_l([0-9]{1,9})(_reverse)?)?\Z")
 
 
@@ -37,9 +39,12 @@ def leftovers(
             continue
         if match.group(3, 4) in {other.group(3, 4) for other, _ in read}:
             if match[2] == "hr":
-                advice["projection"] = "proj_size, the rows of weight_hr_l0"
+                advice["projection"] = worded(
+                    "proj_size, the rows of weight_hr_l0",
+                    "--set proj_size=N for the N rows of weight_hr_l0",
+                )
             elif match[1] == "bias":
-                advice["bias"] = "bias=True"
+                advice["bias"] = worded("bias=True", "--set bias=true")
             else:
                 continue
         elif any(chosen for _, chosen in read) or match[3] is None:
@@ -47,7 +52,8 @@ def leftovers(
         elif match[4]:
             advice["direction"] = ""
         else:
-            advice[f"layer {int(match[3]):09}"] = f"num_layers={int(match[3]) + 1}"
+            setting = f"num_layers={int(match[3]) + 1}"
+            advice[f"layer {int(match[3]):09}"] = worded(setting, f"--set {setting}")
         unused.append(name)
     return _in_words(unused, advice) if unused else None
 
@@ -61,13 +67,16 @@ def _in_words(unused: list[str], advice: dict[str, str]) -> str:
     options = [advice[kind] for kind in (*layers[-1:], "bias", "projection") if kind in advice]
     ways = [f"give the cell {' and '.join(options)}"] if options else []
     if "direction" in advice:
-        ways.append(
-            "the model is bidirectional, so use recir.torch.from_module, or bind each direction's "
-            "tensors to a layer of its own and run the second with reverse=True"
+        way = worded(
+            "so use recir.torch.from_module, or bind each direction's tensors to a layer of its "
+            "own and run the second with reverse=True",
+            "and a stream has one direction",
         )
+        ways.append(f"the model is bidirectional, {way}")
+    only = worded("pass only the tensors to run", "give --weights only the tensors to run")
     rest = f" and {len(unused) - 8} more" if len(unused) > 8 else ""
     return (
         f"the node does not read {', '.join(map(repr, unused[:8]))}{rest}, so only a part of the "
         f"model would run; {'; '.join(ways)} "
-        '(if that is meant, pass only the tensors to run, or set "_quiet" to true)'
+        f'(if that is meant, {only}, or set "_quiet" to true)'
     )

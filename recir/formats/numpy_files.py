@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from recir.errors import UsageError
+from recir.errors import UsageError, worded
 from recir.formats.source import FileSource
 from recir.formats.stored import Shape, StoredTensor, as_stored, type_of
 
@@ -103,7 +103,7 @@ def write_npz(file: IO[bytes], arrays: Mapping[str, np.ndarray]) -> None:
 def pickle_refusal(what: str) -> UsageError:
     return UsageError(
         f"{what} is a pickle, which can run code and is never loaded; "
-        "save plain arrays as .safetensors or .npz, or pass them in a mapping"
+        "save plain arrays as .safetensors or .npz" + worded(", or pass them in a mapping", "")
     )
 
 

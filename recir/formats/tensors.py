@@ -6,6 +6,7 @@ import difflib
 import math
 import os
 import re
+import shlex
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from recir import ir
-from recir.errors import Diagnostic, SpecError, UsageError, violation
+from recir.errors import Diagnostic, SpecError, UsageError, violation, worded
 from recir.formats.atomic import atomic_file
 from recir.formats.gguf_file import GgufSource, open_gguf
 from recir.formats.leftovers import lacks_only_biases, leftovers
@@ -203,7 +204,8 @@ def _advised(
     """Adds the option that the tensors call for, where their names tell."""
     missing = [name for name in stored.values() if name not in source.names]
     if missing and lacks_only_biases(missing):
-        advice: str | None = "for a model without biases, give the cell bias=False"
+        option = worded("bias=False", "--set bias=false")
+        advice: str | None = f"for a model without biases, give the cell {option}"
     else:
         spelt = {weight.tensor: stored[fill(weight.tensor, number)] for weight in node.weights}
         advice = leftovers(spelt, source.names)
@@ -215,8 +217,9 @@ def _check_renamed(rename: Mapping[str, str], tensors: list[str]) -> None:
     patterns = [re.escape(tensor).replace(r"\{i\}", r"(\{i\}|\d+)") for tensor in tensors]
     for key in rename:
         if not any(re.fullmatch(pattern, str(key)) for pattern in patterns):
+            option = worded("rename", "--rename")
             raise UsageError(
-                f"rename maps the node's tensor names to stored ones, and {key!r} is not one of "
+                f"{option} maps the node's tensor names to stored ones, and {key!r} is not one of "
                 f"the node's: {', '.join(map(repr, tensors)) or 'it has none'}"
             )
 
@@ -225,7 +228,8 @@ def near_names(name: str, source: TensorSource) -> str:
     prefixed = [other for other in source.names if other.endswith((f".{name}", f"/{name}"))]
     if prefixed:
         prefix = prefixed[0].removesuffix(name)
-        return f"near names: {_listed(prefixed)} (is prefix={prefix!r} missing?)"
+        option = worded(f"prefix={prefix!r}", f"--prefix {shlex.quote(prefix)}")
+        return f"near names: {_listed(prefixed)} (is {option} missing?)"
     close = difflib.get_close_matches(name, source.names, n=3, cutoff=0.5)
     if close:
         return f"near names: {_listed(close)}"

@@ -20,7 +20,7 @@ import llvmlite.binding as llvm
 
 from recir._version import __version__
 from recir.codegen.numba.target import Target
-from recir.errors import RecirError
+from recir.errors import RecirError, reference_option
 from recir.fpmode import ieee_mode
 from recir.runtime import cache as disk
 from recir.runtime.native import abi
@@ -124,7 +124,7 @@ def _check_executable_memory() -> None:
         raise RecirError(
             "this process may not make memory executable, so it cannot load a compiled kernel. "
             "Lift the restriction (PR_SET_MDWE, systemd's MemoryDenyWriteExecute= or SELinux's "
-            'execmem), use backend="reference", or export the layer as C'
+            f"execmem), use {reference_option()}, or export the layer as C"
         )
 
 

@@ -20,7 +20,7 @@ from recir.compiler.machine import Machine
 from recir.compiler.memory.states import StateLayout
 from recir.compiler.plan import Plan
 from recir.compiler.spec import NAMES, KernelList, Spec
-from recir.errors import CompilerError, RecirError, warn
+from recir.errors import CompilerError, RecirError, reference_option, report_request, warn
 from recir.ir import Node, postorder
 from recir.lazy import lazy
 from recir.runtime import jit
@@ -39,14 +39,13 @@ _Planning = Callable[["Planner"], Plan | None]  # None if there is no such kerne
 _WORTH_THE_GIL = 100_000
 # A body with more operations and reads gets narrow vectors, since its code compiles slowly enough.
 _LONG = 1500
-_REPORT = (
-    "This is a fault in recir: please report it to its maintainers, with this message, "
-    "`rec.node` and the output of `rec.explain()`."
-)
-_FALLBACK = (
-    "{what} failed recir's own check, so a slower one stands in, which has to pass the same "
-    "check: {fault}. " + _REPORT
-)
+
+
+def _warn_of_fallback(what: str, fault: CompilerError) -> None:
+    warn(
+        f"{what} failed recir's own check, so a slower one stands in, which has to pass the same "
+        f"check: {fault}. {report_request()}"
+    )
 
 
 def choices_for(
@@ -156,7 +155,7 @@ class Kernel:
             try:
                 return planner.threaded(single)
             except CompilerError as fault:
-                warn(_FALLBACK.format(what="the plan for threads", fault=fault))
+                _warn_of_fallback("the plan for threads", fault)
                 return None
 
         found = self.owner.optional((self._name, "threaded"), plan)
@@ -182,7 +181,7 @@ class Kernel:
         """The next plainer kernel for the same job. It warns, or raises if there is none."""
         what = f"the {self.signature.name} kernel"
         if self._single is not None:
-            warn(_FALLBACK.format(what=f"{what} for threads", fault=fault))
+            _warn_of_fallback(f"{what} for threads", fault)
             return self._single
         found = self.owner.plainer(what, fault).optional(self._name, self._planning)
         return found or self.owner.give_up(what, fault)
@@ -297,13 +296,13 @@ class Kernels(KernelList[Kernel]):
         else:
             self.give_up(what, fault)
         if not self._is_plain:
-            warn(_FALLBACK.format(what=what, fault=fault))
+            _warn_of_fallback(what, fault)
         return found
 
     def give_up(self, what: str, fault: CompilerError) -> NoReturn:
         raise RecirError(
             f"{what} is wrong under every schedule that recir tried, so it was not used: {fault}. "
-            f'{_REPORT} Meanwhile, backend="reference" runs the node'
+            f"{report_request()} Meanwhile, {reference_option()} runs the node"
         ) from None
 
     @property
@@ -341,7 +340,7 @@ class Kernels(KernelList[Kernel]):
         try:
             assert planner.states
         except CompilerError as fault:  # no state exists yet, so their layout may change too
-            warn(_FALLBACK.format(what="the step kernel's plan", fault=fault))
+            _warn_of_fallback("the step kernel's plan", fault)
             return Planner(self.node, dataclasses.replace(planner.choices.plain(), moving=False))
         return planner
 

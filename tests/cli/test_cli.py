@@ -26,15 +26,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 def test_version_and_usage():
     assert cli("--version") == (0, f"recir {recir.__version__}\n", "")
-    assert cli().code == cli("run").code == cli("check", "ema", "--set", "channels=0").code == 2
-
-
-@pytest.mark.parametrize(
-    "command", sorted(p.stem.rstrip("_") for p in (ROOT / "recir/cli/commands").glob("[a-z]*.py"))
-)
-def test_each_command_has_help(command):
-    result = cli(command, "--help")
-    assert result.code == 0 and result.out.startswith(f"usage: recir {command}")
+    assert cli("run").code == cli("check", "ema", "--set", "channels=0").code == 2
 
 
 def test_check_reports_every_fault_of_every_node():

@@ -1,4 +1,4 @@
-"""Answer the keramos conformance runner, in JSON Lines on stdin and stdout."""
+"""Answer the keramos conformance runner on stdin and stdout."""
 
 from __future__ import annotations
 
@@ -8,6 +8,12 @@ from contextlib import redirect_stdout
 
 from recir.cli import options, streams
 from recir.tools.adapter import serve
+
+USAGE = "[options]"
+EXAMPLES = """\
+# Send one request by hand. The runner takes --adapter cmd:"recir adapter".
+echo '{"id": 1, "method": "hello"}' | recir adapter
+"""
 
 
 def configure(parser: ArgumentParser) -> None:

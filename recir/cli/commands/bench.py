@@ -1,4 +1,4 @@
-"""Time the compiler, the step and the prefill of a node or a model, at one size or over a grid."""
+"""Measure a model's compile time, latency and throughput."""
 
 from __future__ import annotations
 
@@ -25,6 +25,15 @@ from recir.tools.bench.whole_token import TokenMeasurement, measure_token
 
 _MAX_POINTS = 1000
 _WRITERS = {".json": report.as_json, ".csv": report.as_csv}
+
+USAGE = "NODE [options]"
+EXAMPLES = """\
+# Time a bundled cell, and then another at two sizes.
+recir bench gru
+recir bench ema --sweep channels=64,1024 -o times.csv
+# Show where the time of an ONNX graph goes.
+recir bench model.onnx --state h=h_next --profile
+"""
 
 
 def configure(parser: ArgumentParser) -> None:

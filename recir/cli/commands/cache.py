@@ -1,4 +1,4 @@
-"""Show or clear the cache of compiled kernels, plans and imported graphs."""
+"""Show or clear the disk cache of compiled kernels."""
 
 from __future__ import annotations
 
@@ -9,9 +9,18 @@ from recir.cli import options, output
 
 _MIB = 2**20
 
+USAGE = "[show | clear] [options]"
+EXAMPLES = """\
+# Show the cache's folder and size, and then empty it.
+recir cache
+recir cache clear
+"""
+
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
+    parser.add_argument(
+        "action", nargs="?", choices=("show", "clear"), default="show", help="default: show"
+    )
     options.add_json(parser)
 
 

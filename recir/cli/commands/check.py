@@ -1,4 +1,4 @@
-"""Report every fault and warning of nodes and documents, without compiling."""
+"""Report the faults of a node or a model, without compiling."""
 
 from __future__ import annotations
 
@@ -19,6 +19,13 @@ from recir.documents.validation import judge
 from recir.errors import Diagnostic, RecirError, SpecError
 from recir.formats.tensors import fill, stored_names, weight_fault
 from recir.frontends import language
+
+USAGE = "NODE [NODE ...] [options]"
+EXAMPLES = """\
+# Save a bundled cell to edit, and check it. A warning fails the check too.
+recir cells gru > my_cell.json
+recir check my_cell.json --strict
+"""
 
 
 def configure(parser: ArgumentParser) -> None:

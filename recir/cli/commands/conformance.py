@@ -1,4 +1,4 @@
-"""Run conformance cases of every kind, the bundled ones by default."""
+"""Run conformance cases, by default the bundled ones."""
 
 from __future__ import annotations
 
@@ -7,6 +7,12 @@ from argparse import ArgumentParser, Namespace
 
 from recir.cli import options, output
 from recir.tools.conformance import Verdict, case_files, verdicts
+
+USAGE = "[PATH ...] [options]"
+EXAMPLES = """\
+# Run the bundled cases that have "lstm" in their name, on the interpreter.
+recir conformance -k lstm --backend reference
+"""
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""Print the generated numba source."""
+"""Print the generated numba source, or the result of a pass."""
 
 from __future__ import annotations
 
@@ -7,6 +7,14 @@ from argparse import ArgumentParser, Namespace
 from recir.cli import options
 from recir.cli.targets import one_target
 from recir.formats.atomic import atomic_file
+
+USAGE = "NODE [options]"
+EXAMPLES = """\
+# Print the kernel that takes one token.
+recir emit ema --kernel step
+# Print the kernel for many tokens, as the fusion pass leaves its loops.
+recir emit ema --kernel run --after fusion
+"""
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""Describe a node's shapes, class, costs and schedule."""
+"""Describe a model's shapes, costs and schedule."""
 
 from __future__ import annotations
 
@@ -6,6 +6,12 @@ from argparse import ArgumentParser, Namespace
 
 from recir.cli import options, output
 from recir.cli.targets import one_target
+
+USAGE = "NODE [options]"
+EXAMPLES = """\
+# Say what one token of a bundled cell costs, and how its loops are arranged.
+recir explain gru
+"""
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""Write a node as C: one header and one source file."""
+"""Write a model as plain C: one header and one source file."""
 
 from __future__ import annotations
 
@@ -9,17 +9,25 @@ from recir.cli import options
 from recir.cli.targets import one_target
 from recir.errors import UsageError
 
+USAGE = "NODE [options]"
+EXAMPLES = """\
+# Write build/model.h and build/model.c for a cell with made-up weights.
+recir export gru --example -o build
+# Write an ONNX graph for a microcontroller, with a separate weight file.
+recir export model.onnx --state h=h_next --target scalar --external-weights
+"""
+
 
 def configure(parser: ArgumentParser) -> None:
     options.add_node(parser)
     add = parser.add_argument_group("export").add_argument
     add("-o", "--out", default=".", metavar="FOLDER", help="where to write (default: here)")
-    add("--name", help="of the files, and the prefix of the functions (default: model, or op)")
+    add("--name", help="the name of the files and functions (default: model, or op)")
     add("--target", choices=TARGETS, default="native", help="what to plan for (default: native)")
     add("--external-weights", action="store_true", help="write the weights to NAME.weights")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--example", action="store_true", help="generate the weights if they are not given")
-    add("--no-weights", action="store_true", help="the caller owns row-major weights and states")
+    add("--no-weights", action="store_true", help="let the C caller pass weights and states")
     parser.add_argument("--fresh", action="store_true", help="leave out the state that NODE holds")
     options.add_compiler(parser, backend=False)
 

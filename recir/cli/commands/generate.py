@@ -1,4 +1,4 @@
-"""Continue a text or a list of token ids with a whole model, and print what it makes."""
+"""Continue a text, or reply to it, with a language model."""
 
 from __future__ import annotations
 
@@ -19,29 +19,41 @@ from recir.frontends.language.decoding import decoded
 _USUAL_IDS, _USUAL_TEXT = 16, 512  # tokens
 _LONGEST_PROMPT = 1 << 26  # bytes
 
+USAGE = "MODEL (--prompt TEXT | --ids ID ...) [options]"
+EXAMPLES = """\
+# Download a small model from the Hugging Face hub, and ask it a question.
+recir generate HuggingFaceTB/SmolLM2-135M-Instruct --ctx 512 \\
+    --chat --prompt "Why is the sky blue?"
+# Sample a continuation instead.
+recir generate HuggingFaceTB/SmolLM2-135M-Instruct --ctx 512 \\
+    --prompt "Once upon a time" -n 50 --temperature 0.8 --seed 1
+"""
+
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub name, a GGUF file, a folder or a document")
+    add("model", metavar="MODEL", help="a Hugging Face name or folder, a GGUF file or a document")
     add("-w", "--weights", metavar="FILE", help="the tensors of a JSON document")
     listed: dict[str, Any] = {"nargs": "+", "type": _ids, "metavar": "ID"}
     prompt = parser.add_mutually_exclusive_group(required=True).add_argument
-    prompt("-p", "--prompt", metavar="TEXT", help="the text to go on from, or - to read it")
+    prompt("-p", "--prompt", metavar="TEXT", help="the text to continue, or - for stdin")
     prompt("--ids", help="the prompt as ids, with commas or spaces between them", **listed)
     add("--chat", action="store_true", help="reply to the prompt, by the model's chat template")
     add("--system", metavar="TEXT", help="the system message of a chat")
     add("--tokenizer", metavar="FILE", help="a tokenizer.json, its folder or a hub name")
-    usual = f"default: {_USUAL_TEXT} of text, or {_USUAL_IDS} ids"
+    usual = f"the most tokens to make (default: {_USUAL_TEXT}, or {_USUAL_IDS} with --ids)"
     add("-n", "--tokens", type=options.integer(1), metavar="N", help=usual)
     add("--stop", help="end after any of these ids, and not the model's own", **listed)
     add("--no-stop", action="store_true", help="go on past the model's end of text")
     options.add_ctx(parser)
-    add("--threads", type=options.integer(1), default=1, metavar="N", help="default: 1")
+    options.add_threads(parser)
     add = parser.add_argument_group("sampling").add_argument
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     add("--top-k", type=options.integer(1), metavar="K", help="draw from the K likeliest ids")
-    add("--top-p", type=float, default=1.0, metavar="P", help="from the likeliest that add up to P")
-    add("--seed", type=options.integer(0), default=0, metavar="N", help="default: 0")
+    about = "draw from the likeliest ids whose probabilities add up to P"
+    add("--top-p", type=float, default=1.0, metavar="P", help=about)
+    about = "the seed of the draws (default: 0)"
+    add("--seed", type=options.integer(0), default=0, metavar="N", help=about)
     options.add_compiler(parser)
     options.add_json(parser)
 

@@ -1,4 +1,4 @@
-"""Turn an ONNX graph or an amp into a checkpoint, which opens without onnx."""
+"""Convert an ONNX graph or an amp capture to a checkpoint."""
 
 from __future__ import annotations
 
@@ -13,13 +13,22 @@ from recir.formats.checkpoint_file import is_checkpoint, read_checkpoint
 from recir.formats.paths import expanded
 from recir.frontends import amps, language
 
+USAGE = "MODEL [options]"
+EXAMPLES = """\
+# Convert a graph whose output h_next feeds back into its input h. If you
+# leave out the options that a graph needs, the error suggests them.
+recir import model.onnx --state h=h_next -o model.safetensors
+# Other commands take the checkpoint without those options, and without onnx.
+recir run model.safetensors -i x.npy
+"""
+
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="an .onnx file, a .nam file or RTNeural's JSON"
     )
     parser.add_argument(
-        "-o", "--out", metavar="FILE", help="default: MODEL.recir.safetensors, here"
+        "-o", "--out", metavar="FILE", help="the checkpoint (default: ./MODEL.recir.safetensors)"
     )
     options.add_graph(parser)
 

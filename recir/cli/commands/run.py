@@ -1,4 +1,4 @@
-"""Run a node over a sequence, and write its output rows."""
+"""Run a model over audio, a table or arrays, and write its output rows."""
 
 from __future__ import annotations
 
@@ -23,6 +23,16 @@ from recir.formats.atomic import all_or_none
 from recir.formats.csv_file import is_table_name
 from recir.formats.tensors import writable_suffix, write_tensors
 from recir.tools.bench.watched_run import WatchedRun
+
+USAGE = "NODE [options]"
+EXAMPLES = """\
+# Try a bundled cell on made-up weights and inputs.
+recir run lstm --example --tokens 8
+# Play a recording through an amp capture.
+recir run amp.nam -i guitar.wav -o played.wav
+# Stream an ONNX graph whose output h_next feeds back into its input h.
+recir run model.onnx --state h=h_next -i x.npy -o rows.npy
+"""
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -52,14 +62,15 @@ def configure(parser: ArgumentParser) -> None:
         metavar="COLUMN,...",
         help="columns to copy from the input table to the output table",
     )
-    add("--rate", type=options.integer(1), metavar="HZ", help="of audio (default: the input's)")
+    about = "the sample rate to state in an audio file (default: the input's)"
+    add("--rate", type=options.integer(1), metavar="HZ", help=about)
     add(
         "--encoding",
         metavar="NAME",
-        help="of audio, such as PCM_16, which may then clip (default: the least lossy)",
+        help="the audio encoding, such as PCM_16, which may then clip (default: the least lossy)",
     )
-    add("--state-out", metavar="FILE", help="a checkpoint of the final state")
-    add("--trace", metavar="FILE", help="every let and state tensor and the readout, by token")
+    add("--state-out", metavar="FILE", help="save the final state as a checkpoint")
+    add("--trace", metavar="FILE", help="save every tensor of the node at every token")
     add(
         "--trace-names",
         type=options.comma_separated(str),

@@ -1,4 +1,4 @@
-"""Search for a node's fastest schedule on this machine."""
+"""Search for a model's fastest schedule on this machine."""
 
 from __future__ import annotations
 
@@ -13,6 +13,13 @@ from recir.tools.tuning.search import Outcome
 from recir.tools.tuning.tuner import DEFAULT_BUDGET, check_request, search_schedules
 
 _MICROSECONDS = 1e6
+
+USAGE = "NODE [options]"
+EXAMPLES = """\
+# Search for 30 seconds, and then use the result.
+recir tune ema --budget 30 -o schedule.json
+recir run ema --example --schedule schedule.json
+"""
 
 
 def configure(parser: ArgumentParser) -> None:

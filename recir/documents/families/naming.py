@@ -17,7 +17,7 @@ from itertools import count, takewhile
 
 import numpy as np
 
-from recir.errors import UsageError
+from recir.errors import UsageError, worded
 from recir.formats.source import TensorSource
 from recir.formats.stored import Shape, StoredTensor, as_stored, stack
 from recir.formats.tensors import fill
@@ -76,7 +76,11 @@ class NamedTensors(TensorSource):
             raise UsageError(
                 f"{self.label} holds {', '.join(map(repr, unread[:_MOST_LISTED]))}{more}, which "
                 f"{model} does not read, so only a part of the model would run; correct its "
-                "settings, or if that is meant, pass only the tensors to run as weights="
+                "settings, or if that is meant, "
+                + worded(
+                    "pass only the tensors to run as weights=",
+                    "give --weights a file with only the tensors to run",
+                )
             )
 
     def _add(self, name: str, make: Callable[[], StoredTensor]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from recir.documents.outline import is_document
 from recir.documents.sources import hugging_face, llama_cpp
 from recir.documents.text import Text
-from recir.errors import UsageError
+from recir.errors import UsageError, worded
 from recir.formats.gguf_file import GgufSource
 from recir.formats.paths import expanded
 from recir.formats.source import TensorSource
@@ -62,7 +62,10 @@ def model_in(file: TensorSource, tensors: TensorSource | None = None) -> ModelSo
     if not isinstance(file, GgufSource):
         raise UsageError(
             f"{file.label} holds tensors, with no config.json beside them and no document; "
-            "load a document with this file as its weights"
+            + worded(
+                "load a document with this file as its weights",
+                "name a document, and give this file as --weights",
+            )
         )
     if tensors is None or file.document is None:
         file.require_whole()
@@ -82,5 +85,6 @@ def _document_from(source: Any) -> Any:
                 open_tensors(source)  # says what a pickle or a pointer is
     raw = language.read_json(source)
     if isinstance(raw, dict) and not is_document(raw) and ("readout" in raw or "op" in raw):
-        raise UsageError("this is a bare node, not a model; it goes to `recir.compile`")
+        taker = worded("`recir.compile`", "`recir run`")
+        raise UsageError(f"this is a bare node, not a model; it goes to {taker}")
     return raw

@@ -11,7 +11,7 @@ from recir.documents.families.naming import NamedTensors
 from recir.documents.families.network import Family, Network
 from recir.documents.families.settings import Settings
 from recir.documents.outline import DeclinedError
-from recir.errors import UsageError
+from recir.errors import UsageError, worded
 from recir.formats.source import TensorSource
 from recir.frontends import language
 from recir.frontends.language.report import shown
@@ -94,5 +94,6 @@ def refuse_adapter(folder: Path) -> None:
     if (folder / _ADAPTER).is_file():
         raise DeclinedError(
             f"{folder} has an {_ADAPTER}, and recir would run the model without that adapter; "
-            "merge it into the weights, or pass the weights to run as weights="
+            "merge it into the weights, or "
+            + worded("pass the weights to run as weights=", "name those to run with --weights")
         )

@@ -11,7 +11,7 @@ from typing import Any
 from recir import inputs
 from recir.documents.outline import is_count
 from recir.documents.text import templates, vocabularies
-from recir.errors import RecirError, UsageError
+from recir.errors import RecirError, UsageError, worded
 from recir.formats.gguf_file import GgufSource
 from recir.frontends import language
 from recir.lazy import lazy
@@ -21,7 +21,6 @@ FOLDER_FILES = (
     *("special_tokens_map.json", "chat_template.jinja"),
 )
 _SPECIALS = ("bos", "eos", "unk", "pad", "sep")
-_NAME_ONE = "name a tokenizer.json with tokenizer= or --tokenizer"
 
 Fields = dict[str, Any]
 
@@ -76,7 +75,8 @@ class Text:
     def tokenizer(self) -> Any:
         if (definition := self._fields.get("definition")) is None:
             reason = self._fields.get("lacking", "the model has no tokenizer")
-            raise UsageError(f"{reason}; {_NAME_ONE}")
+            option = worded("tokenizer=", "--tokenizer")
+            raise UsageError(f"{reason}; name a tokenizer.json with {option}")
         library = vocabularies.library()
         try:
             tokenizer = library.Tokenizer.from_str(definition)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from recir import inputs
-from recir.errors import LimitError, SpecError, UsageError, violation
+from recir.errors import LimitError, SpecError, UsageError, violation, worded
 from recir.frontends.language.decoding import decoded
 from recir.frontends.language.limits import MAX_JSON_BYTES, MAX_JSON_DEPTH, MAX_JSON_VALUES
 from recir.frontends.language.report import excerpt, listed, shown, suggestion
@@ -106,19 +106,20 @@ def fill_sizes(raw: Any, sizes: Mapping[str, int] | None) -> Any:
         raise UsageError(f"sizes must map index names to sizes; got {type(sizes).__name__}")
     if not isinstance(node, dict) or not isinstance(node.get("index"), dict):
         return node  # rule 31 will say so
-    declared = without_prose(node["index"])
+    declared, option = without_prose(node["index"]), worded("sizes", "--set")
     for name, size in plain_copy(sizes).items():
         if name not in declared:
             hint = suggestion(name, declared) or f"; it has {listed(declared)}"
-            raise UsageError(f"sizes: the node has no index {shown(name)}{hint}")
+            raise UsageError(f"{option}: the node has no index {shown(name)}{hint}")
         if not is_size(size):
-            raise UsageError(f"sizes: {name} must be a positive integer, not {shown(size)}")
+            raise UsageError(f"{option}: {name} must be a positive integer, not {shown(size)}")
         if declared[name] is None:
             node["index"][name] = size
         elif declared[name] != size:
             raise UsageError(
-                f"sizes: the node fixes {name} at {shown(declared[name])}, so it cannot be {size}; "
-                "only an index whose size is null can be filled, as literals may depend on it"
+                f"{option}: the node fixes {name} at {shown(declared[name])}, so it cannot be "
+                f"{size}; only an index whose size is null can be filled, as literals may depend "
+                "on it"
             )
     return node
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from recir.errors import worded
 from recir.frontends.language import limits
 from recir.frontends.language.automaton import Word
 from recir.frontends.language.parsed import ParsedAssignment, ParsedNode, ParsedScan
@@ -105,7 +106,8 @@ class _Reader:
         for name, size in without_prose(index).items():
             self.outline.sizes[name] = size if is_size(size) else None
             if size is None and not allow_open:
-                text = f"the size of {shown(name)} is left open; give it here or in sizes="
+                way = worded("in sizes=", "with --set NAME=N")
+                text = f"the size of {shown(name)} is left open; give it here or {way}"
                 self.report.add(31, text, "index")
             elif size is not None and not is_size(size):
                 text = f"the size of {shown(name)} must be a positive integer, not {shown(size)}"

@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 
 from recir.api.arguments import whole_number
-from recir.errors import UsageError
+from recir.errors import UsageError, worded
 from recir.frontends.onnx import importer
 from recir.frontends.onnx.interface import Dims, OpenSize, declared_shape, interface_of
 from recir.frontends.onnx.model import nodes_in
@@ -25,11 +25,6 @@ _BATCH = re.compile(r"batch|^(b|n|bs)$", re.I)
 _TIME = re.compile(r"time|seq|len|frame|step|sample|token|^(t|s|l)$", re.I)
 _SLIDING = re.compile("Conv|Cum|STFT")
 _FLAGS = {"state": "--state", "time": "--time", "shapes": "--shape", "constants": "--constant"}
-_WAY_OUT = "If each token is to start afresh, give state={} (--state none)"
-_MEMORYLESS = (
-    "the graph has a recurrent op, but would remember nothing: give the axis that it runs along in "
-    f"time=, or the outputs that feed back into inputs in state=. {_WAY_OUT}"
-)
 
 
 def imported(
@@ -48,10 +43,10 @@ def imported(
     found = suggested(model, given) if is_unsaid or reason else given
     if is_unsaid and found.get("state") != {}:
         if "state" not in found and "time" not in found:
-            raise UsageError(_MEMORYLESS)
+            raise _memoryless()
         kind = "some outputs feed back into inputs" if found.get("state") else "it runs along time"
         advice = _whole_call(found, path, model.graph)
-        raise UsageError(f"the graph has memory: {kind}. {advice}. {_WAY_OUT}")
+        raise UsageError(f"the graph has memory: {kind}. {advice}. {_way_out()}")
     if interface is None:
         raise UsageError(f"{reason}. {_whole_call(found, path, model.graph)}")
     node, weights = importer.imported(model, interface, on_node)
@@ -59,10 +54,22 @@ def imported(
         others = {key: value for key, value in given.items() if key != "time"}
         if (found := suggested(model, others)).get("time") not in (None, given["time"]):
             advice = _whole_call(found, path, model.graph)
-            raise UsageError(f"nothing reaches back along that time axis. {advice}. {_WAY_OUT}")
+            raise UsageError(f"nothing reaches back along that time axis. {advice}. {_way_out()}")
         if _has(model, CELLS.search):
-            raise UsageError(_MEMORYLESS)
+            raise _memoryless()
     return node, weights
+
+
+def _way_out() -> str:
+    return "If each token is to start afresh, give " + worded("state={}", "--state none")
+
+
+def _memoryless() -> UsageError:
+    time, state = worded("time=", "--time"), worded("state=", "--state")
+    return UsageError(
+        "the graph has a recurrent op, but would remember nothing: give the axis that it runs "
+        f"along in {time}, or the outputs that feed back into inputs in {state}. {_way_out()}"
+    )
 
 
 def suggested(model: onnx.ModelProto, given: Keywords) -> Keywords:
@@ -180,7 +187,7 @@ def _open_axes(shape: Any, time: int | None) -> list[int]:
 
 
 def _whole_call(keywords: Keywords, path: str | None, graph: onnx.GraphProto) -> str:
-    """The call and its command line, with `?` for each size that only the user can know."""
+    """The call or the flags, with `?` for each size that only the user can know."""
     axes, shapes = keywords.get("time") or {}, keywords.get("shapes", {})
     missing = {name: _open_axes(shape, axes.get(name)) for name, shape in shapes.items()}
     marked = {
@@ -204,10 +211,11 @@ def _whole_call(keywords: Keywords, path: str | None, graph: onnx.GraphProto) ->
     said |= {tensor.name for tensor in graph.initializer}
     settings = [v.name for v in graph.input if declared_shape(v) == [] and v.name not in said]
     call = f"recir.onnx.load({', '.join([repr(path) if path else 'model', *arguments])})"
-    sentences = [f"Call {call}, or give the options {' '.join(flags)}"]
+    sentences = [worded(f"Call {call}", f"Give the options {' '.join(flags)}")]
     if unknown:
         sentences.append(f"Only you can know the size of {' and '.join(unknown)}")
     if settings:
         names = " or ".join(map(repr, settings))
-        sentences.append(f"If {names} never changes, give it in constants= (--constant)")
+        option = worded("in constants=", "with --constant NAME=VALUE")
+        sentences.append(f"If {names} never changes, give it {option}")
     return ". ".join(sentences)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 import onnx
 
 from recir import ir
-from recir.errors import RecirError, UsageError
+from recir.errors import RecirError, UsageError, worded
 from recir.formats import frames, sample_rates
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import Live, Refused, Unknown, exact_value
@@ -76,7 +77,7 @@ def _check_latency(outputs: dict[str, Any], interface: GraphInterface) -> None:
     if least[latest] > interface.latency:
         hint = _way_round([name for name in least if least[name] <= interface.latency], interface)
         cause = outputs[latest].mover or f"the output {latest!r}"
-        advice = f"give latency={least[latest]} (--latency {least[latest]})"
+        advice = f"give {worded('latency=', '--latency ')}{least[latest]}"
         raise UsageError(
             f"{cause} looks ahead in time, by {least[latest]}; {advice} to get each row that many "
             f"tokens late{hint}"
@@ -128,7 +129,8 @@ def _walked(
 def _way_round(sound: list[str], interface: GraphInterface) -> str:
     kept = [name for name in interface.outputs if name in sound]
     is_part = kept and kept != interface.outputs
-    return f"; outputs={kept!r} (--output) leaves out the others" if is_part else ""
+    option = worded(f"outputs={kept!r}", " ".join(f"--output {shlex.quote(n)}" for n in kept))
+    return f"; {option} leaves out the others" if is_part else ""
 
 
 def _inputs(walk: Walk, graph: onnx.GraphProto, interface: GraphInterface) -> dict[str, Any]:

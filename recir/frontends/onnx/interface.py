@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from recir.api.arguments import unknown_name, whole_number
-from recir.errors import UsageError
+from recir.errors import UsageError, worded
 from recir.formats.arrays import as_float32
 from recir.frontends.onnx.library import dtype_of
 from recir.frontends.onnx.model import constant_of
@@ -64,13 +64,15 @@ def interface_of(
         )
     )
     if (latency := whole_number(latency, "latency", 0)) and not axes:
-        raise UsageError("latency= needs time=: only a sequence graph can look ahead")
+        needs = worded("latency= needs time=", "--latency needs --time")
+        raise UsageError(f"{needs}: only a sequence graph can look ahead")
     results = [output.name for output in graph.output]
     for name, output in pairs.items():
         if output not in results:
             raise unknown_name(output, "an output of the graph", results)
         if name in axes or name in values:
-            raise UsageError(f"{name!r} is a state, so it cannot be in time= or constants= too")
+            options = worded("time= or constants=", "--time or --constant")
+            raise UsageError(f"{name!r} is a state, so it cannot be in {options} too")
     if both := axes.keys() & values.keys():
         raise UsageError(f"{min(both)!r} is a constant, so it cannot have a time axis")
     # Old exporters list the weights among the inputs.
@@ -171,7 +173,8 @@ def _sized(
                 if a and isinstance(a, str) and b != ""
             }
         if given is None:
-            raise UsageError(f"the input {value.name!r} has no shape: give it in shapes=")
+            option = worded("in shapes=", "with --shape")
+            raise UsageError(f"the input {value.name!r} has no shape: give it {option}")
         dims = dims or [""] * len(given)
         axis = _time_axis(value.name, axes[value.name], len(dims)) if value.name in axes else None
         lengths |= {dims[axis]} if axis is not None else set()

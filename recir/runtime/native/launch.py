@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recir.codegen.numba.target import Target
-from recir.errors import RecirError, UsageError
+from recir.errors import RecirError, UsageError, reference_option
 from recir.runtime import jit
 from recir.runtime.native import abi
 
@@ -162,7 +162,7 @@ def _check_offsets() -> None:
     ):
         raise RecirError(
             "this build of Python or NumPy lays out its objects in a way that recir's launcher "
-            'does not know; use a standard 64-bit CPython, or backend="reference"'
+            f"does not know; use a standard 64-bit CPython, or {reference_option()}"
         )
 
 
@@ -181,7 +181,7 @@ def float_modes(target: Target) -> tuple[int, int, int]:
     if target.triple.startswith(("aarch64", "arm64")):
         return _ARM_MODES
     raise UsageError(
-        f'recir compiles for x86-64 and ARM64; on {target.triple} use backend="reference"'
+        f"recir compiles for x86-64 and ARM64; on {target.triple} use {reference_option()}"
     )
 
 

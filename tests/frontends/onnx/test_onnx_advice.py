@@ -4,6 +4,7 @@ import re
 import shlex
 
 import pytest
+from command_line import cli
 
 pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
@@ -80,9 +81,10 @@ def test_the_keywords_follow_from_the_graph(name, tmp_path):
     layer = recir.onnx.load(path, **wanted, backend="reference")
     assert bool(layer.recurrence.state) == (wanted.get("state") != {})
     if wanted != {"state": {}}:
-        advice = re.search(r"Call (.*), or give the options (.*?)(\. |$)", refusal(path))
+        advice = re.search(r"Call (.*?\))(\. |$)", refusal(path))
         assert eval(advice[1]).recurrence.node == layer.recurrence.node
-        main(["import", str(path), "-o", str(tmp_path / "saved"), *shlex.split(advice[2])])
+        flags = re.search(r"Give the options (.*?)(\. |$)", cli("import", path).err)[1]
+        main(["import", str(path), "-o", str(tmp_path / "saved"), *shlex.split(flags)])
         assert recir.load_checkpoint(tmp_path / "saved")[0].recurrence.node == layer.recurrence.node
 
 
@@ -115,7 +117,7 @@ def test_outputs_are_chosen_and_ordered(tmp_path):
     text = """(float[1, 2] x, float[1, 2] h) => (drawn, y, next) {
         drawn = Multinomial(x)  y = Neg(x)  next = Add(h, x) }"""
     model, options = graph(text), {"state": {"h": "next"}}
-    assert refusal(model, **options).endswith("outputs=['y'] (--output) leaves out the others")
+    assert refusal(model, **options).endswith("outputs=['y'] leaves out the others")
     layer = recir.onnx.load(model, outputs=["next", "y"], **options, backend="reference")
     assert layer.run(layer.init(), [[1, 2], [3, 4]]).tolist() == [[1, 2, -1, -2], [4, 6, -3, -4]]
     onnx.save(model, path := tmp_path / "model.onnx")

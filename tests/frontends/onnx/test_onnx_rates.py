@@ -179,7 +179,7 @@ def test_the_advice_has_the_latency(tmp_path):
     assert recir.onnx.suggest(path) == {"time": TIME, "latency": 3}
     with pytest.raises(recir.UsageError, match=r"Conv node 'c' .*latency=3 .*outputs=\['z'\]"):
         recir.onnx.load(path, time=TIME, latency=2)
-    flags = re.search(r"give the options (.*?)\. ", cli("import", path).err)[1]
+    flags = re.search(r"Give the options (.*?)\. ", cli("import", path).err)[1]
     assert cli("import", path, *shlex.split(flags), "-o", tmp_path / "late.safetensors").code == 0
     assert recir.load_checkpoint(tmp_path / "late.safetensors")[0].latency == 3
 

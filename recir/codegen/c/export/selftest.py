@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from recir import reference
-from recir.errors import CompilerError
+from recir.errors import CompilerError, report_request
 from recir.ir import FAULT, Node
 from recir.runtime.base import Arrays, Workspace
 from recir.runtime.check import expected
@@ -45,7 +45,7 @@ def fields(bound: CompiledBound) -> dict[str, Any]:
         elif not bound.kernels.flush_subnormals:  # which the reference cannot do
             raise CompilerError(
                 "the layer's rows differ from the reference interpreter's, so it was not exported. "
-                "This is a fault in recir: please report it to its maintainers, with `rec.node`"
+                + report_request()
             )
     special = ", ".join(f"{bits:#x}u" for bits in _SPECIAL.tolist())
     return {

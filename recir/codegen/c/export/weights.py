@@ -15,7 +15,7 @@ from recir.codegen.c.unit import Unit
 from recir.compiler.buffers import Buffer, StoredType
 from recir.compiler.layout import Layout
 from recir.compiler.machine import LINE, whole_lines
-from recir.errors import LimitError
+from recir.errors import LimitError, worded
 from recir.formats import sample_rates
 from recir.frontends.language import fingerprint
 from recir.runtime.base import Arrays
@@ -33,10 +33,10 @@ class Embedded:
         self._initial = np.trim_zeros(bound.initial()[0].view(np.uint32), "b").copy()
         size = sum(pack.array.nbytes for pack in _packs(bound, kernels)) + self._initial.nbytes
         if size > MAX_EMBEDDED:
+            option = worded('weights="external"', "--external-weights")
             raise LimitError(
                 f"the export would embed {size:,} bytes of weights, and the limit is "
-                f'{MAX_EMBEDDED >> 20} MiB; leave them out of the C file, by weights="external" '
-                "or `recir export --external-weights`"
+                f"{MAX_EMBEDDED >> 20} MiB; leave them out of the C file, with {option}"
             )
 
     def address(self, array: np.ndarray) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
+from recir.errors import worded
 from recir.frontends.onnx.call import Live, OpCall, Refused, UnsupportedOp, is_fixed
 from recir.frontends.onnx.ops import movement
 from recir.frontends.onnx.sequences.clock import Clock
@@ -74,7 +75,8 @@ def concat(clock: Clock, call: OpCall) -> Stream:
     if not all(isinstance(call.operands[k], Live) for k in more):
         raise Refused(
             "joins along time what is not constant; if that is a cache, load the graph as a step "
-            "graph, with state= and a length in shapes="
+            "graph, with "
+            + worded("state= and a length in shapes=", "--state and a length in --shape")
         )
     x, axis = call.operands[place], call.axis()
     before = sum(part.shape[axis] for part in call.operands[:place])
