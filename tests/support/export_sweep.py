@@ -14,7 +14,9 @@ from exported import TOOLCHAINS, drive, owned_source, tensors_of
 from fuzz.case import random_case
 from fuzz.data import draw, same_bits, same_tensors, stored
 from fuzz.families import FAMILIES
+from gguf_files import random_blocks, write_gguf
 from kernel_kinds import KINDS
+from nodes import node_of
 
 import recir
 from recir.api.internal import core_of
@@ -47,6 +49,20 @@ def cell(name):
     return recir.compile(recir.cells.get(name)).bind(weights), inputs
 
 
+def quantised(name):
+    rng, shape = np.random.default_rng(0), (50, 512)
+    node = node_of(
+        {"i": shape[0], "j": shape[1]},
+        ["x[j]"],
+        ["h[i] = 0.5 * h[i] + sum(j, W[i,j] * x[j])"],
+        "y[i] = h[i] + W[i,300]",
+        weights={"W[i,j]": "W"},
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        file = write_gguf(Path(folder, "w.gguf"), {"W": random_blocks(rng, name, shape)})
+        return recir.compile(node).bind(file), [draw(rng, (21, shape[1]))]
+
+
 def random_node(seed):
     family = list(FAMILIES)[seed % len(FAMILIES)]  # each in turn, the dialect's too
     case, rng = random_case(seed, [family]), np.random.default_rng(seed)
@@ -61,7 +77,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add, cells = parser.add_argument, recir.cells.names()
     add("--cells", nargs="*", choices=cells, default=cells, metavar="CELL", help="default: all")
-    add("--kinds", nargs="*", choices=KINDS, default=KINDS, metavar="KIND", help="default: all")
+    kinds = KINDS | {name: partial(quantised, name) for name in ("Q4_K", "Q5_0", "Q6_K")}
+    add("--kinds", nargs="*", choices=kinds, default=kinds, metavar="KIND", help="default: all")
     add("--first", type=int, default=0, help="the first seed (default: 0)")
     add("--count", type=int, default=300, help="the number of seeds (default: 300)")
     add("--toolchains", nargs="+", choices=[*TOOLCHAINS, "all"], default=["gcc", "clang"])
@@ -75,7 +92,7 @@ def main():
     seeds, failed = range(options.first, options.first + options.count), 0
     cases = [
         *((f"cell {name}", partial(cell, name), True) for name in options.cells),
-        *((f"kind {name}", KINDS[name], True) for name in options.kinds),
+        *((f"kind {name}", kinds[name], True) for name in options.kinds),
         *((f"seed {seed}", partial(random_node, seed), seed % 4 == 0) for seed in seeds),
     ]
     for number, (case, make, also_owned) in enumerate(cases):
