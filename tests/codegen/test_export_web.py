@@ -30,6 +30,11 @@ METER = node_of(
     let=["fits[] = 100 - gain[]"],
     weights={"w[t]": "w"},
 ) | {"dialect": "recir-2", "in": ["x", KNOB], "guards": {"fits": "too loud"}, "_latency": 2}
+# Three samples of two channels in, and of three channels out.
+MIXER = node_of(
+    {"t": 3, "c": 2, "k": 3}, ["x[t,c]"], ["s[t,k] = x[t,k] - x[t,k - 1]"], "y[t,k] = s[t,k]"
+)
+MIXER["_frames"] = [3, 3]
 
 # It uses the page as a person would, and listens to what the page plays.
 SCRIPT = """
@@ -75,6 +80,15 @@ SCRIPT = """
     }));
     found.metered = bits((await context.startRendering()).getChannelData(0));
     await posted;
+
+    const wide = new OfflineAudioContext(3, 256, 8000), stereo = wide.createBuffer(2, 256, 8000);
+    for (const c of [0, 1])
+      stereo.getChannelData(c).forEach((_, t, xs) => (xs[t] = t * (3 * c + 1)));
+    const ramps = new AudioBufferSourceNode(wide, { buffer: stereo });
+    ramps.connect(await (await import("./mixer.js")).createNode(wide)).connect(wide.destination);
+    ramps.start();
+    const mixed = await wide.startRendering();
+    found.mixed = [0, 1, 2].map((c) => [...mixed.getChannelData(c)]);
     return { ...found, latency: node.latency };
 """
 
@@ -107,7 +121,8 @@ def visit(tmp_path_factory, signals):
         first, second = (recir.compile(METER).bind({"w": np.arange(48) + n}) for n in (0, 1))
         first.export("site", "meter", weights="external", target="wasm")
         second.export("site/second", "meter", weights="external", target="wasm")
-        for name in ("denoise", "meter"):
+        recir.compile(MIXER).bind().export("site", "mixer", target="wasm")
+        for name in ("denoise", "meter", "mixer"):
             subprocess.run(shlex.split(blocks["sh"].replace("denoise", name)), check=True)
         soundfile.write("site/noisy.wav", signals[1], RATE, "FLOAT")
         return (
@@ -136,6 +151,11 @@ def test_quanta_are_gathered_into_tokens(visit, signals):
     assert np.array_equal(floats(found["rows"]), wanted.ravel())
     assert np.array_equal(floats(found["metered"]), np.pad(wanted[:, :48].ravel(), (32, 0))[:1024])
     assert found["latency"] == 32 + 2 * 48
+
+
+def test_channels_lie_side_by_side_in_a_token(visit):
+    late = np.maximum(np.arange(256) - 2, 0)
+    assert np.array_equal(visit[2]["mixed"], [late, 3 * late, -4 * late])
 
 
 def test_the_script_names_what_is_wrong(visit):

@@ -7,6 +7,8 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from recir.codegen.c.export.calls import Arguments, call, listed
 from recir.codegen.c.text import remark, template
 from recir.codegen.c.unit import Unit
@@ -41,11 +43,12 @@ _STORES = {
 
 
 class Placed(NamedTuple):
-    """A packed array in the block."""
+    """A packed array, and its place in a block."""
 
-    start: int  # in floats
+    array: np.ndarray
     buffer: Buffer
     layout: Layout
+    start: int = 0  # in floats
 
     @property
     def source(self) -> str:

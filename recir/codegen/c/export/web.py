@@ -8,7 +8,7 @@ import re
 from recir._version import __version__
 from recir.codegen.c.export.header import outputs_of
 from recir.codegen.c.text import template
-from recir.formats import sample_rates
+from recir.formats import frames, sample_rates
 from recir.ir import Node
 
 _QUANTUM = 128  # samples that an AudioWorklet gets at a time
@@ -22,9 +22,11 @@ def exports(name: str, declarations: str) -> str:
 
 
 def script(node: Node, name: str, is_external: bool) -> str:
-    hop = node.inputs[0].numel
+    hop, channels = _signals(node)
     about = {
         "sampleRate": sample_rates.of(node.prose),
+        "hop": hop,
+        "channels": channels,
         "latency": node.latency,
         "inputs": [{"name": tensor.value, "size": tensor.numel} for tensor in node.inputs],
         "outputs": [{"name": o.name, "size": o.size, "offset": o.offset} for o in outputs_of(node)],
@@ -36,3 +38,12 @@ def script(node: Node, name: str, is_external: bool) -> str:
     }
     members = "".join(f"\n  {key}: {json.dumps(value)}," for key, value in about.items())
     return template("worklet.js", version=__version__, name=name, about=f"{{{members}\n}}")
+
+
+def _signals(node: Node) -> tuple[int, tuple[int, int]]:
+    """The samples of a token, and the channels in and out. A row that is no signal has 0."""
+    size, out = node.inputs[0].numel, next(outputs_of(node)).size
+    stated = frames.stated_in(node.prose)
+    hop, given = stated if stated and size % stated.taken == 0 else (size, 0)
+    plays = given == hop and out % hop == 0 if given else out == size
+    return hop, (size // hop, out // hop * plays)

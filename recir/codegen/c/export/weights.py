@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from recir.codegen.c.export import packer
+from recir.codegen.c.export.packer import Packer, Placed
 from recir.codegen.c.export.states import copier
 from recir.codegen.c.text import template
 from recir.codegen.c.unit import Unit
-from recir.compiler.buffers import Buffer, StoredType
-from recir.compiler.layout import Layout
+from recir.compiler.buffers import StoredType
 from recir.compiler.machine import LINE, whole_lines
 from recir.errors import LimitError, worded
 from recir.formats import sample_rates
@@ -45,14 +43,13 @@ class Embedded:
     def fields(self, name: str) -> dict[str, object]:
         """For the templates of a layer."""
         words = len(self._initial)
+        copy = f"\n  rc_copy(state, {self.address(self._initial)}, {words});" if words else ""
         return {
             "weights": "",
             "passed": "",
             "weights_functions": "",
             "weights_definitions": "#define RC_HAS_WEIGHTS 1\n",
-            "initial": f"\n  rc_copy(state, {self.address(self._initial)}, {words});"
-            if words
-            else "",
+            "initial": copy,
         }
 
 
@@ -77,13 +74,14 @@ class External:
         for array in self._arrays:
             self._starts[id(array)], end = end, end + whole_lines(-(-array.nbytes // 4))
 
-        placed = [packer.Placed(self._starts[id(p.array)], p.buffer, p.layout) for p in packs]
+        placed = [pack._replace(start=self._starts[id(pack.array)]) for pack in packs]
         states = {name: self._starts[id(array)] for name, array in self._initial.items()}
-        work = min((self._starts[id(p.array)] for p in packs if p.source in given), default=end)
-        self._packer = packer.Packer(node, placed, states, work, init, kernels[0].prepare)
+        work = min((pack.start for pack in placed if pack.source in given), default=end)
+        prepare = kernels[0].prepare
+        self._packer = Packer(node, placed, states, work, init, prepare)
         self._size = max(end, work + self._packer.work_size)
 
-        prepare = kernels[0].prepare
+        # The tag covers all that decides what the block's bytes mean, and no weight's value.
         meaning = (
             fingerprint(node),
             sample_rates.of(node.prose),
@@ -134,21 +132,11 @@ class External:
         yield bytes(4 * self._size - done)
 
 
-class _Pack(NamedTuple):
-    array: np.ndarray
-    buffer: Buffer
-    layout: Layout
-
-    @property
-    def source(self) -> str:
-        return self.buffer.source or self.buffer.name
-
-
-def _packs(bound: CompiledBound, kernels: Sequence[Kernel]) -> list[_Pack]:
+def _packs(bound: CompiledBound, kernels: Sequence[Kernel]) -> list[Placed]:
     """Each array that the kernels read, once."""
-    found: dict[int, _Pack] = {}
+    found: dict[int, Placed] = {}
     for kernel in kernels:
         packed = bound.weights.packed_for(kernel)
         for buffer, layout in kernel.interface.weights:
-            found.setdefault(id(packed[buffer.name]), _Pack(packed[buffer.name], buffer, layout))
+            found.setdefault(id(packed[buffer.name]), Placed(packed[buffer.name], buffer, layout))
     return list(found.values())

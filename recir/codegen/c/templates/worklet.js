@@ -57,23 +57,24 @@ export async function load(urls = {}) {
   return files;
 }
 
-const QUANTUM = 128, hop = about.inputs[0].size, knobs = about.inputs.slice(1);
-const plays = about.outputs[0].size === hop, posts = about.outWidth > (plays ? hop : 0);
+const QUANTUM = 128, { hop, channels: [ins, outs] } = about, knobs = about.inputs.slice(1);
 const gcd = (a, b) => (b ? gcd(b, a % b) : a);
 const delay = hop - gcd(hop, QUANTUM); // the least with which no quantum waits for a token
 
-/** A mono node. The first input takes its samples, and each other input is one of its parameters.
-    It plays the first output if that has as many samples, and posts rows that hold anything else. */
+/** The first input takes the node's samples, and each other input is one of its parameters. It
+    plays the first output if that has as many samples, and posts rows that hold anything else. */
 export async function createNode(context, urls = {}) {
   if (about.sampleRate && context.sampleRate !== about.sampleRate)
     throw new Error("$name needs " + about.sampleRate + " Hz, not " + context.sampleRate);
+  if ((context.renderQuantumSize ?? QUANTUM) !== QUANTUM)
+    throw new Error("$name needs quanta of " + QUANTUM + " samples");
   const wide = knobs.find((knob) => knob.size !== 1);
   if (wide) throw new Error("the input " + wide.name + " is not one number, as a parameter is");
   const files = await load(urls), verdict = new Stream(files).selftest();
   if (verdict) throw new Error("the self-test of $name.wasm gives " + verdict);
   await context.audioWorklet.addModule(import.meta.url);
-  const mono = { channelCount: 1, channelCountMode: "explicit", outputChannelCount: [1] };
-  const node = new AudioWorkletNode(context, "$name", { ...mono, processorOptions: files });
+  const shape = { channelCount: ins, channelCountMode: "explicit", outputChannelCount: [outs || 1] };
+  const node = new AudioWorkletNode(context, "$name", { ...shape, processorOptions: files });
   node.latency = delay + about.latency * hop; // in samples
   return node;
 }
@@ -85,8 +86,8 @@ if (globalThis.registerProcessor) registerProcessor("$name", class extends Audio
     super();
     this.stream = new Stream(processorOptions);
     this.gathered = 0; // samples in the stream's first input
-    this.queue = new Float32Array(2 * (hop + QUANTUM));
-    this.queued = delay;
+    this.queue = new Float32Array(2 * (hop + QUANTUM) * outs);
+    this.queued = delay; // samples in the queue, which has their channels side by side
     this.isOpen = true;
     this.port.onmessage = ({ data }) => {
       if (data === "reset") this.stream.reset();
@@ -95,9 +96,12 @@ if (globalThis.registerProcessor) registerProcessor("$name", class extends Audio
   }
 
   process(inputs, outputs, parameters) {
-    const { stream, queue } = this, samples = stream.inputs[0], given = inputs[0][0];
-    if (given) samples.set(given, this.gathered);
-    else samples.fill(0, this.gathered, this.gathered + QUANTUM);
+    const { stream, queue } = this, samples = stream.inputs[0];
+    for (let c = 0; c < ins; c++) {
+      const given = inputs[0][c]; // there is none while nothing is connected
+      for (let at = 0; at < QUANTUM; at++)
+        samples[(this.gathered + at) * ins + c] = given ? given[at] : 0;
+    }
     const tokens = Math.floor((this.gathered + QUANTUM) / hop);
     for (let k = 0; k < knobs.length; k++) {
       const values = parameters[knobs[k].name]; // a token takes the value at its last sample
@@ -106,16 +110,16 @@ if (globalThis.registerProcessor) registerProcessor("$name", class extends Audio
     }
     stream.run(tokens);
     this.gathered += QUANTUM - tokens * hop;
-    samples.copyWithin(0, tokens * hop, tokens * hop + this.gathered);
+    samples.copyWithin(0, tokens * hop * ins, (tokens * hop + this.gathered) * ins);
 
-    if (posts && tokens) this.port.postMessage(stream.out.slice(0, tokens * about.outWidth));
-    if (plays) {
-      for (let t = 0; t < tokens; t++)
-        for (let at = 0; at < hop; at++) queue[this.queued++] = stream.out[t * about.outWidth + at];
-      for (let at = 0; at < QUANTUM; at++) outputs[0][0][at] = queue[at];
-      queue.copyWithin(0, QUANTUM, this.queued);
-      this.queued -= QUANTUM;
-    }
+    const width = about.outWidth, played = hop * outs;
+    if (tokens && width > played) this.port.postMessage(stream.out.slice(0, tokens * width));
+    for (let t = 0; t < tokens; t++, this.queued += hop)
+      for (let at = 0; at < played; at++) queue[this.queued * outs + at] = stream.out[t * width + at];
+    for (let c = 0; c < outs; c++)
+      for (let at = 0; at < QUANTUM; at++) outputs[0][c][at] = queue[at * outs + c];
+    queue.copyWithin(0, QUANTUM * outs, this.queued * outs);
+    this.queued -= QUANTUM;
     return this.isOpen;
   }
 });
