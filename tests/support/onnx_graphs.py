@@ -77,7 +77,8 @@ def check_stream(model, axis, backend="reference", length=23):
     x = noise(np.random.default_rng(1), shape_of(given, length))
     layer = recir.onnx.load(model, time={given.name: axis}, backend=backend)
     (y,) = session_of(model).run(None, {given.name: x})
-    rows = layer.run(layer.init(), by_token(x, axis))
+    (width,) = layer.recurrence.input_widths  # a token may be several positions
+    rows = layer.run(layer.init(), np.resize(by_token(x, axis), (x.size // width, width)))
     is_last_step = is_close(rows[-1], y.ravel())
     assert is_last_step or any(is_close(rows, wanted) for wanted in _readings(y, len(rows)))
     assert_prints_back(core_of(layer).written)

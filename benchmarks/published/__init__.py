@@ -1,0 +1,1 @@
+"""Published and quantised ONNX models, on recir and ONNX Runtime."""
