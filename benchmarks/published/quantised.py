@@ -80,7 +80,8 @@ def write(folder: Path) -> None:
     signed = {"weight_type": types.QInt8, "reduce_range": True}
     for name, (kind, shape, axis) in MODELS.items():
         plain = folder / f"{name}.onnx"
-        torch.onnx.export(kind().eval(), torch.zeros(shape), plain, input_names=["x"], dynamo=False)
+        names = {"input_names": ["x"], "dynamic_axes": {} if axis is None else {"x": {axis: "T"}}}
+        torch.onnx.export(kind().eval(), torch.zeros(shape), plain, dynamo=False, **names)
         along = {} if axis is None else {"time": {"x": axis}, "steps": TOKENS}
         for form in "dynamic", "QDQ", "QOperator":
             path = folder / f"{name}_{form}.onnx"

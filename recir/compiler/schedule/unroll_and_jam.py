@@ -120,6 +120,8 @@ class _Jammer:
         # The copies follow each other, so a vector that they share stays in its registers.
         shares = any(lane in r.free and tile.along not in r.free for s in held for r in s.reads)
         operands = registers if shares else min(registers, copies)
+        if any(s.on_words for s in held):  # each operand is two, of even and of odd terms
+            operands = 2 * operands + 2
         if held and copies > 1 and sums + operands + 2 > machine.register_file:
             return _NEVER
         written = {self._program.buffers[s.name].storage for s in loop.statements}

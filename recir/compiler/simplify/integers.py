@@ -201,8 +201,7 @@ def _from_floats(name: str, *args: Expr) -> _Integer:
     if isinstance(a, ir.IndexValue) or (isinstance(a, ir.Extreme) and a.name == "argmax"):
         return _Integer((a,), 0, a.index.size - 1)
     if (ends := _clamp_of(a)) and _is_narrow(*ends):
-        size = Op("floor", a if ends[0] >= 0 else Op("abs", a))
-        return _Integer((size if ends[0] >= 0 else _where(a, size, Op("neg", size)),), *ends)
+        return _Integer((Op("truncate", a),), *ends)
     return _Integer(_limbs("wide_int", a))
 
 

@@ -299,10 +299,11 @@ class ArrayBuilder:
         return tensor.ids().reshape(length, *shape)
 
     def _whole(self, value: Value) -> IdTensor:
-        """A tensor that has exactly its shape and its elements."""
-        sources = self.program.sources(value)
-        if sources and sources[0].role != "constant" and np.array_equal(value, sources[0].ids()):
-            return sources[0]
+        """A tensor that has exactly its shape and its elements, as floats if they fit."""
+        for source in self.program.sources(value)[:1]:
+            is_usable = source.role != "constant" and not source.is_integer
+            if is_usable and np.array_equal(value, source.ids()):
+                return source
         tensor = self.program.variable("let", value.shape, self.label)
         self._define(tensor, A, [value], may_be_static=True)
         return tensor
@@ -402,9 +403,10 @@ class ArrayBuilder:
     ) -> None:
         """What is static is defined once, outside any inner recurrence."""
         tensor.bounds = tensor.bounds or self._bounds(formula, operands, reducer, reduced)
-        tensor.is_integer = integers.is_integer(formula) and not integers.fits_float(tensor.bounds)
-        is_static = may_be_static and all(map(self.program.is_static, operands))
-        tensor.is_static = is_static and not tensor.is_integer
+        is_integer = integers.is_integer(formula) and reducer != "argmax"
+        if may_be_static and (not is_integer or integers.fits_float(tensor.bounds)):
+            tensor.is_static = all(map(self.program.is_static, operands))
+        tensor.is_integer = is_integer and not tensor.is_static
         steps = self.program.token if tensor.is_static else self._steps
         tensor.definition = self._definition(tensor, formula, operands, steps, reducer, reduced)
         steps.lets.append(tensor)

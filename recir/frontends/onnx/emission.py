@@ -49,7 +49,7 @@ def emitted(program: ArrayProgram, **prose: Any) -> Lowered:
 
 
 def _needed(program: ArrayProgram) -> set[IdTensor]:
-    """It also makes an integer of each tensor that integers are moved to."""
+    """It also makes an integer of each tensor that long integers are moved to."""
     found: set[IdTensor] = set()
     moved_to: dict[IdTensor, list[IdTensor]] = defaultdict(list)
     waiting = [*program.inputs, *program.outputs, *program.kept, *program.guards]
@@ -69,7 +69,9 @@ def _needed(program: ArrayProgram) -> set[IdTensor]:
                 waiting += (sources := program.sources(operand))
                 for source in sources if place in (moved or ()) else ():
                     moved_to[source].append(variable)
-    waiting = [variable for variable in found if variable.is_integer]
+    waiting = [
+        variable for variable in found if variable.is_integer and not fits_float(variable.bounds)
+    ]
     while waiting:
         for variable in moved_to.pop(waiting.pop(), ()):
             variable.is_integer = True

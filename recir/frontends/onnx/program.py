@@ -4,7 +4,7 @@ Every element of every tensor has a number, its id, and id 0 is +0. A value is a
 of float32 if it is a constant. So NumPy does all data movement at import, and `reads.py` turns
 whatever arrangement of ids results back into subscripts.
 
-A tensor holds integers as floats where their bounds allow that. A formula says how it reads each
+A copy holds integers as floats where their bounds allow that. A formula says how it reads each
 operand, and the emitter converts.
 """
 

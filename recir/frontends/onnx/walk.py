@@ -255,6 +255,8 @@ class Walk:
             node, operands = helper.make_node("Cast", [], node.output, to=to), operands[:1]
         elif op == "Range":  # runtimes take a list of one number for a scalar
             operands = [o.reshape(()) if isinstance(o, np.ndarray) else o for o in operands]
+        elif op == "Pad" and len(operands) > 3 and isinstance(operands[3], np.ndarray):
+            operands[3] = operands[3].astype(np.int64)  # onnx's inference reads no int32 axes
         elif op == "STFT" and len(operands[0].shape) == 2:  # as PyTorch's older exporter has it
             operands[0] = control.apply(self, "Unsqueeze", operands[0], np.array([2], np.int64))
         elif op in _SHAPE_OPS:

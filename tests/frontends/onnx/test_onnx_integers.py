@@ -90,6 +90,20 @@ def test_what_onnx_runtime_computes_in_doubles_is_exact_too(text, by_numpy):
         np.testing.assert_array_equal(found, by_numpy(*given.values()))
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint64"])
+def test_histories_and_running_sums_hold_long_integers(dtype):
+    text = f"""({dtype}[T, 2] x) => (y) {{
+        hashed = Mul(x, big)  late = Pad(hashed, pads)  before = Slice(late, zero, back, zero)
+        mixed = BitwiseXor(hashed, before)  long = Cast<to = 7>(mixed)  total = CumSum(long, axis)
+        y = Mod(total, prime) }}"""
+    stored = {"big": np.array(np.iinfo(dtype).max // 3, dtype), "pads": [1, 0, 0, 0], "axis": 0}
+    model = graph(text, 18, **stored, zero=[0], back=[-1], prime=65521)
+    x = np.random.default_rng(0).integers(0, 2**20, (9, 2)).astype(dtype)
+    layer = recir.onnx.load(model, time={"x": 0}, backend="reference")
+    (wanted,) = session_of(model).run(None, {"x": x})
+    np.testing.assert_array_equal(layer.run(layer.init(), x), wanted)
+
+
 def test_a_compiled_hash_has_the_bits_of_onnx_runtime():
     text = """t = Mul(a, big)  u = BitShift<direction = "RIGHT">(t, by)  v = BitwiseXor(t, u)
               z = Mod(v, b)"""

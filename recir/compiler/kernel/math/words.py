@@ -31,6 +31,7 @@ def _dot(codes: Lanes, even: Lanes, odd: Lanes) -> Lanes:
 
 
 FUNCTIONS: dict[str, Callable[..., Lanes]] = {
+    "truncate": lambda x: x.convert(I32).convert(F32),  # of what is known to fit
     "word": _from_float,
     "word_float": lambda x: x.bits().convert(F32),
     "word_limb": lambda number, x: limb(number, x.bits().convert(I64)),

@@ -45,9 +45,13 @@ def _rounded(x: Expr) -> Expr:
     return x + _ROUNDER - _ROUNDER
 
 
+def _clamped(x: Expr, bounds: Bounds) -> Expr:
+    """An integer, in the form from which the compiler can tell its bounds."""
+    return Op("int", maximum(minimum(x, bounds[1]), bounds[0]))
+
+
 def _coded(builder: ArrayBuilder, x: Value, scale: Value, zero: Value, bounds: Bounds) -> Value:
-    formula = minimum(maximum(_rounded(A / B) + C, bounds[0]), bounds[1])
-    return builder.map(formula, x, scale, zero, bounds=bounds)
+    return builder.map(_clamped(_rounded(A / B) + C, bounds), x, scale, zero, bounds=bounds)
 
 
 def spread(call: OpCall, values: np.ndarray) -> np.ndarray:
@@ -68,7 +72,16 @@ def _quantise(call: OpCall) -> Value:
     dtype = call.dtypes[0]
     if dtype is None or dtype.kind not in "iu":
         raise UnsupportedOp(f"to {dtype}")
-    return _coded(call.builder, call.value(0), *_parameters(call), bounds_of_type(dtype))
+    builder, x, (scale, zero) = call.builder, call.value(0), _parameters(call)
+    source = _source_of(builder, x)
+    if source and source.quantised and source.quantised.scale is not None and x.all():
+        codes, *before = (_seen_as(part, source, x) for part in source.quantised[:3])  # type: ignore[arg-type]
+        if all(
+            a.size == 1 and a.tobytes() == b.tobytes()
+            for a, b in zip(before, (zero, scale), strict=True)
+        ):
+            return np.broadcast_to(wrapped(builder, codes, dtype), x.shape)  # they were only moved
+    return _coded(builder, x, scale, zero, bounds_of_type(dtype))
 
 
 @lowers("DequantizeLinear")
@@ -196,21 +209,12 @@ def _centred(
         scale = None if scale is None else _seen_as(scale, source, value)
         if scale is not None and math.prod(scale.shape[-axes:]) > 1:
             return None
-        whole = _as_integers(builder, K - M, codes, zero)
+        whole = builder.map(K - M, codes, zero)
         return np.where(value > 0, _seen_as(whole, source, value), 0), scale
     scale = _common_scale(builder, value) if may_divide else None
     if scale is None:
         return None
-    codes = builder.map(_rounded(A / B), value, scale, bounds=_CENTRED)
-    return _as_integers(builder, K + Integer(0), codes), scale
-
-
-def _as_integers(builder: ArrayBuilder, formula: Expr, *operands: Value) -> Value:
-    """In a tensor of integers, so that a sum has nothing to convert."""
-    found = builder.map(formula, *operands)
-    for tensor in builder.program.sources(found):
-        tensor.is_integer = not tensor.is_static
-    return found
+    return builder.map(_clamped(_rounded(A / B), _CENTRED), value, scale, bounds=_CENTRED), scale
 
 
 def _common_scale(builder: ArrayBuilder, value: Value) -> Value | None:
