@@ -42,6 +42,16 @@ class _Contents:
     def find(self, at: Int, lanes: int, bounds: Hashable) -> Operand | None:
         return self.held.get(at.terms, {}).get((at.constant, lanes, bounds))
 
+    def around(self, at: Int, count: int) -> tuple[Value, int] | None:
+        """A whole vector that holds so many elements from `at` on, and the lane of the first."""
+        for key in self.lines.get(_lines(at, 1)[0], ()):
+            (start, lanes, bounds), value = key, self.held.get(at.terms, {}).get(key)
+            is_whole = isinstance(value, Value) and value.type.lanes == lanes and not bounds
+            if is_whole and start <= at.constant <= start + lanes - count:
+                assert isinstance(value, Value)
+                return value, at.constant - start
+        return None
+
     def remember(self, at: Int, lanes: int, bounds: Hashable, value: Operand) -> None:
         key = (at.constant, lanes, bounds)
         self.held.setdefault(at.terms, {})[key] = value
@@ -128,7 +138,22 @@ class _Reuser:
             else:
                 return Instruction("copy", (found,), result)
             return None
+        elif op in ("load", "load_part"):
+            return self._cut(item, result) or item
         return item
+
+    def _cut(self, load: Instruction, result: Value) -> Instruction | None:
+        """A part of a wider vector is a shuffle. LLVM would take it out lane by lane."""
+        (array, at), bounds, lanes = load.args[0], load.args[1:], result.type.lanes
+        count = bounds[1].known if bounds and load.detail and bounds[0].known == 0 else None
+        if lanes == 1 or (bounds and count is None):
+            return None
+        for contents in self._known(array):
+            wide, first = contents.around(at, count or lanes) or (result, 0)
+            if wide.type.lanes > lanes and wide.type.element == result.type.element:
+                picks = tuple(min(first + lane, wide.type.lanes - 1) for lane in range(lanes))
+                return Instruction("shuffle", (wide,), result, picks)
+        return None
 
     def _earlier(self, item: Instruction, result: Value) -> Operand | None:
         """What has the same value already. If nothing has, `result` is noted for later."""
