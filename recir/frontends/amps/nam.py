@@ -6,6 +6,7 @@ import re
 
 from recir.frontends.amps.activations import activated
 from recir.frontends.amps.network import Network, Signal
+from recir.frontends.amps.recurrent import lstm
 from recir.frontends.amps.settings import Settings
 from recir.frontends.amps.tape import Tape
 from recir.frontends.amps.wavenet import wavenet
@@ -74,7 +75,7 @@ def _lstm(tape: Tape, config: Settings, x: Signal) -> Signal:
             "c": (size,),
         }
         tensors = {key: tape.take(f"{name}.{key}", *shape) for key, shape in shapes.items()}
-        x = tape.network.lstm(name, x, tensors)
+        x = lstm(tape.network, name, x, tensors)
     return tape.conv(f"{tape.prefix}head", x, config.get("out_channels", 1).size())
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from recir.frontends.amps.activations import leaky, rectified
 from recir.frontends.amps.network import Network, Signal
 from recir.frontends.amps.rational import tanh
+from recir.frontends.amps.recurrent import gru, lstm
 from recir.frontends.amps.settings import Settings
 from recir.ir.functions import exp, sigmoid, where
 
@@ -107,12 +108,12 @@ def _recurrent(layer: Settings, x: Signal, gates: int) -> tuple[np.ndarray, Sett
 
 def _lstm(network: Network, name: str, layer: Settings, x: Signal) -> Signal:
     weight, bias = _recurrent(layer, x, 4)
-    return network.lstm(name, x, {"weight": weight, "bias": bias.numbers((len(weight),))})
+    return lstm(network, name, x, {"weight": weight, "bias": bias.numbers((len(weight),))})
 
 
 def _gru(network: Network, name: str, layer: Settings, x: Signal) -> Signal:
     weight, bias = _recurrent(layer, x, 3)
-    return network.gru(name, x, weight, bias.numbers((2, len(weight))))
+    return gru(network, name, x, weight, bias.numbers((2, len(weight))))
 
 
 def _prelu(network: Network, name: str, layer: Settings, x: Signal) -> Signal:
