@@ -29,7 +29,7 @@ def first_state(feed: Feed, args: Namespace) -> State:
     state = feed.layer.init(batch=feed.batch)
     if args.state_in is not None:
         state.load(args.state_in)
-    if isinstance(feed, Recording) and feed.hop < feed.frame and not is_fresh(feed, state):
+    if args.state_in is not None and isinstance(feed, Recording) and feed.hop < feed.frame:
         raise UsageError(
             f"with --hop {feed.hop}, the first frame needs the last {feed.frame - feed.hop} "
             "samples of the run before, which --state-in does not hold; run the audio whole"
@@ -60,6 +60,16 @@ def check_state_out(feed: Feed, args: Namespace) -> None:
             f"the audio ends {feed.samples % feed.hop} samples into a frame of {feed.hop}, and "
             f"the state for --state-out would take the zeros that fill it; give --tokens {whole} "
             "to stop after the last whole frame, or cut the audio there"
+        )
+
+
+def require_resumable(feed: Feed, state: State) -> None:
+    """Only its state tells a later run that the rows of the latency have been dropped already."""
+    if feed.layer.latency and feed.tokens and is_fresh(feed, state):
+        raise UsageError(
+            "the run ends in the initial state, so one that resumes from --state-out would drop "
+            "the rows of the latency once more; cut the input elsewhere, or give the node a state "
+            "that counts its tokens"
         )
 
 

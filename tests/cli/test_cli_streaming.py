@@ -65,6 +65,10 @@ def test_a_hop_that_cannot_be_right_is_refused():
     assert run(summing, "-i", "mono.wav", "--hop", 1, "--state-out", "s.safetensors").code == 0
     resumed = run(summing, "-i", "mono.wav", "--hop", 1, "--state-in", "s.safetensors")
     assert "the last 4 samples" in resumed.err
+    # Without a state of its own, a node ends where it started, and still needs those samples.
+    assert run(PLAIN, "-i", "mono.wav", "--hop", 1, "--state-out", "p.safetensors").code == 0
+    resumed = run(PLAIN, "-i", "mono.wav", "--hop", 1, "--state-in", "p.safetensors")
+    assert "the last 4 samples" in resumed.err
 
 
 @pytest.mark.parametrize("given", ["mono.wav", "mono.npy"])
@@ -121,6 +125,17 @@ def test_the_files_of_resumed_runs_join_up():
     assert_array_equal(np.concatenate(parts)[:, 0], ahead(MONO))
     early = run(AHEAD, "-i", "mono.npy", "--hold", "gain=3", "--tokens", 1, *options[0])
     assert "within the model's latency" in early.err
+
+
+def test_a_state_that_would_pass_for_a_fresh_one_is_not_saved():
+    late = {"in": ["x"], "index": {"c": 1}, "inputs": ["x[c]"], "_latency": 1}
+    late |= {"update": ["a[c] = x[c]", "b[c] = a[c]"], "readout": "y[c] = b[c]"}
+    np.save("fades.npy", [1.0, 0, 0])
+    result = run(late, "-i", "fades.npy", "-o", "y.npy", "--state-out", "s.safetensors")
+    assert "ends in the initial state" in result.err and not list(Path().glob("[sy].*"))
+    np.save("silence.npy", np.zeros((200, 3)))
+    silent = "-i", "silence.npy", "--state-out", "s.safetensors"
+    assert cli("run", "resample", *silent, *REFERENCE).code == 0
 
 
 def test_a_node_that_states_its_frames_needs_no_options():

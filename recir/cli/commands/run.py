@@ -119,6 +119,7 @@ def run(args: Namespace) -> int:
         if in_place and done.non_finite is not None:
             states.refuse_to_spoil(state, args.state_out, done.non_finite)
         if args.state_out is not None:
+            states.require_resumable(feed, state)
             state.save(args.state_out)
 
     if done.non_finite is not None:
