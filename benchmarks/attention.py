@@ -51,4 +51,4 @@ if __name__ == "__main__":
     pin()
     for name, small, large in zip(("step", "copy"), calls(64), calls(8192), strict=True):
         few, many = timed(small, large)
-        print(f"{name}: {few:.1f} us with a cache of 64, and {many / few:.2f}x with 8,192")
+        print(f"{name}: {few:.1f} us with a cache of 64, and {few / many:.2f}x as fast with 8,192")

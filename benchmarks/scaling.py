@@ -67,7 +67,7 @@ def spelling() -> Rows:
 
 
 def sizes() -> Rows:
-    rows = [["cell and size", "against", "step per element", "prefill per element"]]
+    rows = [["cell and size", "against", "step's speed per element", "prefill's"]]
     for cell, name, power, even, awkward in (
         ("gla", "value_size", 1, 64, (65, 72, 100)),
         ("gated_delta_rule", "value_size", 1, 128, (65, 100, 129)),
@@ -80,7 +80,7 @@ def sizes() -> Rows:
             times = [
                 timed(*(call_of(cell, t, **{name: n}) for n in (even, size))) for t in (None, 128)
             ]
-            ratios = (f"{odd / plain * (even / size) ** power:.2f}x" for plain, odd in times)
+            ratios = (f"{plain / odd * (size / even) ** power:.2f}x" for plain, odd in times)
             rows.append([f"{cell} {name}={size}", str(even), *ratios])
     return rows
 

@@ -1,8 +1,8 @@
-"""What `mask`, `reset`, `offsets` and `reverse` cost, as ratios to a plain run of as many tokens.
+"""The speed of `mask`, `reset`, `offsets` and `reverse`, over a plain run of as many tokens.
 
 python -m benchmarks.sequences [--vjp] [WORD ...]
 
-Each figure is the least CPU time of several calls, taken in turns with the plain one. A WORD picks
+Each time is the least CPU time of several calls, taken in turns with the plain one. A WORD picks
 the workloads whose name contains it.
 """
 
@@ -104,7 +104,7 @@ def main() -> None:
         pairs = np.array(
             [least_times(timed({}), timed(o)) for o in variants(streams, tokens).values()]
         )
-        ratios = " | ".join(f"{other / plain:.2f}" for plain, other in pairs)
+        ratios = " | ".join(f"{plain / other:.2f}x" for plain, other in pairs)
         print(
             f"| {name} | {streams} | {pairs[:, 0].min() / streams / tokens * 1e9:.3g} | {ratios} |"
         )

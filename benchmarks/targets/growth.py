@@ -30,11 +30,11 @@ def _batch_over_streams(layer: recir.Layer, inputs: list[np.ndarray], streams: i
         partial(advance, layer.init(), *(x[b] for x in stacked), out=out[b]) for b in range(streams)
     ]
     batch, one_by_one = timed(together, in_turn(apart), rounds=2)
-    return batch / one_by_one
+    return one_by_one / batch
 
 
 def batches() -> Rows:
-    """A batch's time over that of its streams one by one, by the number of streams."""
+    """A batch's speed over that of its streams one by one, by the number of streams."""
     rows = [["node", *map(str, _STREAMS)]]
     for title, sizes in _BATCHED.items():
         layer, inputs = drawn(title.partition(",")[0], **sizes)

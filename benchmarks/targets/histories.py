@@ -52,8 +52,8 @@ def delay() -> Rows:
         "worst step": [_worst_step(layer, steps) for layer in layers],
         "run": [spent / len(xs) for spent in timed(*runs)],
     }
-    return [["call", *(f"{length:,} samples" for length in _LENGTHS), "ratio"]] + [
-        [call, f"{short:.3g}", f"{long:.3g}", f"{long / short:.2f}x"]
+    return [["call", *(f"{length:,} samples" for length in _LENGTHS), "speed"]] + [
+        [call, f"{short:.3g}", f"{long:.3g}", f"{short / long:.2f}x"]
         for call, (short, long) in times.items()
     ]
 
@@ -64,7 +64,7 @@ def wavenet() -> Rows:
     recs = [recir.compile(model.node(block)) for block in (None, _BLOCK)]
     weights = {w.tensor: rng.uniform(-0.2, 0.2, w.shape) for w in recs[0].weights}
     layers, signal = [rec.bind(weights) for rec in recs], aligned(rng.uniform(-1, 1, 4096))
-    rows = [["samples a call", "by sample", "by block", "ratio"]]
+    rows = [["samples a call", "by sample", "by block", "speed by sample"]]
     for samples in (_BLOCK, len(signal)):
         inputs = signal[:samples].reshape(-1, 1), signal[:samples].reshape(-1, _BLOCK)
         calls = [
@@ -75,6 +75,6 @@ def wavenet() -> Rows:
             raise WrongResult("the two spellings of the WaveNet differ")
         by_sample, by_block = (spent / samples for spent in timed(*calls))
         rows.append(
-            [str(samples), *map(figure, (by_sample, by_block)), f"{by_sample / by_block:.2f}x"]
+            [str(samples), *map(figure, (by_sample, by_block)), f"{by_block / by_sample:.2f}x"]
         )
     return rows

@@ -147,7 +147,7 @@ def stack() -> Rows:
         step = partial(layer.step, layer.init(), out=out[0])
         return in_turn([partial(step, *token) for token in zip(xs, picks, strict=True)])
 
-    rows = [["type", "step over the matrix alone", "run over steps, with random picks"]]
+    rows = [["type", "step's speed over the matrix alone", "run's over steps, with random picks"]]
     with tempfile.TemporaryDirectory() as folder:
         for name in ("F32", "F16", "Q8_0"):
             kind, layers = gguf.GGMLQuantizationType[name], []
@@ -160,7 +160,7 @@ def stack() -> Rows:
                 raise WrongResult(f"a picked {name} matrix gives other rows than it does alone")
             (run := partial(layers[1].run, layers[1].init(), xs, mixed, out=out))()
             times = timed(one, picked, stepped, run)
-            rows.append([name, f"{times[1] / times[0]:.2f}x", f"{times[3] / times[2]:.2f}x"])
+            rows.append([name, f"{times[0] / times[1]:.2f}x", f"{times[2] / times[3]:.2f}x"])
     return rows
 
 

@@ -61,27 +61,27 @@ def _time(microseconds: float) -> str:
     return f"{microseconds:.4f}" if microseconds < 0.1 else figure(microseconds)
 
 
-def _summaries(columns: list[list[float]], worst) -> list[list[str]]:
+def _summaries(columns: list[list[float]]) -> list[list[str]]:
     return [
         [title, *(f"{summary(ratios):.2f}x" if ratios else "-" for ratios in columns)]
-        for title, summary in (("geometric mean", geometric_mean), ("worst", worst))
+        for title, summary in (("geometric mean", geometric_mean), ("worst", min))
     ]
 
 
 def against_c(times: Times, names: list[str]) -> list[list[str]]:
-    ratios = {case: spent["recir"] / spent["C"] for case, spent in times.items()}
-    rows = [["node", "step", "run", "step over C", "run over C"]]
+    ratios = {case: spent["C"] / spent["recir"] for case, spent in times.items()}
+    rows = [["node", "step", "run", "step speed-up", "run speed-up"]]
     for name in names:
         cases = [(name, form) for form in FORMS]
         shown = [f"({ratios[c]:.2f}x)" if c in ONE_SUM else f"{ratios[c]:.2f}x" for c in cases]
         rows.append([name, *(_time(times[case]["recir"]) for case in cases), *shown])
     counted = [[ratios[n, form] for n in names if (n, form) not in ONE_SUM] for form in FORMS]
-    return rows + [[title, "", "", *rest] for title, *rest in _summaries(counted, max)]
+    return rows + [[title, "", "", *rest] for title, *rest in _summaries(counted)]
 
 
 def against_ordered_c(times: Times) -> list[list[str]]:
-    return [["node", "time over C's"]] + [
-        [" ".join(case), f"{times[case]['recir'] / times[case]['ordered C']:.2f}x"]
+    return [["node", "speed-up"]] + [
+        [" ".join(case), f"{times[case]['ordered C'] / times[case]['recir']:.2f}x"]
         for case in ONE_SUM
         if case in times
     ]
@@ -94,7 +94,7 @@ def exported_speeds(times: Times, names: list[str]) -> list[list[str]]:
         for form in FORMS
     }
     rows = [[n, *(f"{c[at]:.2f}x" for c in columns.values())] for at, n in enumerate(names)]
-    return [["node", *columns], *rows, *_summaries(list(columns.values()), min)]
+    return [["node", *columns], *rows, *_summaries(list(columns.values()))]
 
 
 def main() -> None:
@@ -116,7 +116,7 @@ def main() -> None:
     except WrongResult as error:
         sys.exit(f"wrong result: {error}")
     tables = {
-        "Microseconds a token, and time over C's (in brackets if left out of the means)": against_c(
+        "Microseconds a token, and speed over C's (in brackets if not in the means)": against_c(
             times, names
         ),
         "One long sum, against C that keeps its order": against_ordered_c(times),
