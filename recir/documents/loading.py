@@ -17,11 +17,12 @@ from recir.documents.sources import ModelSource, hub, open_model
 from recir.documents.steps import Unrolled
 from recir.documents.text import Text
 from recir.documents.validation import judge
-from recir.errors import CheckpointError, SpecError, UsageError, worded
+from recir.errors import CheckpointError, SpecError, UsageError, warn, worded
 from recir.formats.checkpoint_file import is_checkpoint, read_checkpoint
 from recir.formats.paths import expanded
 from recir.formats.source import TensorSource
 from recir.formats.tensors import fill, open_tensors
+from recir.frontends.language import stored_shape_warnings
 
 
 def load_model(
@@ -88,13 +89,16 @@ def runnable(source: ModelSource) -> tuple[Unrolled, TensorSource]:
 
 
 def _require_preconditions(unrolled: Unrolled, tensors: TensorSource) -> None:
-    """Refuses the tensors of a recurrence that `bind` would refuse."""
+    """Refuses the tensors of a recurrence that `bind` would refuse, and warns as it would."""
     steps = [step for steps in unrolled.applications for step in steps if step.recurrence]
     read = {name for step in steps for name in step.attributes.values()}
     for step in steps:
         assert step.recurrence is not None
         stored = {fill(w.tensor, 0): step.attributes[w.name] for w in step.recurrence.weights}
         require_weights(step.node.raw, step.recurrence, tensors, stored, 0, read)
+        shapes = {w.name: tensors.shape(step.attributes[w.name]) for w in step.recurrence.weights}
+        for warning in stored_shape_warnings(step.recurrence, shapes, step.node.raw):
+            warn(warning.message)
 
 
 def _restored(path: Any, ctx: Any, other: Text | None, options: dict[str, Any]) -> Model:
