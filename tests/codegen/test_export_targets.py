@@ -61,6 +61,17 @@ def test_small_machines_need_no_library(hard):
     check(hard, [x], {name: needed(TOOLCHAINS[name]) for name in names})
 
 
+@pytest.mark.parametrize("cpu", ["cortex-a7", "cortex-m55"])
+def test_clang_keeps_off_arms_vectors_which_flush_subnormals(tmp_path, cpu):
+    node = node_of({"i": 8, "j": 9}, ["x[j]"], ["s[i] = sum(j, W[i,j] * x[j])"], "y[i] = s[i]")
+    layer = recir.compile(node | {"weights": {"W[i,j]": "W"}}).bind({"W": np.ones((8, 9))})
+    source = layer.export(tmp_path, weights="external", target="scalar")[1]
+    flags = f"--target=arm-none-eabi -mcpu={cpu} -mfloat-abi=hard -O2 -ffreestanding -S"
+    needed(TOOLCHAINS["clang-iso"]).build(*flags.split(), source, "-o", tmp_path / "model.s")
+    registers = re.findall(r"v(?:add|mul|mla)\.f32\s+(\w)", (tmp_path / "model.s").read_text())
+    assert set(registers) == {"s"}
+
+
 def test_arithmetic_on_integers_is_the_processors(source):
     program = DRIVER.with_name("arithmetic.c").read_text()
     toolchain = TOOLCHAINS["gcc-baseline"].with_flags("-O1")

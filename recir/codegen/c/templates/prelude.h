@@ -53,6 +53,10 @@
 #pragma clang diagnostic ignored "-Wunused"
 #ifdef __AVX512F__ /* or Clang halves the vectors on some CPUs */
 #define RC_AS_WRITTEN __attribute__((no_builtin, min_vector_width(512)))
+#elif defined(__arm__) && defined(__ARM_NEON) /* Clang would use it, though it flushes subnormals */
+#define RC_AS_WRITTEN __attribute__((no_builtin, target("no-neon")))
+#elif defined(__ARM_FEATURE_MVE) /* likewise */
+#define RC_AS_WRITTEN __attribute__((no_builtin, target("no-mve")))
 #else
 #define RC_AS_WRITTEN __attribute__((no_builtin))
 #endif
