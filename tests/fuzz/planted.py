@@ -12,6 +12,7 @@ import gc
 import multiprocessing
 import random
 import re
+import resource
 import sys
 import traceback
 from collections import Counter
@@ -37,7 +38,7 @@ from .runner import check
 
 _CHECKS = ("run", "run", "advance", "batch", "trace", "vjp", "buffers", "sequences")
 _OTHER_OP = {"add": "sub", "sub": "add", "mul": "add", "div": "mul", "max": "min", "min": "max"}
-_PATIENCE = 20  # seconds
+_PATIENCE = 30  # seconds of processor time, so that a busy machine changes no outcome
 
 
 def _in_statement(plan, rng, changes):
@@ -209,6 +210,7 @@ def _watched(owner, name, verdict, report):
 
 def _child(seed, writer):
     gc.disable()
+    resource.setrlimit(resource.RLIMIT_CPU, (_PATIENCE, _PATIENCE))
     rng, fault, report = random.Random(seed), FAULTS[seed % len(FAULTS)], writer.send
     case = random_case(seed, _FAMILIES.get(fault, ()), [rng.choice(_CHECKS)])
     with (
@@ -235,7 +237,7 @@ def outcome_of(seed):
     child.start()
     writer.close()
     with contextlib.suppress(EOFError):
-        while reader.poll(_PATIENCE):
+        while reader.poll(20 * _PATIENCE):
             events.append(reader.recv())
     child.kill()
     child.join()
