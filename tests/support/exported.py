@@ -108,7 +108,7 @@ TOOLCHAINS = {
     "cortex-m7-gcc": _board(_GCC_ARM, f"-O2 {_M7}", "mps2-an500"),
     "arm-clang": _bare(_CLANG_ARM, f"-O2 {_A7}", "qemu-arm"),
     "arm-gcc": _bare(_GCC_ARM, f"-O3 {_A7}", "qemu-arm"),
-    "riscv-clang": _bare(_CLANG_RISCV, f"-O2 {_RV32}", "qemu-riscv32"),
+    "riscv-clang": _bare(_CLANG_RISCV, f"-Oz {_RV32}", "qemu-riscv32"),
 }
 
 

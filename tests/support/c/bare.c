@@ -26,7 +26,8 @@ static size_t ask(size_t what, const void *arguments) {
 }
 
 static size_t ask_with(size_t what, size_t first, size_t second, size_t third) {
-  const volatile size_t arguments[] = {first, second, third};
+  volatile size_t arguments[3];
+  arguments[0] = first, arguments[1] = second, arguments[2] = third;
   return ask(what, (const void *)(size_t)arguments);
 }
 

@@ -49,7 +49,7 @@ RC_APART rc_u64 rc_f64_rounded(rc_u64 digits, int exponent, int is_float) {
   digits = rc_f64_shifted(digits, (is_float ? 38 : 9) + (field < 1 ? 1 - field : 0));
   digits = (digits + 1 + (digits >> 2 & 1)) >> 2;
   if (field < 1) return digits;
-  return digits + (is_float ? (rc_u64)(field - 1) << 23 : (rc_u64)(field - 1) << 52);
+  return digits + (is_float ? (rc_u32)(field - 1) << 23 : (rc_u64)((rc_u32)(field - 1) << 20) << 32);
 }
 
 //# rc_f64_add
