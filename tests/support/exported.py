@@ -20,6 +20,7 @@ from recir.api.internal import core_of
 DRIVER = Path(__file__).with_name("c") / "driver.c"
 STRICT = "-Wall -Wextra -Wpedantic -Wshadow -Werror"
 _WASM = "-nostdlib -Wl,--no-entry"
+_BOARD_FLOATS = 2**18  # a board has 4 MiB, so a larger job goes to a Cortex-A7
 _HARMLESS = re.compile("^qemu-[a-z0-9_-]+: warning: ")
 _ISO = "-std=c11 -pedantic-errors"
 # They link nothing else, not even the compiler's own library.
@@ -190,6 +191,8 @@ def drive(source, toolchain, rec, inputs, tensors):
     ]
     sizes = [math.prod(shape) * t.itemsize // 4 for shape, t in zip(shapes, types, strict=True)]
     count = 1 if is_owned else 2
+    if "-kernel" in toolchain.runner and len(request) + count * sum(sizes) > _BOARD_FLOATS:
+        toolchain = _bare(toolchain.compiler, f"-Os {_A7}", "qemu-arm")
     floats, is_bare = len(request) + 2 + count * sum(sizes), "-ffreestanding" in toolchain.flags
     if is_bare:
         options += [f"-DFLOATS={floats}", DRIVER.with_name("bare.c")]
@@ -202,7 +205,7 @@ def drive(source, toolchain, rec, inputs, tensors):
 
     command = [*toolchain.runner, str(program), *[str(floats)] * (not is_bare)]
     done = subprocess.run(
-        command, input=request.tobytes(), capture_output=True, cwd=folder, timeout=60
+        command, input=request.tobytes(), capture_output=True, cwd=folder, timeout=300
     )
     complaints = [line for line in done.stderr.decode().splitlines() if not _HARMLESS.search(line)]
     assert not (done.returncode or complaints), f"{done.returncode}: {complaints[:30]}"

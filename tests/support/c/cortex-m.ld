@@ -6,3 +6,4 @@ SECTIONS {
   .bss 0x20000000 (NOLOAD) : { *(.bss*) *(COMMON) }
   /DISCARD/ : { *(.ARM.exidx*) *(.note*) }
 }
+ASSERT(SIZEOF(.bss) < 0x380000, "the board's memory is too small")
