@@ -82,7 +82,7 @@ def splits(case, given):
     ]
     floats = [name for name in able if named[name].dtype.kind not in "biu"]
     for fed in dict.fromkeys(
-        map(tuple, filter(None, [floats or [n for n in able if n == first.input[0]], able]))
+        map(tuple, filter(None, [floats or [n for n in able if n == graph.input[0].name], able]))
     ):
         yield {n: named[n] for n in fed}, {n: x for n, x in named.items() if n not in fed}
 

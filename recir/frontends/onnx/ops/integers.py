@@ -161,22 +161,21 @@ def _bitwise(call: OpCall) -> Value:
 
 @lowers("BitShift")
 def _shift(call: OpCall) -> Value:
-    """By a product or a quotient. A shift by the width or more leaves nothing."""
-    builder, x, by = call.builder, call.value(0), call.value(1)
-    is_left, width = call.attributes["direction"] == "LEFT", 8 * call.operands[0].dtype.itemsize
-    # A uint64 is halved first, which makes it positive.
-    is_halved = not is_left and _is_unsigned(call)
-    powers = np.array([2**k % 2**64 for k in range(width)] + [0], np.uint64)
-    powers = (
-        np.roll(powers[: width + 1], 1) * (np.arange(width + 1) < width) if is_halved else powers
-    )
+    """By a product or a quotient. A shift by the width or more, or below 0, leaves only a sign."""
+    builder, x, by, dtype = call.builder, call.value(0), call.value(1), call.operands[0].dtype
+    is_left, width = call.attributes["direction"] == "LEFT", 8 * dtype.itemsize
+    most = width - (dtype.kind == "i" and not is_left)
+    # An int64 cannot hold the divisor 2^63, so 64 bits are halved first.
+    is_halved = not is_left and width == 64
+    powers = np.array([2**k >> is_halved for k in range(width)] + [0], np.uint64)
     if is_constant(by):
-        factor = builder.exact(powers[np.minimum(by, width).astype(int)])
+        factor = builder.exact(powers[np.where(by < 0, most, np.minimum(by, most)).astype(int)])
     else:
-        place = builder.map(where(less(K, Integer(width), True), K, Integer(width)), by)
+        place = builder.map(where(less(K, Integer(most), True), K, Integer(most)), by)
         factor = builder.lookup(builder.exact(powers), place)
     if is_halved:
-        return builder.map(where(Op("equal", N, ZERO), K, halved(K) / M), x, factor, by)
+        half = halved(K) if _is_unsigned(call) else K / Integer(2)
+        return builder.map(where(Op("equal", N, ZERO), K, half / M), x, factor, by)
     return builder.map(K * M if is_left else K / M, x, factor)
 
 
