@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from recir.compiler.buffers import Role
 from recir.compiler.heuristics import Heuristics
-from recir.compiler.program import Kind, Program
+from recir.compiler.program import Kind, Program, Statement
 from recir.compiler.simplify.dead import drop_dead
 from recir.ir.text import spell
 
@@ -28,7 +28,7 @@ def hoist(program: Program, heuristics: Heuristics) -> tuple[Program, Program]:
         if all(reader.name in hoisted for reader in program.readers[name]):
             hoisted.add(name)
         # An outer product of weights is quicker to compute than to load.
-        elif buffers[name].numel <= largest:
+        elif buffers[name].numel <= max(largest, _elements_read(program, statement)):
             hoisted.add(name)
             results.append(statement)
 
@@ -48,3 +48,7 @@ def hoist(program: Program, heuristics: Heuristics) -> tuple[Program, Program]:
         notes=(f"{s.name} = {spell(s.body)} is computed once, in bind" for s in reversed(results)),
     )
     return replace(prepare, notes=()), drop_dead(rest)
+
+
+def _elements_read(program: Program, statement: Statement) -> int:
+    return sum(program.buffers[name].numel for name in {read.tensor for read in statement.reads})

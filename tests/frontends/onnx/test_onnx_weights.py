@@ -78,6 +78,13 @@ def test_the_gates_of_a_cell_are_packed_from_the_files_tensor_with_no_copy():
     assert is_close(layer.run(layer.init(), *inputs), wanted)
 
 
+def test_large_weights_are_joined_once_and_not_for_each_token():
+    text = "(float[1, 256] x) => (y) { w = Concat<axis = 1>(a, b)  y = MatMul(x, w) }"
+    layer = recir.onnx.load(graph(text, a=(256, 200), b=(256, 200)), backend="reference")
+    assert "where" in layer.recurrence.source(after="split")
+    assert "where" not in layer.recurrence.source(after="hoist")
+
+
 def test_a_states_initializer_is_a_weight():
     model = graph("(float[2] x, float[2] s) => (y, t) { t = Add(s, x)  y = Neg(t) }", s=(2,))
     layer = recir.onnx.load(model, state={"s": "t"}, backend="reference")
