@@ -3,8 +3,9 @@
     pip install onnx torch tract
     python -m benchmarks.rates [NAME ...]
 
-Both engines open the same file, and take the same positions at each call from Python. Each is timed
-only if it is within 1e-4 of PyTorch. A time is the least processor time of interleaved rounds.
+Both engines open the same file, and take the same positions at each call from Python. recir is
+timed only if it is within 1e-4 of PyTorch, and a line says where tract is not. A time is the least
+processor time of interleaved rounds.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
 import recir.onnx
 from benchmarks.measuring import Call, WrongResult, cpu_name, timed
@@ -23,8 +25,11 @@ TOKENS, TOLERANCE = 256, 1e-4
 COLUMNS = ("token", "latency", "tract, us", "step, us", "speed-up", "run, us")
 
 
-def pulsed(path: Path, model: torch.nn.Module, period: int) -> Call:
-    """tract's first results after its delay may be anything, so the last ones are checked."""
+def pulsed(path: Path, model: torch.nn.Module, period: int) -> tuple[Call, float]:
+    """A call of tract, and its error in the last results at the delay that fits best.
+
+    Its first results may be anything, and the delay that it states is wrong after upsampling.
+    """
     import tract
 
     graph = tract.onnx().load(str(path))
@@ -32,15 +37,13 @@ def pulsed(path: Path, model: torch.nn.Module, period: int) -> Call:
     graph.set_output_fact(0, None)
     typed = graph.into_model()
     typed.transform(tract.Pulse(period, symbol="time"))
-    delay = int(typed.property("pulse.delay").to_numpy()[0])
     state, x = typed.into_runnable().spawn_state(), torch.randn(1, model.channels, TOKENS * period)
     pulses = [np.ascontiguousarray(part) for part in np.split(x.numpy(), TOKENS, 2)]
-    found = np.concatenate([state.run([pulse])[0].to_numpy() for pulse in pulses], 2)[..., delay:]
+    found = np.concatenate([state.run([pulse])[0].to_numpy() for pulse in pulses], 2)
     with torch.no_grad():
-        error = np.abs(found - model(x).numpy()[..., : found.shape[2]])[..., -period:].max()
-    if not error <= TOLERANCE:
-        raise WrongResult(f"off by {error:.1e}")
-    return lambda: state.run(pulses[:1])[0].to_numpy()
+        windows = sliding_window_view(model(x).numpy(), TOKENS // 2, 2)
+    error = np.abs(windows - found[..., None, -TOKENS // 2 :]).max((0, 1, 3)).min()
+    return lambda: state.run(pulses[:1])[0].to_numpy(), error
 
 
 def measure(name: str, folder: str) -> list[str]:
@@ -55,7 +58,10 @@ def measure(name: str, folder: str) -> list[str]:
     row = out[0]
     calls = [lambda: layer.step(state, next(tokens), out=row), lambda: layer.run(state, x, out=out)]
     try:
-        calls.append(pulsed(path, model, period))
+        call, error = pulsed(path, model, period)
+        calls.append(call)
+        if not error <= TOLERANCE:
+            print(f"{name}: tract is off by {error:.1e}")
     except Exception as fault:  # tract has errors of its own
         print(f"{name}: tract is skipped: {' '.join(str(fault).split())[:160]}")
     step, run, *peer = timed(*calls)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import warnings
 from pathlib import Path
 
@@ -79,7 +80,7 @@ class DeepFilter(nn.Module):
 
 
 class Demucs(nn.Module):
-    """A U-Net without padding round an LSTM, at twice the rate by sinc interpolation."""
+    """A U-Net without padding round an LSTM, at twice the rate if the sinc has `zeros`."""
 
     channels = 1
 
@@ -95,19 +96,22 @@ class Demucs(nn.Module):
         self.memory = AlongTime(nn.LSTM(inputs, inputs, 2))
         between = torch.arange(2 * zeros) - zeros + 0.5
         window = torch.hann_window(4 * zeros + 1, periodic=False)[1::2]
-        self.register_buffer("sinc", (torch.sinc(between) * window).view(1, 1, -1))
+        self.register_buffer("sinc", (torch.sinc(between) * window)[None, None])
 
     def forward(self, x):
         length, skips = x.shape[-1], []
         x = F.pad(x, (0, 128))
-        halfway = F.conv1d(x, self.sinc, padding=self.zeros)[..., 1:]
-        x = torch.stack([x, halfway], -1).view(1, 1, -1)
+        if self.zeros:
+            halfway = F.conv1d(x, self.sinc, padding=self.zeros)[..., 1:]
+            x = torch.stack([x, halfway], -1).view(1, 1, -1)
         for down in self.down:
             skips.append(x := down(x))
         x = self.memory(x)
         for up in self.up:
             x = up(x + skips.pop()[..., : x.shape[-1]])
-        x = (x[..., ::2] + F.conv1d(x[..., 1::2], self.sinc, padding=self.zeros)[..., :-1]) / 2
+        if self.zeros:
+            odd = F.conv1d(x[..., 1::2], self.sinc, padding=self.zeros)[..., :-1]
+            x = (x[..., ::2] + odd) / 2
         return x[..., :length]
 
 
@@ -152,12 +156,52 @@ class TasNet(nn.Module):
         return self.decode(encoded * self.mask(encoded))
 
 
+class WaveUNet(nn.Module):
+    """Centred convolutions, with every other position dropped and linearly interpolated again."""
+
+    channels = 1
+
+    def __init__(self, widths: tuple[int, ...] = (1, 12, 24, 36)) -> None:
+        super().__init__()
+        pairs = list(itertools.pairwise(widths))
+        self.down = nn.ModuleList(nn.Conv1d(a, b, 9, padding=4) for a, b in pairs)
+        self.up = nn.ModuleList(nn.Conv1d(2 * b, a, 5, padding=2) for a, b in reversed(pairs))
+
+    def forward(self, x):
+        skips = []
+        for down in self.down:
+            skips.append(F.leaky_relu(down(x)))
+            x = skips[-1][..., ::2]
+        for up in self.up:
+            doubled = F.interpolate(x, scale_factor=2, mode="linear")
+            x = torch.tanh(up(torch.cat([doubled, skips.pop()], 1)))
+        return x
+
+
+class Vocoder(nn.Sequential):
+    """In the style of HiFi-GAN: from frames to samples, by centred and dilated convolutions."""
+
+    channels = 20
+
+    def __init__(self, width: int = 64, strides: tuple[int, ...] = (8, 4, 2)) -> None:
+        parts: list[nn.Module] = [nn.Conv1d(self.channels, width, 7, padding=3)]
+        for stride in strides:
+            up = nn.ConvTranspose1d(width, width := width // 2, 2 * stride, stride, stride // 2)
+            dilated = (nn.Conv1d(width, width, 3, 1, d, d) for d in (1, 3, 9))
+            parts += [nn.LeakyReLU(0.1), up, *(Skip(nn.LeakyReLU(0.1), conv) for conv in dilated)]
+        super().__init__(*parts, nn.Conv1d(width, 1, 7, padding=3), nn.Tanh())
+
+
 MODELS = {
     "codec": Codec,
+    "wide_codec": lambda: Codec(16, (2, 4, 5, 8)),
     "deep_filter": DeepFilter,
     "demucs": Demucs,
     "tasnet": TasNet,
     "causal_tasnet": lambda: TasNet(is_causal=True),
+    "wave_unet": WaveUNet,
+    "vocoder": Vocoder,
+    "plain_demucs": lambda: Demucs(zeros=0),
 }
 
 

@@ -134,7 +134,8 @@ class Layer(Generic[Maker]):
         A stream skips the tokens past `lengths[b]` and those where `mask` is False: they are not
         read, and their rows are 0. Its state restarts before a token where `reset` is True. With
         `offsets`, inputs are `[N, w]` and stream `b` has the rows `offsets[b]:offsets[b + 1]`.
-        With `reverse`, each stream starts from its last token.
+        With `reverse`, each stream starts from its last token. An input that is a number or one
+        row, beside a sequence, is held at that value.
         """
         self._check(state)
         plain = lengths is mask is reset is offsets is None and reverse is False

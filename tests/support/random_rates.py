@@ -120,6 +120,31 @@ class _Maker:
         name = self.add("Resize", x.name, *operands, nearest_mode=rounding, **given)
         return x._replace(name=name, rate=x.rate * up / down)
 
+    def interpolate(self, x):
+        """Linearly, as PyTorch's dynamo exporter spells it out."""
+        up, count = self.factor(x, False), self.add("Squeeze", self.length(x.name))
+        results = self.add("Cast", self.add("Range", 0, self.add("Mul", count, up), 1), to=1)
+        half, rows = np.float32(0.5), self.add("Transpose", x.name, perm=[2, 0, 1])
+        scaled = self.add("Mul", self.add("Add", results, half), np.float32(1 / up))
+        at = self.add("Clip", self.add("Sub", scaled, half), np.float32(0))
+        below = self.add("Cast", at, to=7)
+        above = self.add("Clip", self.add("Add", below, 1), "", self.add("Sub", count, 1))
+        picks = (self.add("GatherND", rows, self.add("Unsqueeze", k, [1])) for k in (below, above))
+        low, high = (self.add("Transpose", each, perm=[1, 2, 0]) for each in picks)
+        share = self.add("Sub", at, self.add("Cast", below, to=1))
+        name = self.add("Add", low, self.add("Mul", self.add("Sub", high, low), share))
+        return x._replace(name=name, rate=x.rate * up)
+
+    def windows(self, x):
+        """The mean of windows that are gathered, as `unfold` is spelt out."""
+        size, step = self.rng.randint(1, 4), self.factor(x, True)
+        limit = self.add("Sub", self.add("Squeeze", self.length(x.name)), size - 1)
+        starts = self.add("Unsqueeze", self.add("Range", 0, limit, step), [1])
+        at, axis = self.add("Add", starts, np.arange(size)), self.rng.choice([2, 3])
+        at = self.add("Transpose", at) if axis == 2 else at
+        name = self.add("ReduceMean", self.add("Gather", x.name, at, axis=2), [axis], keepdims=0)
+        return x._replace(name=name, rate=x.rate / step)
+
     def stft(self, x):
         size, step = self.rng.choice([2, 4, 6]), self.factor(x, True)
         mono = self.add("Transpose", self.add("Conv", x.name, (1, x.channels, 1)), perm=[0, 2, 1])
@@ -131,11 +156,14 @@ class _Maker:
         group, length = self.factor(x, True), self.length(x.name)
         if x.channels * group > 12:
             return x
-        if self.rng.randrange(2):
+        more, way = self.add("Mod", self.add("Neg", length), [group]), self.rng.randrange(3)
+        if way == 0:
             end = self.add("Mul", self.add("Div", length, [group]), [group])
             whole = self.add("Slice", x.name, [0], end, [2])
+        elif way == 1:
+            shape = self.add("Concat", [self.batch, x.channels], more, axis=0)
+            whole = self.add("Concat", x.name, self.add("ConstantOfShape", shape), axis=2)
         else:
-            more = self.add("Mod", self.add("Neg", length), [group])
             whole = self.add("Pad", x.name, self.add("Concat", [0] * 5, more, axis=0))
         count = self.rng.choice([[-1], self.add("Div", self.length(whole), [group])])
         shape = self.add("Concat", [0, 0], count, [group], axis=0)
@@ -202,7 +230,7 @@ class _Maker:
 
     def grow(self):
         moves = "conv conv conv transposed transposed pool resize stft fold unfold pad pad slice"
-        moves += " unary merge merge merge mean recurrence recurrence"
+        moves += " unary merge merge merge mean recurrence recurrence interpolate windows"
         for move in self.rng.choices(moves.split(), k=self.rng.randint(1, 7)):
             x = self.rng.choice([self.signals[-1]] * 5 * len(self.signals) + self.signals)
             self.signals.append(y := getattr(self, move)(x))

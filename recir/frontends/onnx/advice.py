@@ -50,7 +50,10 @@ def imported(
     if interface is None:
         raise UsageError(f"{reason}. {_whole_call(found, path, model.graph)}")
     node, weights = importer.imported(model, interface, on_node)
-    if "state" not in given and given.get("time") and not node.states:
+    # The states that only delay the rows bear the names of the outputs.
+    kept = {update.label or update.target.name for update in node.updates}
+    is_forgetful = kept <= (set(interface.outputs) if interface.latency else set())
+    if "state" not in given and given.get("time") and is_forgetful:
         others = {key: value for key, value in given.items() if key != "time"}
         if (found := suggested(model, others)).get("time") not in (None, given["time"]):
             advice = _whole_call(found, path, model.graph)

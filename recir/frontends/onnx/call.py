@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,8 @@ from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.integers import EXACT
 from recir.frontends.onnx.program import Shape, Value, constant
 from recir.frontends.onnx.weights import fixed, ids_of
+
+UNFINISHED = "the final state of a recurrence over another length than the input's"
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,12 @@ def lowers(*ops: str) -> Callable[[Lowering], Lowering]:
         return lowering
 
     return register
+
+
+def final_of(operands: Iterable[Any]) -> str:
+    """That of a result of these operands."""
+    finals = [o.final for o in operands if isinstance(o, Live) and o.final]
+    return UNFINISHED if UNFINISHED in finals else next(iter(finals), "")
 
 
 def value_of(operand: Live | np.ndarray) -> Value:

@@ -23,7 +23,7 @@ from recir.errors import RecirError
 from recir.formats.tensors import fill
 from recir.frontends import language
 from recir.frontends.onnx import control, library
-from recir.frontends.onnx.call import Live, Refused, UnsupportedOp, value_of
+from recir.frontends.onnx.call import Live, Refused, UnsupportedOp, final_of, value_of
 from recir.frontends.onnx.control import Names, Walker
 from recir.frontends.onnx.program import Value
 from recir.frontends.onnx.sequences.streams import Stream, follows_time
@@ -154,7 +154,7 @@ def _token(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names
     found = given | builder.inlined(cell.node, given | cell.weights, cell.batch)
     parts = (found[part.target.name] for part in cell.node.parts or [cell.node.readout])
     row = builder.joined([part.reshape(cell.batch, -1) for part in parts], 1)
-    final = next((o.final for o in operands if isinstance(o, Live) and o.final), "")
+    final = final_of(operands)
     results = [*(found[state.name] for state in cell.states), row]
     return [Live(builder.ids(value), _FLOAT, final) for value in results]
 

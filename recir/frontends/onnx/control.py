@@ -14,13 +14,21 @@ from onnx import helper
 
 from recir.frontends.onnx import library
 from recir.frontends.onnx.builder import ArrayBuilder
-from recir.frontends.onnx.call import Live, Refused, Unknown, UnsupportedOp, axis_of, exact_value
+from recir.frontends.onnx.call import (
+    Live,
+    Refused,
+    Unknown,
+    UnsupportedOp,
+    axis_of,
+    exact_value,
+    final_of,
+)
 from recir.frontends.onnx.program import A
 from recir.frontends.onnx.sequences.clock import Clock, Reach
-from recir.frontends.onnx.sequences.frames import as_stream
 from recir.frontends.onnx.sequences.loops import Passes, is_counter
 from recir.frontends.onnx.sequences.recurrences import from_the_start, recur
 from recir.frontends.onnx.sequences.streams import Stream, follows_time, moved
+from recir.frontends.onnx.sequences.tables import as_stream
 
 Names = MutableMapping[str, Any]
 
@@ -135,7 +143,7 @@ def _loop_in_time(
         passes.check_count(count, going, more)
         after, rows = results[: len(starts)], results[len(starts) :]
         for result in (*(after[place] for place in held), *rows):
-            if not isinstance(result, np.ndarray | Live) or _is_final(result):
+            if not isinstance(result, np.ndarray | Live) or final_of([result]):
                 raise Refused("reads the whole sequence, or the number of the pass, in its body")
         for place, (start, result) in enumerate(zip(starts, after, strict=True)):
             if is_counter(start):
@@ -177,7 +185,7 @@ def _scan(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names)
         _scanned(walk.builder, s, axis, -1 if back else 1)
         for s, axis, back in zip(sequences, axes, backwards, strict=True)
     ]
-    final = next((o.final for o in operands if isinstance(o, Live) and o.final), "")
+    final = final_of(operands)
     ends, steps = _inner_scan(walk.builder, step, starts, ordered, final)
     for row, place, back in zip(steps, places, reversed_rows, strict=True):
         ids = np.moveaxis(row.ids[:: -1 if back else 1], 0, axis_of(place, row.ids.ndim))
@@ -187,10 +195,6 @@ def _scan(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names)
 
 _KEYS = ("axes", "directions")
 _Step = Callable[[list[Any], list[Any]], tuple[list[Any], list[Any]]]
-
-
-def _is_final(result: Any) -> bool:
-    return isinstance(result, Live) and bool(result.final)
 
 
 def _scanned(builder: ArrayBuilder, sequence: Any, axis: int, way: int = 1) -> Live:
@@ -213,7 +217,7 @@ def _inner_scan(
         for tensor, state in zip(carried, states, strict=True):
             builder.assign(tensor, exact_value(builder, state))
         recorded = [builder.recorded(exact_value(builder, row)) for row in rows]
-    final = next((r.final for r in (*states, *rows) if isinstance(r, Live) and r.final), final)
+    final = final_of([replace(sequences[0], final=final), *states, *rows])
     histories = [
         Live(builder.steps(tensor, length, result.shape), result.dtype, final)
         for tensor, result in zip([*carried, *recorded], [*states, *rows], strict=True)
@@ -247,7 +251,7 @@ def _by_position(
         else:
             sequences = [_scanned(clock.builder, part.frame, part.axis) for part in parts]
             states, rows = _inner_scan(clock.builder, step, states, sequences, "")
-        if any(map(_is_final, (*states, *rows))):
+        if final_of((*states, *rows)):
             raise Refused("reads a value from the end of the sequence in its body")
         return states, [replace(parts[0], frame=row, axis=0) for row in rows]
 

@@ -13,7 +13,15 @@ import onnx
 from recir.api.entry import compile
 from recir.frontends.onnx import library
 from recir.frontends.onnx.builder import ArrayBuilder
-from recir.frontends.onnx.call import LOWERINGS, Live, OpCall, Refused, UnsupportedOp, is_fixed
+from recir.frontends.onnx.call import (
+    LOWERINGS,
+    Live,
+    OpCall,
+    Refused,
+    UnsupportedOp,
+    final_of,
+    is_fixed,
+)
 from recir.frontends.onnx.emission import emitted
 from recir.frontends.onnx.ops import elementwise, integers, movement
 from recir.frontends.onnx.ops.quantisation import spread
@@ -131,7 +139,7 @@ def _interpreted(call: OpCall) -> list[Any]:
 
 
 def results_of(call: OpCall, values: Sequence[Value | None]) -> list[Any]:
-    final = next((o.final for o in call.operands if isinstance(o, Live) and o.final), "")
+    final = final_of(call.operands)
     results: list[Any] = []
     for dtype, value in zip(call.dtypes, values, strict=False):
         if value is None:

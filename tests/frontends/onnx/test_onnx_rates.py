@@ -29,6 +29,8 @@ STORED = {
     **{"twice": np.float32([1, 1, 2]), "odd": np.float32([1, 1, np.pi]), "hop": 4, "last": -1},
     **{"fraction": np.float32([1, 1, 1.5]), "front": (1, 2, 1), "overlaps": np.float32(OVERLAPS)},
     **{"windows": np.arange(0, LENGTH - 3, 2)[:, None] + np.arange(4), "halves": [1, 2, 2, -1]},
+    **{"signs": np.float32([1, -1, 2] * 16), "third": np.float32(1 / 3), "three": 3},
+    **{"first": 0, "unit": 1},
 }
 DOWN = "Conv<pads = [2, 0], strides = [2]>"
 GRU = """t = Transpose<perm = [2, 0, 1]>(c)  r, h = GRU<hidden_size = 2>(t, W, R)
@@ -114,6 +116,39 @@ def test_constants_of_a_fixed_length_may_repeat_or_pick_windows():
     check(sequence(picked, LENGTH), 2, 1, 1)
 
 
+def test_a_constant_that_repeats_makes_the_token_as_long():
+    check(sequence("y = Mul(x, signs)", LENGTH), 3, 3, 0)
+
+
+@pytest.mark.parametrize("length", ["time", LENGTH])
+def test_padding_may_take_its_shape_from_the_first_positions(length):
+    body = """h = Slice(x, zero, two, two)  s = Shape(h)  z = ConstantOfShape(s)
+        p = Concat<axis = 2>(z, x)  y = Conv(p, w)"""
+    check(sequence(body, length), 1, 1, 0)
+
+
+def test_an_interpolation_that_is_spelt_out_keeps_no_count_that_could_round():
+    body = """n = Shape<start = 2>(x)  m = Squeeze(n)  k = Mul(m, three)  r = Range(first, k, unit)
+        f = Cast<to = 1>(r)  at = Mul(f, third)  i = Cast<to = 7>(at)  g = Cast<to = 1>(i)
+        share = Sub(at, g)  low = Gather<axis = 2>(x, i)  y = Mul(low, share)"""
+    assert not check(sequence(body), 1, 3, 0).recurrence.state
+
+
+def test_an_export_of_one_token_keeps_its_memory():
+    body = f"""c = {DOWN}(x, w)  u = Unsqueeze(c, zero)  v = Squeeze(u, one)
+        t = Transpose<perm = [2, 0, 1]>(v)  r = GRU<hidden_size = 2>(t, W, R)
+        s = Squeeze(r, one)  y = Transpose<perm = [1, 2, 0]>(s)"""
+    layer, x = load(sequence(body, 2)), noise(np.random.default_rng(0), (1, 2, 12))
+    (y,) = session_of(sequence(body)).run(None, {"x": x})
+    assert is_close(layer.run(layer.init(), by_token(x, 2)), by_token(y, 1))
+
+
+def test_a_latency_does_not_hide_a_wrong_time_axis():
+    model = graph("(float[n, t, 2] x) => (y) { y = GRU<hidden_size = 2>(x, W, R) }", **STORED)
+    with pytest.raises(recir.UsageError, match="nothing reaches back"):
+        recir.onnx.load(model, time={"x": 1}, shapes={"x": (3, None, 2)}, latency=2)
+
+
 def test_blocks_move_between_time_and_the_channels():
     text = """(float[1, 4, time, 2] x) => (y) {
         u = DepthToSpace<blocksize = 2>(x)  y = SpaceToDepth<blocksize = 4>(u) }"""
@@ -157,6 +192,12 @@ def test_no_guard_fails_on_what_comes_before_the_first_position():
             "reduces over",
         ),
         (f"c = Conv<pads = [1, 1]>(x, w)  {GRU}  y = Identity(h)", "depends on the length"),
+        (
+            f"""c = Conv<pads = [1, 1]>(x, w)  {GRU}  u = Transpose<perm = [2, 0, 1]>(x)
+            v, k = GRU<hidden_size = 2>(u, W, R)  y = Add(k, h)""",
+            "depends on the length",
+        ),
+        ("y = Slice(x, zero, four, two)", "reduces over"),
         ("y = Conv<strides = [2000000]>(x, w)", r"2,000,000 positions, which is more than 2\^20"),
     ],
 )

@@ -42,7 +42,8 @@ def test_the_benchmarks_step_graphs(name, tmp_path):
         ("demucs", 32, 3, False),
         ("tasnet", 8, 31, False),
         ("causal_tasnet", 8, 1, False),
-        ("demucs", 32, 3, True),
+        ("wave_unet", 8, 6, False),
+        ("wave_unet", 8, 6, True),
     ],
 )
 def test_models_with_strides_and_look_ahead(name, token, latency, dynamo, tmp_path):

@@ -41,6 +41,11 @@ class Clock:
         self.is_cut = False  # whether the graph treats the end by some fixed length
         self.is_guessed = False  # whether time was taken to be one of several axes of size 1
         self.handed_on: list[tuple[Value, Value]] = []  # from the graph's states to their updates
+        # For a stream that follows from constants and the length: all of it, at either length.
+        self.tables: dict[Stream, Callable[[int], np.ndarray]] = {}
+        self.resampled: Fraction | None = None  # the ratio of the last gather by such a table
+        # For a stream whose first positions are late: one that differs only in so many, and is not.
+        self.regular: dict[Stream, tuple[Stream, int]] = {}
         self._excess = 0  # the input positions at the end that the first stride leaves over
         self._histories: dict[tuple, Value] = {}
         self._counter: Value | None = None
@@ -90,10 +95,10 @@ class Clock:
             raise Retry(replace(self.timing, length=self.lengths[0] + more, trims=()))
 
     def measured(self, operand: Any, measure: Callable[[Shape], Any]) -> ByLength | np.ndarray:
-        if not isinstance(operand, Stream):
-            return np.array(measure(operand.shape), np.int64)
-        shapes = [operand.shape_at(0), operand.shape_at(1)]
-        if self.is_open:
+        tried = operand.at if isinstance(operand, ByLength) else [operand]
+        shapes = [each.shape for each in tried]
+        if isinstance(operand, Stream) and operand.lengths[0] != operand.lengths[1]:
+            shapes.append(operand.shape_at(1))
             shapes += (operand.shape_at(0, n - self.tokens[0]) for n in self.timing.extremes)
         return by_length(*(np.array(measure(shape), np.int64) for shape in shapes))
 

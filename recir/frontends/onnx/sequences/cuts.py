@@ -14,12 +14,12 @@ from recir.frontends.onnx.call import Live, OpCall, Refused, UnsupportedOp, is_f
 from recir.frontends.onnx.ops import movement
 from recir.frontends.onnx.sequences.clock import Clock
 from recir.frontends.onnx.sequences.frames import BY_LENGTH, at_length, on_frames
-from recir.frontends.onnx.sequences.streams import ByLength, Stream, ceiling, is_steady, moved
-from recir.frontends.onnx.sequences.windows import Sliding, shifted, slid
+from recir.frontends.onnx.sequences.gathers import REDUCES, Taps, last, picked
+from recir.frontends.onnx.sequences.streams import ByLength, Stream, ceiling, is_steady
+from recir.frontends.onnx.sequences.windows import shifted
 from recir.frontends.onnx.weights import fixed
 
 UNBOUNDED = 2**80  # the positions lost by a cut that differs from length to length
-REDUCES = "takes a fixed part of the sequence, so it reduces over time"
 
 _SHORTEST_BLOCK = 1024  # a constant end from here on bounds the length, and picks no part
 _TO_THE_END = 2**31 - 1  # exporters write this or more for the open end of a slice
@@ -46,7 +46,8 @@ def _pad(clock: Clock, call: OpCall, x: Stream) -> list[Stream] | None:
         return [x]
     x = x.unmixed()
     lengths = [length + more for length, more in zip(x.lengths, after, strict=False)]
-    if lengths[0] == lengths[1]:  # an exporter has left the example's padded length
+    if lengths[0] == lengths[1] and after[0] != after[1]:
+        # An exporter has left the example's padded length.
         clock.fix_length(x, lengths[0])
     clock.is_cut |= len(set(after)) > 1
     fill = fixed(value).reshape(()) if before > 0 and mode == "constant" else 0
@@ -58,13 +59,14 @@ def _ended(clock: Clock, x: Stream, lengths: Sequence[int]) -> Stream:
     """Refuses a cut that grows with the sequence.
 
     One to a multiple of some number looks like that until a later op has made the token as long.
-    So a short cut goes on, and is refused only if it comes to an output.
+    And of the first few positions, often only the shape is wanted. So those two go on, and are
+    refused only if they come to an output.
     """
     cuts = [max(old - new, 0) for old, new in zip(x.lengths, lengths, strict=True)]
     found = clock.ended(x, lengths)
     if cuts[0] == cuts[1] or len(set(clock.beyond(found))) == 1:
         return found
-    if 8 * max(cuts) > x.lengths[0]:
+    if 8 * max(cuts) > x.lengths[0] and lengths[0] != lengths[1]:
         raise Refused(REDUCES)
     return replace(found, lost=UNBOUNDED, mover=clock.node)
 
@@ -72,22 +74,28 @@ def _ended(clock: Clock, x: Stream, lengths: Sequence[int]) -> Stream:
 def concat(clock: Clock, call: OpCall) -> Stream:
     """Along time. What comes after the sequence is padding that no row may need."""
     place, *more = (k for k, operand in enumerate(call.operands) if not is_fixed(operand))
-    if not all(isinstance(call.operands[k], Live) for k in more):
+    x, axis = call.operands[place], call.axis()
+    tails = [call.operands[k] for k in more]
+    if not isinstance(x, Stream) or any(_is_long(clock, tail) for tail in tails):
         raise Refused(
             "joins along time what is not constant; if that is a cache, load the graph as a step "
             "graph, with "
             + worded("state= and a length in shapes=", "--state and a length in --shape")
         )
-    x, axis = call.operands[place], call.axis()
     before = sum(part.shape[axis] for part in call.operands[:place])
-    after = sum(part.shape[axis] for part in call.operands[place + 1 :])
-    if not before and not after:
+    after = [sum(o.shape[axis] for o in at_length(call, k).operands[place + 1 :]) for k in (0, 1)]
+    if not before and not any(after):
         return x
+    clock.is_cut |= any(isinstance(tail, ByLength) for tail in tails)
     x = x.unmixed()
     front = [position for part in call.operands[:place] for position in x.split(part)]
     shared = {position.tobytes(): position for position in front}
     x = clock.padded(x, [shared[position.tobytes()] for position in front])
-    return clock.ended(x, [length + after for length in x.lengths])
+    return clock.ended(x, [length + more for length, more in zip(x.lengths, after, strict=True)])
+
+
+def _is_long(clock: Clock, part: Any) -> bool:
+    return isinstance(part, Stream) and not (clock.is_open and part.lengths[0] == part.lengths[1])
 
 
 def _slice(clock: Clock, call: OpCall, x: Stream) -> list[Any] | None:
@@ -121,53 +129,14 @@ def _slice(clock: Clock, call: OpCall, x: Stream) -> list[Any] | None:
     if (starts, ends, steps) == ((0, 0), lengths, (1, 1)):
         return [x]
     if is_tail:
-        return [_last(clock, x, tail)]
+        return [last(clock, x, tail)]
     if ends[0] <= starts[0]:
         raise Refused(REDUCES)
     x = clock.sliced(_ended(clock, x.unmixed(), ends), starts[0])
-    return [x if steps[0] == 1 else _picked(clock, x, np.array(0), steps[0], x.lengths)]
+    if steps[0] > 1:
+        counts = [ceiling(length, steps[0]) for length in x.lengths]
+        x = picked(clock, x, Taps(np.array([0]), steps[0]), counts)
+    return [x]
 
 
-def _picked(clock: Clock, x: Stream, offsets: np.ndarray, step: int, ends: Sequence[int]) -> Stream:
-    """The positions `offsets + step * j`, for each `j` that starts before the end."""
-    sliding = Sliding(int(offsets.max()) + 1, step)
-
-    def compute(positions: Any) -> Any:
-        starts = step * np.arange(sliding.complete(positions.shape[x.axis]))
-        return moved(positions, lambda own: own.take(np.add.outer(starts, offsets), x.axis))
-
-    return slid(clock, x, sliding, compute, [ceiling(end, step) for end in ends])
-
-
-def _last(clock: Clock, x: Stream, count: int) -> Live:
-    """The last positions so far."""
-    x = x.unmixed()
-    x = clock.delayed(x, x.lead)
-    if not clock.ends_with_input(x):
-        raise Refused("takes the end of a sequence that does not end where the input does")
-    if count > max(x.lead, 0) + x.rate:
-        raise Refused(REDUCES)
-    positions = clock.builder.ids(clock.window(x, max(count - x.rate, 0))[-count:])
-    return Live(x.joined(positions), x.dtype, f"the end of the sequence from {clock.node}")
-
-
-def _gather(clock: Clock, call: OpCall, x: Stream) -> list[Any] | None:
-    """The last position, as a classifier reads it, or the windows of a fixed length."""
-    if call.axis() != x.axis or isinstance(call.operands[1], Live | Stream):
-        return None
-    places = [at_length(call, probe).operands[1] for probe in (0, 1)]
-    pairs = ((at, x.shape_at(probe)[x.axis]) for probe, at in enumerate(places))
-    if is_steady(call.operands[1]) and all(np.isin(at, (-1, n - 1)).all() for at, n in pairs):
-        return [moved(_last(clock, x, 1), lambda ids: ids.take(0 * places[0], x.axis))]
-    at = places[0]
-    if clock.is_open or not at.ndim or len(at) < 2 or at.min() < 0:
-        return None
-    (step, *others), start = np.unique(np.diff(at, axis=0)).tolist(), int(at[0].min())
-    # The windows have to go on to the end of the sequence.
-    if others or step < 1 or at.max() + step < x.shape[x.axis]:
-        return None
-    x = clock.sliced(x.unmixed(), start)
-    return [_picked(clock, x, at[0] - start, step, [len(at) * step] * 2)]
-
-
-RULES = {"Gather": _gather, "Pad": _pad, "Slice": _slice}
+RULES = {"Pad": _pad, "Slice": _slice}

@@ -12,16 +12,16 @@ import onnx
 
 from recir.frontends.onnx.call import Live, OpCall, Refused
 from recir.frontends.onnx.lowering import applied
-from recir.frontends.onnx.program import Shape, compact, constant
+from recir.frontends.onnx.program import Shape
 from recir.frontends.onnx.sequences.axes import labels_of
 from recir.frontends.onnx.sequences.clock import Clock
 from recir.frontends.onnx.sequences.streams import (
     ByLength,
     Stream,
     check_not_final,
-    moved,
     once_for_each,
 )
+from recir.frontends.onnx.sequences.tables import as_stream, settled
 
 ACROSS = "works across time, so it looks ahead"
 BY_LENGTH = "depends on the length of the sequence, so it looks ahead in time"
@@ -63,8 +63,30 @@ def frame_by_frame(clock: Clock, call: OpCall) -> list[Stream]:
         axis = labels[place].index(time) if time in labels[place] else None
         if operand is not None and axis is not None and operand.shape[axis] > 1:
             operands[place] = as_stream(clock, operand, axis, like)
+    if not all(stream in clock.tables for stream in streams.values()):
+        operands = [settled(clock, o) if isinstance(o, Stream) else o for o in operands]
     axes = [list(result).index(time) for result in results]
-    return on_frames(clock, call.node, call.opset, operands, axes)
+    return _earliest(clock, replace(call, operands=operands), axes)
+
+
+def _earliest(clock: Clock, call: OpCall, axes: list[int]) -> list[Stream]:
+    """First positions that are multiplied by zero need not be waited for.
+
+    An interpolation that is spelt out reads the second position for its first results in that way.
+    """
+    found = on_frames(clock, call.node, call.opset, call.operands, axes)
+    streams = [operand for operand in call.operands if isinstance(operand, Stream)]
+    regular = {stream: clock.regular[stream] for stream in streams if stream in clock.regular}
+    if not regular:
+        return found
+    count = max(count for _, count in regular.values())
+    operands = [regular.get(o, [o])[0] if isinstance(o, Stream) else o for o in call.operands]
+    others = on_frames(clock, call.node, call.opset, operands, axes)
+    firsts = (s.prefix[:count] for s in streams if s.lead >= count and not s.copies)
+    if call.op == "Mul" and any(not np.any(first) for first in firsts):
+        return others
+    clock.regular |= {one: (other, count) for one, other in zip(found, others, strict=True)}
+    return found
 
 
 def on_frames(
@@ -96,42 +118,3 @@ def on_frames(
         replace(like, frame=frame, axis=axis, prefix=tuple(row[place] for row in early))
         for place, (frame, axis) in enumerate(zip(frames, axes, strict=False))
     ]
-
-
-def as_stream(clock: Clock, operand: Any, axis: int, like: Stream) -> Stream:
-    """A tensor as long as a sequence of fixed length, which has to count or repeat itself."""
-    if isinstance(operand, Stream):
-        return operand
-    check_not_final(operand)
-    sizes = list(operand.shape)
-    sizes[axis], rate = like.frame.shape[like.axis], like.rate
-    outline = Stream(np.broadcast_to(0, sizes), axis, (), rate, like.outer, mover=clock.node)
-    positions = outline.split(operand.ids if isinstance(operand, Live) else operand)
-    outline = replace(outline, lengths=(len(positions),) * 2)
-    if len(compact(positions)) == 1:
-        frame = outline.joined(positions[:1].repeat(rate, 0))
-        return replace(outline, frame=moved(operand, lambda _: frame))
-    if isinstance(operand, np.ndarray):
-        numbers = positions if positions.dtype.kind in "iu" else constant(positions)
-        if not np.diff(numbers, 2, axis=0).any():
-            step = numbers[1:2] - numbers[:1]
-            start = np.concatenate([numbers[:1] + k * step for k in range(rate)])
-            counting = outline.joined(clock.counted(start, rate * step).ids)
-            return replace(outline, frame=Live(counting, operand.dtype))
-        if found := _periodic(clock, outline, positions):
-            return found
-    raise Refused("reads a tensor that has its own value for each token of one fixed length")
-
-
-def _periodic(clock: Clock, outline: Stream, positions: np.ndarray) -> Stream | None:
-    """A constant that is the same for each token but near its ends, as overlapped windows are."""
-    length, rate = len(positions), outline.rate
-    middle = length // 2
-    changes = (positions[rate:] != positions[:-rate]).reshape(max(length - rate, 0), -1).any(1)
-    start = int(np.flatnonzero(changes[:middle]).max(initial=-1)) + 1
-    stop = middle + int(np.flatnonzero(changes[middle:]).min(initial=length - rate - middle)) + rate
-    if stop - start < max(3 * rate, middle):
-        return None
-    frame = outline.joined(positions[start : start + rate])
-    found = replace(outline, frame=frame, lead=start, prefix=tuple(positions[:start]))
-    return replace(clock.ended(found, (stop, stop)), lengths=outline.lengths)

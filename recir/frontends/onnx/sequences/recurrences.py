@@ -11,7 +11,7 @@ import numpy as np
 from onnx import helper
 
 from recir.frontends.onnx import library
-from recir.frontends.onnx.call import Live, OpCall, Refused, is_fixed, value_of
+from recir.frontends.onnx.call import UNFINISHED, Live, OpCall, Refused, is_fixed, value_of
 from recir.frontends.onnx.lowering import applied
 from recir.frontends.onnx.ops import recurrent, reductions
 from recir.frontends.onnx.program import A, B, C, IdTensor, constant
@@ -27,8 +27,6 @@ from recir.frontends.onnx.sequences.streams import (
     moved,
 )
 from recir.ir.functions import where
-
-UNFINISHED = "the final state of a recurrence over another length than the input's"
 
 # From the states and some positions of each sequence to the states after those, and the rows.
 Run = Callable[[list[Any], list[Stream]], tuple[list[Any], list[Stream]]]

@@ -6,13 +6,12 @@ from fractions import Fraction
 
 import numpy as np
 
-from recir.frontends.onnx.call import Live, OpCall, Refused, axis_of, value_of
+from recir.frontends.onnx.call import OpCall, Refused, axis_of
 from recir.frontends.onnx.ops import signals
-from recir.frontends.onnx.program import constant, is_constant
 from recir.frontends.onnx.sequences.clock import Clock
 from recir.frontends.onnx.sequences.frames import ACROSS, BY_LENGTH, at_length, on_frames
-from recir.frontends.onnx.sequences.streams import Frame, Stream, ceiling, is_steady
-from recir.frontends.onnx.sequences.windows import Sliding, shifted, slid
+from recir.frontends.onnx.sequences.gathers import Taps, picked
+from recir.frontends.onnx.sequences.streams import Stream, ceiling, is_steady
 
 _FINEST_SCALE = 1024  # the greatest denominator
 _MARGIN = 4  # positions from an end, within which no tap is cut off
@@ -75,43 +74,20 @@ def _resized_along(
 ) -> Stream:
     ratio = _ratio(clock, call, x, wanted, other)
     up, down = ratio.numerator, ratio.denominator
-    # The results of two periods, far from the ends of a sequence. The second starts at position 0.
-    margin = ceiling(_MARGIN, down) + 1
+    # The results of one period, far from the ends of a sequence.
+    margin = ceiling(_MARGIN, down)
     size = (2 * margin + 1) * down
     clock.builder.program.afford((int(size * ratio), _MARGIN))
     sized = np.array([int(size * ratio)]) if wanted.dtype.kind == "i" else wanted
-    middle = slice((margin - 1) * up, (margin + 1) * up)
-    taps, weights = (each[middle] for each in signals.resampling(call, size, sized))
+    taps, weights = (each[margin * up :][:up] for each in signals.resampling(call, size, sized))
     newest = np.maximum.accumulate(taps.max(1))
     width = int((newest - np.where(taps < 0, size, taps).min(1)).max()) + 1
     reads = newest[:, None] + np.arange(1 - width, 1)
     weights = (weights[:, None] * (taps[:, None] == reads[..., None])).sum(2)
-    reads -= margin * down
-    # A window ends with the last result that a token makes complete, so that none has to wait.
-    skipped = int(((reads[up:, -1] - x.lead) // down).sum()) % up
-    reads, weights = (each[up - skipped :][:up] for each in (reads, weights))
-    start = int(reads.min())
-    sliding = Sliding(int(reads.max()) - start + 1, down, up)
-
-    def compute(positions: Frame) -> Frame:
-        along = np.moveaxis(value_of(positions), x.axis, -1)
-        starts = down * np.arange(sliding.complete(along.shape[-1])) - start
-
-        def view(along: np.ndarray) -> np.ndarray:
-            return along[..., starts[:, None, None] + reads]
-
-        if call.attributes["mode"] == "nearest":
-            found = view(along)[..., 0]
-        elif is_constant(along):
-            found = (view(along) * constant(weights)).cumsum(-1)[..., -1]
-        else:
-            patches = clock.builder.viewed(along, view, 1, [along.ndim - 1])
-            found = clock.builder.dot(constant(weights), patches)
-        found = np.moveaxis(found.reshape(*along.shape[:-1], -1), -1, x.axis)
-        return Live(found, x.dtype) if isinstance(positions, Live) else found.astype(x.dtype)
-
-    lengths = [length * up // down for length in x.lengths]
-    return slid(clock, shifted(clock, x, -start, mode="edge"), sliding, compute, lengths, skipped)
+    found = Taps(reads - margin * down, down, weights)
+    if call.attributes["mode"] == "nearest":
+        found = Taps(found.reads[:, 0], down)
+    return picked(clock, x, found, [length * up // down for length in x.lengths])
 
 
 RULES = dict.fromkeys(["Resize", "Upsample"], _resize)

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from recir.frontends.onnx.call import Refused
+from recir.frontends.onnx.call import UNFINISHED, Refused
 from recir.frontends.onnx.sequences.clock import Clock
-from recir.frontends.onnx.sequences.cuts import REDUCES, UNBOUNDED
-from recir.frontends.onnx.sequences.recurrences import UNFINISHED
+from recir.frontends.onnx.sequences.cuts import UNBOUNDED
+from recir.frontends.onnx.sequences.gathers import REDUCES
 from recir.frontends.onnx.sequences.streams import ByLength, Frame, Stream, ceiling, moved
 from recir.frontends.onnx.sequences.timing import LONGEST_PERIOD
 

@@ -68,6 +68,10 @@ def _reshape(clock: Clock, call: OpCall, shape: Shape, other: Shape) -> Stream:
     if not isinstance(x, Stream) or 0 in (*shape, *x.shape):
         raise Refused(_SPLITS)
     slower, each = math.prod(x.frame.shape[: x.axis]) * x.outer, math.prod(x.shape_of(1))
+    if x.lengths == (1, 1):
+        if found := _guessed(clock, x, shape, slower):
+            return found
+        clock.is_guessed = True
     for axis in range(len(shape)):
         outer, misfit = divmod(slower, math.prod(shape[:axis]))
         # So many positions fill whole elements of the new axis, and so become one.
@@ -84,13 +88,19 @@ def _reshape(clock: Clock, call: OpCall, shape: Shape, other: Shape) -> Stream:
     positions, misfit = divmod(math.prod(shape), each)
     if shape == other and not misfit:
         clock.fix_length(x, positions)
-        if positions == x.frame.shape[x.axis] == x.lengths[0] - clock.lengths[0] + 1 == 1:
-            # The export of one step. Time keeps its place among neighbouring axes of size 1.
-            places, own = _unit_axes(shape, slower), _unit_axes(x.frame.shape, slower)
-            for axis in places[: own.index(x.axis) + 1][-1:]:
-                clock.is_guessed = True
-                return _sized(clock, "Reshape", x, lambda _: shape, axis)
+        is_one_step = positions == 1 and x.lengths == clock.lengths
+        if is_one_step and (found := _guessed(clock, x, shape, slower)):
+            return found
     raise Refused(_SPLITS)
+
+
+def _guessed(clock: Clock, x: Stream, shape: Shape, slower: int) -> Stream | None:
+    """In an export of one position, time keeps its place among neighbouring axes of size 1."""
+    places, own = _unit_axes(shape, slower), _unit_axes(x.frame.shape, slower)
+    if x.axis not in own or not places:
+        return None
+    clock.is_guessed = True
+    return _sized(clock, "Reshape", x, lambda _: shape, places[: own.index(x.axis) + 1][-1])
 
 
 def _folded(clock: Clock, x: Stream, group: int) -> Stream:

@@ -17,7 +17,10 @@ Frame = Live | np.ndarray
 
 @dataclass(frozen=True)
 class ByLength:
-    """A constant that follows the length of the sequence: at the two lengths, and the extremes."""
+    """A constant that follows the length of the sequence: at the two lengths, and the extremes.
+
+    Its shape may follow the length too, as that of padding to a multiple does, but does not grow.
+    """
 
     at: tuple[np.ndarray, ...]
 
@@ -30,7 +33,7 @@ class ByLength:
         return self.at[0].dtype
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stream:
     """A tensor with a time axis, whose `rate` positions from `lead + rate * t` on are `frame`.
 
@@ -131,9 +134,7 @@ def follows_time(operand: Any) -> bool:
 
 
 def by_length(first: np.ndarray, *others: np.ndarray) -> ByLength | np.ndarray:
-    if any(other.shape != first.shape for other in others):
-        raise Refused("makes a tensor whose size follows the length of the sequence")
-    is_constant = all(other.tobytes() == first.tobytes() for other in others)
+    is_constant = all((o.shape, o.tobytes()) == (first.shape, first.tobytes()) for o in others)
     return first if is_constant else ByLength((first, *others))
 
 
