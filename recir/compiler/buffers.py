@@ -31,7 +31,7 @@ class StoredType(Enum):
     SUBSCALES = quantised.SUBSCALES
     MINIMUM = quantised.MINIMUM
     SUBMINIMA = quantised.SUBMINIMA
-    SHIFTS = "shifts"  # for each column, which say where in its word the code lies
+    FACTORS = "factors"  # for each column, which pick its code from its word
 
     @property
     def plane(self) -> str:
@@ -40,7 +40,7 @@ class StoredType(Enum):
 
     @property
     def bytes(self) -> int:
-        if self in (StoredType.F32, StoredType.WORDS, StoredType.SHIFTS):
+        if self in (StoredType.F32, StoredType.WORDS, StoredType.FACTORS):
             return 4
         parts = StoredType.QUANT, StoredType.SUBSCALES, StoredType.SUBMINIMA
         return 1 if self in (StoredType.INT8, *parts) else 2

@@ -57,10 +57,9 @@ class Quantisation(NamedTuple):
     def plane_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*shape[:-1], -(-shape[-1] // self.spans[name]))
 
-    def shifts(self, columns: int) -> np.ndarray:
-        """What moves each column's code to the top of its word if signed, or else to the bottom."""
-        lowest = np.arange(columns, dtype=WORD) % self.per_word * self.bits
-        return 32 - self.bits - lowest if self.is_signed else lowest
+    def factors(self, columns: int) -> np.ndarray:
+        """The power of two that moves each column's code to the top of its word."""
+        return 1 << 32 - (np.arange(columns, dtype=WORD) % self.per_word + 1) * self.bits
 
     def holds(self, other: Quantisation) -> bool:
         """Whether it has every block of the other type, with the same values."""

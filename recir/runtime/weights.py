@@ -33,7 +33,7 @@ _DTYPES: dict[StoredType, np.dtype] = {
     StoredType.SUBSCALES: np.dtype(np.int8),
     StoredType.MINIMUM: np.dtype(np.float16),
     StoredType.SUBMINIMA: np.dtype(np.int8),
-    StoredType.SHIFTS: WORD,
+    StoredType.FACTORS: WORD,
 }
 _SMALL = 2**18  # elements
 
@@ -111,7 +111,7 @@ class Weights:
                 wanted.setdefault(name, []).append((name, None, buffer.element, layout))
         for name, keys in wanted.items():
             self._pack(given[name], keys)
-            for key in (key for key in keys if key[2] is not StoredType.SHIFTS):
+            for key in (key for key in keys if key[2] is not StoredType.FACTORS):
                 held.setdefault(name, {}).setdefault(key[2], _Pack(self._packs[key], key[3]))
         self.stored = {
             name: _behind(held[name], tensor) if name in held and tensor.shape else _copied(tensor)
@@ -172,8 +172,8 @@ def _packed(tensor: StoredTensor, wanted: Sequence[tuple[StoredType, Layout]]) -
     )
     packs = []
     for memory, (element, layout) in zip(made, wanted, strict=True):
-        if kind and element is StoredType.SHIFTS:
-            packing.pack(memory[None], 0, layout, kind.shifts(*layout.shape)[None])
+        if kind and element is StoredType.FACTORS:
+            packing.pack(memory[None], 0, layout, kind.factors(*layout.shape)[None])
         elif layout.shape:
             packs.append((element, _Pack(memory, layout)))
         else:

@@ -59,7 +59,7 @@ def _planes(weight: Buffer, kind: Quantisation) -> Iterator[Buffer]:
         return
     yield replace(weight, shape=kind.plane_shape(CODES, weight.shape), element=StoredType.WORDS)
     columns = weight.shape[-1:]
-    yield part(name=f"{weight.name}.shifts", shape=columns, minor=0, element=StoredType.SHIFTS)
+    yield part(name=f"{weight.name}.factors", shape=columns, minor=0, element=StoredType.FACTORS)
 
 
 def _dequantised(read: Read, kind: Quantisation) -> Expr:
@@ -74,8 +74,8 @@ def _dequantised(read: Read, kind: Quantisation) -> Expr:
 
     code: Expr = element(CODES)
     if kind.per_word > 1:
-        shift = Read(f"{read.tensor}.shifts", (column,))
-        code = Op("signed_field" if kind.is_signed else "field", code, shift, Const.of(kind.bits))
+        power = Read(f"{read.tensor}.factors", (column,))
+        code = Op("signed_field" if kind.is_signed else "field", code, power, Const.of(kind.bits))
     value = Op("mul", factor(SCALE, SUBSCALES), code)
     return Op("sub", value, factor(MINIMUM, SUBMINIMA)) if kind.has_minima else value
 

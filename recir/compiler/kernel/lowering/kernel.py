@@ -33,7 +33,7 @@ _ELEMENTS = {
     StoredType.SUBSCALES: I8,
     StoredType.MINIMUM: F16,
     StoredType.SUBMINIMA: I8,
-    StoredType.SHIFTS: F32,
+    StoredType.FACTORS: F32,
 }
 _PURPOSES = {
     Role.INPUT: Purpose.INPUT,

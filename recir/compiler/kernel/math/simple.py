@@ -63,15 +63,20 @@ def floor_index(x: Lanes) -> Lanes:
     return cut.replace(cut.convert(F32) > fitting, cut - 1)
 
 
-def field(word: Lanes, shift: Lanes, bits: Lanes) -> Lanes:
-    """The number in the lowest `bits` of a word that is shifted right. Both are raw int32."""
+def signed_field(word: Lanes, factor: Lanes, bits: Lanes) -> Lanes:
+    """The highest `bits` of the product of two raw int32, as a signed number."""
+    return _top_bits(word, factor, bits).convert(F32)
+
+
+def field(word: Lanes, factor: Lanes, bits: Lanes) -> Lanes:
+    """The same as an unsigned number."""
     mask = (word.bits().like(1) << bits.convert(I32)) - 1
-    return (word.bits() >> shift.bits() & mask).convert(F32)
+    return (_top_bits(word, factor, bits) & mask).convert(F32)
 
 
-def signed_field(word: Lanes, shift: Lanes, bits: Lanes) -> Lanes:
-    """The signed number in the highest `bits` of a word that is shifted left."""
-    return (word.bits() << shift.bits() >> 32 - bits.convert(I32)).convert(F32)
+def _top_bits(word: Lanes, factor: Lanes, bits: Lanes) -> Lanes:
+    """A second shift in place of the product would compete for the same ports."""
+    return word.bits() * factor.bits() >> 32 - bits.convert(I32)
 
 
 def widen_half(half: Lanes) -> Lanes:
