@@ -81,7 +81,7 @@ def _dequantised(read: Read, kind: Quantisation) -> Expr:
 
 
 def widen_panels(plan: Plan) -> Plan:
-    """Widens a panel of quantised weights once for a block of tokens, so that a tile only sums."""
+    """Widens a panel of narrow weights once for a block of tokens, so that a tile only sums."""
     program, temporaries = plan.program, Temporaries(plan.program.buffers)
     becomes: dict[Statement, tuple[Statement, Statement]] = {}
 
@@ -91,7 +91,7 @@ def widen_panels(plan: Plan) -> Plan:
         path = (*path, item)
         match item.body:
             case (Loop(body=(Loop(body=(Statement() as total,)) as terms,)) as tokens,) if (
-                weight := _quantised(plan, item, tokens, total)
+                weight := _narrow(plan, item, tokens, total)
             ):
                 indices = [loop.along for loop in (*path, terms)]
                 panel = temporaries.new(total.name, indices, len(path) - 1)
@@ -109,12 +109,12 @@ def widen_panels(plan: Plan) -> Plan:
     return replace(plan, nests=nests, program=program.changed(statements, temporaries.made))
 
 
-def _quantised(plan: Plan, vectors: Loop, tokens: Loop, total: Statement) -> Expr | None:
-    """The value of a code that every token's sum takes, if a panel of them stays in the cache."""
+def _narrow(plan: Plan, vectors: Loop, tokens: Loop, total: Statement) -> Expr | None:
+    """A narrow weight that every token's sum takes, if a panel of them stays in the cache."""
 
     def is_weight(expr: Expr) -> bool:
         elements = {plan.program.buffers[read.tensor].element for read in reads_of(expr)}
-        return StoredType.SCALE in elements and StoredType.F32 not in elements
+        return bool(elements) and StoredType.F32 not in elements
 
     if not (vectors.is_vector and total.kind is Kind.SUM and total.over):
         return None
