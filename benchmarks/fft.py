@@ -60,6 +60,7 @@ def main() -> None:
     parser.add_argument("--markdown", action="store_true")
     args = parser.parse_args()
     pin()
+    np.empty(2**21)  # after freeing this, glibc keeps NumPy's temporaries mapped between calls
     titles = ["ns a transform", "recir", "exported", "kissfft", "NumPy"]
     rows = [compared(name, size) for name in ("rfft", "irfft") for size in args.sizes]
     print(table_text([[*titles, "of kissfft's time", "over NumPy"], *rows], args.markdown))

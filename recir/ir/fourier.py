@@ -127,20 +127,21 @@ class Fourier:
     def irfft(self, x: Signal, size: int) -> Callable[[Subscript], Expr]:
         """It ignores the imaginary parts that a real signal's bins cannot have."""
         half, odd = divmod(size, 2)
-        m = self._index("m", size if odd else half)
-        own, mirror = x(Subscript(m)), x(Subscript(m).times(-1).plus(m.size))
-        own, mirror = (Complex(z.re, where(IndexValue(m), z.im, 0)) for z in (own, mirror))
+        f, m = self._index("f", half + 1), self._index("m", size if odd else half)
+        given, is_complex = x(Subscript(f)), IndexValue(f) * (size - 2 * IndexValue(f))
+        x = self._let("scaled", [f], Complex(given.re, where(is_complex, given.im, 0)) * (1 / size))
+        own, mirror = x(m), x(Subscript(m).times(-1).plus(m.size))
         if odd:
             bins = _where(IndexValue(m) - half, Complex(mirror.re, -mirror.im), own)
-            found = self.ifft(self._let("bin", [m], bins), size)
-            return lambda at: found(at).re
+            found = self.fft(self._let("bin", [m], bins.swapped), size)
+            return lambda at: found(at).im
         # These hold their parts swapped.
         evens = Complex(own.im - mirror.im, own.re + mirror.re)
         odds = Complex(own.im + mirror.im, own.re - mirror.re)
         bins, _ = evens.minus_and_plus_i(odds * self.roots([m], IndexValue(m), size)(m))
         pairs = self.fft(self._let("bin", [m], bins), half)(Subscript(m))
         c = self._index("c", 2)
-        samples = self._real("pair", [m, c], (pairs.swapped * (1 / size)).part(c))
+        samples = self._real("pair", [m, c], pairs.swapped.part(c))
         return lambda at: samples(*unravel(at, (half, 2)))
 
     def roots(self, indices: Sequence[Index], turns: Expr, order: int) -> Signal:

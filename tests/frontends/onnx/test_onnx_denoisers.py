@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +53,9 @@ def test_the_page_agrees_with_numpy_and_onnx_runtime(tmp_path, monkeypatch):
     soundfile.write("noisy.wav", *soundfile.read(FOLDER / "noisy_speech.wav", 2048, 20000))
     denoising, _, composing, _ = re.findall(r"^```python\n(.*?)^```", PAGE.read_text(), re.M | re.S)
     found = {}
-    monkeypatch.setattr(recir.onnx, "load", partial(recir.onnx.load, backend="reference"))
+    interpreted = {"backend": "reference", "flush_subnormals": False}  # compiling takes a minute
+    load = recir.onnx.load
+    monkeypatch.setattr(recir.onnx, "load", lambda path, **given: load(path, **given | interpreted))
     exec(re.sub(r".*\.export\(.*", "", denoising) + composing, found)
     samples, window = found["hops"].ravel(), np.sqrt(np.hanning(513)[:-1])
     gtcrn, first, second = map(stepper, ["gtcrn_simple.onnx", "dtln_1.onnx", "dtln_2.onnx"])
