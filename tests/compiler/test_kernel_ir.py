@@ -255,7 +255,7 @@ def test_a_part_of_a_stored_vector_is_a_shuffle_until_it_is_overwritten():
     sketch.store(held, sketch.load(x, 8), 8)
     sketch.store(out, sketch.load(held.after(2), 4), 4)
     sketch.store(out.after(4), sketch.load(held.after(5), 4, 0, 3, loose=True), 4, 0, 3)
-    sketch.store(held.after(3), sketch.load(x))
+    sketch.store(held.after(3), Constant.of(0.0))
     sketch.store(out.after(7), sketch.load(held.after(1), 4), 4)
     sketch.compiled()(found := np.zeros(11, "f4"), np.arange(8, dtype="f4"))
     assert found.tolist() == [2, 3, 4, 5, 5, 6, 7, 1, 2, 0, 4]

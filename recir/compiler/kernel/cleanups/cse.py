@@ -87,6 +87,7 @@ class _Reuser:
         self._changed = changes(block)
         self._scopes: list[_Scope] = []
         self._instead: dict[Value, Operand] = {}
+        self._stored: set[Operand] = set()
 
     def visit(self, block: Block, changed: Changed) -> Block:
         self._scopes.append(_Scope(changed))
@@ -143,14 +144,15 @@ class _Reuser:
         return item
 
     def _cut(self, load: Instruction, result: Value) -> Instruction | None:
-        """A part of a wider vector is a shuffle. LLVM would take it out lane by lane."""
+        """A part of a stored vector is a shuffle. LLVM would take it out lane by lane."""
         (array, at), bounds, lanes = load.args[0], load.args[1:], result.type.lanes
         count = bounds[1].known if bounds and load.detail and bounds[0].known == 0 else None
-        if lanes == 1 or (bounds and count is None):
+        if result.type == INTEGER or (bounds and count is None):
             return None
         for contents in self._known(array):
             wide, first = contents.around(at, count or lanes) or (result, 0)
-            if wide.type.lanes > lanes and wide.type.element == result.type.element:
+            is_wider = wide.type.lanes > lanes and wide.type.element == result.type.element
+            if is_wider and wide in self._stored:
                 picks = tuple(min(first + lane, wide.type.lanes - 1) for lane in range(lanes))
                 return Instruction("shuffle", (wide,), result, picks)
         return None
@@ -184,6 +186,7 @@ class _Reuser:
 
     def _store(self, item: Instruction) -> None:
         (array, at), value, *bounds = item.args
+        self._stored.add(value)
         contents = self._contents(array)
         contents.overwrite(at, item.detail, array.written_once)
         contents.remember(at, item.detail, (*bounds, "loose") if bounds else (), value)
