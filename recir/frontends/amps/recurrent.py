@@ -62,7 +62,13 @@ def _gates(
             return Sum(m, weight(row, at.plus(x.size)) * hidden(at))
         return of_state(row, first, size // 2) + of_state(row, first + size // 2, size - size // 2)
 
-    fed = network.vector(f"{name}.fed", count, lambda g: Sum(j, weight(g, j) * x.now(j)) + bias(g))
+    def of_input(row: Index) -> Expr:
+        if max(x.size, c.size) > _LONGEST_TREE:
+            return Sum(j, weight(row, j) * x.now(j)) + bias(row)
+        # Written out, it shares the loop over samples, and runs while the state is waited for.
+        return sum((weight(row, k) * x.now(k) for k in range(x.size)), bias(row))
+
+    fed = network.vector(f"{name}.fed", count, of_input)
     back = network.vector(f"{name}.back", count, of_state)
     rows = (Subscript(c, first) for first in range(0, count, c.size))
     return [(fed(row), back(row)) for row in rows]
