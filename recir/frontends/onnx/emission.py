@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,12 +16,12 @@ from recir.frontends.language.warnings import QUIET_KEY
 from recir.frontends.onnx import reads
 from recir.frontends.onnx.inlining import Inliner
 from recir.frontends.onnx.integers import (
-    EXACT,
-    Bounds,
+    as_whole,
     fits_float,
     is_integer,
-    lies_within,
     moved_by,
+    moving_integers,
+    with_operands,
 )
 from recir.frontends.onnx.program import (
     ArrayProgram,
@@ -35,7 +35,7 @@ from recir.frontends.onnx.program import (
     is_constant,
 )
 from recir.frontends.onnx.stored import Lowered
-from recir.ir.functions import floor, literal, maximum, minimum, where
+from recir.ir.functions import floor, literal, where
 
 _LETTERS = "ijklmnpqrsuvwabcdefghoxyz"
 
@@ -171,7 +171,7 @@ class _Emitter:
             value = definition.operands[place]
             pattern = reads.fit(self._program, value, is_opened or target.is_static)
             if as_integer and not any(s.is_integer for s in self._program.sources(value)):
-                return _integer(self._value(pattern, indices, name), self._program.bounds(value))
+                return as_whole(self._value(pattern, indices, name), self._program.bounds(value))
             return self._value(pattern, indices, name, as_integer)
 
         if definition.reducer == "at":
@@ -182,8 +182,8 @@ class _Emitter:
             holds_integers = row.variable.is_integer
         else:
             formula = definition.formula
-            formula = _moving_integers(formula) if target.is_integer else formula
-            body, holds_integers = _filled(formula, operand), is_integer(formula)
+            formula = moving_integers(formula) if target.is_integer else formula
+            body, holds_integers = with_operands(formula, operand), is_integer(formula)
         for index in reversed(own[len(target.dims) :]):
             if index.size > 1:
                 reducer = definition.reducer
@@ -200,7 +200,7 @@ class _Emitter:
     ) -> ir.Expr:
         if isinstance(pattern, reads.Numbers):
             found = self._table(pattern, indices, reader)
-            return _integer(found, None) if as_integer else found
+            return as_whole(found, None) if as_integer else found
         if isinstance(pattern, reads.Gather):
             source = pattern.variable
             found = self._ref(source)(*self._subscripts(pattern.subscripts, indices, reader))
@@ -268,39 +268,6 @@ def _regrouped(program: ArrayProgram, table: reads.Numbers) -> reads.Gather | No
         if subscript.terms and stride != size and (last == 1 or not stride or size % last):
             return None
     return read
-
-
-def _filled(formula: ir.Expr, operand: Callable[[int, bool], ir.Expr]) -> ir.Expr:
-    """The formula on its operands, each of which is read as a float or as an integer."""
-    done: dict[ir.Expr, ir.Expr] = {}
-    for expr in ir.postorder(formula, stop=_is_integer_operand):
-        read = expr.args[0] if _is_integer_operand(expr) else expr
-        if isinstance(read, ir.Read):
-            done[expr] = operand(int(read.tensor), read is not expr)
-        else:
-            done[expr] = expr.with_args(tuple(done[arg] for arg in expr.args))
-    return done[formula]
-
-
-def _is_integer_operand(expr: ir.Expr) -> bool:
-    return isinstance(expr, ir.Op) and expr.name == "int" and isinstance(expr.args[0], ir.Read)
-
-
-def _moving_integers(formula: ir.Expr) -> ir.Expr:
-    if is_integer(formula):
-        return formula
-    if isinstance(formula, ir.Op):
-        return where(formula.args[0], *map(_moving_integers, formula.args[1:]))
-    return ir.Op("int", formula) if isinstance(formula, ir.Read) else ir.Integer(0)
-
-
-def _integer(value: ir.Expr, bounds: Bounds | None) -> ir.Expr:
-    """A clamp to its bounds changes nothing, and lets the compiler compute in fewer bits."""
-    if bounds and bounds[0] == bounds[1] and not ir.reads_of(value) and fits_float(bounds):
-        return ir.Integer(bounds[0])
-    if bounds and lies_within(bounds, (1 - EXACT, EXACT - 1)):
-        value = maximum(minimum(value, bounds[1]), bounds[0])
-    return ir.Op("int", value)
 
 
 def _affine(affine: reads.Affine, indices: list[ir.Index]) -> ir.Subscript:

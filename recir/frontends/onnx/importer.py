@@ -15,6 +15,7 @@ from recir.errors import RecirError, UsageError, worded
 from recir.formats import frames, sample_rates
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import Live, Refused, Unknown, exact_value
+from recir.frontends.onnx.data_flow import names_read
 from recir.frontends.onnx.emission import emitted
 from recir.frontends.onnx.integers import bounds_of_type, fits_float
 from recir.frontends.onnx.interface import GraphInterface
@@ -26,7 +27,7 @@ from recir.frontends.onnx.sequences.clock import Clock, Reach
 from recir.frontends.onnx.sequences.streams import Stream
 from recir.frontends.onnx.sequences.timing import Retry
 from recir.frontends.onnx.stored import Lowered
-from recir.frontends.onnx.walk import Walk, names_read
+from recir.frontends.onnx.walk import Walk
 
 _FLOAT = onnx.TensorProto.FLOAT
 

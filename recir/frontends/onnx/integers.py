@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from recir.compiler.simplify.integers import range_of
-from recir.ir import INTEGER_OPS, Const, Expr, Integer, Op, Read, postorder, rewrite
-from recir.ir.functions import where
+from recir.ir import INTEGER_OPS, Const, Expr, Integer, Op, Read, postorder, reads_of, rewrite
+from recir.ir.functions import maximum, minimum, where
 
 Bounds = tuple[int, int]  # both allowed
 
@@ -142,3 +142,37 @@ def on_integers(formula: Expr, is_unsigned: bool) -> Expr:
         return expr
 
     return formula if is_integer(formula) else rewrite(formula, rule)
+
+
+def with_operands(formula: Expr, operand: Callable[[int, bool], Expr]) -> Expr:
+    """The formula on its operands, each of which is read as a float or as an integer."""
+    done: dict[Expr, Expr] = {}
+    for expr in postorder(formula, stop=_is_integer_operand):
+        read = expr.args[0] if _is_integer_operand(expr) else expr
+        if isinstance(read, Read):
+            done[expr] = operand(int(read.tensor), read is not expr)
+        else:
+            done[expr] = expr.with_args(tuple(done[arg] for arg in expr.args))
+    return done[formula]
+
+
+def _is_integer_operand(expr: Expr) -> bool:
+    return isinstance(expr, Op) and expr.name == "int" and isinstance(expr.args[0], Read)
+
+
+def moving_integers(formula: Expr) -> Expr:
+    """A formula that only chooses, with its choices read as integers."""
+    if is_integer(formula):
+        return formula
+    if isinstance(formula, Op):
+        return where(formula.args[0], *map(moving_integers, formula.args[1:]))
+    return Op("int", formula) if isinstance(formula, Read) else Integer(0)
+
+
+def as_whole(value: Expr, bounds: Bounds | None) -> Expr:
+    """A clamp to its bounds changes nothing, and lets the compiler compute in fewer bits."""
+    if bounds and bounds[0] == bounds[1] and not reads_of(value) and fits_float(bounds):
+        return Integer(bounds[0])
+    if bounds and lies_within(bounds, (1 - EXACT, EXACT - 1)):
+        value = maximum(minimum(value, bounds[1]), bounds[0])
+    return Op("int", value)

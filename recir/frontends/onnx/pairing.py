@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import onnx
 
+from recir.frontends.onnx.data_flow import names_read
 from recir.frontends.onnx.interface import declared_shape, shapes_agree
-from recir.frontends.onnx.walk import names_read
 
 _STATE_WORDS = re.compile(
     r"\b(\w*(state|cache|hidden|memory|buffer|history|recurrent|carry)\w*"

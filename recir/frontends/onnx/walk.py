@@ -24,6 +24,7 @@ from recir.frontends.onnx.call import (
     UnsupportedOp,
     is_fixed,
 )
+from recir.frontends.onnx.data_flow import SHAPE_OPS, names_read, needed, only_measured
 from recir.frontends.onnx.integers import EXACT
 from recir.frontends.onnx.lowering import (
     WEIGHT_TYPES,
@@ -46,9 +47,8 @@ Names = MutableMapping[str, Any]
 
 _TYPES = ("float32", "float16", "bfloat16", "bool")  # and NumPy's own integers
 _RANDOM = ("Random", "Multinomial", "Bernoulli")
-_SHAPE_OPS = ("Shape", "Size")
 _TAKE_INT32_WEIGHTS = ("DequantizeLinear", "QLinearConv", "QGemm")
-_OWN_OPS = {*_SHAPE_OPS, "Constant", "Identity", "CastLike"}
+_OWN_OPS = {*SHAPE_OPS, "Constant", "Identity", "CastLike"}
 _OWN_OPS |= {*cells.FORMS, *control.FORMS, *fused.FORMS, *lists.FORMS, *quantised.FORMS}
 
 
@@ -122,8 +122,8 @@ class Walk:
             raise UsageError(f"{self._refusal}{hint}") from self._refusal.__cause__
 
     def _nodes(self, nodes: Iterable[onnx.NodeProto], names: ChainMap, wanted: list[str]) -> list:
-        waiting = _needed([*quantised.marked([*fused.with_counts(list(nodes))], wanted)], wanted)
-        measured = _only_measured(waiting, wanted)
+        waiting = needed([*quantised.marked([*fused.with_counts(list(nodes))], wanted)], wanted)
+        measured = only_measured(waiting, wanted)
         while waiting:
             later = []
             # Small recurrent cells wait until nothing else can run, and then run side by side.
@@ -181,7 +181,7 @@ class Walk:
             self.builder.label = " + ".join(map(label_of, group))
         node, operands = group[0], _operands(group[0], names)
         live = any(not is_fixed(o) and o != Unknown(False) for o in _flat(operands))
-        unknown = Unknown((live or any(subgraphs_of(node))) and node.op_type not in _SHAPE_OPS)
+        unknown = Unknown((live or any(subgraphs_of(node))) and node.op_type not in SHAPE_OPS)
         results: list[list[Any]] = [[unknown] * len(each.output) for each in group]
         with self._judging(group):
             if any(isinstance(operand, Unknown) for operand in _flat(operands)):
@@ -259,7 +259,7 @@ class Walk:
             operands[3] = operands[3].astype(np.int64)  # onnx's inference reads no int32 axes
         elif op == "STFT" and len(operands[0].shape) == 2:  # as PyTorch's older exporter has it
             operands[0] = control.apply(self, "Unsqueeze", operands[0], np.array([2], np.int64))
-        elif op in _SHAPE_OPS:
+        elif op in SHAPE_OPS:
             return [self._measured(node, operands[0])]
         elif op in control.FORMS:
             return control.FORMS[op](self, node, operands, names)
@@ -320,42 +320,3 @@ def _operands(node: onnx.NodeProto, names: Names) -> list[Any]:
 
 def _flat(operands: list[Any]) -> Iterator[Any]:
     return (item for o in operands for item in (o if isinstance(o, list) else [o]))
-
-
-def names_read(node: onnx.NodeProto) -> set[str]:
-    """Its operands, and what its subgraphs capture."""
-    found = set(node.input)
-    for graph in subgraphs_of(node):
-        own = {value.name for value in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        found |= {output.name for output in graph.output}.union(*map(names_read, graph.node)) - own
-    return found - {""}
-
-
-def _only_measured(nodes: list[tuple[onnx.NodeProto, set[str]]], wanted: list[str]) -> set[str]:
-    """The results whose values reach nothing but `Shape` and `Size`, at any distance."""
-    sources = {name: reads for node, reads in nodes for name in node.output}
-    sources |= {
-        name: set() for node, _ in nodes if node.op_type in _SHAPE_OPS for name in node.output
-    }
-    waiting = list(wanted)
-    while waiting:
-        waiting += sources.pop(waiting.pop(), ())
-    return set(sources)
-
-
-def _needed(
-    nodes: list[onnx.NodeProto], wanted: list[str]
-) -> list[tuple[onnx.NodeProto, set[str]]]:
-    """The nodes that the outputs depend on, in order, each with the names that it reads."""
-    makers = defaultdict(list)
-    for place, node in enumerate(nodes):
-        for name in node.output:
-            makers[name].append(place)
-    found: dict[int, set[str]] = {}
-    waiting = list(wanted)
-    while waiting:
-        for place in makers.pop(waiting.pop(), ()):
-            found[place] = names_read(nodes[place])
-            waiting += found[place]
-    return [(nodes[place], found[place]) for place in sorted(found)]

@@ -37,7 +37,7 @@ ELEMENTWISE = frozenset(["DequantizeLinear", "QuantizeLinear"])
 
 _ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, ties to even
 _CENTRED: Bounds = (-255, 255)
-_LEAST_TERMS = 8  # and results for each element, below which floats are as quick
+_LEAST_TERMS = 8  # of a sum, and results for each element; with fewer, floats are as quick
 _LEAST_RESULTS = 32  # for each element whose code has to be found again
 
 
@@ -73,15 +73,14 @@ def _quantise(call: OpCall) -> Value:
     if dtype is None or dtype.kind not in "iu":
         raise UnsupportedOp(f"to {dtype}")
     builder, x, (scale, zero) = call.builder, call.value(0), _parameters(call)
-    source = _source_of(builder, x)
-    if source and source.quantised and source.quantised.scale is not None and x.all():
-        codes, *before = (_seen_as(part, source, x) for part in source.quantised[:3])  # type: ignore[arg-type]
-        if all(
-            a.size == 1 and a.tobytes() == b.tobytes()
-            for a, b in zip(before, (zero, scale), strict=True)
-        ):
-            return np.broadcast_to(wrapped(builder, codes, dtype), x.shape)  # they were only moved
+    known = _codes_of(builder, x, x.ndim) if x.ndim else None
+    if known and _is_same(known.zero, zero) and _is_same(known.scale, scale):
+        return wrapped(builder, known.codes, dtype)  # it was only moved since it was dequantised
     return _coded(builder, x, scale, zero, bounds_of_type(dtype))
+
+
+def _is_same(first: Value | None, second: Value) -> bool:
+    return first is not None and first.size == 1 and first.tobytes() == second.tobytes()
 
 
 @lowers("DequantizeLinear")
