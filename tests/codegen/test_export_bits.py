@@ -70,6 +70,13 @@ def test_gcc_keeps_a_section_whose_addresses_it_has_rebased_on_zero(monkeypatch)
     check(layer, [draw(np.random.default_rng(0), (2, 96))], {"gcc": needed(TOOLCHAINS["gcc"])})
 
 
+def test_webassembly_splats_a_state_as_it_was_before_its_update():
+    updates = ["s[] = 0.4 * s[] + x[]", "m[c] = m[c] + t[c]"]
+    node = node_of({"c": 4}, ["x[]"], updates, "y[] = s[]", let=["t[c] = where(c - 1, x[], s[])"])
+    layer = recir.compile(node | {"dialect": "recir-1"}).bind()
+    check(layer, [draw(np.random.default_rng(0), (9, 1))], {"web": needed(TOOLCHAINS["web"])})
+
+
 @pytest.mark.parametrize("name", ["gcc-16-lanes", "g++", "clang++"])
 def test_a_recurrence_without_its_weights(layer, inputs, name):
     check(layer, inputs, {name: needed(TOOLCHAINS[name])}, "owned")

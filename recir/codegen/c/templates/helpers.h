@@ -248,6 +248,24 @@ RC_INLINE rc_f32x$n rc_load_${e}x$n(const rc_$e *p) {
   return rc_widen_${e}x$n(x);
 }
 
+//# RC_HIDES_LOADS
+/* Where it builds a vector of a loaded float, Clang 14 for WebAssembly loads that float again, and
+   may do so after a later store. So it must not see that a value was loaded. */
+#if defined(RC_WASM) && defined(__wasm_simd128__)
+#define RC_HIDES_LOADS 1
+#else
+#define RC_HIDES_LOADS 0
+#endif
+
+//# rc_load_f32x{n}
+#if !RC_HIDES_LOADS
+#define rc_load_f32x$n(p) (*(const rc_f32x${n}_at *)(p))
+#elif RC_LANES($n) == 2
+#define rc_load_f32x$n(p) (__extension__(rc_f32x$n){rc_load_f32x1(p), rc_load_f32x1((p) + 1)})
+#else
+#define rc_load_f32x$n(p) rc_fence_x$n(*(const rc_f32x${n}_at *)(p))
+#endif
+
 //# rc_load_{e}x{n}
 #define rc_load_${e}x$n(p) (*(const rc_${e}x${n}_at *)(p))
 
