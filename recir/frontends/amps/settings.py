@@ -100,7 +100,7 @@ class Settings:
         if not all(type(item) in (int, float) for item in items.ravel()):
             raise self.fault("must hold numbers alone, in lists of even length")
         if shapes and items.shape not in shapes:
-            wanted = " or ".join(str(list(shape)) for shape in shapes)
+            wanted = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
             raise self.fault(f"has the shape {list(items.shape)}, where {wanted} is needed")
         with np.errstate(over="ignore"):
             found = items.astype(np.float64).astype(np.float32)
