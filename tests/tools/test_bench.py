@@ -183,3 +183,19 @@ def test_refusals(arguments, words):
     saved("damaged.json", {"format": "recir-bench", "version": 1, "results": [{}]})
     code, out, err = bench("ema", *arguments)
     assert (code, out) == (1, "") and words in err
+
+
+def test_generated_inputs_are_whole_where_a_guard_wants_that():
+    node = {
+        "dialect": "recir-2",
+        "in": ["x"],
+        "index": {},
+        "inputs": ["x[]"],
+        "integers": ["n", "is_count"],
+        "let": ["is_count[] = equal(floor(x[]), x[]) * less(0, x[])"],
+        "guards": {"is_count": "not a count"},
+        "update": ["n[] = n[] + int(x[])"],
+        "readout": "y[] = float(n[])",
+    }
+    workload = generated(recir.compile(node, "reference"), tokens=9)
+    assert workload.inputs[0].ravel().tolist() == [1] * 9 and not any(workload.hazards())

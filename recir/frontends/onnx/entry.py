@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import sys
@@ -51,7 +52,8 @@ def load(
         show(_BOUND)
         if sys.stderr.isatty():  # so that the wait for the first step is under the bar too
             widths = layer.recurrence.input_widths
-            layer.step(layer.init(), *(np.zeros(width, np.float32) for width in widths))
+            with contextlib.suppress(UsageError):  # a guard may fail on zeros
+                layer.step(layer.init(), *(np.zeros(width, np.float32) for width in widths))
     return layer
 
 

@@ -16,7 +16,7 @@ from recir.api.internal import core_of, node_of, stored_weights
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.api.state import State
-from recir.errors import LimitError
+from recir.errors import LimitError, UsageError
 from recir.formats.arrays import FLOAT32, as_float32
 from recir.formats.tensors import fill
 from recir.ir import Lookup, Node, Read, Tensor, postorder
@@ -25,6 +25,7 @@ MAX_GENERATED_ELEMENTS = 2**30
 _USUAL_TOKENS, _USUAL_ELEMENTS = 512, 2**25
 _TOKENS_BETWEEN_LOOKS = 8
 _RANGES = ((-1.0, 1.0), (0.1, 0.9), (-0.9, -0.1))
+_WHOLE_RANGES = ((0, 2), (1, 2))  # for inputs that a guard holds to ids or counts
 
 
 class Feed(Protocol):
@@ -97,7 +98,8 @@ class Workload:
             self.layer.step(state, *self.token(number))
             if number % _TOKENS_BETWEEN_LOOKS and number != self.tokens - 1:
                 continue
-            for name, values in state.to_dict().items():
+            floats = ((n, x) for n, x in state.to_dict().items() if x.dtype.kind == "f")
+            for name, values in floats:
                 magnitude = values.view(np.uint32) & 0x7FFFFFFF
                 found = {
                     "NaN": np.isnan(values),
@@ -135,19 +137,25 @@ def generated(
     count = token_count(rec, tokens, batch)
     leading = (count,) if batch is None else (batch, count)
     random = np.random.default_rng(seed)
-    first = None
+    first, refusal = None, None
+    input_ranges = _RANGES + _WHOLE_RANGES * bool(node_of(rec).guards)
     for input_range, weight_range in itertools.product(
-        _RANGES if inputs is None else _RANGES[:1],
+        input_ranges if inputs is None else _RANGES[:1],
         _RANGES if layer is None and rec.weights else _RANGES[:1],
     ):
         workload = Workload.of(
             layer or Layer(rec, _drawn_weights(rec, weight_range, random), 0),
             _drawn_inputs(rec, leading, input_range, random) if inputs is None else inputs,
         )
-        if not any(workload.between(0, _USUAL_TOKENS).hazards()):
-            return workload
-        first = first or workload
-    assert first is not None
+        try:
+            if not any(workload.between(0, _USUAL_TOKENS).hazards()):
+                return workload
+            first = first or workload
+        except UsageError as error:  # a guard has failed
+            refusal = error
+    if first is None:
+        assert refusal is not None
+        raise refusal
     return first
 
 
@@ -169,8 +177,9 @@ def _drawn_inputs(
 ) -> list[np.ndarray]:
     values, tables = {}, _table_lengths(node_of(rec))
     for tensor in node_of(rec).inputs:
-        if tensor.name in tables:
-            ids = random.integers(0, tables[tensor.name], (*leading, tensor.numel))
+        if tensor.name in tables or bounds in _WHOLE_RANGES:
+            low, high = (0, tables[tensor.name]) if tensor.name in tables else map(int, bounds)
+            ids = random.integers(low, high, (*leading, tensor.numel))
             values[tensor.value, tensor.numel] = ids.astype(FLOAT32)
             continue
         norm = math.sqrt(tensor.shape[-1]) if len(tensor.shape) > 1 else 1
