@@ -50,7 +50,7 @@ def compared(name: str, size: int) -> list[str]:
     if any(np.abs(out - expected).max() > 2e-6 * np.abs(expected).max() for out in outs):
         raise WrongResult(f"{name} of {size}")
     jit, _, by_kiss, by_numpy = times
-    ratios = f"{jit / by_kiss:.2f}", f"{by_numpy / jit:.1f}x"
+    ratios = f"{by_kiss / jit:.1f}x", f"{by_numpy / jit:.1f}x"
     return [f"{name} {size}", *(f"{1000 * time / _ROWS:.0f}" for time in times), *ratios]
 
 
@@ -63,7 +63,7 @@ def main() -> None:
     np.empty(2**21)  # after freeing this, glibc keeps NumPy's temporaries mapped between calls
     titles = ["ns a transform", "recir", "exported", "kissfft", "NumPy"]
     rows = [compared(name, size) for name in ("rfft", "irfft") for size in args.sizes]
-    print(table_text([[*titles, "of kissfft's time", "over NumPy"], *rows], args.markdown))
+    print(table_text([[*titles, "over kissfft", "over NumPy"], *rows], args.markdown))
     print(f"\nCPU: {cpu_name()}")
 
 

@@ -15,24 +15,33 @@ from recir.runtime.dumps import KERNEL_NAMES, STAGE_NAMES
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXTRAS = {
-    "audio.md": ["onnx", "onnxruntime", "soundfile"],
-    "export.md": ["torch"],
-    "onnx.md": ["onnx", "soundfile", "torch", "silero_vad"],
-    "sequence-graphs.md": ["onnx", "soundfile", "torch"],
-    "language-models.md": ["tokenizers", "jinja2"],
-    "compression.md": ["tokenizers"],
-    "from-pytorch-to-c.md": ["onnx", "torch"],
-    "training.md": ["torch"],
     "dask.md": ["dask.array", "distributed"],
+    "export.md": ["torch"],
+    "from-pytorch-to-c.md": ["onnx", "torch"],
+    "onnx.md": ["onnx"],
+    "sequence-graphs.md": ["onnx", "soundfile", "torch"],
+    "ship-an-audio-model.md": ["onnx", "onnxruntime", "soundfile"],
+    "stream-an-onnx-model.md": ["onnx", "soundfile", "silero_vad"],
+    "train-a-cell.md": ["torch"],
+    "training.md": ["torch"],
 }
+WITHOUT_EXAMPLES = {"contributing.md", "language-models.md", "performance.md"}
 
 
-def bring_silero_and_a_recording():
-    import silero_vad
-    import soundfile
+def stand_in_for_downloads(text):
+    """Writes small files in place of those that the reader of this example is told to fetch."""
+    if SMOLLM2 in text and not Path(SMOLLM2).exists():
+        pytest.importorskip("tokenizers")
+        pytest.importorskip("jinja2")
+        write_stand_in(Path(SMOLLM2).absolute())  # a folder comes before a hub name
+    if "gtcrn.onnx" in text:
+        from denoisers import write_stand_ins
 
-    shutil.copy(Path(silero_vad.__file__).parent / "data" / "silero_vad.onnx", ".")
-    soundfile.write("speech.wav", [(k % 90) / 200 for k in range(8000)], 16000)
+        write_stand_ins()
+    if '"speech.wav"' in text:
+        import soundfile
+
+        soundfile.write("speech.wav", [(k % 90) / 200 for k in range(8000)], 16000)
 
 
 @pytest.mark.filterwarnings("ignore::recir.RecirWarning")
@@ -41,20 +50,13 @@ def test_examples(page, tmp_path, monkeypatch):
     for module in EXTRAS.get(page.name, []):
         pytest.importorskip(module)
     monkeypatch.chdir(tmp_path)
-    if page.name == "audio.md":
-        from denoisers import write_stand_ins
-
-        write_stand_ins()
-    if page.name == "onnx.md":
-        bring_silero_and_a_recording()
-    if page.name in ("language-models.md", "compression.md"):
-        write_stand_in(tmp_path / SMOLLM2)  # a folder comes before a hub name
     blocks = re.findall(
         r"^```(python|sh|c)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S
     )
-    assert blocks
+    assert bool(blocks) != (page.name in WITHOUT_EXAMPLES)
     namespace = {"__name__": "example"}
     for language, text in blocks:
+        stand_in_for_downloads(text)
         if language == "python":
             exec(compile(text, page.name, "exec"), namespace)
             continue
@@ -84,6 +86,13 @@ def test_links(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
+def test_a_page_is_named_after_its_title_and_listed_in_the_readme(page):
+    title = page.read_text(encoding="utf-8").partition("\n")[0]
+    assert page.stem in "-".join(re.findall(r"\w+", title.lower()))
+    assert f"(docs/{page.name})" in PAGES[0].read_text(encoding="utf-8")
 
 
 def test_the_architecture_names_every_pass_and_kernel():

@@ -1,4 +1,4 @@
-"""The page of docs/web.md, and the script's other promises, in headless Chromium."""
+"""The page of docs/run-in-a-web-page.md, and the script's other promises, in headless Chromium."""
 
 import re
 import shlex
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(
     not CHROMIUM or bool(TOOLCHAINS["web"].lacks), reason="needs chromium, clang and lld"
 )
 
-MANUAL = Path(__file__).parents[2] / "docs" / "web.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "run-in-a-web-page.md"
 RATE = 16000
 # Tokens of 48 samples, which do not divide a quantum, with a knob, a second output and a guard.
 KNOB = '"gain"</script>$'

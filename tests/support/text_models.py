@@ -13,7 +13,7 @@ TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant:{% endif %}"
 )
-PAGE = Path(__file__).parents[2] / "docs" / "compression.md"
+PAGE = Path(__file__).parents[2] / "docs" / "compress-text.md"
 
 
 def byte_tokenizer():

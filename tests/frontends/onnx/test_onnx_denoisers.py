@@ -1,4 +1,4 @@
-"""The examples of docs/audio.md on the published models, in the folder STREAMING_MODELS."""
+"""The examples of docs/ship-an-audio-model.md on the published models in STREAMING_MODELS."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from onnx_graphs import session_of
 import recir.onnx
 
 FOLDER = Path(os.environ.get("STREAMING_MODELS", "absent")).absolute()
-PAGE = Path(__file__).parents[3] / "docs" / "audio.md"
+PAGE = Path(__file__).parents[3] / "docs" / "ship-an-audio-model.md"
 
 
 def stepper(name):
