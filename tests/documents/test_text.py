@@ -101,7 +101,7 @@ def test_a_gguf_file_has_its_own_byte_level_tokenizer(tmp_path):
     assert model.end_ids == (1, 9)
     assert model.tokenizer.encode("the é").ids == [0, *theirs.encode("the é").ids]
     assert model.chat_ids(HELLO) == theirs.encode("<s>user: the é</s><s>assistant:").ids
-    with pytest.raises(recir.UsageError, match=r'"tekken".*--tokenizer'):
+    with pytest.raises(recir.UsageError, match=r'"tekken".*tokenizer='):
         with_vocabulary(tmp_path / "b.gguf", **keys, pre="tekken").chat_ids(HELLO)
 
 
