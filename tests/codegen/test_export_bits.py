@@ -1,7 +1,9 @@
 """Exported C gives the JIT's bits with each toolchain. export_sweep.py tries many more nodes."""
 
+import json
 import re
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -75,6 +77,13 @@ def test_webassembly_splats_a_state_as_it_was_before_its_update():
     node = node_of({"c": 4}, ["x[]"], updates, "y[] = s[]", let=["t[c] = where(c - 1, x[], s[])"])
     layer = recir.compile(node | {"dialect": "recir-1"}).bind()
     check(layer, [draw(np.random.default_rng(0), (9, 1))], {"web": needed(TOOLCHAINS["web"])})
+
+
+def test_clang_finishes_a_partial_load_for_webassembly(tmp_path):
+    node = json.loads((Path(__file__).parents[1] / "regressions/partial_load.json").read_text())
+    source = recir.compile(node).export(tmp_path, "op")[1]
+    command = [*needed(TOOLCHAINS["wasm"]).compiler, "-O2", "-msimd128", "-c", source]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=120)
 
 
 @pytest.mark.parametrize("name", ["gcc-16-lanes", "g++", "clang++"])

@@ -287,7 +287,11 @@ RC_INLINE rc_${v}x$n rc_load_part_${e}x$n(const rc_$e *p, rc_i64 start, rc_i64 s
 #elif $is_f32 && RC_AVX && RC_LANES($n) == 4
   return __builtin_ia32_maskloadps((const rc_f32x$n *)p, rc_between_x$n(start, stop));
 #else
+#if $is_f32 && RC_HIDES_LOADS /* Clang 14 never finishes if it sees zeros beside hidden lanes */
+#define RC_LANE(lane, a) rc_fence_x1(start <= lane && lane < stop ? rc_load_f32x1(p + lane) : 0)
+#else
 #define RC_LANE(lane, a) (start <= lane && lane < stop ? rc_load_${e}x1(p + lane) : 0)
+#endif
   const rc_${v}x$n some = {RC_LANES_x$n(RC_LANE, )};
 #undef RC_LANE
   return some;
