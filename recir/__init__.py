@@ -1,7 +1,7 @@
 """A JIT compiler for the `recurrence` op of the keramos model IR.
 
 The public names are those in `__all__` and the modules `recir.cells`, `recir.onnx`, `recir.amp`,
-`recir.torch` and `recir.dask`. Every other module is internal.
+`recir.torch`, `recir.dask` and `recir.njit`. Every other module is internal.
 """
 
 import importlib

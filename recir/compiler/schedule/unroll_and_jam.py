@@ -95,7 +95,10 @@ class _Jammer:
         if loop.is_vector:
             tile = tile._replace(lanes=_lanes(loop, tile))
             padded = loop.size if loop.is_dynamic else sum(r.trips * r.step for r in loop.ranges)
-            return padded / tile.lanes * self._trip(loop, tile, loop, copies)
+            # What is left of a narrowed vector has fewer sums, which may wait for each other.
+            rest = padded % tile.lanes if tile.lanes < loop.width else 0
+            last = self._trip(loop, tile._replace(lanes=rest), loop, copies) if rest else 0
+            return (padded - rest) / tile.lanes * self._trip(loop, tile, loop, copies) + last
         if loop.along != tile.along:
             return loop.along.size * self._trip(loop, tile, vectors, copies)
         full, rest = divmod(loop.size, tile.jam)
