@@ -91,6 +91,7 @@ def _check_slope(exact, point, given, found, lengths, dy, dstate):
     below, here, above = loss(-step), loss(0), loss(step)
     slope = sum(np.vdot(found[key], direction[key]) for key in point)
     scale = 1 + np.sqrt(sum(np.square(found[key], dtype=float).sum() for key in point))
-    if abs(above - 2 * here + below) / step < 1e-4 * scale:  # no kink in between
+    # There is no kink in between, and the loss is not so large that it swallows the step.
+    if max(abs(above - 2 * here + below), np.spacing(abs(here))) / step < 1e-4 * scale:
         difference = (above - below) / (2 * step)
         assert abs(difference - slope) < 2e-3 * scale, f"vjp slope: {slope}, not {difference}"

@@ -34,7 +34,7 @@ def noise(name, shape, low=-1.0, high=1.0):
 def digest(arrays):
     found = hashlib.sha256()
     for array in arrays:
-        bits = array
+        bits = array.reshape(-1).view(np.uint32)
         if array.dtype.kind != "i":
             bits = np.where(np.isnan(array), np.uint32(0x7FC00000), array.view(np.uint32))
         found.update(bits.astype("<u4").tobytes())

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from recir.compiler.kernel.code import Function, arrays_of, instructions
+from recir.compiler.kernel.code import Function, Instruction, arrays_of, instructions
+from recir.compiler.kernel.math import wide
 
 _FRAMES = 2048  # bytes for saved registers and alignment, with the public function's own
 _PER_PARAMETER = 32  # a pointer is passed, spilled and passed on
@@ -17,10 +18,15 @@ _SPILLED = 128  # of the widest vector
 
 def most_stack(kernel: Function) -> int:
     """In bytes."""
-    results = (i.result for f in _reached(kernel) for i in instructions(f.body) if i.result)
-    widest = max((4 * result.type.lanes for result in results), default=0)
+    widest = max((_bytes(i) for f in _reached(kernel) for i in instructions(f.body)), default=0)
     spilled = _SPILLED * max(widest, 16)
     return _FRAMES + _PER_PARAMETER * len(kernel.parameters) + spilled + _arrays(kernel)
+
+
+def _bytes(instruction: Instruction) -> int:
+    """Of its result, or of the 64-bit lanes that a function on limbs works in."""
+    is_wide = instruction.op == "math" and instruction.detail in wide.FUNCTIONS
+    return (8 if is_wide else 4) * instruction.result.type.lanes if instruction.result else 0
 
 
 def _called(function: Function) -> list[Function]:
