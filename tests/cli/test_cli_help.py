@@ -95,6 +95,8 @@ def test_the_examples_work(command, monkeypatch, tmp_path):
 @pytest.mark.parametrize("name", ["a.onnx", "a.nam", "a.gguf", "lstm.json", "./lstm", "no/a.onnx"])
 @pytest.mark.parametrize("command", ["run", "check", "import", "generate --ids 1 --"])
 def test_a_missing_file_is_not_taken_for_a_cell(command, name):
+    if command == "import":
+        pytest.importorskip("onnx")
     code, _, err = cli(*command.split(), name)
     assert code == 1 and name.removeprefix("./") in err and "cell" not in err
 

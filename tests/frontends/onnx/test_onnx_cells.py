@@ -1,8 +1,11 @@
 """PyTorch models with recir's cells, through both ONNX exporters, against the models themselves."""
 
 import numpy as np
-import onnx
 import pytest
+
+pytest.importorskip("onnx")
+
+import onnx
 from nodes import assert_prints_back
 
 import recir

@@ -2,6 +2,10 @@
 
 import numpy as np
 import pytest
+
+pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+
 from nodes import assert_prints_back
 from onnx_graphs import graph, session_of
 

@@ -4,8 +4,12 @@ Signed weights have seven bits here. With eight, its sums saturate on a CPU with
 """
 
 import numpy as np
-import onnx
 import pytest
+
+pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+
+import onnx
 from nodes import assert_prints_back
 from onnx_graphs import by_token, graph, noise, session_of, shape_of, stepped
 from onnxruntime import quantization

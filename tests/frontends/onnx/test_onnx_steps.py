@@ -5,7 +5,6 @@ import re
 
 import numpy as np
 import pytest
-from onnx import helper
 
 pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
@@ -13,6 +12,7 @@ pytest.importorskip("onnxruntime")
 import mutate_graphs
 import onnx
 from numpy.testing import assert_array_equal
+from onnx import helper
 from onnx_graphs import check_steps, graph, is_close, onnxruntime, stepped
 from processes import in_another_process
 

@@ -2,6 +2,10 @@
 
 import numpy as np
 import pytest
+
+pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+
 from onnx import numpy_helper
 from onnx_graphs import by_token, graph, is_close, noise, session_of, stepped
 
