@@ -14,7 +14,6 @@ stored as unsigned ones, which means the same, since without VNNI its sums of th
 import argparse
 import json
 import os
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -23,7 +22,7 @@ import numpy as np
 import onnx
 
 import recir.onnx
-from benchmarks.measuring import cpu_name
+from benchmarks.measuring import summarise
 from benchmarks.published.feeds import Feeds
 
 KEYWORDS = ("state", "time", "shapes", "constants", "outputs", "latency")
@@ -159,12 +158,7 @@ def main() -> int:
         rows[name] = row = measured(path, entries[name], feeds)
         cells = (format(row[c], form) if c in row else f"{'-':>9}" for c, form in COLUMNS.items())
         print(f"{name:24}", *cells, "" if row["advice"] else "suggest differs", flush=True)
-    gains = [row["speed-up"] for row in rows.values() if "speed-up" in row]
-    if gains:
-        print(f"geometric mean {statistics.geometric_mean(gains):.2f}, on {cpu_name()}")
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=1))
-    return int(not gains or len(gains) < len(rows))
+    return summarise(rows, args.json)
 
 
 if __name__ == "__main__":

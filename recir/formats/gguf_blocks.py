@@ -12,7 +12,6 @@ _PARTS = {
     "Q4_1": {SCALE: 2, MINIMUM: 2, "low": 16},
     "Q5_0": {SCALE: 2, "high": 4, "low": 16},
     "Q5_1": {SCALE: 2, MINIMUM: 2, "high": 4, "low": 16},
-    "Q8_0": {SCALE: 2, "low": 32},
     "Q2_K": {"groups": 16, "low": 64, SCALE: 2, MINIMUM: 2},
     "Q3_K": {"high": 32, "low": 64, "groups": 12, SCALE: 2},
     "Q4_K": {SCALE: 2, MINIMUM: 2, "groups": 12, "low": 128},
@@ -23,9 +22,10 @@ _PARTS = {
 
 def decoded(data: np.ndarray, type_name: str) -> np.ndarray:
     """The blocks of a type in `IN_GGUF`, from a row of bytes for each."""
-    kind, sizes = IN_GGUF[type_name], _PARTS[type_name]
+    kind = IN_GGUF[type_name]
     if kind.bits == 8:
         return data.reshape(-1).view(kind.dtype.newbyteorder("<"))
+    sizes = _PARTS[type_name]
     parts = dict(zip(sizes, np.split(data, np.cumsum([*sizes.values()])[:-1], 1), strict=True))
     blocks, is_k = np.empty(len(data), kind.dtype), kind.block > kind.group
 

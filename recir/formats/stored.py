@@ -141,9 +141,8 @@ def of_planes(shape: Shape, stored_type: str, planes: Mapping[str, np.ndarray]) 
     def read(start: int, stop: int) -> np.ndarray:
         first, last = start // shape[-1], -(-stop // shape[-1])
         rows = {name: x.reshape(-1, x.shape[-1])[first:last] for name, x in planes.items()}
-        return kind.blocks(rows).reshape(-1)[start % shape[-1] // block :][
-            : (stop - start) // block
-        ]
+        origin = first * shape[-1]
+        return kind.blocks(rows).reshape(-1)[(start - origin) // block : (stop - origin) // block]
 
     return StoredTensor(shape, stored_type, read)
 

@@ -77,8 +77,10 @@ def limit_loops(plan: Plan) -> Plan:
         return replace(loop, body=tuple(body))
 
     nests = map_loops(_limited(plan.nests, ()), change)
+    if not becomes:
+        return replace(plan, nests=nests)
     program = plan.program.changed(becomes.get(s, s) for s in plan.program.statements)
-    return replace(plan, nests=nests, program=program) if becomes else replace(plan, nests=nests)
+    return replace(plan, nests=nests, program=program)
 
 
 def untested(statement: Statement, loop: Loop) -> Statement:
