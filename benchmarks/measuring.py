@@ -1,8 +1,10 @@
 """What the benchmarks share: clocks, aligned memory, and C called through ctypes."""
 
 import ctypes
+import json
 import os
 import platform
+import statistics
 import subprocess
 import tempfile
 import time
@@ -138,3 +140,13 @@ class Exported:
         if out.ndim == 1:
             return partial(self.library.model_step, *arguments)
         return partial(self.library.model_run, *arguments, ctypes.c_size_t(len(out)))
+
+
+def summarise(rows: dict[str, dict], path: Path | None) -> int:
+    """Prints the mean speed-up and saves the rows. The exit code is 1 unless every row has one."""
+    gains = [row["speed-up"] for row in rows.values() if "speed-up" in row]
+    if gains:
+        print(f"geometric mean {statistics.geometric_mean(gains):.2f}, on {cpu_name()}")
+    if path:
+        path.write_text(json.dumps(rows, indent=1))
+    return int(not gains or len(gains) < len(rows))

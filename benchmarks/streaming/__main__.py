@@ -14,16 +14,16 @@ timed in a new process, from `recir.onnx.load` to the end of the first step.
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.measuring import summarise
 from benchmarks.streaming.engines import PEERS, Graph, error_of, on_recir, rows_of
 from benchmarks.streaming.models import LIST, Model, listed
-from benchmarks.yardstick.timing import cpu_name, pin
+from benchmarks.yardstick.timing import pin
 
 TOKENS, ROUNDS, TOLERANCE = 40, 15, 1e-4
 COLUMNS = (*PEERS, "recir", "speed-up", "cold, s", "cached, s")
@@ -106,12 +106,7 @@ def main() -> int:
     print(f"{'us/step':16}", *(f"{column:>9}" for column in COLUMNS))
     for name, row in rows.items():
         print(f"{name:16}", *(f"{row[c]:9.2f}" if c in row else f"{'-':>9}" for c in COLUMNS))
-    gains = [row["speed-up"] for row in rows.values() if "speed-up" in row]
-    if gains:
-        print(f"geometric mean {statistics.geometric_mean(gains):.2f}, on {cpu_name()}")
-    if args.json:
-        args.json.write_text(json.dumps(rows, indent=1))
-    return int(not gains or len(gains) < len(rows))
+    return summarise(rows, args.json)
 
 
 if __name__ == "__main__":
