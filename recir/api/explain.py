@@ -144,12 +144,12 @@ def _decisions(plan: Plan) -> Iterator[str]:
 
 
 def _run_decisions(plan: Plan) -> list[str]:
-    assert plan.time is not None
-    lines = [f"tokens are taken in blocks of {plan.time.size}"]
+    assert plan.tokens is not None
+    lines = [f"tokens are taken in blocks of {plan.tokens.size}"]
     for nest in plan.nests:
         placed = list(walk([nest]))
         carried = [path for s, path in placed if s.name in plan.program.state_of]
-        if any(statement.lane == plan.time for statement, _ in placed):
+        if any(statement.lane == plan.tokens for statement, _ in placed):
             lines.append(f"with tokens as lanes: {nest_title(nest)}")
             continue
         if not carried:
@@ -158,7 +158,7 @@ def _run_decisions(plan: Plan) -> list[str]:
             lines.append(f"parallel over tokens{shared}: {nest_title(nest)}")
             continue
         outer = [loop.along for loop in carried[0]]
-        names = ", ".join(index.name for index in outer[: outer.index(plan.time)])
+        names = ", ".join(index.name for index in outer[: outer.index(plan.tokens)])
         tiled = f"with time inside the loop over {names}" if names else "with time outermost"
         lines.append(f"sequential, {tiled}: {nest_title(nest)}")
     return lines

@@ -35,7 +35,7 @@ class StoredType(Enum):
 
     @property
     def plane(self) -> str:
-        """Its name in a `Quantisation`."""
+        """The name of this plane in a `Quantisation`."""
         return quantised.CODES if self in (StoredType.QUANT, StoredType.WORDS) else self.value
 
     @property

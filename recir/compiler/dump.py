@@ -54,7 +54,7 @@ def index_name(index: Index) -> str:
 
 
 def _ranges(ranges: tuple[Range, ...]) -> str:
-    """Such as `0:64:32 64:70:8`, as in slices. `n` is a run-time extent."""
+    """Spells ranges as slices, such as `0:64:32 64:70:8`. `n` is a run-time extent."""
 
     def bound(at: Bound) -> str:
         if isinstance(at, int):

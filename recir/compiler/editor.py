@@ -17,7 +17,7 @@ from recir.compiler.program import Program, Statement
 
 
 class Editor:
-    """It has the tables of a `Program`, and keeps them up to date."""
+    """Holds the tables of a `Program`, and keeps them up to date as it is changed."""
 
     def __init__(self, program: Program) -> None:
         self._program, self._undo = program, list[Callable[[], object]]()

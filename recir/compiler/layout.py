@@ -51,7 +51,7 @@ class Layout:
         return is_one_block or bool(self.copied or self.paired) or any(shared)
 
     def flattened(self, first: int) -> Layout | None:
-        """With the dimensions from `first` on as one; None unless they are row-major and dense."""
+        """Joins the dimensions from `first` on; None unless they are row-major and dense."""
         dense = Layout.row_major(self.shape[first:])
         pairs = zip(dense.shape, dense.strides, self.strides[first:], strict=True)
         is_cut = any(
@@ -63,7 +63,7 @@ class Layout:
         return replace(self, shape=shape, strides=strides, minor=first, extent=dense.size)
 
     def behind(self, size: int, stride: int) -> Layout:
-        """With a leading dimension."""
+        """This layout behind a new leading dimension."""
         return replace(
             self._renumbered(1),
             shape=(size, *self.shape),
@@ -72,11 +72,11 @@ class Layout:
         )
 
     def inner(self) -> Layout:
-        """Without the leading dimension, whose stride is 0."""
+        """This layout without its leading dimension, whose stride is 0."""
         return replace(self._renumbered(-1), shape=self.shape[1:], strides=self.strides[1:])
 
     def interleaved(self, lanes: int) -> Layout:
-        """`lanes` of these as a leading dimension, each element beside its peers."""
+        """`lanes` copies of this layout as a leading dimension, each element beside its peers."""
         return replace(
             self._renumbered(1),
             shape=(lanes, *self.shape),

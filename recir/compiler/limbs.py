@@ -18,8 +18,13 @@ def limb_names(tensor: str) -> list[str]:
     return [f"{tensor}%{number}" for number in range(3)]
 
 
+def tensor_of(name: str) -> str:
+    """The node's tensor that a limb is a part of. Any other name is given back as it is."""
+    return name.partition("%")[0]
+
+
 def limbs_of(whole: Any) -> list[Any]:
-    """Of a Python integer in the range of an int64, or of an array of them."""
+    """The limbs of a Python integer in the range of an int64, or of an array of them."""
     mask = 2**LIMB_BITS - 1
     return [whole & mask, whole >> LIMB_BITS & mask, whole >> 2 * LIMB_BITS]
 

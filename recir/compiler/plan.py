@@ -220,9 +220,7 @@ class Plan:
     prepare: Program | None = None  # computes the weights that are not the node's own
     derivative: Program | None = None  # a backward program as first made, for the kernel check
     fixed: Mapping[str, Layout] = field(default_factory=dict)  # layouts that are not ours to choose
-    packed: Mapping[str, int] = field(
-        default_factory=dict
-    )  # a minor dimension of the step's weights
+    packed: Mapping[str, int] = field(default_factory=dict)  # each weight's minor in the step
     nests: Nests = ()
     layouts: Mapping[str, Layout] = field(default_factory=dict)  # by storage
     scratch: Mapping[str, int] = field(default_factory=dict)  # where each temporary starts
@@ -246,7 +244,7 @@ class Plan:
         return [part for nest in self.nests for part in _phases(nest)]
 
     @property
-    def time(self) -> Tokens | None:
+    def tokens(self) -> Tokens | None:
         return self.program.tokens
 
     @property

@@ -79,7 +79,7 @@ class Planner(KernelList[Plan]):
 
     @lazy
     def grouping(self) -> Grouping | None:
-        """None if a kernel for a group of streams would never be faster."""
+        """When a kernel for a group of streams is faster than one by one; None if it never is."""
         single, machine, forced = self.step.program, self.choices.machine, self.choices.batch_lanes
         held = sum(b.numel for b in single.buffers.values() if b.role is not Role.WEIGHT)
         can_fill_lanes = not self.states.moves
@@ -101,7 +101,7 @@ class Planner(KernelList[Plan]):
         return Grouping(recurrent=_recurrent_share(self.run) > 0.2, fewest=fewest)
 
     def threaded(self, plan: Plan) -> Plan | None:
-        """The same kernel for several threads; None if they would gain too little."""
+        """The plan's form for several threads; None if they would gain too little."""
         shared = _after(plan, THREAD_PASSES)
         return shared if shared.parts > 1 else None
 

@@ -182,7 +182,7 @@ class Program:
         buffers: Iterable[Buffer] = (),
         notes: Iterable[str] = (),
     ) -> Program:
-        """With other statements, and with `buffers` added or replaced."""
+        """This program with other statements, and with `buffers` added or replaced."""
         return replace(
             self,
             statements=tuple(statements),
@@ -192,7 +192,7 @@ class Program:
 
     @lazy
     def writers(self) -> dict[str, Statement]:
-        """By buffer. A view of a ring has the statement that writes the ring's newest rows."""
+        """The statement that writes each buffer. For a ring's view, it writes the newest rows."""
         found = {statement.name: statement for statement in self.statements}
         for name, buffer in self.buffers.items():
             if buffer.view is not None and self.updates[buffer.storage] in found:
@@ -315,7 +315,7 @@ def count(indices: Iterable[Index]) -> int:
 
 
 def own(indices: Iterable[Index]) -> list[Index]:
-    """Those that are the node's, and no axis of tokens or streams."""
+    """The indices that are the node's own, and no axis of tokens or streams."""
     return [index for index in indices if not isinstance(index, Axis)]
 
 
@@ -350,7 +350,7 @@ def stride_of(read: Read, index: Index | None) -> tuple[int, int] | None:
 
 
 def dimension_of(read: Read, index: Index | None) -> int | None:
-    """The same dimension, if its subscript is `index` alone or shifted."""
+    """The one dimension that `index` moves along, if its subscript is `index` alone or shifted."""
     found = stride_of(read, index)
     return found[0] if found and read.subscripts[found[0]].along else None
 

@@ -52,7 +52,7 @@ class KernelList(Generic[_T]):
     """The kernels of a node, as plans or as compiled code."""
 
     def find(self, spec: Spec) -> _T | None:
-        """None if the node has no use for such a kernel."""
+        """The kernel for a spec, or None if the node has no use for one."""
         raise NotImplementedError
 
     @lazy

@@ -24,7 +24,7 @@ def _operators(name: str) -> tuple[_Operator, _Operator]:
 
 
 class Expr:
-    """`args` are the operands, and `free` the indices that the value depends on."""
+    """An expression. `args` are its operands, and `free` the indices that its value depends on."""
 
     __slots__ = ("__weakref__", "args", "free")
     args: tuple[Expr, ...]

@@ -82,7 +82,7 @@ class Region:
         is_integer: bool = False,
         guard: str | None = None,
     ) -> Ref:
-        """With `guard`, which says what is wrong otherwise, every element has to be positive."""
+        """Adds a let. With `guard`, the message if it fails, every element has to be positive."""
         self.lets.append(replace(_assignment(name, indices, body, label, is_integer), guard=guard))
         return Ref(name, self.over)
 
@@ -112,7 +112,7 @@ class Region:
 
 
 class Builder(Region):
-    """Each tensor needs an identifier of its own, which `name` can supply."""
+    """Collects a node. Each tensor needs an identifier of its own, which `name` can supply."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -160,7 +160,7 @@ class Builder(Region):
         self.outputs.append(_assignment(name, indices, body, label))
 
     def node(self, dialect: str | None = DIALECT, **fields: Any) -> Node:
-        """`fields` are further ones of `Node`, such as `prose`."""
+        """The finished node. `fields` are further ones of `Node`, such as `prose`."""
         readouts = tuple(_placed(self.outputs, "readout"))
         indices, readout, parts = tuple(self.indices), readouts[0], readouts[:0]
         if len(readouts) > 1:
@@ -250,7 +250,7 @@ def _before(update: Assignment, start: Assignment | None) -> Assignment:
     outer, own = target.indices[:axis], target.indices[axis + 1 :]
     steps_done: Expr = IndexValue(scan.over)
     if scan.reverse:
-        steps_done = min(scan.over.size, 1 << 24) - 1 - steps_done
+        steps_done = scan.over.size - 1 - steps_done
     previous = Ref(target.name)(*outer, Subscript(scan.over, 1 if scan.reverse else -1), *own)
     zero = Integer(0) if target.is_integer else Const(0)
     body = where(steps_done, previous, Ref(start.target.name)(*outer, *own) if start else zero)

@@ -30,6 +30,14 @@ INTEGER_OPS = frozenset(["int", "less", "equal", "mod", "bitand", "bitor", "bitx
 EXTREMES = ("maxof", "minof", "argmax")
 
 
+def float_of(bits: int) -> float:
+    """The exact value of a float32, even while the processor flushes subnormals."""
+    if bits & 0x7F800000:
+        return struct.unpack("<f", struct.pack("<I", bits))[0]
+    magnitude = (bits & 0x7FFFFF) * 2.0**-149
+    return -magnitude if bits >> 31 else magnitude
+
+
 class Const(Expr):
     """A float32, held as its bits so that -0 is not 0 and no floating-point mode can change it."""
 
@@ -46,11 +54,7 @@ class Const(Expr):
 
     @property
     def value(self) -> float:
-        """The exact value as a Python float."""
-        if self.bits & 0x7F800000:
-            return struct.unpack("<f", struct.pack("<I", self.bits))[0]
-        magnitude = (self.bits & 0x7FFFFF) * 2.0**-149
-        return -magnitude if self.bits >> 31 else magnitude
+        return float_of(self.bits)
 
 
 class Integer(Expr):

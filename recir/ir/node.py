@@ -14,6 +14,7 @@ from recir.lazy import lazy
 DIALECT = "recir-1"
 SECOND_DIALECT = "recir-2"  # which adds integers and guards
 HIDDEN = "'"  # in the name of each tensor and index that the front end adds
+RESET_INPUT = "reset" + HIDDEN  # the input that the runtime adds for resets at any token
 LATENCY_KEY = "_latency"
 
 

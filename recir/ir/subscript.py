@@ -15,7 +15,7 @@ MAX_REACH = 2**61  # of any subscript in a kernel, which leaves room in an int64
 
 @dataclass(frozen=True)
 class Quotient:
-    """Rounded down. Make one with `Subscript.divided`."""
+    """`of / by`, rounded down. Make one with `Subscript.divided`."""
 
     of: Subscript
     by: int
@@ -23,7 +23,7 @@ class Quotient:
 
 @dataclass(frozen=True)
 class Remainder:
-    """From 0 to `by - 1`. Make one with `Subscript.modulo`."""
+    """`of % by`, from 0 to `by - 1`. Make one with `Subscript.modulo`."""
 
     of: Subscript
     by: int
@@ -114,7 +114,7 @@ class Subscript(NamedTuple):
         return Subscript.linear(((a, f * factor) for a, f in self.summands), self.offset * factor)
 
     def divided(self, by: int) -> Subscript:
-        """`by` is positive."""
+        """The quotient by a positive number, rounded down."""
         # Any divisor beyond the values gives 0 or -1, and a product of two may not fit an int64.
         by = min(by, max(MAX_REACH, self.last + 1, -self.first))
         whole, rest = self._parted(by)
@@ -131,7 +131,7 @@ class Subscript(NamedTuple):
         return whole.plus(Subscript(None, 0, ((Quotient(rest, by), 1),)))
 
     def modulo(self, by: int) -> Subscript:
-        """`by` is positive."""
+        """The remainder by a positive number."""
         _, rest = self._parted(by)
         if rest.first // by == rest.last // by:
             return rest.plus(-(rest.first // by) * by)
@@ -146,7 +146,7 @@ class Subscript(NamedTuple):
         return Subscript(None, 0, ((Remainder(rest, by), 1),))
 
     def replaced(self, new: Callable[[Index | Lookup], Subscript | None]) -> Subscript:
-        """With each index and lookup for which `new` gives a subscript replaced by that."""
+        """This subscript with each index and lookup replaced by what `new` gives, if anything."""
         if self.along:
             found = new(self.along)
             return self if found is None else found.plus(self.offset)

@@ -34,7 +34,7 @@ Stepper = Callable[[tuple[object, ...], object], bool]
 
 
 class Runner(NamedTuple):
-    """The same for up to `most` tokens. Their number follows the inputs."""
+    """A `Stepper` for up to `most` tokens, whose number it takes after the inputs."""
 
     launch: Stepper
     most: int
@@ -104,7 +104,7 @@ class Bound(ABC):
         """A weight in its declared shape, and in the type that it is held in."""
 
     def weight(self, name: str) -> np.ndarray:
-        """The same in the engine's dtype. The caller does not change it."""
+        """A weight's values in the engine's dtype, which the caller must not change."""
         return np.asarray(self.stored(name), self.engine.dtype)
 
     @abstractmethod
@@ -120,7 +120,7 @@ class Bound(ABC):
         self.engine.restart(block, streams, self.start)
 
     def rebound(self, engine: Engine) -> Bound:
-        """The same weights on another engine."""
+        """Binds these weights on another engine."""
         return engine.bind({w.name: self.stored(w.name) for w in engine.node.weights})
 
     def warm(self, streams: int, threads: int) -> None:
@@ -130,7 +130,7 @@ class Bound(ABC):
     def stepper(
         self, block: np.ndarray, batch: int | None, workspace: Workspace, ranges: Ranges = ()
     ) -> Stepper:
-        """It declines an input outside `ranges`, and a state that its lock withholds."""
+        """The fast call for one token. It declines a locked state or an input outside `ranges`."""
         return _refuse
 
     def threaded_stepper(
@@ -141,7 +141,7 @@ class Bound(ABC):
         ranges: Ranges,
         threads: int,
     ) -> Stepper:
-        """For `threads` above 1. Without one, a batch is shared out by `run`."""
+        """The fast call for one token on several threads. It may leave a batch to `run`."""
         return self.stepper(block, batch, workspace, ranges) if batch is None else _refuse
 
     def runner(
@@ -152,7 +152,7 @@ class Bound(ABC):
         ranges: Ranges = (),
         always: bool = False,
     ) -> Runner:
-        """With `always`, one kernel, even where the best depends on the number of tokens."""
+        """The fast call for many tokens. With `always`, it takes one kernel for any number."""
         return Runner(_refuse, 0)
 
     @abstractmethod
@@ -160,7 +160,7 @@ class Bound(ABC):
         """Advances `block`. Rows of `out` past a stream's length are left alone."""
 
     def consume(self, block: np.ndarray, tokens: Tokens, workspace: Workspace) -> None:
-        """Like `run`, with no rows."""
+        """Advances `block` without keeping any rows."""
         width = self.engine.node.readout.target.numel
         size = max(1, _DISCARDED // max(1, len(block) * width))
         out = np.empty((len(block), min(size, tokens.count), width), self.engine.dtype)
@@ -173,7 +173,7 @@ class Bound(ABC):
 
     @abstractmethod
     def trace(self, block: np.ndarray, tokens: Tokens, outs: Arrays, workspace: Workspace) -> None:
-        """Like `run`, with rows for each let, state or readout that `outs` names."""
+        """Advances `block`, and writes rows for each let, state or readout that `outs` names."""
 
     def is_trace(self, outs: Arrays) -> bool:
         """Whether `outs` names anything but the readout."""
@@ -199,7 +199,7 @@ class Bound(ABC):
         wanted: frozenset[str],
         through_init: bool,
     ) -> Pullback:
-        """Like `run`. The pullback gives at least the gradients of the `wanted` tensors.
+        """Advances `block`, and returns a pullback for at least the `wanted` tensors.
 
         It reads the rows of `tokens` again.
         """
@@ -230,7 +230,7 @@ class Engine(ABC):
 
     @abstractmethod
     def read_state(self, block: np.ndarray, tensor: Tensor) -> np.ndarray:
-        """A copy, `[streams, *shape]`."""
+        """A copy of a state tensor, of shape `[streams, *shape]`."""
 
     @abstractmethod
     def column_of(self, scalar: str) -> int:
@@ -238,7 +238,7 @@ class Engine(ABC):
 
     @abstractmethod
     def write_state(self, block: np.ndarray, tensor: Tensor, value: np.ndarray) -> None:
-        """`value` is `[streams, *shape]` or `[1, *shape]`."""
+        """Sets a state tensor from a value of shape `[streams, *shape]` or `[1, *shape]`."""
 
     @abstractmethod
     def initial(self, weights: Arrays) -> np.ndarray:
@@ -261,7 +261,7 @@ class Engine(ABC):
 
     @abstractmethod
     def bind(self, weights: Mapping[str, Given]) -> Bound:
-        """`weights` are borrowed: the result has its own copy of each, in whatever form."""
+        """Joins the node to its own copy of each of the weights."""
 
     @abstractmethod
     def try_step_buffers(self, arrays: tuple[object, ...], out: object, ranges: Ranges) -> bool:

@@ -83,7 +83,7 @@ def checked_table(
         Purpose.CLOCK: Slot(abi.BASED, item=2),
         Purpose.TOKENS: tokens,
         Purpose.SPAN: tokens,
-        Purpose.TEAM: Slot(abi.INTEGER, item=items - 1),
+        Purpose.POOL: Slot(abi.INTEGER, item=items - 1),
     }
     slots = kernel_arguments(kernel, ours | checked, extras)
     taken = {parameter.name for parameter in kernel.signature.parameters}
@@ -109,7 +109,7 @@ class SequenceCall:
         order = [*(p.name for p in self.rows), *self.states]
         slots = {n: Slot(abi.ROWS, starts.get(n, 0) * _BYTES, item) for item, n in enumerate(order)}
         extras = {Purpose.SCRATCH: Slot(abi.SHARED, item=len(order)), **(fixed or {})}
-        integers = (Purpose.TOKENS, Purpose.SPAN, *[Purpose.TEAM] * (kernel.interface.parts > 1))
+        integers = (Purpose.TOKENS, Purpose.SPAN, *[Purpose.POOL] * (kernel.interface.parts > 1))
         for item, purpose in enumerate(integers, len(order) + 1):
             extras[purpose] = Slot(abi.INTEGER, item=item)
         items = len(order) + 1 + len(integers)
@@ -126,7 +126,11 @@ class SequenceCall:
         tokens: slice,
         threads: int = 1,
     ) -> None:
-        """`rows` go with `self.rows`. `blocks` go with `self.states`, and hold `streams` alone."""
+        """Runs the kernel on some streams and tokens.
+
+        `rows` has an array for each of `self.rows`. `blocks` has one for each of `self.states`,
+        which holds only the given streams.
+        """
         items = (
             *[array[streams, tokens] for array in rows],
             *blocks,

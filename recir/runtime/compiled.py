@@ -156,7 +156,7 @@ class CompiledBound(Bound):
 
     @contextmanager
     def canonical(self, block: np.ndarray) -> Iterator[tuple[CompiledBound, np.ndarray]]:
-        """The same layer and state, on kernels that keep each tensor whole and in one place."""
+        """Lends the layer and its state on kernels that keep each tensor whole and in one place."""
         other = self._canonical if self.engine.states.moves else self
         with other.engine.holding(self.engine, block) as held:
             yield other, held
@@ -167,7 +167,7 @@ class CompiledBound(Bound):
         return CompiledBound(engine, self.kernels.canonical, self.weights)
 
     def call_of(self, kernel: Kernel, starts: dict[str, int] | None = None) -> SequenceCall:
-        """`starts` places the states that the kernel has besides the node's own."""
+        """The call of a checked kernel. `starts` places any states that are not the node's own."""
         if kernel not in self._calls:
             places, passed = {**self.engine.states.starts, **(starts or {})}, self.passed(kernel)
             self._calls[kernel] = SequenceCall(passed, self.weights.packed_for(passed), places)
@@ -280,7 +280,7 @@ class CompiledBound(Bound):
         return self.kernels.batch if grouping and grouping.pays(streams, tokens) else None
 
     def _threaded_for_group(self, tokens: Tokens) -> Kernel | None:
-        """Threads that each took a few streams would each read all of the weights."""
+        """The batch kernel for a pool, if threads would each read all weights for few streams."""
         streams = len(tokens.lengths)
         if tokens.threads == 1 or streams >= _FEW * tokens.threads or not tokens.are_even:
             return None

@@ -21,7 +21,7 @@ class Interface(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, signature: Signature) -> Interface:
-        buffers, tokens = plan.program.buffers, plan.time.size if plan.time else 1
+        buffers, tokens = plan.program.buffers, plan.tokens.size if plan.tokens else 1
         held = ((buffers[name], layout) for name, layout in plan.layouts.items())
         work = sum(statement.work for statement in plan.program.statements)
         return cls(

@@ -58,7 +58,7 @@ def code_for(
     use_disk: bool,
     framed: bool = True,
 ) -> MachineCode:
-    """The same for a source whose `cache_key` is known. It is asked for only if it is needed."""
+    """The machine code for a cache key. `source` is called only if it has to be compiled."""
     with _lock:
         if key not in _loaded:
             _check_executable_memory()

@@ -51,7 +51,7 @@ def _warn_of_fallback(what: str, fault: CompilerError) -> None:
 def choices_for(
     node: Node, schedule: Schedule, target: Target, machine: Machine | None = None
 ) -> Choices:
-    """For `machine`, or else for the CPU that the kernels are compiled for."""
+    """The schedule filled in for `machine`, or else for the CPU that `target` describes."""
     chosen: dict[str, Any] = {}
     if any(sum(1 for _ in postorder(a.body)) > _LONG for a in node.assignments):
         chosen |= {"registers": 1, "unroll": 1}
@@ -128,7 +128,7 @@ class Kernel:
 
     @property
     def digest(self) -> str:
-        """Of the machine code."""
+        """The SHA-256 of the machine code."""
         return self._machine_code.digest
 
     @property
@@ -148,7 +148,7 @@ class Kernel:
 
     @property
     def threaded(self) -> Kernel | None:
-        """The same kernel for a pool of threads, if one would gain."""
+        """This kernel's form for a pool of threads, or None if threads would not gain."""
 
         def plan(planner: Planner) -> Plan | None:
             single = self.plan
@@ -187,7 +187,7 @@ class Kernel:
         return found or self.owner.give_up(what, fault)
 
     def clocked(self) -> Kernel:
-        """The same kernel, adding up the time of each of its phases."""
+        """This kernel's form that adds up the time of each of its phases."""
 
         def plan(planner: Planner) -> Plan:
             spec = dataclasses.replace(self.plan.spec, clocked=True)
@@ -205,7 +205,7 @@ class Kernel:
         streams: int | None = None,
         owners: object = None,
     ) -> LaunchTable:
-        """If `streams` is given, a call with little work keeps the GIL."""
+        """The launcher's table. If `streams` is given, a call with little work keeps the GIL."""
         work = self.interface.work
         return LaunchTable(
             self.address,

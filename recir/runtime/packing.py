@@ -62,7 +62,7 @@ def write_state(
     value: np.ndarray,
     origin_of: Callable[[Ring], int] | None = None,
 ) -> None:
-    """`value` has one tensor for all streams, or one each.
+    """Sets a state tensor from one value for all streams, or from one for each.
 
     With `origin_of`, which places the rings, the block may hold anything beforehand.
     """

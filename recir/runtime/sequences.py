@@ -17,13 +17,13 @@ from recir.runtime.interrupts import uninterrupted
 from recir.runtime.kernels import Kernel
 from recir.runtime.workers import in_parallel
 
-# In the units of `Kernel.work`.
+# In the units of `Interface.work`.
 _PIECE = 400_000_000  # a few tenths of a second at most, even without vectors
 _WORTH_A_THREAD = 2_000_000
 
 
 def piece_tokens(kernel: Kernel, streams: int, threads: int = 1) -> int:
-    """Whole blocks, however long one takes: each call is a pass over the weights."""
+    """The tokens for one call: whole blocks, since each call is a pass over the weights."""
     tokens = _PIECE * threads // (kernel.interface.work * max(1, streams))
     block = kernel.interface.tokens
     return max(block, tokens - tokens % block)
@@ -39,7 +39,7 @@ def threads_for(kernel: Kernel, streams: int, tokens: int, threads: int) -> int:
 
 
 def best_for(kernel: Kernel, tokens: Tokens) -> Kernel:
-    """Its threaded form, if the streams are too few to keep the threads busy."""
+    """The kernel, or its threaded form if the streams are too few to keep the threads busy."""
     streams, threads = len(tokens.lengths), tokens.threads
     is_uneven = streams % threads and streams < 4 * threads
     if not is_uneven or not is_worth_threads(kernel, tokens):

@@ -17,7 +17,7 @@ Undo = Callable[[], object]
 
 
 class StateLock:
-    """It belongs to one state. Any number of threads may read the state while none changes it."""
+    """Guards one state. Any number of threads may read the state while none changes it."""
 
     __slots__ = ("_counts", "_holder", "counts")
 

@@ -27,7 +27,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def with_pool(launch: Launch, kernel: Kernel, threads: int) -> Launch:
-    """`launch` takes the address of a pool's queue as its last item. Each call borrows a pool."""
+    """Wraps `launch` so that each call borrows a pool, and passes its address as the last item."""
     needs = min(threads, kernel.interface.parts), kernel.signature.private_size
     work = prepare_pool(kernel)
 
@@ -52,7 +52,7 @@ def prepare_pool(kernel: Kernel) -> int:
 
 
 class _Pool:
-    """It serves one call at a time, and grows to the most threads that a call has asked for."""
+    """Helper threads for one call at a time. It grows to the most that a call has asked for."""
 
     def __init__(self, work: int) -> None:
         self.ready_for: tuple[int, int] | None = None
@@ -89,7 +89,7 @@ class _Pool:
         start_thread(partial(self._serve, number))
 
     def _serve(self, number: int) -> None:
-        """It never returns, which keeps the queue alive."""
+        """Runs a helper for good. Its reference to the pool keeps the queue alive."""
         _Work(int(self._words[work_queue.SHARE]))(self.address, number)
 
 

@@ -113,7 +113,7 @@ def test_no_name_moves_a_bit():
 def backward_work(node, weight):
     plan = Planner(language.build(node), Choices()).backward(frozenset([weight]))
     assert any(statement.kind is Kind.SCATTER for statement in plan.program.statements)
-    return sum(statement.points for statement in plan.program.statements) // plan.time.size
+    return sum(statement.points for statement in plan.program.statements) // plan.tokens.size
 
 
 def test_an_embedding_costs_the_rows_that_it_looks_up():

@@ -68,8 +68,8 @@ def test_rows_and_states_are_the_references_while_the_origin_wraps(name):
 def test_tokens_are_lanes_unless_the_feedback_is_quick(tap, lanes):
     update = [f"p[k] = where(k, p[k - 1], x[0] + 0.5 * p[{tap}])"]
     plan = planner_of(node_of(INDEX, ["x[o]"], update, "y[o] = p[39]")).run
-    assert (plan.program.writers["p.new"].lane == plan.time) == lanes
-    assert not lanes or plan.time.size <= 40
+    assert (plan.program.writers["p.new"].lane == plan.tokens) == lanes
+    assert not lanes or plan.tokens.size <= 40
 
 
 def test_wide_rows_are_kept_once_if_only_a_few_are_read():

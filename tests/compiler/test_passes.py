@@ -327,7 +327,7 @@ def prefetches_of(plan):
 def test_tiles_of_tokens_share_out_the_prefetch_of_the_next_panel():
     plan = large_product().run
     (wanted,) = prefetches_of(plan)
-    assert (wanted.start.tensor, wanted.tiles, wanted.back) == ("W@0", plan.time, 0)
+    assert (wanted.start.tensor, wanted.tiles, wanted.back) == ("W@0", plan.tokens, 0)
 
 
 @pytest.mark.parametrize(("machine", "panel"), [(Machine(), 64), (FEW_REGISTERS, 16)])
@@ -341,7 +341,7 @@ def test_a_run_widens_each_panel_of_codes_once_for_all_its_tiles():
     plan = large_product(machine=FEW_REGISTERS).storing({"W": "Q8_0"}).run
     (widening,) = plan.program.readers["W@0"]
     (total,) = plan.program.readers[widening.name]
-    assert plan.time not in widening.loops and plan.layouts[widening.name].size == 16 * 512
+    assert plan.tokens not in widening.loops and plan.layouts[widening.name].size == 16 * 512
     assert [loop.jam for loop in loops_around(plan, total.name)] == [1, 6, 1]
 
 
@@ -412,7 +412,7 @@ def test_products_with_rows_are_tiled_although_they_could_be_fused(channels):
 def test_a_slow_readout_of_one_number_takes_tokens_as_lanes():
     node = node_of({"m": 128, "o": 1}, ["x[m]"], ["s[m] = s[m] / 2 + x[m]"], "y[o] = sum(m, s[m])")
     plan = planner_of(node).run
-    assert plan.program.writers["y"].lane == plan.time
+    assert plan.program.writers["y"].lane == plan.tokens
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_a_large_tied_head_is_packed_once_and_streamed_in_blocks():
     assert step.plan.layouts["w_tokens@0"].blocked == 0
     for kernel in others:
         assert all(held.get(n) is array for n, array in bound.weights.packed_for(kernel).items())
-        assert piece_tokens(kernel, streams=10**6) == kernel.plan.time.size
+        assert piece_tokens(kernel, streams=10**6) == kernel.plan.tokens.size
 
 
 def test_the_node_does_not_grow_with_the_layers_and_holds_a_tied_head_once():

@@ -41,8 +41,8 @@ def kernel_calls(monkeypatch):
 
 
 @pytest.fixture
-def teams(monkeypatch):
-    """The teams that the test makes. They share nests of any size."""
+def pools(monkeypatch):
+    """The pools that the test makes. They share nests of any size."""
     monkeypatch.setattr(heuristics, "DEFAULTS", heuristics.Heuristics(thread_work=8))
     monkeypatch.setattr(team_pool, "_idle", [])
     return team_pool._idle
@@ -69,12 +69,12 @@ def test_threads_share_the_streams_and_change_no_bit(cell, sizes, batch, kernel_
         ("gla", {"heads": 7, "key_size": 32, "value_size": 64}, 5),
     ],
 )
-def test_a_team_shares_one_stream_and_changes_no_bit(cell, sizes, batch, teams):
+def test_a_team_shares_one_stream_and_changes_no_bit(cell, sizes, batch, pools):
     layer, inputs = example(cell, 70, batch, sizes)
     expected = by_run(layer, inputs, batch)
     for threads in (2, 3, 2):
         same_results(by_run(layer, inputs, batch, threads=threads), expected)
-        assert [team.ready_for[0] for team in teams] == [threads]
+        assert [pool.ready_for[0] for pool in pools] == [threads]
 
 
 @pytest.fixture(scope="module")
@@ -101,12 +101,12 @@ def by_threaded_steps(layer, inputs, threads=2):
     return np.array([layer.step(state, x, threads=threads) for x in inputs[0]]), state.to_dict()
 
 
-def test_a_parked_helper_wakes_and_works_in_the_callers_floating_point_mode(product, teams):
+def test_a_parked_helper_wakes_and_works_in_the_callers_floating_point_mode(product, pools):
     layer, inputs, expected = product
     assert not expected[0][:, ::2].any()
     by_threaded_steps(layer, inputs)
-    (team,) = teams
-    seat = team._words[work_queue.WORKERS + work_queue.WORKER_WORDS :]
+    (pool,) = pools
+    seat = pool._words[work_queue.WORKERS + work_queue.WORKER_WORDS :]
     while not seat[work_queue.PARKED]:
         time.sleep(0.001)
     before = seat[work_queue.TAKEN]
@@ -118,7 +118,7 @@ def test_a_parked_helper_wakes_and_works_in_the_callers_floating_point_mode(prod
 
 
 @pytest.mark.parametrize("fault", ["it never comes", "it cannot start"])
-def test_a_step_does_not_wait_for_a_helper(fault, product, teams, monkeypatch):
+def test_a_step_does_not_wait_for_a_helper(fault, product, pools, monkeypatch):
     def start(thread):
         if fault == "it cannot start":
             raise RuntimeError("can't start new thread")
@@ -126,7 +126,7 @@ def test_a_step_does_not_wait_for_a_helper(fault, product, teams, monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", start)
     layer, inputs, expected = product
     same_results(by_threaded_steps(layer, inputs, 5), expected)
-    assert len(teams) == 1
+    assert len(pools) == 1
 
 
 def test_calls_at_the_same_time_have_a_team_each(product):
@@ -143,14 +143,14 @@ def test_a_small_step_stays_on_one_thread(monkeypatch):
     assert not team_pool._idle
 
 
-def test_the_verifier_finds_races(teams):
+def test_the_verifier_finds_races(pools):
     layer, _ = example("mamba1", sizes={"channels": 333, "state_size": 4})
     plan = bound_of(layer).kernels.run.threaded.plan
     with pytest.raises(CompilerError, match="in the same place"):
         verify(place_scratch(replace(plan, private=frozenset())), "threads")
     node = node_of({"i": 256}, ["x[i]"], ["s[i] = tanh(s[i] + x[i])"], "y[i] = s[i]")
     plan = bound_of(recir.compile(node).bind()).kernels.run.plan
-    nests = tuple(replace(nest, sharing=Sharing(plan.time, 2)) for nest in plan.nests)
+    nests = tuple(replace(nest, sharing=Sharing(plan.tokens, 2)) for nest in plan.nests)
     with pytest.raises(CompilerError, match=r"in the same place|while another writes"):
         verify(replace(plan, nests=nests, parts=2), "threads")
 

@@ -33,8 +33,8 @@ from numba.core.targetconfig import ConfigStack
 from numba.core.typing import templates
 
 from recir.codegen.numba import scalars
-from recir.codegen.numba.dialect import Primitive, Site, Vector
 from recir.codegen.numba.emitter import Emitter
+from recir.codegen.numba.extension import Primitive, Site, Vector
 from recir.codegen.numba.primitives import TABLE, counting
 from recir.codegen.numba.target import Target
 from recir.codegen.numba.vectors import INT, Literal, advance, on_stack
@@ -74,7 +74,7 @@ def _operator(function: Any, kinds: Sequence[Any]) -> Primitive | None:
 
 class _Interpreter(interpreter.Interpreter):
     def post_process(self, peepholes: Any, code: Any) -> Any:
-        """They are for `with`, `try`, dicts and very long calls, which no kernel has."""
+        """Skips numba's rewrites of `with`, `try`, dicts and long calls, which no kernel has."""
         return code
 
 

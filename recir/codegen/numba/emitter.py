@@ -36,7 +36,7 @@ _MOST_INLINED = 64  # calls of exp and its kin in a kernel; more would take long
 
 
 class Emitter:
-    """For one LLVM module."""
+    """Writes the kernel IR's instructions into one LLVM module."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -264,7 +264,7 @@ def parts_of(builder: ir.IRBuilder, value: Any, lanes: int) -> list[ir.Value]:
 
 
 def whole(builder: ir.IRBuilder, arg: Any) -> ir.Value:
-    """As one LLVM value."""
+    """An argument as one LLVM value, with all the pieces of a vector."""
     if isinstance(arg, Constant):
         arg = SplitVector(arg.type, parts_of(builder, arg, arg.type.lanes))
     if isinstance(arg, SplitVector):
@@ -273,7 +273,7 @@ def whole(builder: ir.IRBuilder, arg: Any) -> ir.Value:
 
 
 def _like(builder: ir.IRBuilder, model: Any, value: ir.Value) -> Any:
-    """Undoes `whole`."""
+    """One LLVM value as the kind of argument that `model` is."""
     if isinstance(model, Constant | SplitVector):
         return vectors.unpacked(builder, model.type, value)
     return TypedPointer(value, model.element) if isinstance(model, TypedPointer) else value

@@ -25,7 +25,7 @@ _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "fence": "arithmetic.fence"}
 
 
 def apply(builder: Builder, op: str, given: Element, made: Element, *args: Value) -> Value:
-    """`given` is the element of the last operand."""
+    """Writes a lanewise op. `given` is the element of the last operand, `made` of the result."""
     last = args[-1]
     if op in _RELATIONS:
         compare = builder.fcmp_ordered if given.is_float else builder.icmp_signed

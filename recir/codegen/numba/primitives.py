@@ -13,7 +13,8 @@ from llvmlite.ir import Value
 from numba.core import types
 
 from recir.codegen.numba import requests, scalars, spellings, vectors
-from recir.codegen.numba.dialect import (
+from recir.codegen.numba.emitter import whole
+from recir.codegen.numba.extension import (
     Counter,
     Pointer,
     Primitive,
@@ -24,7 +25,6 @@ from recir.codegen.numba.dialect import (
     numba_type,
     primitive,
 )
-from recir.codegen.numba.emitter import whole
 from recir.codegen.numba.spellings import spelling
 from recir.codegen.numba.vectors import ELEMENTS
 from recir.compiler.kernel import math

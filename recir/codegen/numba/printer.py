@@ -47,7 +47,7 @@ _MOST_ARGUMENTS = 24
 
 
 def source_of(kernel: Kernel) -> str:
-    """It runs after `spellings.HEADER`. Of a node's text it holds only letters and digits."""
+    """Source that runs after `spellings.HEADER`. It takes only letters and digits from the node."""
     names, function = Names(), kernel.function
     given: dict[Any, str] = {
         own: names.new(_PREFIXES[p.purpose], p.tensor) if p.name else p.purpose.value

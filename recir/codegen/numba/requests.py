@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from recir.codegen.numba import work_queue
-from recir.codegen.numba.dialect import Site
+from recir.codegen.numba.extension import Site
 from recir.codegen.numba.vectors import FLOAT, INT, advance, on_stack
 
 

@@ -127,7 +127,7 @@ def single(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
 
 
 def broadcast(builder: ir.IRBuilder, one: ir.Value, lanes: int) -> ir.Value:
-    """From a vector of one lane."""
+    """Repeats a vector of one lane."""
     if lanes == 1:
         return one
     kind = ir.VectorType(one.type.element, lanes)
@@ -198,7 +198,7 @@ def suffix(kind: ir.VectorType) -> str:
 
 
 def on_stack(builder: ir.IRBuilder, kind: ir.Type, size: int | None = None) -> ir.Value:
-    """Once for the function, wherever the builder is."""
+    """Allocates stack memory in the function's entry block, wherever the builder is."""
     with builder.goto_entry_block():
         return builder.alloca(kind, size)
 

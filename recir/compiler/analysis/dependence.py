@@ -31,7 +31,7 @@ class Dependence(NamedTuple):
 def dependences(
     program: Program, statements: Sequence[Statement], bound: Collection[Index] = ()
 ) -> list[Dependence]:
-    """Those among `statements`, within one trip of each loop over `bound`."""
+    """The dependences among `statements`, within one trip of each loop over `bound`."""
     position = {statement.name: at for at, statement in enumerate(statements)}
     found: list[Dependence] = []
     for at, statement in enumerate(statements):

@@ -35,7 +35,10 @@ _EXACT: dict[str, Callable[..., Any]] = {
 
 
 def index_test(expr: Expr) -> tuple[Index | None, bool, tuple[int, ...]] | None:
-    """For a `where` on at most one index: that, whether it holds at 0, and where that changes."""
+    """Decides a `where` whose test depends on at most one index, or else gives None.
+
+    It returns that index, whether the test holds at 0, and the values at which that changes.
+    """
     is_where = isinstance(expr, Op) and expr.name == "where"
     return _outcomes(expr.args[0]) if is_where and len(expr.args[0].free) <= 1 else None
 

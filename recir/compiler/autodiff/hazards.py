@@ -12,7 +12,7 @@ from enum import Flag, auto
 from recir.compiler.autodiff.derivatives import SELECTIONS, STOPS
 from recir.compiler.buffers import Role
 from recir.compiler.program import Kind, Program, Statement, indices_in
-from recir.ir import HIDDEN, Const, Expr, Index, Op, Read, Subscript, postorder
+from recir.ir import RESET_INPUT, Const, Expr, Index, Op, Read, Subscript, postorder
 
 _TWO = Const.of(2)
 _SATURATING = frozenset(["exp", "tanh", "sigmoid", "erf", "div"])
@@ -29,14 +29,14 @@ class Hazard(Flag):
 
 
 def of_buffers(program: Program) -> dict[str, Hazard]:
-    """Of each statement that a gradient reaches. A state hands its own to its update."""
+    """The hazards of each statement that a gradient reaches. An update has those of its state."""
     reads = _pulled_reads(program)
     writers = {s.name: s for s in program.statements if s.name in reads}
     found = {name: _of_unread(program, name, reads) for name in writers}
     pending = dict(writers)
     while pending:
         name, statement = pending.popitem()
-        for expr, hazard in of_parts(program, statement, found[name]).items():
+        for expr, hazard in of_parts(statement, found[name]).items():
             source = program.updates.get(expr.tensor, expr.tensor) if isinstance(expr, Read) else ""
             if source in found and hazard & ~Hazard.SATURATED not in found[source]:
                 found[source] |= hazard & ~Hazard.SATURATED
@@ -44,15 +44,15 @@ def of_buffers(program: Program) -> dict[str, Hazard]:
     return found
 
 
-def of_parts(program: Program, statement: Statement, hazard: Hazard) -> dict[Expr, Hazard]:
-    """For each part of the body that a gradient reaches, given the target's."""
+def of_parts(statement: Statement, hazard: Hazard) -> dict[Expr, Hazard]:
+    """The hazards of each part of the body that a gradient reaches, given those of the target."""
     if statement.kind is Kind.CARRY:
         return dict.fromkeys(statement.reads, hazard)
     picks = statement.kind in (Kind.MAX, Kind.MIN)
     found = {statement.body: hazard | Hazard.UNPICKED if picks else hazard}
     for expr in reversed(statement.exprs):
         if expr in found and isinstance(expr, Op) and not _stops(expr):
-            passed = _passed_on(program, expr, found[expr])
+            passed = _passed_on(expr, found[expr])
             for arg in expr.args:
                 found[arg] = found.get(arg, Hazard.NONE) | passed
     return found
@@ -77,22 +77,18 @@ def _pulled_reads(program: Program) -> dict[str, set[Read]]:
     return found
 
 
-def _passed_on(program: Program, op: Op, hazard: Hazard) -> Hazard:
+def _passed_on(op: Op, hazard: Hazard) -> Hazard:
     first, last = op.args[0], op.args[-1]
     square = (op.name == "mul" and first is last) or (op.name == "pow" and last is _TWO)
     if square or op.name in ("relu", "abs"):  # these have the slope 0 wherever they are 0
         hazard &= ~Hazard.STEEP
     elif op.name in ("sqrt", "pow") and not _has_epsilon(first):
         hazard |= Hazard.STEEP
-    if op.name in SELECTIONS and not _is_flag(program, first):
+    # A reset only ends one sequence and begins another, so it hides no NaN.
+    is_reset = isinstance(first, Read) and first.tensor == RESET_INPUT
+    if op.name in SELECTIONS and not is_reset:
         return hazard | Hazard.UNPICKED
     return hazard | Hazard.SATURATED if op.name in _SATURATING else hazard
-
-
-def _is_flag(program: Program, expr: Expr) -> bool:
-    """An input that a call adds for its resets, which only end one sequence and begin another."""
-    name = expr.tensor if isinstance(expr, Read) else ""
-    return name.endswith(HIDDEN) and program.buffers[name].role is Role.INPUT
 
 
 def _has_epsilon(expr: Expr) -> bool:

@@ -16,7 +16,11 @@ _NOTHING = Subscript(None)
 
 
 class Inverse(NamedTuple):
-    """Each such point comes once as `cases` run. The others are out of range or fail a check."""
+    """The points at which a read takes one element.
+
+    Each comes once as `cases` run through their values. Any other point is out of range or fails a
+    check.
+    """
 
     point: tuple[Subscript, ...]
     cases: list[Index]
@@ -24,7 +28,7 @@ class Inverse(NamedTuple):
 
 
 def inverse(read: Read, indices: Sequence[Index], element: tuple[Subscript, ...]) -> Inverse:
-    """`read` looks nothing up, and the point has a coordinate for each of its `indices`."""
+    """Solves `read == element` for `indices`. The read must not look anything up."""
     system = _System()
     unknowns = {index: system.unknown(index.size) for index in indices}
     for subscript, coordinate in zip(read.subscripts, element, strict=True):

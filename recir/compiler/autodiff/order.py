@@ -35,7 +35,7 @@ class Orders:
         self._across_any = _Sequential(forward, whole_only=False)
 
     def of(self, statement: Statement, read: Read, gradient: Expr) -> Order:
-        """For `gradient`, which has a value at each point of the statement."""
+        """The order in which to sum a read's gradient, which has a value at each point."""
         summed = [index for index in statement.loops if index not in read.free]
         summed.sort(key=lambda index: -index.size)
         fold = self._grain(statement)

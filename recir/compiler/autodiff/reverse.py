@@ -24,7 +24,7 @@ _ONE = Const.of(1)
 
 
 def differentiate(forward: Program, wanted: Collection[str]) -> Program:
-    """`forward` has been split. Its statements alone decide the gradient's bits; see `order`."""
+    """The backward program of a split one, whose statements alone decide the gradient's bits."""
     return _Reverse(forward, wanted).program()
 
 
@@ -92,7 +92,7 @@ class _Reverse:
         seed = self._seeds[carry.name] = sums.new(carry.name, carry.free)
         steps_left: Expr = IndexValue(scan.over)
         if not scan.reverse:
-            steps_left = Op("sub", Const.of(min(scan.over.size, 1 << 24) - 1), steps_left)
+            steps_left = Op("sub", Const.of(scan.over.size - 1), steps_left)
         following = substitute(seed, {scan.over: Subscript(scan.over, -1 if scan.reverse else 1)})
         target, body = sums.new(carry.name, carry.free), Op("where", steps_left, following, ZERO)
         scans = tuple(replace(each, reverse=not each.reverse) for each in carry.scans)
@@ -127,7 +127,7 @@ class _Reverse:
         for expr in parts:
             if expr.tensor in self._active if isinstance(expr, Read) else active & {*expr.args}:
                 active.add(expr)
-        at_risk = hazards.of_parts(self._forward, statement, self._hazards[name])
+        at_risk = hazards.of_parts(statement, self._hazards[name])
         terms: dict[Expr, list[Expr]] = {statement.body: [seed]}
         for expr in reversed(parts):
             if expr not in active or expr not in terms:

@@ -102,7 +102,7 @@ class Sums:
             self.terms[name].append(_gathered(read, gradient, self.at[name]))
 
     def _is_one_of_many(self, read: Read) -> bool:
-        """Such as a layer of stacked weights. A term for each would pass over all of them."""
+        """Whether it is one of many small reads of a tensor, such as a layer of stacked weights."""
         is_small = _MANY * count(read.free) < self._forward.buffers[read.tensor].numel
         return is_small and len(self._forward.readers[read.tensor]) > _MANY
 

@@ -42,7 +42,7 @@ _ORDINARY = 2.0**24
 
 
 def lanewise_type(op: str, args: Sequence[Type], detail: Any = None) -> Type:
-    """For an op whose operands decide its type."""
+    """The result's type, for an op whose operands decide it."""
     if op == "all":
         return Type(BOOL)
     element = BOOL if op in COMPARISONS else F32 if op == "lookup" else args[-1].element
@@ -261,7 +261,7 @@ class KernelBuilder:
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:
-        """Follows `when` at once."""
+        """Opens the other arm of the branch that `when` has just closed."""
         branch = self._items.pop()
         assert isinstance(branch, If)
         with self._block() as body:
@@ -270,14 +270,14 @@ class KernelBuilder:
 
     @contextmanager
     def shared(
-        self, private: Array, team: Int, trips: Int, parts: Int, backwards: Int, unbroken: bool
+        self, private: Array, pool: Int, trips: Int, parts: Int, backwards: Int, unbroken: bool
     ) -> Iterator[tuple[Int, Int]]:
         """Gives the first of one thread's trips and their end; see `Shared`."""
         first = Value(INTEGER, "first", 0, trips.most - 1)
         stop = Value(INTEGER, "stop", 1, trips.most)
         with self._block() as body:
             yield Int.of(first), Int.of(stop)
-        operands = team, trips, parts, backwards, Int.of(unbroken)
+        operands = pool, trips, parts, backwards, Int.of(unbroken)
         self._items.append(Shared((first, stop, private), *operands, tuple(body)))
 
     @contextmanager
@@ -288,7 +288,7 @@ class KernelBuilder:
 
 
 def _bounds(lanes: int, start: Int | int, stop: Int | int | None) -> tuple[Int, Int] | None:
-    """None if they leave out no lane."""
+    """The first lane and the end of a partial access, or None if it takes every lane."""
     low, high = Int.of(start), Int.of(lanes if stop is None else stop)
     if low.most <= 0 and high.least >= lanes:
         return None

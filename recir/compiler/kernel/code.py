@@ -112,7 +112,7 @@ class Shared(NamedTuple):
     """
 
     given: tuple[Value, Value, Array]  # the first trip, their end, and the thread's own memory
-    team: Int
+    pool: Int
     trips: Int
     parts: Int  # the most threads that are worth it
     backwards: Int  # whether a thread takes its last trips first
@@ -121,7 +121,7 @@ class Shared(NamedTuple):
 
     @property
     def operands(self) -> tuple[Int, ...]:
-        return self.team, self.trips, self.parts, self.backwards, self.unbroken
+        return self.pool, self.trips, self.parts, self.backwards, self.unbroken
 
 
 SHARE_SHIFT = 2  # a "share" has so many more arguments than its function has parameters
@@ -133,7 +133,7 @@ Block = tuple[Item, ...]
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """It sees its parameters alone. An array that is written overlaps no other parameter."""
+    """A body that sees only its parameters. An array that it writes overlaps no other."""
 
     name: str
     parameters: tuple[Array | Value, ...]
@@ -169,7 +169,7 @@ def with_blocks(item: For | If | Shared, blocks: list[Block]) -> Item:
 
 
 def operands_of(item: Item) -> tuple[Any, ...]:
-    """Not those in its blocks."""
+    """An item's own operands, without those of the items in its blocks."""
     if isinstance(item, Instruction):
         return item.args
     if isinstance(item, For):
@@ -206,7 +206,7 @@ def instructions(block: Block) -> Iterator[Instruction]:
 
 
 def arrays_of(block: Block) -> list[Array]:
-    """Those that it addresses, in order of first use."""
+    """The arrays that a block addresses, in order of first use."""
     args = (arg for instruction in instructions(block) for arg in instruction.args)
     return list(dict.fromkeys(arg.array for arg in args if isinstance(arg, Address)))
 

@@ -67,7 +67,7 @@ class Int:
 
     @property
     def step(self) -> int:
-        """It differs from `constant` by a multiple of this, which is 0 for a constant."""
+        """The greatest common divisor of the factors, which is 0 for a constant."""
         return math.gcd(*(factor for _, factor in self.terms))
 
     def is_multiple_of(self, number: int) -> bool:
@@ -125,7 +125,7 @@ class Int:
         return whole + _term("div", (rest, Int(size)), rest.least // size, rest.most // size)
 
     def __mod__(self, divisor: Int | int) -> Int:
-        """From 0 to before the divisor, which is positive."""
+        """The remainder, from 0 to before the divisor, which is positive."""
         by = Int.of(divisor)
         if by.terms:
             return _term("mod", (self, by), 0, by.most - 1)
@@ -150,7 +150,7 @@ class Int:
         return whole, rest._over(common, remainder // common), common, divisor // common
 
     def replaced(self, values: Mapping[Any, Any]) -> Int:
-        """With other integers in place of some of its values."""
+        """This form with other integers in place of some of its values."""
         if not any(value in values for value in self.values):
             return self
 

@@ -7,7 +7,7 @@ from collections import Counter
 
 
 class Names:
-    """Each has a prefix or a number, so none is a keyword or a primitive."""
+    """Gives out identifiers. Each has a prefix or a number, so none is a keyword or a primitive."""
 
     def __init__(self) -> None:
         self._used: Counter[str] = Counter()

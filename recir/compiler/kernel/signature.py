@@ -23,7 +23,7 @@ class Purpose(StrEnum):
     TOKENS = "tokens"
     STREAMS = "streams"  # in this group
     SPAN = "span"  # the tokens from one stream's rows to the next one's
-    TEAM = "team"  # the address through which threads share a loop
+    POOL = "pool"  # the address through which threads share a loop
 
 
 class Parameter(NamedTuple):
@@ -54,7 +54,7 @@ class Signature(NamedTuple):
     parameters: tuple[Parameter, ...]
     scratch_size: int = 0  # in floats, which start as zeros
     group: int = 1  # the most streams that one call takes
-    private_size: int = 0  # in floats, for each thread of a team
+    private_size: int = 0  # in floats, for each thread of a pool
 
     def having(self, *purposes: Purpose) -> list[Parameter]:
         return [parameter for parameter in self.parameters if parameter.purpose in purposes]

@@ -9,8 +9,7 @@ from recir.compiler.kernel.builder import KernelBuilder
 from recir.compiler.kernel.code import Address, Function, Operand
 from recir.compiler.kernel.integers import Int, every, less, select
 from recir.compiler.kernel.values import INTEGER, Array, Value
-
-NARROW = 4  # lines this short are cheaper to shuffle than to turn in tiles
+from recir.compiler.machine import NARROW
 
 _Stretch = tuple[Int, Int]  # a start and a stop
 
@@ -25,7 +24,7 @@ class _Lines(NamedTuple):
 
 
 def define(width: int, *known: int | None) -> Function:
-    """See `routines.transpose`."""
+    """The body of `routines.transpose`, for registers of `width` lanes and the known sizes."""
     builder, arrays = KernelBuilder(), (Array("target"), Array("source"))
     hints = ("target_stride", "source_stride", "rows", "columns")
     sizes = [Value(INTEGER, hint, 0) for hint in hints]

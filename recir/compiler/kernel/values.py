@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from recir.ir.expr import float_of
+
 UNBOUNDED = 2**62  # no scalar integer is further from 0
 
 
@@ -73,14 +75,14 @@ class Value:
 
 
 class Constant(NamedTuple):
-    """The same element in every lane. A float is held as its bits, so that -0 is not 0."""
+    """A number in every lane. A float is held as its bits, so that -0 is not 0."""
 
     type: Type
     bits: int  # signed for an integer, unsigned for a float
 
     @classmethod
     def of(cls, number: float, element: Element = F32, lanes: int = 1) -> Constant:
-        """Rounds a float, which must not become a subnormal."""
+        """The constant nearest to a number, which must not become a subnormal."""
         if element.is_float:
             real, whole = ("<f", "<I") if element is F32 else ("<d", "<Q")
             number = struct.unpack(whole, struct.pack(real, number))[0]
@@ -91,12 +93,7 @@ class Constant(NamedTuple):
         """The exact value, in any floating-point mode."""
         if self.type.element is F64:
             return struct.unpack("<d", struct.pack("<Q", self.bits))[0]
-        if self.type.element is not F32:
-            return self.bits
-        if self.bits & 0x7F800000:
-            return struct.unpack("<f", struct.pack("<I", self.bits))[0]
-        magnitude = (self.bits & 0x7FFFFF) * 2.0**-149
-        return -magnitude if self.bits >> 31 else magnitude
+        return float_of(self.bits) if self.type.element is F32 else self.bits
 
 
 @dataclass(frozen=True, eq=False)

@@ -38,14 +38,14 @@ class StateLayout:
 
     @classmethod
     def of(cls, plan: Plan, states: Iterable[str]) -> StateLayout:
-        """Of a plan's `states`, without any axis of tokens."""
+        """The layout that a plan gives to `states`, without any axis of tokens."""
         buffers, starts, size = plan.program.buffers, dict[str, int](), 0
-        layouts = {n: plan.layouts[n].inner() if plan.time else plan.layouts[n] for n in states}
+        layouts = {n: plan.layouts[n].inner() if plan.tokens else plan.layouts[n] for n in states}
         for name, layout in layouts.items():
             starts[name], size = size, size + whole_lines(layout.size)
 
         def part(buffer: Buffer) -> Part:
-            shape, home = buffer.shape[bool(plan.time) :], buffer.storage
+            shape, home = buffer.shape[bool(plan.tokens) :], buffer.storage
             box = buffer.box or Box(buffer.name, shape, (0,) * len(shape))
             ring, view = buffers[home].ring, buffer.view or 0
             return Part(box, shape, starts[home], layouts[home], ring, view, buffer.filling)

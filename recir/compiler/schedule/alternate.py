@@ -14,7 +14,7 @@ from recir.compiler.program import Tokens
 
 
 def alternate(plan: Plan) -> Nests:
-    """In a kernel for a sequence, only loops inside the one over tokens can turn."""
+    """Marks the loops that turn. In a kernel for a sequence, they are inside that over tokens."""
     program, machine = plan.program, plan.choices.machine
     sizes = resident(program, program.statements, {})
     floats = sum(n * program.buffers[read.tensor].element.bytes for read, n in sizes.items()) // 4

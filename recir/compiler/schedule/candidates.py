@@ -20,7 +20,7 @@ from recir.lazy import lazy
 # need the rest: lanes, axes, a sum, the shifts of a state, and the lowering's own.
 MAX_DEPTH = 9
 
-Bound = tuple[Index, ...]
+Enclosing = tuple[Index, ...]  # the indices that the loops around have bound
 
 
 class Candidate(NamedTuple):
@@ -45,7 +45,7 @@ class Component:
         return {way for way in (*ways, self.carried_axes.get(index)) if way is not None}
 
 
-def unbound(statement: Statement, bound: Bound) -> list[Index]:
+def unbound(statement: Statement, bound: Enclosing) -> list[Index]:
     indices = statement.loops if statement.kind is Kind.FOLD else statement.free
     return [index for index in indices if index not in bound]
 
@@ -55,7 +55,7 @@ class Candidates:
         self._program, self._choices = program, choices
         self._products = find_products(program, choices.machine)
 
-    def of(self, component: Component, bound: Bound) -> list[Candidate]:
+    def of(self, component: Component, bound: Enclosing) -> list[Candidate]:
         """The loops that a component may enter, in order of preference."""
         if not component.carried_axes:
             return self._of_statement(component.statements[0], bound)
@@ -75,12 +75,12 @@ class Candidates:
         )
         return [Candidate(outermost if can_lead else time)]
 
-    def product_of(self, component: Component, bound: Bound) -> Statement | None:
+    def product_of(self, component: Component, bound: Enclosing) -> Statement | None:
         """The head of the product that keeps other statements out of its next loop."""
         product = None if component.carried_axes else self._products.get(component.statements[0])
         return product.head if product and product.shared_by not in bound else None
 
-    def keeps_apart(self, component: Component, candidate: Candidate, bound: Bound) -> bool:
+    def keeps_apart(self, component: Component, candidate: Candidate, bound: Enclosing) -> bool:
         first = component.statements[0]
         if component.carried_axes or any(scan.over == candidate.along for scan in first.scans):
             return False
@@ -98,7 +98,7 @@ class Candidates:
         few = count(own(statement.free)) <= self._choices.vector_width
         return is_long and few and not isinstance(statement.lane, Tokens)
 
-    def _of_statement(self, statement: Statement, bound: Bound) -> list[Candidate]:
+    def _of_statement(self, statement: Statement, bound: Enclosing) -> list[Candidate]:
         # As the innermost loop, the index of a stack is unrolled, and its tests are gone.
         left, last = unbound(statement, bound), statement.across or stacked_along(statement)
         product = self._products.get(statement)
@@ -115,7 +115,7 @@ class Candidates:
         return [Candidate(index, index in (statement.lane, statement.across)) for index in indices]
 
     def _tiles(
-        self, component: Component, found: list[dependence.Dependence], bound: Bound
+        self, component: Component, found: list[dependence.Dependence], bound: Enclosing
     ) -> list[Candidate]:
         """Loops around that over time, so that a block of tokens stays on one part of the state."""
         time, tiles = self._program.tokens, self._choices.tile_time
@@ -144,7 +144,9 @@ class Candidates:
         most = min(self._choices.machine.first_level, 4 * rows // program.tokens.size)
         return program.streams is None and held <= most
 
-    def _is_worth_tiling(self, component: Component, candidate: Candidate, bound: Bound) -> bool:
+    def _is_worth_tiling(
+        self, component: Component, candidate: Candidate, bound: Enclosing
+    ) -> bool:
         program, choices = self._program, self._choices
         if candidate.by_vectors:
             return choices.blocks(candidate.along.size).number > 1

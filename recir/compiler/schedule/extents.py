@@ -38,7 +38,10 @@ def find_limits(program: Program) -> Program:
 
 
 def _with_limited_reductions(program: Program) -> Program:
-    """Each makes its own test, since a temporary that held the tests could itself stop early."""
+    """Gives a limit to each reduction that has a bound.
+
+    Each makes its own test, since a temporary that held the tests could itself stop early.
+    """
     temporaries, made = Temporaries(program.buffers), dict[tuple[Expr, Index], list[Statement]]()
     statements = []
     for statement in program.statements:
@@ -134,7 +137,7 @@ def _number(expr: Expr) -> float:
 
 
 def _count(limit: Expr, size: int) -> Expr:
-    """Of the whole numbers from 0 that are below `limit`, but at most `size`."""
+    """How many whole numbers from 0 are below `limit`, but at most `size`."""
     within = Op("min", Op("max", limit, Const.of(0)), Const.of(size))  # 0 for a NaN
     return Op("neg", Op("floor", Op("neg", within)))
 

@@ -20,10 +20,10 @@ from recir.compiler.plan import Item, Loop, Nests, Order, Range
 from recir.compiler.program import REDUCTIONS, Axis, Program, Statement, Tokens
 from recir.compiler.schedule.candidates import (
     MAX_DEPTH,
-    Bound,
     Candidate,
     Candidates,
     Component,
+    Enclosing,
     unbound,
 )
 from recir.compiler.schedule.transformations import vectorised
@@ -45,14 +45,14 @@ class _Fuser:
         self.program, self.choices, self.candidates = program, choices, Candidates(program, choices)
         self.notes: list[str] = []
 
-    def nest(self, statements: Sequence[Statement], bound: Bound) -> Nests:
+    def nest(self, statements: Sequence[Statement], bound: Enclosing) -> Nests:
         groups = dependence.sequential_groups(self.program, statements, bound)
         components = [Component(g, dependence.carried_axes(self.program, g, bound)) for g in groups]
         size = self.choices.heuristics.fusion_window
         windows = (components[at : at + size] for at in range(0, len(components), size))
         return tuple(item for window in windows for item in self._items(window, bound))
 
-    def _items(self, components: list[Component], bound: Bound) -> Iterator[Item]:
+    def _items(self, components: list[Component], bound: Enclosing) -> Iterator[Item]:
         level = _Level(self, components, bound)
         loops: dict[int, Candidate] = {}
         for seed in sorted(range(len(components)), key=lambda at: -components[at].work):
@@ -70,7 +70,7 @@ class _Fuser:
             else:
                 yield from chosen[0].statements
 
-    def _loop(self, components: list[Component], candidate: Candidate, bound: Bound) -> Loop:
+    def _loop(self, components: list[Component], candidate: Candidate, bound: Enclosing) -> Loop:
         statements = [statement for each in components for statement in each.statements]
         index, first = candidate.along, statements[0]
         reverse = any(True in component.ways(index) for component in components)
@@ -99,7 +99,7 @@ class _Fuser:
 class _Level:
     """The components at one depth, as they are gathered into loops. A group is a bit set."""
 
-    def __init__(self, fuser: _Fuser, components: list[Component], bound: Bound) -> None:
+    def __init__(self, fuser: _Fuser, components: list[Component], bound: Enclosing) -> None:
         choices = fuser.choices
         self._program, self._components, self._bound = fuser.program, components, bound
         self._candidates, self._neighbours = fuser.candidates, choices.heuristics.fusion_neighbours

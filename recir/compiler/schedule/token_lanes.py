@@ -26,7 +26,7 @@ from recir.ir import Expr, Index, Read
 
 
 def along_tokens(plan: Plan) -> Program:
-    program, tokens = plan.program, plan.time
+    program, tokens = plan.program, plan.tokens
     groups = dependence.sequential_groups(program, program.statements)
     parallel = (group[0] for group in groups if not dependence.carried_axes(program, group))
     chosen = {s for s in parallel if _pays(plan, s) and _is_legal(program, s)}

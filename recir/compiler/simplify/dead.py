@@ -35,7 +35,7 @@ def drop_dead(program: Program, states: Iterable[str] | None = None) -> Program:
 
 
 def drop_outputs(program: Program) -> Program:
-    """Only what advances the state."""
+    """Keeps only the statements that advance the state."""
     outputs = (buffer for buffer in program.buffers.values() if buffer.role is Role.OUTPUT)
     unneeded = (replace(buffer, role=Role.TEMP, home=None) for buffer in outputs)
     return drop_dead(program.changed(program.statements, unneeded))

@@ -33,7 +33,7 @@ _where, _sub = partial(Op, "where"), partial(Op, "sub")
 
 
 class _Integer(NamedTuple):
-    """It lies from `low` to `high`, and is one float if that range is narrow, a word, or limbs."""
+    """An integer from `low` to `high`: one float if that range is narrow, a word, or limbs."""
 
     parts: tuple[Expr, ...]
     low: int = _LOWEST
@@ -46,7 +46,7 @@ class _Integer(NamedTuple):
 
     @property
     def word(self) -> Expr:
-        """Of one that is a word, or narrow."""
+        """The value as a word. It must be a word already, or narrow."""
         return self.parts[0] if self.is_word else Op("word", *self.parts)
 
     @property
@@ -66,7 +66,7 @@ class _Integer(NamedTuple):
 
 
 def legalised(node: ir.Node) -> ir.Node:
-    """The same node without integer tensors or operations. Each integer state is three limbs."""
+    """The node without integer tensors or operations. Each integer state is three limbs."""
     if not any(map(_involves_integers, node.expressions)) and not node.integers:
         return node
     legaliser = _Legaliser(node)
@@ -322,7 +322,7 @@ def _reduction(expr: ir.Reduction, term: _Integer) -> Expr | _Integer:
 
 
 def _sum(index: ir.Index, term: _Integer) -> _Integer:
-    """In digits so short that a float sum of each is exact."""
+    """An integer sum. A wide one is taken in digits so short that a float sum of each is exact."""
     low, high = term.low * index.size, term.high * index.size
     if term.is_narrow and _is_narrow(low, high):
         return _Integer((ir.Sum(index, term.rounded),), low, high)

@@ -39,7 +39,7 @@ class Shift(NamedTuple):
 def ring_for(
     shape: tuple[int, ...], shift: Shift, tokens: int, heuristics: Heuristics
 ) -> Ring | None:
-    """None if the rows are so few that moving them is as quick."""
+    """The ring for a history, or None if its rows are so few that moving them is as quick."""
     length, places = shape[shift.axis], shift.places
     incoming = math.prod(shape) // length * places
     if length < places * (2 if incoming <= heuristics.history_row else heuristics.history_tokens):

@@ -39,7 +39,7 @@ class _Straddles(Exception):
 
 
 def cut_states(program: Program, tokens: int, heuristics: Heuristics) -> Program:
-    """`tokens` is the block that a run would like to take."""
+    """Cuts each state that gains by it. `tokens` is the block that a run would like to take."""
     cut = _cut_all(program, tokens, heuristics)
     # Tiny states that a loop waits for anyway are better kept whole, in registers or in lanes.
     is_tiny = (
@@ -117,7 +117,7 @@ def _pieces(joins: Joins, state: str, update: Statement) -> list[_Piece]:
 def _history(
     target: Read, leaf: Expr, state: str, shape: tuple[int, ...], spans: Spans
 ) -> _Piece | None:
-    """If `leaf` is the state moved along one axis: `spans` and the rows that come in."""
+    """The history of `spans` and the rows that come in, if `leaf` is the state, shifted."""
     if not isinstance(leaf, Read) or leaf.tensor != state:
         return None
     pairs = zip(leaf.subscripts, target.subscripts, spans, strict=True)

@@ -10,7 +10,7 @@ from recir.errors import CompilerError
 
 
 def verify(plan: Plan, after: str, before: Plan | None = None) -> None:
-    """`before` is a plan that has passed. What is the same in both is not checked again."""
+    """Raises if a pass left the plan wrong. What is as it was `before` is not checked again."""
 
     def changed(*fields: str) -> bool:
         return before is None or any(getattr(plan, f) != getattr(before, f) for f in fields)

@@ -83,7 +83,7 @@ def _keeps_two_steps(uses: list[tuple[Read, Path]], dimension: int, size: int) -
 
 def rings(plan: Plan) -> Iterator[str]:
     """A ring has to hold its rows and those that a block of tokens brings."""
-    buffers, tokens = plan.program.buffers, plan.time.size if plan.time else 1
+    buffers, tokens = plan.program.buffers, plan.tokens.size if plan.tokens else 1
     for view in (buffer for buffer in buffers.values() if buffer.storage in plan.layouts):
         ring, layout = buffers[view.storage].ring, plan.layouts[view.storage]
         if ring is None or view.view is None:
@@ -106,7 +106,7 @@ def spills(plan: Plan) -> Iterator[str]:
         home = plan.program.buffers[plan.program.buffers[statement.name].storage]
         ring, layout = home.ring, plan.layouts[home.name]
         if ring and ring.axis is not None and layout.minor == len(layout.shape) + ring.axis:
-            rows = (statement.target.subscripts[ring.axis].along, plan.time)
+            rows = (statement.target.subscripts[ring.axis].along, plan.tokens)
             lanes = (min(o.width, o.size) for o in path if o.is_vector and o.along in rows)
             if max(lanes, default=1) - 1 > layout.lead:
                 yield f"a vector of {statement.name} may start before the ring of {home.name}"

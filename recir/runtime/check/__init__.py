@@ -20,7 +20,7 @@ class Checker:
         """`weights` are a layer's own, which serve where generated ones would be too large."""
         self._weights = weights
         self._passed: dict[Kernel, Kernel] = {}
-        self._trials: dict[bool, Trials] = {}  # by whether they cut caches short
+        self._trials: dict[frozenset[Index], Trials] = {}  # by the indices that they cut short
 
     def passed(self, kernel: Kernel) -> Kernel:
         """`kernel`, or else a plainer one for the same job, whose interface may differ."""
@@ -39,6 +39,6 @@ class Checker:
         owner, short = kernel.owner, frozenset[Index]()
         if not kernel.plan.spec.is_row_major:
             short = caches.long_indices(owner.node, owner.states)
-        if bool(short) not in self._trials:
-            self._trials[bool(short)] = trials.Trials(owner, self._weights, short)
-        self._trials[bool(short)].run(kernel)
+        if short not in self._trials:
+            self._trials[short] = trials.Trials(owner, self._weights, short)
+        self._trials[short].run(kernel)

@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from recir import ir
+from recir.compiler.limbs import tensor_of
 from recir.compiler.memory.states import Part, StateLayout
 from recir.ir.composition import substitute
 from recir.runtime.base import Arrays
@@ -29,11 +30,15 @@ def long_indices(node: ir.Node, states: StateLayout) -> frozenset[ir.Index]:
     for part in filled:
         assert part.filling is not None
         axis = part.filling.axis
-        indices = [i for i in node.tensors[_tensor(part)].indices if i.size == part.shape[axis]]
+        indices = [
+            i
+            for i in node.tensors[tensor_of(part.box.tensor)].indices
+            if i.size == part.shape[axis]
+        ]
         if len(indices) != 1 or indices[0].size <= 2 * ROWS:
             return frozenset()
         found.add(indices[0])
-    cached = {_tensor(part) for part in filled}
+    cached = {tensor_of(part.box.tensor) for part in filled}
     rows = (a.target for a in (*node.parts, node.readout))
     others = (*node.inputs, *node.weights, *rows, *(s for s in node.states if s.name not in cached))
     return frozenset(() if any(found.intersection(t.indices) for t in others) else found)
@@ -58,7 +63,7 @@ def shortened(node: ir.Node, indices: Set[ir.Index], rows: int) -> ir.Node:
 
 
 def first_rows(states: StateLayout) -> StateLayout:
-    """The same memory, of which only the rows that are kept are read and written."""
+    """A layout of the same memory in which each cache has only its first rows."""
 
     def cut(part: Part) -> Part:
         if part.filling is None:
@@ -71,7 +76,7 @@ def first_rows(states: StateLayout) -> StateLayout:
 
 
 def padded(given: Arrays, states: StateLayout) -> Arrays:
-    """With zeros in the rows that were cut off."""
+    """The states at their full size, with zeros in the rows that were cut off."""
     found = dict(given)
     for whole, short in zip(states.parts, first_rows(states).parts, strict=True):
         if whole.filling:
@@ -79,7 +84,3 @@ def padded(given: Arrays, states: StateLayout) -> Arrays:
             name = whole.box.tensor
             found[name] = np.pad(given[name].reshape(short.shape), widths).ravel()
     return found
-
-
-def _tensor(part: Part) -> str:
-    return part.box.tensor.partition("%")[0]

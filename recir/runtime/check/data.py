@@ -37,7 +37,7 @@ class Data:
         self._constants = [1.0, *sorted(n for n in numbers if 1e-6 < abs(n) < 1e9)]
 
     def values(self, rng: np.random.Generator, name: str, size: int, style: int) -> np.ndarray:
-        """Of an input or a state."""
+        """Random values for an input or a state."""
         values = self._floats(rng, name, size, style)
         if name not in self._integers:
             return values
@@ -72,9 +72,10 @@ class Data:
     def weight(
         self, rng: np.random.Generator, weight: ir.Weight, stored_type: str, gain: float
     ) -> StoredTensor:
-        """At a `gain` of 1, a sum of products is about as large as its other operand.
+        """A random weight.
 
-        Above that, a weight keeps to no interval.
+        At a `gain` of 1, a sum of products is about as large as its other operand. Above that, a
+        weight keeps to no interval.
         """
         if weight.name in self._intervals and gain <= 1:
             values = self.values(rng, weight.name, weight.numel, 0)

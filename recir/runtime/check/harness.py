@@ -26,7 +26,7 @@ _GAP = 64  # floats of junk between states that a caller would hold in arrays of
 
 
 class Harness:
-    """`states` has the node's states, and after them those that a backward kernel carries."""
+    """Calls one kernel. Its `states` are the node's, then any that a backward kernel carries."""
 
     def __init__(self, kernel: Kernel, weights: Arrays, is_short: bool = False) -> None:
         """If `is_short`, the states are only the first rows of their caches."""

@@ -49,7 +49,7 @@ class _Draw(NamedTuple):
 
 
 class Trials:
-    """For the kernels of one node, which share what the interpreter gave."""
+    """Tests the kernels of one node, and remembers the interpreter's results between them."""
 
     def __init__(self, kernels: Kernels, own: Weights | None, short: Set[ir.Index]) -> None:
         """`short` has the indices of the caches that are cut short."""
@@ -149,7 +149,7 @@ class Trials:
         return with_limbs(given) | {n: given[n].reshape(1, tokens, -1) for n in harness.inputs}
 
     def _tokens(self, harness: Harness, draw: _Draw, most: int = _MOST_TOKENS) -> bool:
-        """Single tokens from unrelated states. Returns whether the results told enough."""
+        """Tries single tokens from unrelated states. Returns whether most results are finite."""
         size = sum(harness.states.tensors.values()) if self._is_short else harness.states.size
         cost = self._interpreting + harness.kernel.interface.work / 1000 + size / 50
         fewest = 4 if cost < self._budget else 2 if cost < 50 * _BUDGET else 1
@@ -197,9 +197,9 @@ class Trials:
         return {n: known[n] if n in known else expected.checksum(values[n]) for n in names}
 
     def _sequences(self, harness: Harness, style: int) -> bool:
-        """The same tokens, cut into calls in several ways, from several places in the rings."""
+        """Compares ways to cut a sequence into calls. Returns whether most results are finite."""
         kernel = harness.kernel
-        if not kernel.plan.time and not any(part.ring for part in harness.states.parts):
+        if not kernel.plan.tokens and not any(part.ring for part in harness.states.parts):
             return True
         singles, *ways = self._cuts(kernel)
         tokens, is_grouped = singles[-1], kernel.signature.group > 1
@@ -223,7 +223,7 @@ class Trials:
         return _is_finite(wanted[0])
 
     def _calls(self, kernel: Kernel) -> int:
-        """For single tokens, that there is time for."""
+        """How many calls for a single token the budget allows."""
         return max(1, int(2 * self._budget / (10 + kernel.interface.work / 10_000)))
 
     def _cuts(self, kernel: Kernel) -> list[Cuts]:
@@ -232,7 +232,7 @@ class Trials:
         The rest of it is one call, whose tokens then lie at other places in their blocks.
         """
         calls, tokens = self._calls(kernel), kernel.interface.tokens
-        if not kernel.plan.time:
+        if not kernel.plan.tokens:
             return [[*range(min(_REMAINDER, calls + 1) + 1)]] * 3
         if kernel.plan.derivative is None:  # which takes one block at most
             tokens += min(_REMAINDER, calls + (kernel.signature.group > 1))

@@ -39,7 +39,7 @@ def vjp(
     wanted: frozenset[str],
     through_init: bool,
 ) -> Pullback:
-    """As `Bound.vjp`, but rows and their gradients are `[N, width]`."""
+    """Advances `block` and returns a pullback. Rows and their gradients are `[N, width]`."""
     if ragged.is_plain:
         ragged.clear_padding(out)
         whole = bound.vjp(block, ragged.tokens(), ragged.by_stream(out), wanted, through_init)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from recir.ir import (
     FAULT,
     HIDDEN,
+    RESET_INPUT,
     Assignment,
     Const,
     Expr,
@@ -21,12 +22,11 @@ from recir.ir import (
 )
 
 _ONE = Index(f"reset{HIDDEN}1", 1)
-# The gradient passes know by the mark at its end that no NaN needs blocking behind it.
-RESET = Input(f"reset{HIDDEN}", (_ONE,), "reset")
+RESET = Input(RESET_INPUT, (_ONE,), "reset")
 
 
 def gated(node: Node) -> Node:
-    """`RESET` follows the node's inputs, as 0 or 1. A `where` only picks, so no bit changes."""
+    """The node with `RESET`, 0 or 1, as its last input. A select changes no bit."""
     starts = {
         a.target.name: replace(a, target=replace(a.target, name=f"{a.target.name}{HIDDEN}init"))
         for a in node.init

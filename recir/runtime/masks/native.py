@@ -195,7 +195,7 @@ class _Call:
         unset = _constant(0)  # the driver sets it for each call
         extras = {
             Purpose.SCRATCH: Slot(abi.SHARED, item=scratch),
-            Purpose.TEAM: Slot(abi.INTEGER, item=scratch + 1),
+            Purpose.POOL: Slot(abi.INTEGER, item=scratch + 1),
             Purpose.ROW_LIST: Slot(abi.SHARED, item=job.LISTS),
             Purpose.SPAN: _constant(self._room),
             Purpose.TOKENS: unset,

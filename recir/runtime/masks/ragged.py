@@ -57,11 +57,11 @@ class Ragged:
         return int(np.count_nonzero(self.mask[:-1] > self.mask[1:])) > 2 * len(self.lengths)
 
     def tokens(self) -> Tokens:
-        """The inputs of that plain call."""
+        """The inputs as a plain call takes them."""
         return Tokens(list(map(self.by_stream, self.rows)), self.lengths.tolist(), self.threads)
 
     def by_stream(self, rows: np.ndarray) -> np.ndarray:
-        """The same rows as `[streams, tokens, width]`, if they are not packed."""
+        """Reshapes `[N, width]` rows that are not packed to `[streams, tokens, width]`."""
         return rows.reshape(len(self.lengths), self.count, rows.shape[1])
 
     @lazy
@@ -73,7 +73,7 @@ class Ragged:
 
     @lazy
     def taken(self) -> np.ndarray:
-        """The numbers of those rows, in rising order."""
+        """The numbers of the rows that are neither masked nor padding, in rising order."""
         return np.flatnonzero(self.is_taken)
 
     @lazy
@@ -93,7 +93,7 @@ class Ragged:
                 out[start:stop] = 0
 
     def for_gated_node(self) -> tuple[Ragged, np.ndarray]:
-        """The same with the resets as one more input, and the streams that end on a reset.
+        """These sequences with the resets as one more input, and the streams that end on a reset.
 
         A reset at a masked token moves to the next token that its stream takes, if there is one.
         """

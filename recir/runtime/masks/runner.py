@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 
 
 class RaggedRunner:
-    """`engine_for` puts another node on the layer's backend."""
+    """Runs one layer's ragged sequences. `engine_for` puts another node on the same backend."""
 
     def __init__(self, bound: Bound, engine_for: Callable[[Node], Engine], native: bool) -> None:
         self._bound, self._engine_for, self._is_native = bound, engine_for, native
         self.engine: Engine = bound.engine
 
     def run(self, block: np.ndarray, ragged: Ragged, outs: Arrays, workspace: Workspace) -> None:
-        """As `Bound.compute`, but `outs` are `[N, width]`, and 0 in the rows that are not taken."""
+        """Advances `block` and fills `outs`, which are `[N, width]` and 0 in rows not taken."""
         bound = self._bound
         # The driver's reset would forget that a guard has failed.
         can_drive = self._is_native and not self.engine.node.guards
@@ -61,7 +61,7 @@ class RaggedRunner:
         wanted: frozenset[str],
         through_init: bool,
     ) -> Pullback:
-        """As `Bound.vjp`, but rows and their gradients are `[N, width]`."""
+        """Advances `block` and returns a pullback. Rows and their gradients are `[N, width]`."""
         bound = self._bound
         if ragged.reset is None:
             return gathering.vjp(bound, block, ragged, out, wanted, through_init)
@@ -102,6 +102,6 @@ class RaggedRunner:
 
     @lazy
     def _gated(self) -> RaggedRunner:
-        """It packs the weights anew, and may lay the state out in another way."""
+        """The runner of the gated node, which has its own packed weights and state layout."""
         engine = self._engine_for(gated(self.engine.node))
         return RaggedRunner(self._bound.rebound(engine), self._engine_for, self._is_native)

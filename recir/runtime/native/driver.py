@@ -136,7 +136,7 @@ def copy_rows(job: int, number: int, lane: int, row: int, rows: int, count: int)
 
 @part_of_kernel
 def call_kernel(job: int, state: int, row: int, streams: int, count: int):
-    """On the rows from `row`, or if that is negative on the gathered ones."""
+    """Calls the kernel on the rows from `row`, or if that is negative on the gathered ones."""
     for number in range(word(job, j.RECORDS)):
         record = job + 8 * (j.WORDS + j.RECORD_WORDS * number)
         address = word(record, j.ADDRESS) + row * word(record, j.ROW_BYTES)

@@ -96,7 +96,7 @@ def launch(table_array: int, arguments: int, argument_count: int):  # type: igno
         if any_outside(word(values, number), word(sizes, number), ranges + 16 * (pair + 1)):
             return call(answer, 0)
     lock = word(table, abi.LOCK)
-    if lock:  # noqa: SIM102, since the dialect has no `and`
+    if lock:  # noqa: SIM102, since kernels have no `and`
         if claim(lock) == 0:
             return call(answer, 0)
 

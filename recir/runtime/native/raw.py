@@ -6,7 +6,7 @@ from llvmlite import ir
 from llvmlite.ir import Value
 from numba.core import types
 
-from recir.codegen.numba.dialect import Site, primitive
+from recir.codegen.numba.extension import Site, primitive
 from recir.codegen.numba.vectors import INT, INT32, VOID, call_intrinsic
 
 
@@ -85,7 +85,7 @@ def replace_if(site: Site, address: Value, number: Value, expected: Value, value
 
 @primitive()
 def pause(site: Site) -> None:
-    """For some tens of cycles. ARM's `yield` takes none, which would make a spin far too short."""
+    """Idles for some tens of cycles. ARM's `yield` takes none, so a spin would be too short."""
     if site.emitter.target.is_x86:
         call_intrinsic(site.builder, "llvm.x86.sse2.pause", VOID)
     else:

@@ -7,7 +7,7 @@ from llvmlite.ir import Value
 from numba.core import cgutils, types
 
 from recir.codegen.numba import scalars, vectors
-from recir.codegen.numba.dialect import Site, primitive
+from recir.codegen.numba.extension import Site, primitive
 from recir.codegen.numba.target import Target
 from recir.codegen.numba.vectors import FLOAT, INT, INT32
 

@@ -111,8 +111,8 @@ class _Reuser:
             return For(item.counter, current(item.start), current(item.stop), body)
         if isinstance(item, If):
             return If(current(item.test), body, self.visit(item.otherwise, changed), item.likely)
-        team, trips, parts, backwards, unbroken = map(current, item.operands)
-        return Shared(item.given, team, trips, parts, backwards, unbroken, body)
+        pool, trips, parts, backwards, unbroken = map(current, item.operands)
+        return Shared(item.given, pool, trips, parts, backwards, unbroken, body)
 
     def _current(self, arg: Any) -> Any:
         if isinstance(arg, Value):

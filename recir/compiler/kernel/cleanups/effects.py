@@ -16,7 +16,7 @@ def is_repeatable(instruction: Instruction) -> bool:
 
 
 def changes(block: Block) -> dict[int, Changed]:
-    """For each loop and branch in the block, by its `id`."""
+    """What each loop and branch in the block may change, by its `id`."""
     found: dict[int, Changed] = {}
 
     def visit(item: Item, changed: Changed) -> None:

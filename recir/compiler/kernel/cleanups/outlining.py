@@ -144,7 +144,7 @@ def _cut(block: Block, heuristics: Heuristics) -> Block:
 
 
 def _cut_inside(item: Item, heuristics: Heuristics) -> Item:
-    """Only for a very long loop is a call in each trip worth the time that it saves."""
+    """Cuts a loop's body, but only a very long one, since it costs a call in each trip."""
     if isinstance(item, Instruction):
         return item
     return with_blocks(item, [cut(inner, heuristics) for inner in blocks_of(item)])

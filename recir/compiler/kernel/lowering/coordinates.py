@@ -56,7 +56,7 @@ class Coordinate(NamedTuple):
 
 
 class Evaluator:
-    """Of one access's subscripts. `tests` and `masks` say whether its lookups are numbers."""
+    """Evaluates one access's subscripts. `tests` and `masks` say whether its lookups are valid."""
 
     def __init__(self, builder: KernelBuilder, point: Point, values: Values, lanes: int) -> None:
         self._builder, self._point, self._values, self._lanes = builder, point, values, lanes
@@ -95,7 +95,7 @@ class Evaluator:
         return Coordinate(least(greatest(at, -last - 1), size - first), offsets)
 
     def lanes_of(self, coordinate: Coordinate, element: Element = I32) -> Operand:
-        """Its value in each lane, in a type at least as wide as `element`.
+        """A coordinate's value in each lane, in a type at least as wide as `element`.
 
         The padding repeats the last lane.
         """

@@ -23,7 +23,7 @@ class Counts(NamedTuple):
 
     tokens: Int  # in this block
     streams: Int
-    team: Int
+    pool: Int
     turn: Int  # it differs by one from one call to the next
 
 
@@ -36,7 +36,7 @@ class Iterations:
 
     @contextmanager
     def entered(self, nest: Item, point: Point) -> Iterator[None]:
-        """If threads share the nest, it is written for the trips of one."""
+        """Opens a nest. If threads share it, what follows is written for the trips of one."""
         if not isinstance(nest, Loop) or nest.sharing is None:
             yield
             return
@@ -48,7 +48,7 @@ class Iterations:
         turns = loop is nest and loop.order is Order.ALTERNATING
         # Each range of an inner loop goes through the outer loops again.
         operands = trips, parts, self._turn(point) if turns else Int(), loop is not nest
-        shared = self._builder.shared(self._private, self._counts.team, *operands)
+        shared = self._builder.shared(self._private, self._counts.pool, *operands)
         with shared as self._taken[loop.along]:
             yield
         del self._taken[loop.along]

@@ -75,10 +75,10 @@ def signature_of(plan: Plan) -> Signature:
         if buffer.role is role
     ]
     extras = [Purpose.SCRATCH, *[Purpose.CLOCK] * plan.spec.clocked]
-    extras += [Purpose.TOKENS] * bool(plan.time)
+    extras += [Purpose.TOKENS] * bool(plan.tokens)
     extras += [Purpose.ROW_LIST] * plan.spec.indexed
     extras += [Purpose.STREAMS, Purpose.SPAN] * bool(plan.streams)
-    extras += [Purpose.TEAM] * (plan.parts > 1)
+    extras += [Purpose.POOL] * (plan.parts > 1)
     group = plan.streams.size if plan.streams else 1
     parameters = (*tensors, *map(Parameter.extra, extras))
     return Signature(plan.name, parameters, plan.scratch_size, group, plan.private_size)
@@ -112,7 +112,7 @@ class _KernelWriter:
             self._starts[name] = Address(view, Int())
 
     def kernel(self) -> Kernel:
-        turn, time = self._next_turn(), self._plan.time
+        turn, time = self._next_turn(), self._plan.tokens
         if time is None:
             self._nests(Int(1), turn)
         else:
@@ -151,7 +151,7 @@ class _KernelWriter:
 
     def _nests(self, tokens: Int, turn: Int) -> None:
         builder, number, plan = self._builder, self._number, self._plan
-        counts = Counts(tokens, number(Purpose.STREAMS), number(Purpose.TEAM), turn)
+        counts = Counts(tokens, number(Purpose.STREAMS), number(Purpose.POOL), turn)
         places = Accesses(builder, plan, self._starts, self._origins, number(Purpose.SPAN))
         iterations = Iterations(builder, counts, self._private)
         writer = NestWriter(builder, Memory(builder, plan, places), iterations, self._announced)
@@ -202,8 +202,8 @@ class _KernelWriter:
         self._mirror(Purpose.STATE, False)
 
     def _width(self, rows: Parameter) -> int:
-        assert self._plan.time is not None
-        return rows.numel // self._plan.time.size // self._signature.group
+        assert self._plan.tokens is not None
+        return rows.numel // self._plan.tokens.size // self._signature.group
 
     def _mirror(
         self, purpose: Purpose, inwards: bool, start: Int | int = 0, count: Int | int = 1

@@ -68,7 +68,7 @@ class NestWriter:
                     self._memory.store(statement.target, point, self._read(total), {})
 
     def _limit(self, loop: Loop, points: list[Point]) -> Int | None:
-        """The greatest at any of the points."""
+        """The value of the loop's limit: the greatest that it has at any of the points."""
         if loop.limit is None:
             return None
         builder, counts = self._builder, (self._memory.load(loop.limit, at, {}) for at in points)
@@ -165,5 +165,5 @@ class NestWriter:
 
 @lru_cache(maxsize=1024)
 def _decided(body: Expr, ranges: tuple[tuple[Index, tuple[int, int]], ...]) -> list[Expr]:
-    """Its parts in order, without the branches that the indices rule out."""
+    """The parts of a body in order, without the branches that the indices rule out."""
     return list(postorder(within(body, dict(ranges), lambda read, _: read)))

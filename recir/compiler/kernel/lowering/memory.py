@@ -21,7 +21,7 @@ from recir.ir import Index, Read
 
 
 class Memory:
-    """`values` holds what the subscripts of an access look up."""
+    """Writes loads and stores. Each `values` holds what the subscripts of an access look up."""
 
     def __init__(self, builder: KernelBuilder, plan: Plan, places: Accesses) -> None:
         self._builder, self._plan, self._places = builder, plan, places

@@ -60,7 +60,7 @@ class Access:
 
     @lazy
     def offsets(self) -> list[int] | None:
-        """Of each valid lane's element from `address`, if those are constants."""
+        """The distance of each valid lane's element from `address`, if those are constants."""
         layout, rows = self.layout, []
         for dimension in self.varying:
             at, offsets, each = self.at[dimension]

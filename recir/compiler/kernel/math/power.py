@@ -56,7 +56,7 @@ def _is_whole(size: Lanes) -> Lanes:
 
 
 def _log2(x: Lanes) -> Lanes:
-    """For a widened float32 without a sign, so never a subnormal."""
+    """log2 of a widened float32 without a sign, which is therefore never a subnormal."""
     offset = x.bits() - _SQRT_HALF_BITS
     n = ((offset >> 32).convert(I32) >> 20).convert(F64)
     mantissa = ((offset & (2**52 - 1)) + _SQRT_HALF_BITS).as_float()

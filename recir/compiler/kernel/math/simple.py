@@ -45,12 +45,12 @@ def second(old: Lanes, new: Lanes) -> Lanes:
 
 
 def distance(a: Lanes, b: Lanes) -> Lanes:
-    """Of two whole numbers, so that a pass may take it for a test of equality."""
+    """abs(a - b) for two whole numbers, so that a pass may take it for a test of equality."""
     return abs(a - b)
 
 
 def floor(x: Lanes) -> Lanes:
-    """By additions, since SSE2 has no instruction for it."""
+    """Rounds down by additions, since SSE2 has no instruction for it."""
     size = abs(x)
     nearest = ((size + _WHOLE - _WHOLE).bits() | x.sign_bit()).as_float()
     return x.replace(size < _WHOLE, nearest.replace(nearest > x, nearest - 1.0))
@@ -69,7 +69,7 @@ def signed_field(word: Lanes, factor: Lanes, bits: Lanes) -> Lanes:
 
 
 def field(word: Lanes, factor: Lanes, bits: Lanes) -> Lanes:
-    """The same as an unsigned number."""
+    """The highest `bits` of the product of two raw int32, as an unsigned number."""
     mask = (word.bits().like(1) << bits.convert(I32)) - 1
     return (_top_bits(word, factor, bits) & mask).convert(F32)
 

@@ -33,7 +33,7 @@ def _binary(operation: Callable[[Lanes, Lanes], Lanes]) -> Callable[..., Lanes]:
 
 
 def _quotient(a: Lanes, b: Lanes) -> Lanes:
-    """Rounded down, and 0 for a divisor of 0. The processor would trap on 0, and may on -1."""
+    """a / b rounded down, or 0 if b is 0. The processor would trap on 0, and may on -1."""
     is_special = b.equals(0) | b.equals(-1)
     cut = a / b.replace(is_special, 1)
     rest = a - cut * b
@@ -50,7 +50,7 @@ def _less(a: Lanes, b: Lanes, c: Lanes, x: Lanes, y: Lanes, z: Lanes) -> Lanes:
 
 
 def _to_float(low: Lanes, middle: Lanes, high: Lanes) -> Lanes:
-    """Through float64, since few processors convert 64-bit lanes. It rounds only once."""
+    """The nearest float32. It goes through float64, since few processors convert 64-bit lanes."""
     # Where the sum would be too long for a float64, it only matters whether the low limb is 0.
     low = low.replace((abs(high) >= 2.0**9) & (low > 0.0), 2.0**20)
     a, b, c = (each.convert(F64) for each in (low, middle, high))
@@ -58,7 +58,7 @@ def _to_float(low: Lanes, middle: Lanes, high: Lanes) -> Lanes:
 
 
 def _from_float(k: Lanes, x: Lanes) -> Lanes:
-    """Each step is exact."""
+    """Limb `k` of a float's whole part, by steps that are all exact."""
     size = x.like(0.0).replace(abs(x) < 2.0**63, abs(x)).math("floor")
     whole = size.replace(x < 0.0, -size)
     own = (
