@@ -33,7 +33,7 @@ from recir.runtime.calls import SequenceCall, call_once, checked_table
 from recir.runtime.check import Checker
 from recir.runtime.kernels import Kernel, Kernels
 from recir.runtime.native.launch import LaunchTable
-from recir.runtime.sequences import Advance, best_for, is_worth_threads, piece_tokens
+from recir.runtime.sequences import Advance, Grouped, best_for, is_worth_threads, piece_tokens
 from recir.runtime.tape import Tape
 from recir.runtime.thread_pool import prepare_pool, with_pool
 from recir.runtime.weights import Weights
@@ -243,26 +243,28 @@ class CompiledBound(Bound):
         elif any(tokens.lengths) and self.engine.node.states:
             call = self.call_of(best_for(self.kernels.advance, tokens))
             arrays = self._arrays(tokens, {})
-            Advance(call, None, arrays, block, tokens, workspace).over(0, tokens.count)
+            Advance(call, arrays, block, tokens, workspace).over(0, tokens.count)
 
     def advance(
         self, block: np.ndarray, tokens: Tokens, out: np.ndarray, workspace: Workspace
     ) -> Advance:
         arrays = self._arrays(tokens, {self.engine.node.readout.target.name: out})
         if pool := self._threaded_for_group(tokens):
-            return Advance(self.call_of(pool), None, arrays, block, tokens, workspace)
+            return Advance(self.call_of(pool), arrays, block, tokens, workspace)
         group = self._group_kernel(len(block) // min(tokens.threads, len(block)), tokens.count)
         if group is None:
             single = self.call_of(best_for(self.kernels.run, tokens))
-            return Advance(single, None, arrays, block, tokens, workspace)
+            return Advance(single, arrays, block, tokens, workspace)
         # Streams that are all as long never need the kernel for one.
         single = self.call_of(group if tokens.are_even else self.kernels.run)
-        return Advance(single, self.call_of(group), arrays, block, tokens, workspace)
+        assert self.kernels.grouping is not None
+        grouped = Grouped(self.call_of(group), self.kernels.grouping)
+        return Advance(single, arrays, block, tokens, workspace, grouped)
 
     def trace(self, block: np.ndarray, tokens: Tokens, outs: Arrays, workspace: Workspace) -> None:
         with self.canonical(block) as (bound, held):
             call, arrays = bound.call_of(bound.kernels.trace(outs)), self._arrays(tokens, outs)
-            Advance(call, None, arrays, held, tokens, workspace).over(0, tokens.count)
+            Advance(call, arrays, held, tokens, workspace).over(0, tokens.count)
 
     def vjp(
         self,

@@ -6,11 +6,13 @@ Tokens go in pieces. After each, Ctrl-C can stop the run.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
+from recir.compiler.grouping import Grouping
 from recir.runtime.base import Arrays, Tokens, Workspace
 from recir.runtime.calls import SequenceCall
 from recir.runtime.interrupts import uninterrupted
@@ -50,31 +52,36 @@ def best_for(kernel: Kernel, tokens: Tokens) -> Kernel:
     )
 
 
+class Grouped(NamedTuple):
+    """The call for a group of streams, and when it beats taking them one by one."""
+
+    call: SequenceCall
+    grouping: Grouping
+
+
 class Advance:
     """Moves `block` over `tokens`. `arrays` has the rows, in and out, by name.
 
-    Streams go to `grouped`, if there is one, for as long as a whole group of them has tokens.
+    Streams go to `grouped`, if there is one, for as long as enough neighbours have tokens.
     """
 
     def __init__(
         self,
         single: SequenceCall,
-        grouped: SequenceCall | None,
         arrays: Arrays,
         block: np.ndarray,
         tokens: Tokens,
         workspace: Workspace,
+        grouped: Grouped | None = None,
     ) -> None:
         self._single, self._grouped, self._block = single, grouped, block
+        self._even = grouped.call if grouped else single  # for streams that all have the tokens
         self._lengths, self._threads, self._workspace = tokens.lengths, tokens.threads, workspace
-        self._shortest, self._longest = (
-            min(tokens.lengths, default=0),
-            max(tokens.lengths, default=0),
-        )
+        self._shortest = min(tokens.lengths, default=0)
+        self._longest = max(tokens.lengths, default=0)
         self._rows = {
             call: [arrays[parameter.tensor] for parameter in call.rows]
-            for call in (single, grouped)
-            if call is not None
+            for call in (single, self._even)
         }
 
     def over(self, start: int, stop: int) -> None:
@@ -86,7 +93,7 @@ class Advance:
         for first in range(start, stop, piece):
             tokens = slice(first, min(first + piece, stop))
             if threads == 1 and self._shortest >= tokens.stop:
-                self._call(self._grouped or self._single, slice(0, streams), tokens, 0)
+                self._call(self._even, slice(0, streams), tokens, 0)
             else:
                 with uninterrupted(threads > 1):
                     in_parallel(partial(self._share, tokens, threads), threads)
@@ -94,33 +101,48 @@ class Advance:
     def _share(self, tokens: slice, threads: int, thread: int) -> None:
         """One thread's share of the streams."""
         start, stop = (len(self._block) * number // threads for number in (thread, thread + 1))
-        if self._grouped is None or self._shortest >= tokens.stop:
-            self._ragged(self._grouped or self._single, slice(start, stop), tokens, thread)
-            return
-        size = self._grouped.kernel.signature.group
-        for first in range(start, stop, size):
-            group = slice(first, min(first + size, stop))
-            common = max(tokens.start, min(tokens.stop, *self._lengths[group]))
-            self._ragged(self._grouped, group, slice(tokens.start, common), thread)
-            self._ragged(self._single, group, slice(common, tokens.stop), thread)
+        if self._shortest >= tokens.stop:
+            self._call(self._even, slice(start, stop), tokens, thread)
+        elif self._grouped is None:
+            self._one_by_one(range(start, stop), tokens, thread)
+        else:
+            size = self._even.kernel.signature.group
+            for first in range(start, stop, size):
+                self._together(self._grouped, range(first, min(first + size, stop)), tokens, thread)
 
-    def _ragged(self, call: SequenceCall, streams: slice, tokens: slice, thread: int) -> None:
-        for some, span in self._runs(streams, tokens):
-            self._call(call, some, span, thread)
+    def _together(self, grouped: Grouped, streams: range, tokens: slice, thread: int) -> None:
+        """Takes neighbours that have tokens as a group, which splits where a stream ends."""
+        for is_live, run in _runs(streams, lambda stream: self._lengths[stream] > tokens.start):
+            if not is_live:
+                continue
+            lengths = self._lengths[run.start : run.stop]
+            if not grouped.grouping.pays(len(run), max(lengths) - tokens.start):
+                self._one_by_one(run, tokens, thread)
+                continue
+            common = min(tokens.stop, *lengths)
+            self._call(
+                grouped.call, slice(run.start, run.stop), slice(tokens.start, common), thread
+            )
+            if common < tokens.stop:
+                self._together(grouped, run, slice(common, tokens.stop), thread)
+
+    def _one_by_one(self, streams: range, tokens: slice, thread: int) -> None:
+        """Neighbours that stop at the same token share a launch."""
+        for stop, run in _runs(streams, lambda stream: min(self._lengths[stream], tokens.stop)):
+            if stop > tokens.start:
+                some = slice(run.start, run.stop)
+                self._call(self._single, some, slice(tokens.start, stop), thread)
 
     def _call(self, call: SequenceCall, streams: slice, tokens: slice, thread: int) -> None:
         scratch = self._workspace.piece(thread, call.kernel.signature.scratch_size)
         blocks = [self._block[streams]] * len(call.states)
         call(self._rows[call], blocks, scratch, streams, tokens, self._threads)
 
-    def _runs(self, streams: slice, tokens: slice) -> Iterator[tuple[slice, slice]]:
-        """Neighbouring streams that stop at the same token, and the tokens that they have."""
-        if self._shortest >= tokens.stop > tokens.start:
-            yield streams, tokens
-            return
-        first, stops = streams.start, (min(n, tokens.stop) for n in self._lengths[streams])
-        for stop, alike in itertools.groupby(stops):
-            count = sum(1 for _ in alike)
-            if stop > tokens.start:
-                yield slice(first, first + count), slice(tokens.start, stop)
-            first += count
+
+def _runs(streams: range, key: Callable[[int], int]) -> Iterator[tuple[int, range]]:
+    """Each run of neighbouring streams that have the same key, with that key."""
+    first = streams.start
+    for value, alike in itertools.groupby(streams, key):
+        stop = first + sum(1 for _ in alike)
+        yield value, range(first, stop)
+        first = stop

@@ -4,6 +4,7 @@ from agreement import by_run, by_step, same_bits, same_results
 from nodes import DECAY, DECAY_WEIGHTS, example, product_node
 
 import recir
+from recir.runtime.calls import SequenceCall
 
 # One runs stream by stream, one shares weights, and one takes its lanes from the streams.
 CELLS = {
@@ -101,3 +102,24 @@ def test_a_batch_whose_best_kernel_depends_on_the_length_needs_no_conversion(mon
     state = layer.init(batch=4)
     rows = [layer.run(state, part.copy()) for part in np.split(xs, [3, 65], 1)]
     same_results((np.concatenate(rows, 1), state.to_dict()), expected)
+
+
+def test_a_stream_that_is_idle_or_ends_leaves_its_neighbours_in_groups(monkeypatch):
+    lengths = [3, 3, 3, 3, 0, 2, 2, 2, 1, 3]
+    layer, inputs = example("gru", 3, len(lengths), {"input_size": 128, "hidden_size": 256})
+    layer.run(layer.init(batch=len(lengths)), *inputs, lengths=lengths)  # the check makes calls too
+    calls, call = [], SequenceCall.__call__
+
+    def recorded(self, rows, blocks, scratch, streams, tokens, threads):
+        name = self.kernel.signature.name
+        calls.append((name, streams.start, streams.stop, tokens.start, tokens.stop))
+        call(self, rows, blocks, scratch, streams, tokens, threads)
+
+    monkeypatch.setattr(SequenceCall, "__call__", recorded)
+    ran = by_run(layer, inputs, len(lengths), lengths=lengths)
+    monkeypatch.undo()
+    groups = [("batch", 0, 4, 0, 3), ("batch", 5, 10, 0, 1), ("batch", 5, 8, 1, 2)]
+    assert calls == [*groups, ("run", 9, 10, 1, 3)]
+    for stream, length in enumerate(lengths):
+        alone = by_run(layer, [x[stream, :length] for x in inputs])
+        same_results(stream_of(ran, stream, length), alone)

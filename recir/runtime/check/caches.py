@@ -29,18 +29,14 @@ def long_indices(node: ir.Node, states: StateLayout) -> frozenset[ir.Index]:
     found = set()
     for part in filled:
         assert part.filling is not None
-        axis = part.filling.axis
-        indices = [
-            i
-            for i in node.tensors[tensor_of(part.box.tensor)].indices
-            if i.size == part.shape[axis]
-        ]
+        rows, cache = part.shape[part.filling.axis], node.tensors[tensor_of(part.box.tensor)]
+        indices = [index for index in cache.indices if index.size == rows]
         if len(indices) != 1 or indices[0].size <= 2 * ROWS:
             return frozenset()
         found.add(indices[0])
     cached = {tensor_of(part.box.tensor) for part in filled}
-    rows = (a.target for a in (*node.parts, node.readout))
-    others = (*node.inputs, *node.weights, *rows, *(s for s in node.states if s.name not in cached))
+    outs = (a.target for a in (*node.parts, node.readout))
+    others = (*node.inputs, *node.weights, *outs, *(s for s in node.states if s.name not in cached))
     return frozenset(() if any(found.intersection(t.indices) for t in others) else found)
 
 
