@@ -31,6 +31,7 @@ _STATED_BYTES = re.compile(
     r"^ *(?:data|SSND|BODY|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)", re.MULTILINE
 )
 _ENDS_EARLY = re.compile("end-of-stream bit|File seems to be truncated|a truncated file")
+_NIST_LENGTH, _NIST_HEADER_BYTES = re.compile(rb"\nsample_count -i (\d+)"), 1024
 # What programs state when they write to a pipe, and so cannot know the size.
 _PLACEHOLDERS = (range(0x7F000000, 0x80010000), range(0xFFFF0000, 0x100000000))
 _MPEG_ESTIMATE_ERROR, _MPEG_FRAME, _MPEG_TAG_BYTES = 0.005, 1152, 4096
@@ -57,7 +58,7 @@ class AudioSource(FileSource):
                 raise
             raise NotAudioError(f"{self.label} is in no format that libsndfile opens") from None
         with file:
-            if _is_cut_off(file.extra_info):
+            if _is_cut_off(file.extra_info) or file.frames < self._nist_length(file):
                 raise UsageError(
                     f"{self.label} is cut off after {file.frames} samples; get the whole file, or "
                     "encode what is left into a new one"
@@ -70,6 +71,14 @@ class AudioSource(FileSource):
             self.rate = file.samplerate
             length = self._mpeg_length() if file.format == "MP3" else file.frames
             return {self.path.stem: (length, file.channels)}
+
+    def _nist_length(self, file: Any) -> int:
+        """The samples that a NIST header states, which libsndfile ignores; otherwise 0."""
+        if file.format != "NIST":
+            return 0
+        with self.path.open("rb") as raw:
+            stated = _NIST_LENGTH.search(raw.read(_NIST_HEADER_BYTES))
+        return int(stated[1]) if stated else 0
 
     def _mpeg_length(self) -> int:
         """MPEG audio need not state its length, and libsndfile stops at its own estimate."""

@@ -88,7 +88,7 @@ def test_a_wav_file_whose_header_is_wrong():
         assert result.code == code and words in (result.err or result.out)
 
 
-@pytest.mark.parametrize("suffix", ["wav", "aiff", "au", "w64", "rf64", "flac", "mp3"])
+@pytest.mark.parametrize("suffix", ["wav", "aiff", "au", "w64", "rf64", "flac", "mp3", "nist"])
 def test_a_file_that_is_cut_off_is_refused(suffix):
     needs(suffix)
     sf.write(path := Path(f"cut.{suffix}"), NOISE, 16000)

@@ -77,6 +77,13 @@ def test_a_table_as_people_save_it(content):
         ("a;b\n1,234;5,000\n", ["--columns", "*"], [[1.234, 5]]),
         ("a;b\n1.234;5\n", ["--columns", "*", "--decimal", ","], [[1234, 5]]),
         ("a;b\n1.234;5\n", ["--columns", "*", "--decimal", "."], [[1.234, 5]]),
+        (",a,b\n0,1.5,2.5\n1,3.5,4.5\n", ["--columns", "*"], [[1.5, 2.5], [3.5, 4.5]]),  # pandas
+        (",0,1\n0,1.5,2.5\n1,0,7\n", ["--columns", "0,1"], [[1.5, 2.5], [0, 7]]),
+        (",2023\nx,2.5\ny,20\n", ["--columns", "2*"], [[2.5], [20]]),
+        (",a\nMon,1\nTue,NA\nWed,3\n", ["--allow-missing"], [[1], [np.nan], [3]]),
+        ("a,21\nb,5\n\nday,a\nMon,1\n", ["--columns", "a"], [[1]]),
+        ("d,a\nMon,\nd,a\nTue,1\n", ["--columns", "a", "--allow-missing"], [[np.nan], [1]]),
+        ("part,a\nTotal,1\nTotal,2\n", ["--columns", "a"], [[1], [2]]),
         ("a,b\n1,\nNA,4\n", ["--columns", "*", "--allow-missing"], [[1, np.nan], [np.nan, 4]]),
     ],
 )
@@ -109,11 +116,20 @@ def test_which_numbers_are_read(content, arguments, expected):
         ("a;b\n1.234;5\n", ["--columns", "*"], "--decimal"),
         ('a,b\n"1,234",5\n', ["--columns", "*"], "--decimal"),
         ("1,2\n3,4\n", [], "no header"),
+        ("1,2\n3,4\n", ["--columns", "*"], "no header"),
+        ("1,2\nNA,NA\n3,4\n", ["--columns", "*", "--allow-missing"], "numbers in line 1"),
+        ("5,6\n1,2\n3,4\n", ["--columns", "1,2"], "numbers in line 1"),
+        ("0,1\n1,1\n0,1\n", ["--columns", "0,1"], "line 3 may be data or a repeat"),
+        ("a\n1\n\na,b\n5,6\n", ["--columns", "a"], "line 4"),
+        ("a\n1\n\nb,c\n5,6\n", ["--columns", "*"], "line 2"),
+        (CLEAN.replace("Wed", "Subtotal,1,2\nWed"), BOTH, "line 4 is a row of 'Subtotal'"),
+        (CLEAN.replace("Tue", "Total").replace("Wed", "Total"), BOTH, "line 3 is a row of"),
+        (CLEAN + "Mean,1,2\n", BOTH, "line 5 is a row of 'Mean'"),
         ("day,temp °C,load\n", BOTH, "no rows"),
         ("", [], "is empty"),
         (b"PK\x03\x04", [], "workbook"),
     ],
-    ids=range(25),
+    ids=range(34),
 )
 def test_a_table_that_cannot_be_read_names_the_cause(content, arguments, words):
     code, out, err = run(content, *arguments, "-o", "y.csv")
