@@ -23,7 +23,7 @@ import numpy as np
 
 import recir
 from benchmarks.lm import write_llama, write_mamba
-from benchmarks.lm.write_mamba import TYPES
+from benchmarks.lm.writer import TYPES
 from recir.documents.sampling import Sampler, Softmax
 
 DECODED, ROUNDS = 16, 3

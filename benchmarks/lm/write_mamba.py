@@ -7,38 +7,14 @@ The sizes are those of Mamba-130m or Mamba2-130m. The file has no tokenizer and 
 
 import sys
 
-import gguf
 import numpy as np
 
-TYPES = {"f32": "F32", "f16": "F16", "q8_0": "Q8_0", "q4_0": "Q4_0"}
+from benchmarks.lm.writer import model_file
 
 
 def write(path, stored="f32", family="mamba", vocab=50280, d=768, layers=24, taps=4):
-    rng, inner = np.random.default_rng(0), 2 * d
+    inner = 2 * d
     state, rank = (16, -(-d // 16)) if family == "mamba" else (128, inner // 64)
-    writer = gguf.GGUFWriter(path, family)
-    if family == "mamba2":
-        writer.add_ssm_group_count(1)
-    writer.add_context_length(2**20)
-    writer.add_embedding_length(d)
-    writer.add_feed_forward_length(0)
-    writer.add_head_count(0)
-    writer.add_block_count(layers)
-    writer.add_ssm_conv_kernel(taps)
-    writer.add_ssm_inner_size(inner)
-    writer.add_ssm_state_size(state)
-    writer.add_ssm_time_step_rank(rank)
-    writer.add_layer_norm_rms_eps(1e-5)
-    writer.add_vocab_size(vocab)
-    writer.add_tokenizer_model("none")
-
-    def add(name, values, kind="F32"):
-        kind = gguf.GGMLQuantizationType[kind]
-        writer.add_tensor(name, gguf.quantize(np.asarray(values, np.float32), kind), raw_dtype=kind)
-
-    def matrix(name, rows, columns):
-        kind = "F16" if stored.startswith("q") and columns % 32 else TYPES[stored]
-        add(name, rng.standard_normal((rows, columns), np.float32) / columns**0.5, kind)
 
     def convolution(stem, channels):
         add(f"{stem}conv1d.weight", rng.uniform(-0.5, 0.5, (channels, taps)))
@@ -62,16 +38,22 @@ def write(path, stored="f32", family="mamba", vocab=50280, d=768, layers=24, tap
         add(f"{stem}norm.weight", np.ones((1, inner)))
 
     mixer = mamba if family == "mamba" else mamba2
-    matrix("token_embd.weight", vocab, d)
-    add("output_norm.weight", np.ones(d))
-    for i in range(layers):
-        add(f"blk.{i}.attn_norm.weight", rng.uniform(0.5, 1.5, d))
-        mixer(f"blk.{i}.ssm_")
-        matrix(f"blk.{i}.ssm_out.weight", d, inner)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    with model_file(path, family, stored, vocab, d, layers) as file:
+        add, matrix, rng = file.tensor, file.matrix, file.rng
+        if family == "mamba2":
+            file.add_ssm_group_count(1)
+        file.add_context_length(2**20)
+        file.add_feed_forward_length(0)
+        file.add_head_count(0)
+        file.add_ssm_conv_kernel(taps)
+        file.add_ssm_inner_size(inner)
+        file.add_ssm_state_size(state)
+        file.add_ssm_time_step_rank(rank)
+        add("output_norm.weight", np.ones(d))
+        for i in range(layers):
+            add(f"blk.{i}.attn_norm.weight", rng.uniform(0.5, 1.5, d))
+            mixer(f"blk.{i}.ssm_")
+            matrix(f"blk.{i}.ssm_out.weight", d, inner)
 
 
 if __name__ == "__main__":
