@@ -24,7 +24,7 @@ from recir.formats.stored import RAW_DTYPES, Shape, StoredTensor, widen
 
 DOCUMENT_KEY = "paperkiln.ir"
 
-_UINT32, _STRING, _ARRAY = 4, 8, 9
+_STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LONGEST_KEPT_ARRAY = 4096  # enough for a value for each layer, and too few for a vocabulary
 _PLAIN = {"F32": "f4", "F16": "f2", "F64": "f8", "I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8"}
@@ -122,10 +122,7 @@ class GgufSource(FileSource):
             self._entries = _read_entries(cursor, tensor_count)
             self._order = cursor.order
             self._start = cursor.position + -cursor.position % alignment
-            for name, entry in self._entries.items():
-                byte_count = _byte_count(entry)
-                if byte_count and self._start + entry.offset + byte_count > cursor.size:
-                    raise ValueError(f"tensor {name!r} runs past the end of the file")
+            _check_extents(self._entries, cursor.size - self._start)
         return {name: entry.shape for name, entry in self._entries.items()}
 
     def _read_keys(self, cursor: _Cursor, count: int) -> int:
@@ -134,17 +131,19 @@ class GgufSource(FileSource):
         self._arrays: dict[str, int] = {}  # where each starts
         for _ in range(count):
             key, kind = cursor.name(), cursor.uint32()
+            if key in self.metadata_types:
+                raise ValueError(f"it lists the key {key!r} twice")
             self.metadata_types[key] = kind
             if kind == _ARRAY:
                 self._arrays[key] = cursor.position
             if key == DOCUMENT_KEY and kind == _STRING:
                 self.document = cursor.string()
-            elif key == "general.alignment" and kind == _UINT32:
-                alignment = cursor.uint32()
+            elif key == "general.alignment":
+                alignment = cursor.value(kind)
             else:
                 self.metadata[key] = cursor.value(kind)
-        if alignment.bit_count() != 1:
-            raise ValueError(f"its alignment, {alignment}, is no power of two")
+        if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+            raise ValueError(f"its alignment, {alignment!r:.40}, is no power of two")
         return alignment
 
     def array(self, key: str) -> list[Any]:
@@ -235,7 +234,7 @@ def dequantize(raw: bytes | memoryview, type_name: str, count: int, what: str = 
 
 
 def _as_q8_0(blocks: np.ndarray, type_name: str) -> np.ndarray:
-    """Of a float16 scale and 32 small integers, to which a block dequantises under a scale of 1."""
+    """Recodes blocks of a float16 scale and 32 small integers, which a scale of 1 brings out."""
     recoded = np.empty(len(blocks), RAW_DTYPES["Q8_0"])
     scales = blocks[:, :2].view("<f2")[:, 0]
     recoded[SCALE], scales[:] = scales[:, None], 1
@@ -277,6 +276,19 @@ def _read_entries(cursor: _Cursor, count: int) -> dict[str, _Entry]:
         dimensions = [cursor.uint64() for _ in range(rank)]
         entries[name] = _Entry(tuple(reversed(dimensions)), cursor.uint32(), cursor.uint64())
     return entries
+
+
+def _check_extents(entries: dict[str, _Entry], size: int) -> None:
+    """A damaged type, shape or offset would otherwise read a neighbour's bytes as weights."""
+    # Tied tensors may share all of their bytes.
+    extents = {(e.offset, count): name for name, e in entries.items() if (count := _byte_count(e))}
+    end, previous = 0, ""
+    for (offset, count), name in sorted(extents.items()):
+        if offset + count > size:
+            raise ValueError(f"tensor {name!r} runs past the end of the file")
+        if offset < end:
+            raise ValueError(f"the tensors {previous!r} and {name!r} overlap")
+        end, previous = offset + count, name
 
 
 def _byte_count(entry: _Entry) -> int | None:

@@ -7,7 +7,6 @@ a plane, and a kernel reads each plane as an array of its own.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import NamedTuple
@@ -113,16 +112,21 @@ class Quantisation(NamedTuple):
 
     def widened(self, blocks: np.ndarray) -> np.ndarray:
         """The float32 values of rows of blocks."""
+        codes = blocks[CODES].reshape(*blocks.shape, self.block // self.group, self.group)
+        values = codes.astype(np.float32)
+        self.dequantise(values, {name: blocks[name][..., None] for name in self.spans})
+        return values.reshape(*blocks.shape[:-1], blocks.shape[-1] * self.block)
+
+    def dequantise(self, codes: np.ndarray, planes: Mapping[str, np.ndarray]) -> None:
+        """Turns float32 codes into their values, in place. The other planes broadcast to them."""
 
         def factor(whole: str, part: str) -> np.ndarray:
-            wide = blocks[whole].astype(np.float32)
-            return (wide * blocks[part] if part in self.spans else wide)[..., None]
+            wide = planes[whole].astype(np.float32)
+            return wide * planes[part] if part in planes else wide
 
-        codes = blocks[CODES].reshape(*blocks.shape, self.block // self.group, self.group)
-        values = factor(SCALE, SUBSCALES) * codes
+        codes *= factor(SCALE, SUBSCALES)
         if self.has_minima:
-            values -= factor(MINIMUM, SUBMINIMA)
-        return values.reshape(*blocks.shape[:-1], blocks.shape[-1] * self.block)
+            codes -= factor(MINIMUM, SUBMINIMA)
 
 
 @cache
@@ -145,11 +149,10 @@ IN_GGUF = {
     "Q6_K": Quantisation(6, True, 256, 16, False),
 }
 # The others are for a stack whose matrices differ in type, as the layers of a Q4_K_M file do.
+# They have both signed codes and minima, which no type in a file has.
 QUANTISED = IN_GGUF | {
-    f"Q{bits}_{suffix}M": Quantisation(bits, True, block, group, True)
-    for bits, (suffix, block, group) in itertools.product(
-        (3, 5, 6, 8), [("", 32, 32), ("K", 256, 16)]
-    )
+    **{f"Q{bits}_M": Quantisation(bits, True, 32, 32, True) for bits in (5, 6, 8)},
+    **{f"Q{bits}_KM": Quantisation(bits, True, 256, 16, True) for bits in (3, 5, 6)},
 }
 
 

@@ -5,8 +5,7 @@ how it reads them. Whatever else needs a weight takes it from there, a piece at 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from functools import reduce
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from recir.compiler.buffers import StoredType
 from recir.compiler.layout import Layout
 from recir.formats.arrays import FLOAT32, aligned_zeros
-from recir.formats.quantised import CODES, MINIMUM, QUANTISED, SCALE, SUBMINIMA, SUBSCALES, WORD
+from recir.formats.quantised import CODES, QUANTISED, SCALE, WORD
 from recir.formats.stored import StoredTensor, as_stored, block_of, of_rows, widen
 from recir.reference.forward import Sliceable
 from recir.runtime import packing
@@ -82,20 +81,14 @@ class _Sliceable(Sliceable):
             taken = range(columns.start // span, columns[-1] // span + 1)
             return packing.read_box(*self._packs[plane], [*rows, taken]), taken.start * span
 
-        def factors(*planes: str) -> Iterator[np.ndarray]:
-            parts = [(*part(plane), kind.spans[plane]) for plane in planes if plane in kind.spans]
-            for start in groups if parts else ():
-                each = (x[..., (start - at) // span, None].astype(FLOAT32) for x, at, span in parts)
-                yield reduce(np.multiply, each)
-
         words, first = part(CODES)
         values = kind.unpacked(words)[..., columns.start - first :][..., : len(columns)]
         values = values.astype(FLOAT32)
+        scales = [(name, *part(name), span) for name, span in kind.spans.items() if name != CODES]
         pieces = np.split(values, groups[1:] - columns.start, -1)
-        for piece, scale in zip(pieces, factors(SCALE, SUBSCALES), strict=True):
-            piece *= scale
-        for piece, minimum in zip(pieces, factors(MINIMUM, SUBMINIMA), strict=False):
-            piece -= minimum
+        for start, piece in zip(groups, pieces, strict=True):
+            planes = {name: x[..., (start - at) // span, None] for name, x, at, span in scales}
+            kind.dequantise(piece, planes)
         return values
 
 

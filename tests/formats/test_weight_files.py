@@ -222,6 +222,20 @@ def test_a_gguf_file_that_is_cut_short_while_its_header_is_read(tmp_path, monkey
         open_tensors(path)
 
 
+def test_a_gguf_header_that_would_misplace_the_weights_is_refused(tmp_path):
+    tensors = {"first": np.ones(16, np.float32), "second": np.ones(16, np.float32)}
+    strings = {"key.a": "a", "key.b": "b", "general.alignmenX": "64"}
+    whole = (path := write_gguf(tmp_path / "a.gguf", tensors, strings=strings)).read_bytes()
+    for old, new, words in [
+        (b"first\1\0\0\0\x10", b"first\1\0\0\0\x11", "'first' and 'second' overlap"),
+        (b"key.b", b"key.a", "'key.a' twice"),
+        (b"alignmenX", b"alignment", "its alignment"),
+    ]:
+        path.write_bytes(whole.replace(old, new))
+        with pytest.raises(recir.UsageError, match=words):
+            open_tensors(path)
+
+
 class Bomb:
     def __reduce__(self):
         return pytest.fail, ("something was unpickled",)
