@@ -14,6 +14,7 @@ from recir.documents.lowering.writer import SlotTensor
 from recir.documents.model import SAVED_KEY, Model
 from recir.documents.progress import is_shown, status
 from recir.documents.sources import ModelSource, hub, open_model
+from recir.documents.sources.texts import text_of_tokenizer
 from recir.documents.steps import Unrolled
 from recir.documents.text import Text
 from recir.documents.validation import judge
@@ -53,7 +54,7 @@ def open_whole(
     path: Any, weights: Any, ctx: Any, tokenizer: Any, shown: bool, options: dict[str, Any]
 ) -> Model:
     """`load_model`, with no kernel compiled yet."""
-    other = None if tokenizer is None else Text.beside(hub.tokenizer_files(tokenizer, shown))
+    other = None if tokenizer is None else text_of_tokenizer(hub.tokenizer_files(tokenizer, shown))
     path = hub.fetched(path, shown, with_weights=weights is None)
     with status("Loading the model", shown):
         is_file = isinstance(path, str | os.PathLike) and os.path.isfile(expanded(path))

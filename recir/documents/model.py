@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+from dataclasses import asdict
 from operator import mul
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,16 @@ SAVED_KEY = "_model"  # the prose of a checkpoint's node, with all of a model bu
 _SCORED_AT_ONCE = 64  # tokens of each stream
 # What a unit of each counts. A layer that recir 0.1 pickled has two floats for its position.
 _POSITION_STATES = {POSITION: 1, "position_high": 1 << 23}
+
+
+class _Request(NamedTuple):
+    """The checked arguments of `generate` or `stream`."""
+
+    prompts: token_ids.Ids
+    max_tokens: int
+    samplers: list[Sampler]
+    end_ids: set[int]
+    threads: int
 
 
 class Model:
@@ -78,7 +89,7 @@ class Model:
     @property
     def end_ids(self) -> tuple[int, ...]:
         """The ids with which the model ends a text."""
-        return self._text.end_ids
+        return tuple(dict.fromkeys(self._text.end_ids))
 
     @property
     def tokenizer(self) -> Any:
@@ -105,12 +116,12 @@ class Model:
         """Copies of the recurrent slots as the document has them: by slot, application and name."""
         check_state(self._layer, state)
         values = state.to_dict([each.state for each in self._slots])
-        return slot_values(self._slots, values, _leading(state))
+        return slot_values(self._slots, values, _leading(state), self.applications)
 
     def save(self, path: str | os.PathLike[str], state: State | None = None) -> None:
         """Writes one file for `recir.load_model`, and with `state` for `state.load` too."""
         members = {"document": self._document, "slots": self._slots, "ctx": self._ctx}
-        save_with(self._layer, path, state, {SAVED_KEY: members | {"text": self._text.fields()}})
+        save_with(self._layer, path, state, {SAVED_KEY: members | {"text": asdict(self._text)}})
 
     def step(self, state: State, token: Any, *, out: Any = None, threads: int = 1) -> np.ndarray:
         """Advances `state` by one id and returns `[vocab]` logits.
@@ -180,63 +191,45 @@ class Model:
         prompt to go on from. With a `seed`, the ids are the same however they are divided among
         calls.
         """
-        settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        prompts, *request = self._request(state, ids, max_tokens, settings, stop, threads)
-        with lent(state, prompts.rows.shape[1] + max_tokens - 1) as held:
-            steps = list(self._tokens(held, prompts, *request))
-        streams = range(len(prompts.rows))
+        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        request = self._request(state, ids, max_tokens, stop, threads, **sampling)
+        with lent(state, request.prompts.rows.shape[1] + request.max_tokens - 1) as held:
+            steps = list(self._tokens(held, request))
+        streams = range(len(request.samplers))
         made = [[step[n] for step in steps if step[n] is not None] for n in streams]
         return made[0] if state.batch is None else made
 
-    def stream(
-        self,
-        state: State,
-        ids: Any,
-        max_tokens: int,
-        *,
-        temperature: Any = 0.0,
-        top_k: Any = None,
-        top_p: Any = 1.0,
-        seed: Any = None,
-        stop: Any = None,
-        threads: int = 1,
-    ) -> Iterator[Any]:
-        """The ids of `generate`, each computed when it is asked for.
+    def stream(self, state: State, ids: Any, max_tokens: int, **options: Any) -> Iterator[Any]:
+        """Takes the arguments of `generate`, and computes each id when it is asked for.
 
         A batch gives a list at a time, with None for each stream that has ended or is idle.
         """
-        settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-        steps = self._tokens(state, *self._request(state, ids, max_tokens, settings, stop, threads))
+        defaults = Model.generate.__kwdefaults__ or {}
+        if unknown := options.keys() - defaults.keys():
+            raise TypeError(f"stream() got an unexpected keyword argument {min(unknown)!r}")
+        steps = self._tokens(state, self._request(state, ids, max_tokens, **defaults | options))
         return (step[0] if state.batch is None else step for step in steps)
 
     def _request(
-        self, state: State, ids: Any, count: Any, settings: dict[str, Any], stop: Any, threads: Any
-    ) -> tuple[Any, ...]:
-        """The checked arguments of `_tokens`."""
-        count = whole_number(count, "max_tokens", 1)
+        self, state: State, ids: Any, max_tokens: Any, stop: Any, threads: Any, **sampling: Any
+    ) -> _Request:
+        count = whole_number(max_tokens, "max_tokens", 1)
         prompts = self._prompts(state, ids, None, count - 1)
-        drawers = samplers(Softmax(self._layer), state.batch, **settings)
-        stops = [stop] if np.isscalar(stop) else list(stop) if isinstance(stop, set) else stop
+        pickers = samplers(Softmax(self._layer), state.batch, **sampling)
+        stops = [stop] if np.isscalar(stop) else list(stop) if isinstance(stop, Set) else stop
         ends = set(whole_numbers(self.end_ids if stop is None else stops, "stop").tolist())
-        return prompts, count, drawers, ends, thread_count(threads)
+        return _Request(prompts, count, pickers, ends, thread_count(threads))
 
-    def _tokens(
-        self,
-        state: State,
-        prompts: token_ids.Ids,
-        count: int,
-        drawers: list[Sampler],
-        ends: set[int],
-        threads: int,
-    ) -> Iterator[list[int | None]]:
+    def _tokens(self, state: State, request: _Request) -> Iterator[list[int | None]]:
+        prompts, count, pickers, ends, threads = request
         going = (prompts.lengths > 0).tolist()
         with lent(state, prompts.rows.shape[1]) as held:
             logits = self._prefill(held, prompts, threads)
         while any(going):
-            rows = zip(drawers, logits.reshape(len(going), -1), self._positions(state), strict=True)
+            rows = zip(pickers, logits.reshape(len(going), -1), self._positions(state), strict=True)
             latest = [
-                drawer.pick(row, position) if is_going else None
-                for is_going, (drawer, row, position) in zip(going, rows, strict=True)
+                sampler.pick(row, position) if is_going else None
+                for is_going, (sampler, row, position) in zip(going, rows, strict=True)
             ]
             fed = [None if token in ends else token for token in latest]
             yield latest
@@ -266,7 +259,7 @@ class Model:
         return self._step(state, last, np.minimum(counts, 1), None, threads)
 
     def _prompts(self, state: State, ids: Any, lengths: Any, more: int = 0) -> token_ids.Ids:
-        """`more` tokens are to follow each."""
+        """Checks the prompts, and that there is room for `more` tokens after each."""
         positions = self._positions(state)
         prompts = token_ids.prompts(ids, lengths, state.batch, self.vocab)
         self._check_room(positions, [count and count + more for count in prompts.lengths.tolist()])
@@ -298,11 +291,6 @@ class Model:
     def __repr__(self) -> str:
         family = self._document["family_hint"]
         return f"<Model {family!r}, vocab {self.vocab}, {self.applications} applications>"
-
-
-def reply_end_ids(model: Model) -> list[int]:
-    """A turn of a chat ends in the tokenizer's own end token, which a config may not list."""
-    return [*model.end_ids, *model._text.tokenizer_end_ids()]
 
 
 def _leading(state: State) -> tuple[int, ...]:

@@ -30,13 +30,11 @@ def single_ids(ids: Any, batch: int | None, vocab: int) -> Ids:
 
 
 def prompts(ids: Any, lengths: Any, batch: int | None, vocab: int) -> Ids:
-    """Sequences of one id or more. In a batch, None stands for a stream without any."""
+    """Sequences of one id or more, except for the streams that are idle."""
     idle = _idle(ids, batch)
-    given = [[0] if each is None else each for each in ids] if idle else ids
-    checked = sequences(given, lengths, batch, vocab)
+    checked = sequences(ids, lengths, batch, vocab)
     if not np.delete(checked.lengths, idle).all() or not checked.rows.shape[1]:
         raise UsageError("a prompt needs at least one id")
-    checked.lengths[idle] = 0
     return checked
 
 
@@ -46,7 +44,12 @@ def _idle(ids: Any, batch: int | None) -> list[int]:
 
 
 def sequences(ids: Any, lengths: Any, batch: int | None, vocab: int) -> Ids:
-    """A batch is `[B, T]`, or a list of lists of any lengths. Padding may hold any integer."""
+    """A batch is `[B, T]`, or a list of lists of any lengths. Padding may hold any integer.
+
+    None in such a list stands for an idle stream, whose length is 0.
+    """
+    if idle := _idle(ids, batch):
+        ids = [[0] if each is None else each for each in ids]
     if batch is not None and lengths is None and _is_ragged(ids):
         streams = [whole_numbers(_integers(stream, vocab), "each stream's ids") for stream in ids]
         lengths = [len(stream) for stream in streams]
@@ -57,6 +60,7 @@ def sequences(ids: Any, lengths: Any, batch: int | None, vocab: int) -> Ids:
         raise UsageError(f"ids must have the shape {wanted}, not {list(array.shape)}")
     array = array[None] if batch is None else array
     counts = np.array(tokens_of([array], lengths, 1).lengths, np.int64)
+    counts[idle] = 0
     used = np.arange(array.shape[1]) < counts[:, None]
     return Ids(_in_range(np.where(used, array, 0), vocab)[..., None], counts)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from families import IDS, MODELS, convert, logits_of, random_model, write_rwkv7
 from model_files import write_model
+from mutate_model_files import contents, outcome
 from safetensors.numpy import load_file, save_file
 
 import recir
@@ -69,6 +70,40 @@ def test_a_config_of_transformers_4(saved, tmp_path):
     assert_gives(expected, edited(folder, tmp_path, **older, rope_scaling=scaling))
 
 
+def test_an_original_context_beside_the_rope_settings_comes_first(saved, tmp_path):
+    import transformers
+
+    folder = edited(saved("qwen3")[0], tmp_path, original_max_position_embeddings=48)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    assert_gives(logits_of(theirs), folder)
+
+
+def test_a_gguf_file_beside_a_config(saved, tmp_path):
+    folder, expected = saved("llama")
+    convert(edited(folder, tmp_path), "llama", tmp_path / "m.gguf")
+    (tmp_path / "model.safetensors").unlink()
+    assert_gives(expected, tmp_path)
+
+
+def test_the_slots_of_a_hybrid_are_listed_by_application(saved):
+    model = recir.load_model(saved("jamba")[0], backend="reference")
+    assert [list(each) for each in model.slots(model.init())["ssm"]] == [["s"], [], ["s"], ["s"]]
+
+
+def test_rotated_weights_are_refused(saved, tmp_path):
+    keys, tensors = contents(convert(saved("llama")[0], "llama", tmp_path / "m.gguf"))
+    keys["prism.hadamard.version"] = 1
+    path = write_model(tmp_path / "m.gguf", keys.pop("general.architecture"), keys, tensors)
+    with pytest.raises(recir.LimitError, match="hadamard"):
+        recir.load_model(path)
+
+
+def test_damaged_settings_give_a_result_or_a_recir_error(saved):
+    pytest.importorskip("tokenizers"), pytest.importorskip("jinja2")
+    outcomes = {outcome(seed, names=["llama3", "granite"]) for seed in range(25)}
+    assert outcomes >= {"ran", "UsageError"}
+
+
 def test_the_text_model_inside_one_that_takes_images(saved, tmp_path):
     folder, expected = saved("qwen35")
     config = {
@@ -93,6 +128,8 @@ def test_the_text_model_inside_one_that_takes_images(saved, tmp_path):
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, 'type "dynamic"'),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2, "mscale": 1}}, "mscale"),
+        ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
+        ("qwen3", {"original_max_position_embeddings": 2}, "original_context_length"),
         ("llama", {"num_hidden_layers": 1}, r"model\.layers\.1\."),
         ("llama", {"num_hidden_layers": 10**12}, "limit"),
         ("llama", {"num_key_value_heads": 3}, "kv_heads"),

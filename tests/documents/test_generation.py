@@ -29,6 +29,8 @@ def test_a_stream_gives_the_ids_of_generate_and_computes_none_ahead(model):
     assert list(stream) == expected[2:]
     with pytest.raises(recir.UsageError, match="ctx"):
         model.stream(state, [1], 9)
+    with pytest.raises(TypeError, match="temprature"):
+        model.stream(state, [1], 1, temprature=1)
 
 
 def test_generation_stops_at_the_models_own_end_by_default(model):
@@ -59,6 +61,12 @@ def test_a_stream_enters_a_running_batch_with_its_own_seed_and_a_slot_sits_idle(
     assert model.position(state).tolist() == [7, 8, 1]
     with pytest.raises(recir.UsageError, match="seed lists 2 values for 3 streams"):
         model.generate(state, [[1]] * 3, 1, seed=[1, 2])
+
+
+def test_a_stream_may_sit_idle_in_a_run(model):
+    rows = model.run(state := model.init(2), [None, IDS])
+    assert not rows[0].any() and np.array_equal(rows[1], model.run(model.init(), IDS))
+    assert model.position(state).tolist() == [0, len(IDS)]
 
 
 def test_put_refuses_what_does_not_fit(model):

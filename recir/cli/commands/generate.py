@@ -10,9 +10,9 @@ from typing import Any
 
 from recir.cli import options, output, streams
 from recir.documents.loading import open_whole
-from recir.documents.model import Model, reply_end_ids
+from recir.documents.model import Model
 from recir.documents.progress import is_shown, status
-from recir.documents.text.vocabularies import library
+from recir.documents.text import decoded_pieces
 from recir.errors import UsageError
 from recir.frontends.language.decoding import decoded
 
@@ -65,8 +65,7 @@ def run(args: Namespace) -> int:
     prompt = list(chain(*args.ids)) if text is None else _encoded(model, text, args)
     room = max(1, model.ctx + 1 - len(prompt))
     count = args.tokens or min(room, _USUAL_IDS if text is None else _USUAL_TEXT)
-    ends = reply_end_ids(model) if args.chat else model.end_ids
-    stop = list(chain(*args.stop or ()) if args.stop or args.no_stop else ends)
+    stop = list(chain(*args.stop or ()) if args.stop or args.no_stop else model.end_ids)
     sampling = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")}
     ids = model.stream(model.init(), prompt, count, **sampling, stop=stop, threads=args.threads)
     with status("Compiling the model and reading the prompt", shown):
@@ -113,9 +112,7 @@ def _encoded(model: Model, text: str, args: Namespace) -> list[int]:
 
 
 def _pieces(model: Model, before: list[int], ids: Iterable[int], stop: list[int]) -> Iterable[str]:
-    """Whole characters, as their bytes come. A space may depend on the ids `before`."""
-    decoder = library().decoders.DecodeStream(before, skip_special_tokens=True)
-    return (decoder.step(model.tokenizer, token) or "" for token in ids if token not in stop)
+    return decoded_pieces(model.tokenizer, before, (token for token in ids if token not in stop))
 
 
 def _ids(text: str) -> list[int]:

@@ -122,6 +122,8 @@ def _yarn(net: Network, theta: float, turned: int) -> list[float]:
 
     first = max(math.floor(pair_that_turns("beta_fast", 32)), 0)
     last = min(math.ceil(pair_that_turns("beta_slow", 1)), turned - 1)
+    if last < first:  # transformers and llama.cpp disagree about what that means
+        raise net.settings.declined("rope.scaling.original_context_length")
     return [1 - (pair - first) / max(last - first, 0.001) for pair in range(turned // 2)]
 
 
@@ -160,6 +162,7 @@ def only_in(found: Json, attends: list[bool]) -> Json:
 
 def rope_settings(config: Settings, theta: float = 10000, is_partial: bool = False) -> Json:
     rope = rope_part(config)
+    rope.refuse_unread(dict.fromkeys(("full_attention", "sliding_attention")))  # ropes by layer
     if not is_partial:
         rope.choice("partial_rotary_factor", 1)
     kind = rope.choice("type" if rope.get("rope_type") is None else "rope_type", *_ROPE_TYPES)
@@ -170,10 +173,9 @@ def rope_settings(config: Settings, theta: float = 10000, is_partial: bool = Fal
         return found
     scaling = {"type": kind, "factor": rope.positive("factor")}
     if kind != "linear":
-        original = config.get("max_position_embeddings")
-        scaling["original_context_length"] = rope.count(
-            "original_max_position_embeddings", original
-        )
+        key, usual = "original_max_position_embeddings", config.get("max_position_embeddings")
+        holder = rope if config.get(key) is None else config  # as transformers prefers
+        scaling["original_context_length"] = holder.count(key, usual)
     if kind == "llama3":
         scaling["turns"] = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if kind == "yarn":

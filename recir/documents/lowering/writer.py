@@ -23,13 +23,20 @@ class SlotTensor(NamedTuple):
 
 
 def slot_values(
-    slots: Iterable[SlotTensor], states: Mapping[str, np.ndarray], leading: tuple[int, ...] = ()
+    slots: Iterable[SlotTensor],
+    states: Mapping[str, np.ndarray],
+    leading: tuple[int, ...] = (),
+    applications: int = 1,
 ) -> dict[str, list[dict[str, np.ndarray]]]:
-    """A lowered node's states by slot, application and tensor, in the document's shapes."""
-    found: dict[str, dict[int, dict[str, np.ndarray]]] = {}
+    """A lowered node's states by slot, application and tensor, in the document's shapes.
+
+    In a hybrid model, an application that does not use a slot has no tensors in it.
+    """
+    found: dict[str, list[dict[str, np.ndarray]]] = {}
     for each in slots:
+        held = found.setdefault(each.slot, [{} for _ in range(applications)])
         stacked = states[each.state].reshape(*leading, len(each.applications), *each.shape)
         arrays = np.moveaxis(stacked, len(leading), 0)
         for application, array in zip(each.applications, arrays, strict=True):
-            found.setdefault(each.slot, {}).setdefault(application, {})[each.name] = array
-    return {slot: [held[number] for number in sorted(held)] for slot, held in found.items()}
+            held[application][each.name] = array
+    return found

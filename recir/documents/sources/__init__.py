@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from recir.documents.outline import is_document
 from recir.documents.sources import hugging_face, llama_cpp
+from recir.documents.sources.texts import text_of_document, text_of_folder, text_of_gguf
 from recir.documents.text import Text
 from recir.errors import UsageError, worded
 from recir.formats.gguf_file import GgufSource
@@ -17,7 +18,7 @@ from recir.frontends import language
 
 
 class ModelSource(NamedTuple):
-    document: Any  # parsed JSON, not yet judged
+    document: Any  # parsed JSON, not yet validated
     tensors: TensorSource | None = None
     is_built: bool = False  # by recir, for a model of a family that it knows
     text: Text = Text()
@@ -49,12 +50,14 @@ def open_model(source: Any, weights: Any = None) -> ModelSource:
             hugging_face.refuse_adapter(config.parent)
             tensors = open_tensors(config.parent if config.samefile(path) else path)
             tensors.require_whole()
+            if isinstance(tensors, GgufSource):  # its repository often keeps the config.json
+                return model_in(tensors)
         built = hugging_face.document_of(settings, tensors)
-        return ModelSource(*built, is_built=True, text=Text.of_folder(config.parent))
+        return ModelSource(*built, is_built=True, text=text_of_folder(config.parent))
     if os.path.isdir(path) or (os.path.isfile(path) and reader_for(path) is not None):
         return model_in(open_tensors(path), tensors)
     document = _document_from(source)
-    return ModelSource(document, tensors, text=Text.of_document(document))
+    return ModelSource(document, tensors, text=text_of_document(document))
 
 
 def model_in(file: TensorSource, tensors: TensorSource | None = None) -> ModelSource:
@@ -71,9 +74,9 @@ def model_in(file: TensorSource, tensors: TensorSource | None = None) -> ModelSo
         file.require_whole()
     if file.document is None:
         built = llama_cpp.document_of(file, tensors or file)
-        return ModelSource(*built, is_built=True, text=Text.of_gguf(file))
+        return ModelSource(*built, is_built=True, text=text_of_gguf(file))
     document = language.parse_json(file.document, f"the document in {file.label}")
-    return ModelSource(document, tensors or file, text=Text.of_gguf(file, document))
+    return ModelSource(document, tensors or file, text=text_of_gguf(file, document))
 
 
 def _document_from(source: Any) -> Any:

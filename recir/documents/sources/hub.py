@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 from collections.abc import Iterator
@@ -10,15 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from recir.documents.sources import hugging_face
-from recir.documents.text import FOLDER_FILES
+from recir.documents.sources.texts import FOLDER_FILES
 from recir.errors import RecirError, UsageError, missing_extra
 from recir.formats.paths import expanded
 
+_SCHEME = "hf://"
 _NAME = re.compile(
-    r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(/(?P<file>[^*?\[]+\.gguf))?",
+    rf"({_SCHEME})?"
+    r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w.-]+))?(/(?P<file>[^*?\[]+\.gguf))?",
     re.ASCII,
 )
-_LOCAL_FILE = re.compile(r".*\.(json|gguf|safetensors|np[yz]|onnx|nam|bin|pth?|pkl)", re.IGNORECASE)
+_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")  # unlike the end of Qwen3-0.6B
+_USUAL_FOLDERS = (
+    *("model", "models", "checkpoint", "checkpoints", "ckpt", "weights", "nodes", "data"),
+    *("out", "output", "outputs", "results", "runs", "experiments", "build", "tmp"),
+)
 _SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 _MOST_LISTED = 12
 
@@ -30,6 +37,8 @@ def is_hub_name(source: Any) -> bool:
 def fetched(source: Any, shown: bool, with_weights: bool = True) -> Any:
     """The local path of a hub name. Anything else is returned as it is."""
     if (name := _parsed(source)) is None:
+        if isinstance(source, str) and is_hub_name(_SCHEME + source) and not os.path.exists(source):
+            raise UsageError(f"there is no file {source}; for the hub, write {_SCHEME}{source}")
         return source
     with _hub(name, shown) as hub:
         if file := name["file"]:
@@ -48,7 +57,10 @@ def fetched(source: Any, shown: bool, with_weights: bool = True) -> Any:
         patterns = ["model*.safetensors", "model.safetensors.index.json"]
         patterns += [named] if isinstance(named, str) and ".safetensors" in named else []
         # By the commit, which is the folder's name, so that all files are of one revision.
-        return _snapshot(hub, name, patterns, folder.name)
+        folder = _snapshot(hub, name, patterns, folder.name)
+        if not any(folder.rglob("*.safetensors")):
+            raise UsageError(f"{name['repo']} has no safetensors; {_gguf_files(hub, name)}")
+        return folder
 
 
 def tokenizer_files(source: Any, shown: bool) -> Path:
@@ -65,11 +77,23 @@ def tokenizer_files(source: Any, shown: bool) -> Path:
 
 
 def _parsed(source: Any) -> re.Match[str] | None:
-    """A mistyped path must not go to the hub, so anything that looks like a path is none."""
     name = _NAME.fullmatch(source) if isinstance(source, str) else None
-    if name is None or os.path.lexists(name["owner"]) or _LOCAL_FILE.fullmatch(name["repo"]):
+    if name is None or ".." in source.split("/"):
         return None
-    return None if ".." in source.split("/") else name
+    return name if source.startswith(_SCHEME) or not _looks_local(source) else None
+
+
+def _looks_local(path: str) -> bool:
+    """Whether `folder/name` may be a mistyped path, which is private and must not be sent."""
+    folder, _, name = path.partition("/")
+    if os.path.lexists(folder) or _SUFFIX.search(name) or folder.lower() in _USUAL_FOLDERS:
+        return True
+    try:
+        similar, above = difflib.get_close_matches(folder, os.listdir(), 8), Path.cwd().parents
+    except OSError:  # the working folder is unreadable or gone
+        return False
+    meant = [Path(each, name) for each in similar] + [each / path for each in above]
+    return any(map(os.path.lexists, meant))
 
 
 @contextmanager
@@ -114,4 +138,4 @@ def _gguf_files(hub: Any, name: re.Match[str]) -> str:
     files = hub.list_repo_files(name["repo"], revision=name["revision"])
     if not (found := [file for file in files if file.endswith(".gguf")]):
         return "it has no GGUF file either"
-    return f"name one of its files, as {name['repo']}/{', '.join(found[:_MOST_LISTED])}"
+    return f"name one of its files, as {_SCHEME}{name['repo']}/{', '.join(found[:_MOST_LISTED])}"

@@ -46,6 +46,8 @@ def document_of(file: GgufSource, given: TensorSource) -> tuple[dict[str, Any], 
         )
     if _EMBEDDING not in file.names or len(file.shape(_EMBEDDING)) != 2:
         raise UsageError(f"{file.label} lacks the matrix {_EMBEDDING!r}")
+    # This key has no architecture in its name. It says that the weights are stored rotated.
+    Settings(file.metadata, file.label).refuse_unread({"prism.hadamard.version": None})
     family, settings = BY_ARCHITECTURE[name], Settings(file.metadata, file.label, f"{name}.")
     tensors = NamedTensors(given, {**_FUSED_EXPERTS, **family.gguf_names}, "", "blk.{i}.")
     net = Network(settings, tensors, is_folder=False)

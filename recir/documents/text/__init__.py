@@ -1,153 +1,92 @@
-"""What a model knows about text: its end ids, its tokenizer and its chat template."""
+"""What a model knows about text: its end ids, its tokenizer and its chat templates."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from recir import inputs
-from recir.documents.outline import is_count
 from recir.documents.text import templates, vocabularies
-from recir.errors import RecirError, UsageError, worded
-from recir.formats.gguf_file import GgufSource
-from recir.frontends import language
+from recir.errors import UsageError, worded
 from recir.lazy import lazy
 
-FOLDER_FILES = (
-    *("generation_config.json", "tokenizer.json", "tokenizer_config.json"),
-    *("special_tokens_map.json", "chat_template.jinja"),
-)
-_SPECIALS = ("bos", "eos", "unk", "pad", "sep")
 
-Fields = dict[str, Any]
-
-
+@dataclass(frozen=True)
 class Text:
-    """Only the end ids are read with the model, so a faulty tokenizer harms nothing but text.
+    """Holds what the model's files said when it was loaded, all of it as JSON values.
 
-    `read` gives "definition", which is the text of a tokenizer.json, "template" and "specials".
+    The tokenizer is built when it is first used, so a faulty one does not stop work with ids.
     """
 
-    def __init__(
-        self, end_ids: Iterable[int] = (), read: Callable[[], Fields] | None = None, **fields: Any
-    ) -> None:
-        self.end_ids = tuple(dict.fromkeys(end_ids))
-        self._read = read or partial(dict, fields)
-
-    @classmethod
-    def of_document(cls, document: Any) -> Text:
-        with suppress(KeyError, TypeError):
-            return cls(_ids(document["tokenizer"]["specials"]["eos"]))
-        return cls()
-
-    @classmethod
-    def of_folder(cls, folder: Path) -> Text:
-        config = _json(folder / "config.json")
-        holders = _json(folder / "generation_config.json"), config, config.get("text_config")
-        named = (_ids(each.get("eos_token_id")) for each in holders if isinstance(each, dict))
-        return cls(next(filter(None, named), ()), partial(_files, folder / "tokenizer.json"))
-
-    @classmethod
-    def beside(cls, tokenizer: Path) -> Text:
-        return cls(read=partial(_files, tokenizer))
-
-    @classmethod
-    def of_gguf(cls, file: GgufSource, document: Any = None) -> Text:
-        keys = (f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom"))
-        ends = [each for key in keys for each in _ids(file.metadata.get(key))]
-        return cls(cls.of_document(document).end_ids or ends, partial(vocabularies.fields_of, file))
+    end_ids: list[int] = field(default_factory=list)
+    tokenizer_json: str | None = None
+    added_tokens: list[dict[str, Any]] = field(default_factory=list)  # beyond tokenizer_json's
+    gguf_vocabulary: str | None = None  # the `tokenizer.ggml` keys, as JSON text to save memory
+    why_no_tokenizer: str = "the model has no tokenizer"
+    chat_templates: dict[str, str] = field(default_factory=dict)  # by name, such as "default"
+    special_tokens: dict[str, str] = field(default_factory=dict)  # by role, such as "eos_token"
 
     def with_tokenizer(self, other: Text | None) -> Text:
-        """The model keeps its end ids, and its template if the other has none."""
+        """The model keeps its end ids, and its templates if the other has none."""
         if other is None:
             return self
-        given = {key: value for key, value in other._fields.items() if value}
-        return Text(self.end_ids, lambda: self._readable() | given)
-
-    def fields(self) -> Fields:
-        """All of it, as JSON and as the keywords of the constructor."""
-        return {"end_ids": list(self.end_ids), **self._readable()}
+        return replace(
+            other,
+            end_ids=self.end_ids + other.end_ids,
+            chat_templates=other.chat_templates or self.chat_templates,
+            special_tokens=self.special_tokens | other.special_tokens,
+        )
 
     @lazy
     def tokenizer(self) -> Any:
-        if (definition := self._fields.get("definition")) is None:
-            reason = self._fields.get("lacking", "the model has no tokenizer")
+        if self.tokenizer_json is None and self.gguf_vocabulary is None:
             option = worded("tokenizer=", "--tokenizer")
-            raise UsageError(f"{reason}; name a tokenizer.json with {option}")
+            raise UsageError(f"{self.why_no_tokenizer}; name a tokenizer.json with {option}")
         library = vocabularies.library()
         try:
-            tokenizer = library.Tokenizer.from_str(definition)
+            if self.gguf_vocabulary is not None:
+                return vocabularies.built(library, self.gguf_vocabulary)
+            tokenizer = library.Tokenizer.from_str(self.tokenizer_json)
+            known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+            missing = (token for token in self.added_tokens if token["content"] not in known)
+            tokenizer.add_tokens([library.AddedToken(**token) for token in missing])
         except Exception as error:  # the library raises nothing narrower
             raise UsageError(f"the model's tokenizer cannot be read: {error}") from None
         tokenizer.no_truncation()  # a file may be left with these from training
         tokenizer.no_padding()
         return tokenizer
 
-    def tokenizer_end_ids(self) -> list[int]:
-        token = self._fields.get("specials", {}).get("eos_token")
-        return _ids(token and self.tokenizer.token_to_id(token))
-
     def chat_ids(self, messages: Any, variables: Mapping[str, Any]) -> list[int]:
+        tokenizer = self.tokenizer
+        if not isinstance(messages, list | tuple) or not all(
+            isinstance(message, Mapping) and "role" in message for message in messages
+        ):
+            raise UsageError('messages must be a list like [{"role": "user", "content": "Hello"}]')
+        has_tools = variables.get("tools") is not None and "tool_use" in self.chat_templates
+        template = self.chat_templates.get("tool_use" if has_tools else "default", "")
         # A GGUF file may hold no more than the name of one of llama.cpp's own templates.
-        if "messages" not in str(self._fields.get("template")):
+        if "messages" not in template:
             raise UsageError("the model has no chat template")
         given = {"messages": messages, "add_generation_prompt": True, **variables}
-        text = templates.rendered(self._fields["template"], self._fields["specials"] | given)
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
-
-    @lazy
-    def _fields(self) -> Fields:
-        return self._read()
-
-    def _readable(self) -> Fields:
-        try:
-            return self._fields
-        except RecirError as error:
-            return {"lacking": str(error)}
+        text = templates.rendered(template, self.special_tokens | given)
+        return tokenizer.encode(text, add_special_tokens=False).ids
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Text, **self.fields()), ()
+        return partial(Text, **asdict(self)), ()
 
 
-def _ids(value: Any) -> list[int]:
-    return [each for each in (value if isinstance(value, list) else [value]) if is_count(each, 0)]
+def decoded_pieces(tokenizer: Any, before: list[int], ids: Iterable[int]) -> Iterator[str]:
+    """The text of `ids` as they come, never cut inside a character that a later id completes.
 
-
-def _json(path: Path) -> dict[str, Any]:
-    values = language.read_json(path) if path.is_file() else {}
-    if not isinstance(values, dict):
-        raise UsageError(f"{path} must hold a JSON object")
-    return values
-
-
-def _text(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    inputs.note(path)
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
-
-
-def _files(tokenizer: Path) -> Fields:
-    """A tokenizer.json, and what transformers saves beside it."""
-    beside = tokenizer.with_name
-    config = _json(beside("special_tokens_map.json")) | _json(beside("tokenizer_config.json"))
-    template = _text(beside("chat_template.jinja")) or config.get("chat_template")
-    if isinstance(template, list):
-        named = (each for each in template if isinstance(each, dict))
-        template = next(
-            (each.get("template") for each in named if each.get("name") == "default"), None
-        )
-    tokens = {f"{role}_token": config.get(f"{role}_token") for role in _SPECIALS}
-    specials = {key: t.get("content") if isinstance(t, dict) else t for key, t in tokens.items()}
-    return {
-        "definition": _text(tokenizer),
-        "lacking": f"the model's folder has no {tokenizer.name}",
-        "template": template if isinstance(template, str) else None,
-        "specials": {key: token for key, token in specials.items() if isinstance(token, str)},
-    }
+    Each piece is decoded together with the one before it, which decides on a leading space. The
+    library's `DecodeStream` loses the end of a text, and raises on bytes that are not UTF-8.
+    """
+    context, pending, piece = before, [], ""
+    for token in ids:
+        pending.append(token)
+        piece = tokenizer.decode(context + pending)[len(tokenizer.decode(context)) :]
+        if piece and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
+            yield piece
+            context, pending, piece = pending, [], ""
+    yield piece

@@ -11,7 +11,7 @@ from recir.errors import UsageError, missing_extra
 
 
 def rendered(template: str, variables: Mapping[str, Any]) -> str:
-    """With the settings, functions and tags that transformers gives a template."""
+    """Renders it with the settings, functions and tags that transformers gives a template."""
     try:
         from jinja2 import ext, sandbox
     except ImportError as error:
@@ -40,7 +40,7 @@ def rendered(template: str, variables: Mapping[str, Any]) -> str:
 
 
 def _as_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layout: Any) -> str:
-    """Jinja's own escapes HTML."""
+    """Replaces Jinja's own `tojson`, which escapes HTML."""
     known = {key: layout[key] for key in layout.keys() & {"separators", "sort_keys"}}
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **known)
 

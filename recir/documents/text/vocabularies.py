@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Iterable
 from itertools import groupby
 from typing import Any
 
-from recir.documents.outline import is_count
-from recir.errors import UsageError, missing_extra
+from recir.errors import missing_extra
 from recir.formats.gguf_file import GgufSource
 from recir.frontends.language.report import shown
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # types of token
+ADDED_TYPES = (_UNKNOWN, _CONTROL, _USER_DEFINED)  # those that are matched whole in a text
 _LONGEST_TOKEN = 256
+# Settings that would change the ids, with the values that leave them as they are.
+_NEUTRAL = {
+    **dict.fromkeys(("normalizer.lowercase", "normalizer.strip_accents"), False),
+    "metaspace.prepend_scheme": "never",
+}
+
+Keys = dict[str, Any]  # a file's `tokenizer.ggml` keys, without that prefix
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
@@ -44,41 +52,49 @@ def library() -> Any:
     return tokenizers
 
 
-def fields_of(file: GgufSource) -> dict[str, Any]:
-    """The fields of a `Text`."""
-    tokens, specials = file.array("tokenizer.ggml.tokens"), {}
-    for role in ("bos", "eos"):
-        if is_count(number := _key(file, f"{role}_token_id"), 0) and number < len(tokens):
-            specials[f"{role}_token"] = tokens[number]
-    fields = {"template": file.metadata.get("tokenizer.chat_template"), "specials": specials}
-    kind, pre = _key(file, "model"), _key(file, "pre")
-    if not tokens or kind in (None, "none", "no_vocab"):
-        return fields | {"lacking": f"{file.label} has no tokenizer"}
-    if str(kind) not in _BUILDERS or (kind == "gpt2" and str(pre) not in _PATTERNS):
-        what = f"the tokenizer {shown(kind)} with the word splitter {shown(pre)}"
-        return fields | {"lacking": f"{file.label} has {what}, which recir cannot build"}
-    lib = library()
-    try:
-        tokenizer = _BUILDERS[kind](lib, file, tokens)
-        _add_specials(lib, file, tokenizer, tokens, kind == "llama" or pre in _LIKE_LLAMA3)
-    except Exception as error:  # the library raises nothing narrower
-        raise UsageError(f"the tokenizer in {file.label} cannot be built: {error}") from None
-    return fields | {"definition": tokenizer.to_str()}
+def keys_of(file: GgufSource) -> Keys:
+    prefix = "tokenizer.ggml."
+    keys = {k.removeprefix(prefix): v for k, v in file.metadata.items() if k.startswith(prefix)}
+    if keys.get("model") == "llama":  # llama.cpp's defaults, on which old files rely
+        keys = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | keys
+    arrays = ("tokens", "token_type", "scores", "merges")
+    return keys | {name: file.array(prefix + name) for name in arrays}
 
 
-def _key(file: GgufSource, name: str, default: Any = None) -> Any:
-    return file.metadata.get(f"tokenizer.ggml.{name}", default)
+def obstacle(keys: Keys) -> str | None:
+    """Why no tokenizer can be built, in words that follow "the file has"."""
+    kind, pre = keys.get("model"), keys.get("pre")
+    if not keys["tokens"] or kind in (None, "none", "no_vocab"):
+        return "no tokenizer"
+    if str(kind) not in _BUILDERS:
+        return f"a tokenizer of the kind {shown(kind)}, which recir cannot build"
+    if kind == "gpt2" and str(pre) not in _PATTERNS:
+        return f"the pre-tokenizer {shown(pre)}, which recir cannot build"
+    for key, neutral in _NEUTRAL.items() if kind == "gpt2" else ():
+        if keys.get(key, neutral) != neutral:
+            return f"the tokenizer.ggml.{key} {shown(keys[key])}, which recir does not implement"
+    return None
+
+
+def built(lib: Any, vocabulary: str) -> Any:
+    """The tokenizer of `Keys` that have no `obstacle`, given as JSON text."""
+    keys = json.loads(vocabulary)
+    tokenizer = _BUILDERS[keys["model"]](lib, keys, keys["tokens"])
+    _add_specials(lib, keys, tokenizer)
+    return tokenizer
 
 
 def _numbered(tokens: list[str]) -> dict[str, int]:
     return {token: number for number, token in enumerate(tokens)}
 
 
-def _byte_level_bpe(lib: Any, file: GgufSource, tokens: list[str]) -> Any:
-    pre, splitters = _key(file, "pre"), lib.pre_tokenizers
-    merges = [tuple(merge.split(" ")) for merge in file.array("tokenizer.ggml.merges")]
+def _byte_level_bpe(lib: Any, keys: Keys, tokens: list[str]) -> Any:
+    pre, splitters = keys["pre"], lib.pre_tokenizers
+    merges = [tuple(merge.split(" ")) for merge in keys["merges"]]
     model = lib.models.BPE(_numbered(tokens), merges, ignore_merges=pre in _LIKE_LLAMA3)
     tokenizer = lib.Tokenizer(model)
+    if keys.get("normalizer.nfc"):
+        tokenizer.normalizer = lib.normalizers.NFC()
     steps = [splitters.Split(lib.Regex(pattern), "isolated") for pattern in _PATTERNS[pre]]
     as_bytes = splitters.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = splitters.Sequence([*steps, as_bytes])
@@ -86,36 +102,36 @@ def _byte_level_bpe(lib: Any, file: GgufSource, tokens: list[str]) -> Any:
     return tokenizer
 
 
-def _sentencepiece(lib: Any, file: GgufSource, tokens: list[str]) -> Any:
+def _sentencepiece(lib: Any, keys: Keys, tokens: list[str]) -> Any:
     """It stores no merges: any two pieces join if that gives a token, the best scored first."""
-    numbers, scores = _numbered(tokens), file.array("tokenizer.ggml.scores")
+    numbers, scores = _numbered(tokens), keys["scores"]
     merges = [
         (token[:cut], token[cut:])
         for token in sorted(numbers, key=lambda token: -scores[numbers[token]])
         for cut in range(1, min(len(token), _LONGEST_TOKEN))
         if token[:cut] in numbers and token[cut:] in numbers
     ]
-    unknown = tokens[_key(file, "unknown_token_id", 0)]
+    unknown = tokens[keys["unknown_token_id"]]
     tokenizer = lib.Tokenizer(
         lib.models.BPE(numbers, merges, unk_token=unknown, byte_fallback=True)
     )
     before, after = lib.normalizers, lib.decoders
     marks = [before.Replace(" ", "▁")]
     joins = [after.Replace("▁", " "), after.ByteFallback(), after.Fuse()]
-    if _key(file, "add_space_prefix", True):
+    if keys.get("add_space_prefix", True):
         marks, joins = [before.Prepend("▁"), *marks], [*joins, after.Strip(" ", 1)]
     tokenizer.normalizer, tokenizer.decoder = before.Sequence(marks), after.Sequence(joins)
     return tokenizer
 
 
-def _longest_match(lib: Any, file: GgufSource, tokens: list[str]) -> Any:
+def _longest_match(lib: Any, keys: Keys, tokens: list[str]) -> Any:
     """RWKV's takes the longest token that fits. The file has their bytes with Python's escapes."""
     splitters = lib.pre_tokenizers
     visible = [n for n in range(256) if 32 < n < 127 or (n > 160 and n != 173)]
     hidden = (n for n in range(256) if n not in visible)
     letters = {byte: chr(256 + n) for n, byte in enumerate(hidden)}  # as ByteLevel writes bytes
     words = [token.encode().decode("unicode_escape").translate(letters) for token in tokens]
-    types = file.array("tokenizer.ggml.token_type") or [1] * len(words)
+    types = keys["token_type"] or [1] * len(words)
     plain = {word for word, kind in zip(words, types, strict=True) if kind == 1}
     pattern = _trie(sorted(word for word in plain if 0 < len(word) <= _LONGEST_TOKEN))
     tokenizer = lib.Tokenizer(lib.models.WordLevel(_numbered(words), words[0]))
@@ -133,26 +149,30 @@ def _trie(words: Iterable[str]) -> str:
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(reversed(branches))})"
 
 
-_BUILDERS: dict[str, Callable[[Any, GgufSource, list[str]], Any]] = {
+_BUILDERS: dict[str, Callable[[Any, Keys, list[str]], Any]] = {
     "gpt2": _byte_level_bpe,
     "llama": _sentencepiece,
     "rwkv": _longest_match,
 }
 
 
-def _add_specials(
-    lib: Any, file: GgufSource, tokenizer: Any, tokens: list[str], usually_starts: bool
-) -> None:
-    types = file.array("tokenizer.ggml.token_type")
+def _add_specials(lib: Any, keys: Keys, tokenizer: Any) -> None:
+    tokens = keys["tokens"]
     tokenizer.add_tokens(
         [
             lib.AddedToken(token, normalized=False, special=kind != _USER_DEFINED)
-            for token, kind in zip(tokens, types, strict=False)
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            for token, kind in zip(tokens, keys["token_type"], strict=False)
+            if kind in ADDED_TYPES
         ]
     )
-    first = _key(file, "bos_token_id")
-    if first is not None and _key(file, "add_bos_token", usually_starts):
-        named = {"id": "first", "ids": [first], "tokens": [tokens[first]]}
-        template = lib.processors.TemplateProcessing
-        tokenizer.post_processor = template(single="first $A", special_tokens=[named])
+    usual = {"bos": keys["model"] == "llama" or keys.get("pre") in _LIKE_LLAMA3, "eos": False}
+    added = {
+        role: {"id": role, "ids": [number], "tokens": [tokens[number]]}
+        for role, is_usual in usual.items()
+        if keys.get(f"add_{role}_token", is_usual)
+        and (number := keys.get(f"{role}_token_id")) is not None
+    }
+    tokenizer.post_processor = lib.processors.TemplateProcessing(
+        single=[part for part in ("bos", "$A", "eos") if part in (*added, "$A")],
+        special_tokens=list(added.values()),
+    )
