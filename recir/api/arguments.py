@@ -242,7 +242,7 @@ def state_values(node: Node, values: Any, streams: int | None, dtype: np.dtype) 
         if name not in tensors:
             raise unknown_name(name, "a state tensor", tensors)
         tensor, what = tensors[name], f"state '{name}'"
-        array = _int64(value, what) if tensor.is_integer else as_floats(value, what, dtype)
+        array = integer_values(value, what) if tensor.is_integer else as_floats(value, what, dtype)
         if _holds(array.shape, tensor):
             arrays[name] = array.reshape(1, *tensor.shape)
         elif array.shape[:1] == (streams,) and _holds(array.shape[1:], tensor):
@@ -264,11 +264,19 @@ def require_float_states(node: Node, user: str) -> None:
         )
 
 
-def _int64(value: Any, what: str) -> np.ndarray:
-    array = np.asarray(as_whole(value, what))
-    if array.dtype.kind not in "iub" or (array.dtype == np.uint64 and (array >= 2**63).any()):
+def integer_values(value: Any, what: str) -> np.ndarray:
+    """A new int64 array of the same numbers. Floats will do if they are whole."""
+    array = as_whole(value, what)
+    if array.dtype.kind not in "fiub":
         raise UsageError(f"{what} holds 64-bit integers, so it cannot take {array.dtype} values")
-    return array.astype(np.int64)
+    with np.errstate(invalid="ignore"):
+        integers = array.astype(np.int64)
+    differs = integers != array
+    if array.dtype.kind == "f":  # on some CPUs 2^63 becomes the largest int64, which equals it
+        differs |= array >= np.float64(2**63)
+    if differs.any():
+        raise UsageError(f"{what} holds 64-bit integers, so it cannot take {array[differs][0]}")
+    return integers
 
 
 def _holds(shape: tuple[int, ...], tensor: Tensor) -> bool:

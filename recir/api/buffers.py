@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import itertools
-import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from recir.api import arguments
-from recir.api.arguments import require_float_states
 from recir.api.core import Core
 from recir.api.guards import require_guards
-from recir.api.preconditions import entries_of, require_weights
+from recir.api.preconditions import require_weights, weights_judged_by_value
 from recir.api.weights import source_for
 from recir.errors import SpecError, UsageError, violation
 from recir.formats.arrays import as_floats, writable_view
 from recir.formats.tensors import fill
+from recir.ir import Tensor
+
+_MOST_REMEMBERED = 4096  # sets of weights
 
 
 class Buffers:
@@ -36,66 +36,98 @@ class Buffers:
             [fill(t.tensor, 0) for t in node.weights],
         )
         self._state = _Group("state", [t.name for t in node.states])
-        # For each weight that has preconditions: its position, and the arrays that have met them.
-        self._judged = [
-            (position, _Seen())
-            for position, weight in enumerate(node.weights)
-            if entries_of(core.node.prose, weight.name)
-        ]
+        # A step that can be refused after it has run works on copies of the state.
+        self._is_in_place = not (node.guards or any(t.is_integer for t in node.states))
+        by_value = weights_judged_by_value(node)
+        self._hashed = [n for n, weight in enumerate(node.weights) if weight.name in by_value]
+        self._matrices = [n for n, weight in enumerate(node.weights) if len(weight.shape) > 1]
+        self._accepted: set[Hashable] = set()
 
     def init(self, weights: Any, state: Any) -> None:
-        engine = self._engine
-        require_float_states(self._node, "`Recurrence.init`")
+        engine, node = self._engine, self._node
         arrays = self._judged_weights(weights)
         views = self._checked_state(self._state.listed(state))
         _refuse_overlap(views)
-        named = {
-            t.name: a.reshape(t.shape) for t, a in zip(self._node.weights, arrays, strict=True)
-        }
-        block = engine.initial(named)
-        for tensor, view in zip(self._node.states, views, strict=True):
-            view[...] = engine.read_state(block, tensor).reshape(view.shape)
+        block = engine.initial(
+            {t.name: a.reshape(t.shape) for t, a in zip(node.weights, arrays, strict=True)}
+        )
+        self._store(views, [engine.read_state(block, tensor) for tensor in node.states])
 
     def step(self, inputs: Any, given: Any, state: Any, out: Any, judge: bool = True) -> None:
-        """With `judge`, the preconditions are checked on weights that it has not met before."""
-        if self._node.integers:
-            require_float_states(self._node, "`Recurrence.step`")
+        """With `judge`, it refuses the weights that `bind` would."""
         inputs = self._inputs.listed(inputs)
         weights = self._weights.listed(given)
         state = self._state.listed(state)
-        engine = self._engine
-        for position, seen in self._judged if judge else ():
-            if id(weights[position]) not in seen.keys and not seen.has_twin_of(weights[position]):
-                self._judged_weights(given)
-                break
-        if engine.try_step_buffers((*inputs, *weights, *state), out, self._ranges):
-            if self._node.guards:
-                require_guards(self._node, state[-1].ravel(), False)
-            return
-        rows = arguments.input_rows(self._node, inputs, engine.dtype, None, timed=False)
+        engine, ranges = self._engine, self._ranges
+        if judge and (key := self._key(given, weights)) not in self._accepted:
+            self._judged_weights(given)
+            if len(self._accepted) >= _MOST_REMEMBERED:
+                self._accepted.clear()
+            self._accepted |= {key} - {None}
+        if not (
+            self._is_in_place and engine.try_step_buffers((*inputs, *weights, *state), out, ranges)
+        ):
+            self._step_on_copies(inputs, weights, state, out)
+
+    def _step_on_copies(
+        self, inputs: Sequence[Any], weights: Sequence[Any], state: Sequence[Any], out: Any
+    ) -> None:
+        engine, node = self._engine, self._node
+        rows = arguments.input_rows(node, inputs, engine.dtype, None, timed=False)
         for bounds in self._ranges:
             bounds.require(rows[bounds.position])
         read = [*(row.ravel() for row in rows), *self._checked_weights(weights)]
-        written = self._checked_state(state)
-        written.append(arguments.output_view(out, self._node.readout.target, (), engine.dtype))
-        _refuse_overlap(written)
-        copies = [view.flatten().view(engine.dtype) for view in written]
-        engine.step_buffers([*read, *copies[:-1]], copies[-1])
-        for view, copy in zip(written, copies, strict=True):
-            view[...] = copy.reshape(view.shape)
-        if self._node.guards:
-            require_guards(self._node, copies[-2], False)
+        views = self._checked_state(state)
+        target = arguments.output_view(out, node.readout.target, (), engine.dtype)
+        _refuse_overlap([*views, target])
+        copies = [
+            arguments.integer_values(view, _title(tensor)).ravel()
+            if tensor.is_integer
+            else view.flatten().view(engine.dtype)
+            for tensor, view in zip(node.states, views, strict=True)
+        ]
+        row = np.empty(target.size, engine.dtype)
+        engine.step_buffers([*read, *copies], row, self._ranges)
+        if node.guards:
+            require_guards(node, copies[-1], views[-1].ravel())
+        self._store(views, copies)
+        target[...] = row.reshape(target.shape)
+
+    def _store(self, views: list[np.ndarray], values: list[np.ndarray]) -> None:
+        """Writes all of the state, or none of it if a float array would round an integer."""
+        for tensor, view, value in zip(self._node.states, views, values, strict=True):
+            if tensor.is_integer and view.dtype != np.int64:
+                try:
+                    as_floats(value, _title(tensor), view.dtype)
+                except UsageError:
+                    raise UsageError(
+                        f"{_title(tensor)} would get an integer that {view.dtype} cannot hold; "
+                        "keep it in an int64 array"
+                    ) from None
+        for view, value in zip(views, values, strict=True):
+            view[...] = value.reshape(view.shape)
+
+    def _key(self, given: Any, weights: Sequence[Any]) -> Hashable:
+        """All that decides whether these weights are accepted, or None if that is hard to tell."""
+        key: list[Any] = [] if given is weights else list(given or ())  # a mapping's names
+        try:
+            for position in self._matrices:
+                key.append(weights[position].shape)
+            for position in self._hashed:
+                values = as_floats(weights[position], "a weight", self._engine.dtype)
+                key.append(xxhash.xxh3_64_intdigest(values.data))
+        except (AttributeError, UsageError):
+            return None
+        return tuple(key)
 
     def _judged_weights(self, given: Any) -> list[np.ndarray]:
-        """Refuses what `bind` would, and remembers the rest for as long as their memory lives."""
+        """Refuses what `bind` would."""
         core, values = self._core, self._weights.listed(given)
         arrays = self._checked_weights(values)
         tensors = {fill(t.tensor, 0): v for t, v in zip(self._node.weights, values, strict=True)}
         others = dict.fromkeys(given) if isinstance(given, Mapping) else {}
         same = {name: name for name in tensors}
         require_weights(core.node.prose, self._node, source_for(core, others | tensors), same, 0)
-        for position, seen in self._judged:
-            seen.add(values[position])
         return arrays
 
     def _checked_weights(self, values: Sequence[Any]) -> list[np.ndarray]:
@@ -111,7 +143,9 @@ class Buffers:
     def _checked_state(self, values: Sequence[Any]) -> list[np.ndarray]:
         views = []
         for tensor, value in zip(self._node.states, values, strict=True):
-            view = writable_view(value, f"state '{tensor.name}'", self._engine.dtype)
+            is_int64 = tensor.is_integer and "int" in str(getattr(value, "dtype", "int"))
+            dtype = np.dtype(np.int64) if is_int64 else self._engine.dtype
+            view = writable_view(value, _title(tensor), dtype)
             if view.size != tensor.numel:
                 raise UsageError(f"state {tensor} has {tensor.numel} elements, not {view.size}")
             views.append(view)
@@ -141,27 +175,8 @@ class _Group:
         raise UsageError(f"{expected}; it lacks {', '.join(missing)}")
 
 
-class _Seen:
-    """Arrays by their identity, for as long as they live."""
-
-    def __init__(self) -> None:
-        self.keys: dict[object, object] = {}
-
-    def add(self, array: Any) -> None:
-        self._keep(id(array), array)
-        if isinstance(base := getattr(array, "base", None), np.ndarray):
-            self._keep((id(base), array.shape, array.ctypes.data), base)
-
-    def has_twin_of(self, array: Any) -> bool:
-        """Whether it has met a view of the same elements. A caller may make one for each call."""
-        base = getattr(array, "base", None)
-        return (
-            isinstance(base, np.ndarray) and (id(base), array.shape, array.ctypes.data) in self.keys
-        )
-
-    def _keep(self, key: object, owner: Any) -> None:
-        with suppress(TypeError):  # a list has no weak reference, and so is never known again
-            self.keys[key] = weakref.ref(owner, partial(self.keys.pop, key))
+def _title(state: Tensor) -> str:
+    return f"state '{state.name}'"
 
 
 def _refuse_overlap(views: list[np.ndarray]) -> None:

@@ -1,9 +1,10 @@
-"""Raises for a guard of the node that has failed."""
+"""Makes a call in which a guard of the node fails raise, and leave the state as it was."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -11,52 +12,76 @@ from recir.api.core import Core
 from recir.errors import UsageError
 from recir.ir import FAULT, Node
 from recir.runtime.base import Stepper
+from recir.runtime.interrupts import uninterrupted
+from recir.runtime.state_lock import StateLock
 
-_STUCK = "; the state has taken that token, so reset it or load another before going on"
+_MOST_STEPS = 64  # between two copies of a state
+_COST_OF_LOGGING = 4096  # a step's inputs, in elements of state that could be copied instead
 
 
-def require_guards(node: Node, faults: np.ndarray, is_undone: bool) -> None:
-    """`faults` has each stream's state `fault`."""
-    if faults.any():
-        stream = int(np.flatnonzero(faults)[0])
-        guards = dict(enumerate(node.guards, 1))
-        let = guards.get(faults[stream])
+def require_guards(node: Node, after: np.ndarray, before: np.ndarray) -> None:
+    """The arrays hold each stream's state `fault`, after a call and before it."""
+    if after.any():
+        stream = int(np.flatnonzero(after)[0])
+        let = dict(enumerate(node.guards, 1)).get(after[stream])
         what = f"{let.guard} (the guard {let.target.name!r})" if let else "a guard has failed"
-        where = f" in stream {stream}" * (len(faults) > 1)
-        raise UsageError(f"{what}{where}{'' if is_undone else _STUCK}")
-
-
-def faults_in(core: Core, block: np.ndarray) -> np.ndarray:
-    """A view of each stream's state `fault`, which is empty for a node without guards."""
-    return block[:, core.engine.column_of(FAULT)] if core.node.guards else block[:0, :0]
+        where = f" in stream {stream}" * (len(after) > 1)
+        when = f"; the state's {FAULT!r} said so before this call, so reset it or load another"
+        raise UsageError(what + where + when * bool(before[stream]))
 
 
 @contextmanager
-def guarded_call(
-    held: AbstractContextManager[None], core: Core, block: np.ndarray, undoes: bool
+def checked_call(
+    held: AbstractContextManager[Any], core: Core, block: np.ndarray
 ) -> Iterator[None]:
-    """`held`, raising if a guard fails. If it `undoes` the call, the error is raised inside it."""
+    """Enters `held`, and raises inside it if a guard has failed by the end of the `with` block."""
     faults = faults_in(core, block)
     with held:
-        was_sound = not faults.any()
+        before = faults.copy()
         yield
-        if undoes:
-            require_guards(core.node, faults, was_sound)
-    require_guards(core.node, faults, False)
+        require_guards(core.node, faults, before)
 
 
-def guarded(stepper: Stepper, core: Core, block: np.ndarray, undoes: bool) -> Stepper:
-    """The stepper, raising if a guard fails. If it `undoes` that token, it copies each state."""
-    faults = faults_in(core, block)
+class Journal:
+    """Undoes a launch in which a guard fails.
 
-    def step(inputs: tuple[object, ...], out: object) -> bool:
-        before = block.copy() if undoes else None
-        has_run = stepper(inputs, out)
-        if has_run and faults.any():
-            found = faults.copy()
-            if before is not None:
-                block[...] = before
-            require_guards(core.node, found, not faults.any())
-        return has_run
+    To copy a large state for each step would take longer than the step. It is copied now and then,
+    and the steps since are logged, so that they can be repeated, which gives the same bits.
+    """
 
-    return step
+    def __init__(
+        self, core: Core, block: np.ndarray, lock: StateLock, row_shape: tuple[int, ...]
+    ) -> None:
+        self._core, self._block, self._lock, self._row_shape = core, block, lock, row_shape
+        self._faults, self._copy = faults_in(core, block), core.engine.new_block(len(block))
+        self._steps: list[tuple[Stepper, tuple[np.ndarray, ...]]] = []
+        self._version = -1  # of the state that the copy and the steps lead to
+        logged = _COST_OF_LOGGING + len(block) * sum(tensor.numel for tensor in core.node.inputs)
+        self._most_steps = min(_MOST_STEPS, block.size // logged)
+
+    def launch(self, launch: Stepper, is_step: bool, items: tuple[Any, ...], out: Any) -> bool:
+        """As `launch(items, out)`, for a stepper or else a runner."""
+        engine, version = self._core.engine, self._lock.version()
+        if version != self._version:
+            self._steps.clear()
+            engine.copy_block(self._copy, self._block)
+            self._version = version
+        if not launch(items, out):
+            return False
+        if np.count_nonzero(self._faults):
+            after = self._faults.copy()
+            with uninterrupted():
+                with self._lock.changing():
+                    engine.copy_block(self._block, self._copy)
+                for stepper, inputs in self._steps:
+                    stepper(inputs, np.empty(self._row_shape, engine.dtype))
+            require_guards(self._core.node, after, self._faults)
+        if is_step and len(self._steps) < self._most_steps:
+            self._steps.append((launch, tuple(map(np.ndarray.copy, items))))
+            self._version = self._lock.version()
+        return True
+
+
+def faults_in(core: Core, block: np.ndarray) -> np.ndarray:
+    """A view of each stream's state `fault`."""
+    return block[:, core.engine.column_of(FAULT)]

@@ -35,6 +35,7 @@ __all__ = [
     "step_unjudged",
     "stored_weights",
     "tokens_for",
+    "without_guard_checks",
 ]
 
 
@@ -82,6 +83,11 @@ def lent(state: State, tokens: int) -> AbstractContextManager[State]:
     They take the state that this yields, which has the same memory.
     """
     return state._lent(tokens)
+
+
+def without_guard_checks(layer: Layer) -> Layer:
+    """The same layer for a caller that has made sure of its guards. It keeps no copy to undo."""
+    return layer._without_guard_checks()
 
 
 def step_unjudged(rec: Recurrence, inputs: Any, weights: Any, state: Any, out: Any) -> None:

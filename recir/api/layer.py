@@ -14,14 +14,13 @@ import numpy as np
 
 from recir.api import arguments, exporting, gradients, saving, sequences
 from recir.api.core import Maker, core_of
-from recir.api.guards import faults_in, require_guards
 from recir.api.sequences import Selection
 from recir.api.state import State
 from recir.api.weights import Weights
 from recir.errors import UsageError
 from recir.formats.arrays import aligned_empty, is_pandas
 from recir.ir import HIDDEN
-from recir.runtime.base import Arrays, Given, Stepper, Tokens
+from recir.runtime.base import Arrays, Given, Runner, Stepper, Tokens
 from recir.runtime.masks.ragged import Ragged
 from recir.runtime.masks.runner import RaggedRunner
 
@@ -39,6 +38,7 @@ class Layer(Generic[Maker]):
         "__weakref__",
         "_application",
         "_bound",
+        "_checks_guards",
         "_core",
         "_dtype",
         "_ragged",
@@ -49,7 +49,7 @@ class Layer(Generic[Maker]):
     def __init__(self, recurrence: Maker, weights: Mapping[str, Given], application: int) -> None:
         self._rec, self._application = recurrence, application
         self._core = core_of(recurrence)
-        self._dtype = self._core.dtype
+        self._dtype, self._checks_guards = self._core.dtype, bool(self._core.node.guards)
         self._weights = Weights(self._core, weights, application)
         self._bound = self._weights.bound
         options = self._core.options
@@ -139,15 +139,8 @@ class Layer(Generic[Maker]):
         """
         self._check(state)
         plain = lengths is mask is reset is offsets is None and reverse is False
-        plain = plain and not self._core.node.guards
         if plain and threads is _ONE and (count := _tokens_at_a_glance(state, inputs)):
-            runner = state._runners.get(self) or _keep(
-                state._runners,
-                self,
-                self._bound.runner(
-                    state._block, state.batch, state._workspace, self._core.input_ranges
-                ),
-            )
+            runner = state._runners.get(self) or self._new_runner(state)
             if count <= runner.most:
                 shape = (*state._leading, count, state._row_shape[-1])
                 rows = _new_array(shape, self._dtype) if out is None else out
@@ -226,12 +219,12 @@ class Layer(Generic[Maker]):
         leading, work = sequences.checked(self._core, final.batch, inputs, threads, given)
         rows = self._new_rows(work, final._row_shape[-1])
         asked = rows, request.wanted, state is None
-        if isinstance(work, Ragged):
-            pullback = self._ragged.vjp(final._block, work, *asked)
-        else:
-            _clear_padding(rows, work)
-            pullback = self._bound.vjp(final._block, work, *asked)
-        require_guards(self._core.node, faults_in(self._core, final._block), True)
+        with final._changing(0, self._checks_guards):
+            if isinstance(work, Ragged):
+                pullback = self._ragged.vjp(final._block, work, *asked)
+            else:
+                _clear_padding(rows, work)
+                pullback = self._bound.vjp(final._block, work, *asked)
         checked = request.checked(pullback, work.rows, final.batch, leading, rows.shape)
         return rows.reshape(*leading, rows.shape[-1]), final, checked
 
@@ -292,7 +285,25 @@ class Layer(Generic[Maker]):
         memory = state._block, state.batch, state._workspace, self._core.input_ranges
         stepper = bound.stepper(*memory) if count == 1 else bound.threaded_stepper(*memory, count)
         key = self if threads is _ONE else (self, type(threads), threads)
-        return _keep(state._steppers, key, state._guarded(stepper))
+        if self._checks_guards:
+            stepper = state._checking_guards(stepper, is_step=True)
+        return _keep(state._steppers, key, stepper)
+
+    def _new_runner(self, state: State) -> Runner:
+        """The state keeps it for the next call."""
+        launch, most = self._bound.runner(
+            state._block, state.batch, state._workspace, self._core.input_ranges
+        )
+        if self._checks_guards:
+            launch = state._checking_guards(launch, is_step=False)
+        return _keep(state._runners, self, Runner(launch, most))
+
+    def _without_guard_checks(self) -> Layer[Maker]:
+        twin: Layer[Maker] = object.__new__(Layer)
+        for name in set(Layer.__slots__) - {"__weakref__"}:
+            setattr(twin, name, getattr(self, name))
+        twin._checks_guards = False
+        return twin
 
     def _step_converted(
         self, stepper: Stepper, state: State, inputs: tuple[Any, ...], out: Any, threads: int
@@ -333,7 +344,7 @@ class Layer(Generic[Maker]):
         return out
 
     def _compute(self, state: State, work: Tokens | Ragged, outs: Arrays) -> None:
-        with state._changing(work.count):
+        with state._changing(work.count, self._checks_guards):
             if isinstance(work, Ragged):
                 self._ragged.run(state._block, work, outs, state._workspace)
             else:

@@ -20,7 +20,7 @@ from recir.formats.arrays import as_float32
 from recir.formats.leftovers import leftovers
 from recir.formats.source import TensorSource
 from recir.formats.tensors import fill
-from recir.frontends.language.warnings import QUIET_KEY, is_regrouping
+from recir.frontends.language.warnings import QUIET_KEY, stored_shape_warnings
 
 KEY = "_preconditions"
 FIXED_KEY = "_fixed"  # by tensor name, the checksum of values that the node was built from
@@ -60,6 +60,10 @@ def weight_faults(
     if raw.get(QUIET_KEY) is not True and (unused := leftovers(names, source.names, elsewhere)):
         yield unused
     yield from _wrong_sizes(raw, node)
+    shapes = {weight.name: source.shape(names[weight.tensor]) for weight in node.weights}
+    if misshapen := stored_shape_warnings(node, shapes, raw):
+        yield from (found.message for found in misshapen)
+        return
     yield from _changed(raw.get(FIXED_KEY), source, names)
     weights = {weight.name: weight for weight in node.weights}
 
@@ -67,10 +71,21 @@ def weight_faults(
         return source.read(names[weights[name].tensor]).reshape(weights[name].shape)
 
     for weight in node.weights:
-        if entries := entries_of(raw, weight.name):
-            name = names[weight.tensor]
-            if fault := _first_fault(entries, weight, source.shape(name), read):
-                yield f"the tensor {name!r} {fault}"
+        if fault := _first_fault(entries_of(raw, weight.name), weight, shapes[weight.name], read):
+            yield f"the tensor {names[weight.tensor]!r} {fault}"
+
+
+def weights_judged_by_value(node: ir.Node) -> set[str]:
+    """The local names of the weights whose values `weight_faults` reads."""
+    fixed, found = node.prose.get(FIXED_KEY), set()
+    for weight in node.weights:
+        if isinstance(fixed, dict) and weight.tensor in fixed:
+            found.add(weight.name)
+        for entry in entries_of(node.prose, weight.name):
+            if entry.get("check") != LAYOUT:
+                with suppress(*_UNREADABLE):
+                    found |= {weight.name, *entry.get("beside", ())}
+    return found
 
 
 def fixed_tensors(tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
@@ -168,9 +183,10 @@ def _first_fault(
 
 
 def _is_transposed(stored: tuple[int, ...], declared: tuple[int, ...]) -> bool:
-    """The transpose of a matrix can be a regrouping too, as [4, 24] is of [4, 6, 4]."""
-    if not is_regrouping(stored, declared):
-        return True
+    """Whether it is the transpose of the matrix whose columns are the last declared axis.
+
+    Without this check, [4, 24] passes for [4, 6, 4], since it also results from merging two axes.
+    """
     sizes, wanted = ([size for size in shape if size != 1] for shape in (stored, declared))
     matrix = [math.prod(wanted[:-1]), *wanted[-1:]]
     return len(wanted) > 2 and sizes == matrix[::-1] != matrix

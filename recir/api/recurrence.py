@@ -16,9 +16,8 @@ from recir.api.description import Description
 from recir.api.layer import Layer
 from recir.api.options import Options
 from recir.api.weights import source_for
-from recir.errors import UsageError, warn
-from recir.formats.tensors import Rename, fill, select_stored, stored_names
-from recir.frontends import language
+from recir.errors import UsageError
+from recir.formats.tensors import Rename, select_stored, stored_names
 from recir.ir import Node
 
 
@@ -81,8 +80,8 @@ class Recurrence(Description):
         """Checks and copies the weights, from a mapping by tensor name or from a file.
 
         `application` fills `{i}` in the names. A tensor is looked up as `prefix` plus its name, or
-        plus what `rename` makes of its name. Weights that break the node's preconditions, or that
-        are only a part of a torch module, are refused.
+        plus what `rename` makes of its name. Weights that break the node's preconditions, that are
+        stored transposed, or that are only a part of a torch module, are refused.
         """
         return self._bind(weights, application, prefix, rename, frozenset())
 
@@ -95,9 +94,6 @@ class Recurrence(Description):
         found = select_stored(node, source, application, prefix, rename)
         stored = stored_names([t.tensor for t in node.weights], application, prefix, rename)
         preconditions.require_weights(node.prose, node, source, stored, application, elsewhere)
-        shapes = {t.name: found[fill(t.tensor, application)].shape for t in node.weights}
-        for warning in language.stored_shape_warnings(node, shapes, node.prose):
-            warn(warning.message)
         return Layer(self, found, application)
 
     def __reduce__(self) -> tuple[Any, ...]:

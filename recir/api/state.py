@@ -12,7 +12,7 @@ import numpy as np
 
 from recir.api import arguments, saving
 from recir.api.core import Maker, core_of
-from recir.api.guards import guarded, guarded_call
+from recir.api.guards import Journal, checked_call
 from recir.errors import LimitError, UsageError
 from recir.formats.arrays import as_whole, trimmed, untrimmed
 from recir.formats.checkpoint_file import read_checkpoint
@@ -38,6 +38,7 @@ class State(Generic[Maker]):
         "_block",
         "_core",
         "_inner",
+        "_journal",
         "_leading",
         "_rec",
         "_row_shape",
@@ -63,6 +64,7 @@ class State(Generic[Maker]):
         self._row_shape = (*self._leading, engine.node.readout.target.numel)
         self._workspace = Workspace()
         self._inner: State[Maker] | None = None
+        self._journal: Journal | None = None
         self._steppers: dict[object, Stepper] = {}
         self._runners: dict[object, Runner] = {}
 
@@ -127,37 +129,32 @@ class State(Generic[Maker]):
         self._assign(values)
         return report
 
-    def _changing(self, tokens: int) -> AbstractContextManager[None]:
-        """Holds the state for a call in which a stream takes about so many tokens.
-
-        It raises if one of the node's guards has then failed.
-        """
-        size = self._block.size
+    def _changing(self, tokens: int, checks_guards: bool = False) -> AbstractContextManager[None]:
+        """Holds the state for a call in which a stream takes about so many tokens."""
+        lock, size = self._workspace.lock, self._block.size
+        if checks_guards:
+            return checked_call(lock.changing(self._keep), self._core, self._block)
         is_cheap = tokens * (size + self._core.weight_count) >= _WORK_FOR_A_COPY * size
         is_kept = size <= _ALWAYS_KEPT or (is_cheap and size <= _NEVER_KEPT)
-        held = self._workspace.lock.changing(self._keep if is_kept else None)
-        if not self._core.node.guards:
-            return held
-        return guarded_call(held, self._core, self._block, undoes=is_kept)
+        return lock.changing(self._keep if is_kept else None)
 
     def _keep(self) -> Undo:
         engine, block = self._core.engine, self._block
         if block.size <= _ALWAYS_KEPT:
             return partial(np.copyto, block, block.copy())
-        engine.copy_block(
-            before := engine.new_block(len(block)), block
-        )  # of a cache, the used rows
+        before = engine.new_block(len(block))
+        engine.copy_block(before, block)  # which skips the unused rows of a cache
         return partial(engine.copy_block, block, before)
 
-    def _guarded(self, stepper: Stepper) -> Stepper:
-        undoes = self._block.size <= _ALWAYS_KEPT
-        return (
-            guarded(stepper, self._core, self._block, undoes) if self._core.node.guards else stepper
-        )
+    def _checking_guards(self, launch: Stepper, is_step: bool) -> Stepper:
+        """The same launch on this state, which raises and is undone if a guard fails."""
+        if self._journal is None:
+            self._journal = Journal(self._core, self._block, self._workspace.lock, self._row_shape)
+        return partial(self._journal.launch, launch, is_step)
 
     @contextmanager
     def _lent(self, tokens: int) -> Iterator[State[Maker]]:
-        """The same for several calls, which take the state that this yields in its place."""
+        """Holds the state for several calls, which take the one that this yields in its place."""
         with self._changing(tokens):
             inner = self._inner or State(self._rec, self._batch, self._block)
             self._inner = None  # an interrupted call may leave it unusable

@@ -5,10 +5,12 @@ The two low limbs have 21 bits and are never negative. The high one has the sign
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from recir.ir import Tensor
 
 LIMB_BITS = 21
 
@@ -16,6 +18,15 @@ LIMB_BITS = 21
 def limb_names(tensor: str) -> list[str]:
     """The float tensors that stand for an integer one, from the low limb up."""
     return [f"{tensor}%{number}" for number in range(3)]
+
+
+def stored_tensors(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The float tensors in which kernels hold these: three limbs for each one of integers."""
+    return [
+        Tensor(name, tensor.indices)
+        for tensor in tensors
+        for name in (limb_names(tensor.name) if tensor.is_integer else [tensor.name])
+    ]
 
 
 def tensor_of(name: str) -> str:

@@ -18,12 +18,11 @@ from recir.documents.sources.texts import text_of_tokenizer
 from recir.documents.steps import Unrolled
 from recir.documents.text import Text
 from recir.documents.validation import judge
-from recir.errors import CheckpointError, SpecError, UsageError, warn, worded
+from recir.errors import CheckpointError, SpecError, UsageError, worded
 from recir.formats.checkpoint_file import is_checkpoint, read_checkpoint
 from recir.formats.paths import expanded
 from recir.formats.source import TensorSource
 from recir.formats.tensors import fill, open_tensors
-from recir.frontends.language import stored_shape_warnings
 
 
 def load_model(
@@ -66,9 +65,13 @@ def open_whole(
         return model_of(source._replace(text=source.text.with_tokenizer(other)), ctx, options)
 
 
-def model_of(source: ModelSource, ctx: Any, compile_options: dict[str, Any]) -> Model:
+def model_of(
+    source: ModelSource, ctx: Any, compile_options: dict[str, Any], spec_only: bool = False
+) -> Model:
+    """With `spec_only`, it takes all weights that IR_SPEC allows, as a conformance suite needs."""
     unrolled, tensors = runnable(source)
-    _require_preconditions(unrolled, tensors)
+    if not spec_only:
+        _require_preconditions(unrolled, tensors)
     ctx = capacity(source.document, unrolled, ctx)
     lowered = lower_model(unrolled, tensors, source.document["model"]["vocab"], ctx)
     layer = compile(lowered.node, **compile_options).bind(lowered.weights)
@@ -90,16 +93,13 @@ def runnable(source: ModelSource) -> tuple[Unrolled, TensorSource]:
 
 
 def _require_preconditions(unrolled: Unrolled, tensors: TensorSource) -> None:
-    """Refuses the tensors of a recurrence that `bind` would refuse, and warns as it would."""
+    """Refuses the tensors of a recurrence that `bind` would refuse."""
     steps = [step for steps in unrolled.applications for step in steps if step.recurrence]
     read = {name for step in steps for name in step.attributes.values()}
     for step in steps:
         assert step.recurrence is not None
         stored = {fill(w.tensor, 0): step.attributes[w.name] for w in step.recurrence.weights}
         require_weights(step.node.raw, step.recurrence, tensors, stored, 0, read)
-        shapes = {w.name: tensors.shape(step.attributes[w.name]) for w in step.recurrence.weights}
-        for warning in stored_shape_warnings(step.recurrence, shapes, step.node.raw):
-            warn(warning.message)
 
 
 def _restored(path: Any, ctx: Any, other: Text | None, options: dict[str, Any]) -> Model:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from recir.api.arguments import thread_count, whole_number, whole_numbers
-from recir.api.internal import check_state, core_of, lent, node_of, save_with
+from recir.api.internal import check_state, core_of, lent, node_of, save_with, without_guard_checks
 from recir.api.layer import Layer
 from recir.api.state import State
 from recir.documents import token_ids
@@ -44,7 +44,16 @@ class Model:
     A call with a bad id, or one that would pass `ctx`, raises and leaves the state as it was.
     """
 
-    __slots__ = ("__weakref__", "_counters", "_ctx", "_document", "_layer", "_slots", "_text")
+    __slots__ = (
+        "__weakref__",
+        "_counters",
+        "_ctx",
+        "_document",
+        "_guarded",
+        "_layer",
+        "_slots",
+        "_text",
+    )
 
     def __init__(
         self,
@@ -54,7 +63,8 @@ class Model:
         ctx: int | None = None,
         text: Text | None = None,
     ) -> None:
-        self._document, self._layer, self._slots = document, layer, slots
+        self._document, self._guarded, self._slots = document, layer, slots
+        self._layer = without_guard_checks(layer)  # the methods check ids and room before they run
         self._ctx = ctx or min(document["model"]["ctx"], MAX_POSITIONS - 1)
         self._text = text or Text()
         self._counters = [POSITION] if node_of(layer).integers else list(_POSITION_STATES)
@@ -84,7 +94,7 @@ class Model:
 
         Its guards refuse an id out of range, and a token past `ctx`.
         """
-        return self._layer
+        return self._guarded
 
     @property
     def end_ids(self) -> tuple[int, ...]:
@@ -286,7 +296,7 @@ class Model:
                 )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._document, self._layer, self._slots, self._ctx, self._text)
+        return Model, (self._document, self._guarded, self._slots, self._ctx, self._text)
 
     def __repr__(self) -> str:
         family = self._document["family_hint"]

@@ -28,7 +28,7 @@ class _Directory:
 
     def add(self, layer: Layer, method: str, state: State) -> None:
         key = id(layer) + METHODS.index(method)
-        if key in self.words[:, KEY]:
+        if key in self.words[:, KEY] or node_of(layer).guards:  # only Python can raise for those
             return
         bound, (block, workspace) = bound_of(layer), memory_of(state)
         memory = (block, state.batch, workspace, core_of(layer).input_ranges)
@@ -36,7 +36,7 @@ class _Directory:
             launch = bound.stepper(*memory)
         else:
             launch = bound.runner(*memory, always=True).launch
-        if (native := without_python(launch)) and not node_of(layer).guards:  # which Python raises
+        if native := without_python(launch):
             row, (launcher, table) = next(self._added) % ROWS, native
             record = record_of(table)
             self.words[row] = key, launcher, id(table), record.ctypes.data

@@ -271,8 +271,8 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    def step_buffers(self, arrays: Sequence[np.ndarray], out: np.ndarray) -> None:
-        """The same for flat arrays that are known to be clean, apart and in range.
+    def step_buffers(self, arrays: Sequence[np.ndarray], out: np.ndarray, ranges: Ranges) -> None:
+        """Takes the same step on flat arrays that are known to be clean, apart and in range.
 
-        It follows a `try_step_buffers` on the same thread that declined.
+        Only this form takes an integer state, which is an int64 array.
         """

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from recir.compiler.limbs import joined, limb_names, with_limbs
+from recir.compiler.limbs import joined, limb_names, stored_tensors, with_limbs
 from recir.formats.arrays import FLOAT32, aligned_zeros, sparse_zeros
 from recir.formats.stored import as_stored
 from recir.ir import Tensor
@@ -84,8 +84,8 @@ class CompiledEngine(Engine):
 
     def write_state(self, block: np.ndarray, tensor: Tensor, value: np.ndarray) -> None:
         parts = with_limbs({tensor.name: value})
-        for name in limb_names(tensor.name) if tensor.is_integer else [tensor.name]:
-            packing.write_state(self.states, block, name, parts[name])
+        for held in stored_tensors([tensor]):
+            packing.write_state(self.states, block, held.name, parts[held.name])
 
     def initial(self, weights: Arrays) -> np.ndarray:
         block = self.new_block(1)
@@ -104,17 +104,21 @@ class CompiledEngine(Engine):
             stepper = self._per_thread.stepper
         except AttributeError:
             node, kernel = self.node, self.passed(self.kernels.buffers)
-            table = checked_table(
-                kernel, node, (*node.inputs, *node.weights, *node.states), {}, self.states
-            )
+            given = (*node.inputs, *node.weights, *stored_tensors(node.states))
+            table = checked_table(kernel, node, given, {}, self.states)
             stepper = self._per_thread.stepper = table.launch(
                 aligned_zeros(kernel.signature.scratch_size), ranges=ranges
             )
         return stepper(arrays, out)
 
-    def step_buffers(self, arrays: Sequence[np.ndarray], out: np.ndarray) -> None:
-        accepted = self._per_thread.stepper(tuple(arrays), out)
+    def step_buffers(self, arrays: Sequence[np.ndarray], out: np.ndarray, ranges: Ranges) -> None:
+        states, first = self.node.states, len(arrays) - len(self.node.states)
+        named = with_limbs({t.name: x for t, x in zip(states, arrays[first:], strict=True)})
+        held = (named[tensor.name] for tensor in stored_tensors(states))
+        accepted = self.try_step_buffers((*arrays[:first], *held), out, ranges)
         assert accepted
+        for tensor in (tensor for tensor in states if tensor.is_integer):
+            named[tensor.name][...] = joined([named[name] for name in limb_names(tensor.name)])
 
 
 class CompiledBound(Bound):

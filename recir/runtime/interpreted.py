@@ -71,7 +71,7 @@ class InterpretedEngine(Engine):
     def try_step_buffers(self, arrays: tuple[object, ...], out: object, ranges: Ranges) -> bool:
         return False
 
-    def step_buffers(self, arrays: Sequence[np.ndarray], out: np.ndarray) -> None:
+    def step_buffers(self, arrays: Sequence[np.ndarray], out: np.ndarray, ranges: Ranges) -> None:
         node = self.node
         tensors = (*node.inputs, *node.weights, *node.states)
         views = {t.name: a.reshape(t.shape) for t, a in zip(tensors, arrays, strict=True)}

@@ -48,6 +48,14 @@ def checked(value: Any, what: str) -> Tensor:
     raise UsageError(f"{what} is {value.dtype}, and recir computes in float32; call .float() on it")
 
 
+def checked_integers(value: Any, what: str) -> Tensor:
+    """A state that has no gradient. The operators refuse a number in it that is not whole."""
+    if not isinstance(value, Tensor) or value.is_floating_point():
+        return checked(value, what).detach()
+    _require_cpu(value, what)
+    return value
+
+
 def selection_of(lengths: Any, mask: Any, reset: Any, offsets: Any, reverse: Any) -> Selection:
     """As the operators take them. Those check the values."""
     return Selection(

@@ -38,6 +38,11 @@ def onnx_op(description: str, tensors: list[Tensor], selection: Selection) -> Se
     """The rows, then the final state, for either of the ONNX exporters."""
     if any(each is not None for each in selection[:-1]):
         raise UsageError("an ONNX export takes no lengths, mask, reset or offsets")
+    if integers := program_of(description).integers:
+        raise UsageError(
+            f"an ONNX export cannot carry the integer state {min(integers)!r}; "
+            "join the layers with `recir.chain` or `recir.compose` instead"
+        )
     if torch.jit.is_tracing():
         return _Traced.apply(description, selection.reverse, *tensors)
     shapes = _shapes(description, *tensors[0].shape[:2])

@@ -16,7 +16,7 @@ from recir.api import arguments, entry, recurrence
 from recir.api.internal import core_of, node_of
 from recir.api.preconditions import require_weights
 from recir.api.sequences import Selection
-from recir.errors import SpecError, UsageError, violation, warn
+from recir.errors import SpecError, UsageError, violation
 from recir.formats.arrays import as_float32
 from recir.formats.tensors import Rename, fill, open_tensors
 from recir.frontends import language
@@ -35,6 +35,8 @@ class Recurrence(nn.Module):
     `rename` are as for `bind`; without `weights`, they are drawn from PyTorch's generator.
     """
 
+    _integers: tuple[str, ...] = ()  # the states that hold them; a pickle of 0.1.0 lacks this
+
     def __init__(
         self,
         node: Any,
@@ -51,6 +53,7 @@ class Recurrence(nn.Module):
         self._inputs = [(str(tensor), tensor.numel, tensor.shape) for tensor in node_of(rec).inputs]
         self._state_shapes = dict(self._program.state_shapes)
         self._paths: dict[str, list[str]] = {}
+        self._integers = tuple(sorted(self._program.integers))
         self._sizes: dict[str, int] = {}
         values: Mapping[str, Any]
         if weights is None:
@@ -189,7 +192,8 @@ class Recurrence(nn.Module):
         for name, value in state.items():
             if name not in self._state_shapes:
                 raise arguments.unknown_name(name, "a state tensor", self._state_shapes)
-            tensor, shape = checked(value, f"state '{name}'"), self._state_shapes[name]
+            check = _calls.checked_integers if name in self._integers else checked
+            tensor, shape = check(value, f"state '{name}'"), self._state_shapes[name]
             if tensor.shape == shape:
                 tensor = tensor.expand(streams, *shape)
             elif tensor.shape != (streams, *shape):
@@ -270,5 +274,5 @@ class Recurrence(nn.Module):
             require_weights(core.node.prose, core.node, source, stored, application)
         names = {weight.name: fill(weight.tensor, application) for weight in core.node.weights}
         shapes = {decl: loaded[name].shape for decl, name in names.items() if name in loaded}
-        for warning in language.stored_shape_warnings(core.node, shapes, core.node.prose):
-            warn(warning.message)
+        for found in language.stored_shape_warnings(core.node, shapes, core.node.prose):
+            raise UsageError(found.message)

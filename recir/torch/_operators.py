@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,12 @@ from recir.errors import UsageError
 from recir.torch._program import Call, Program, Pullback, program_of
 
 _RUN = "str program, Tensor[] tensors, Tensor? lengths, bool[] wanted"
-_COURSE = "Tensor? mask, Tensor? reset, Tensor? offsets, bool reverse"
+_RAGGED = "Tensor? mask, Tensor? reset, Tensor? offsets, bool reverse"
 
 library = torch.library.Library("recir", "DEF")
 library.define("step(str program, Tensor[] tensors) -> Tensor[]")
-library.define(f"run({_RUN}, {_COURSE}) -> Tensor[]")
-library.define(f"run_backward({_RUN}, Tensor ticket, Tensor[] gradients, {_COURSE}) -> Tensor[]")
+library.define(f"run({_RUN}, {_RAGGED}) -> Tensor[]")
+library.define(f"run_backward({_RUN}, Tensor ticket, Tensor[] gradients, {_RAGGED}) -> Tensor[]")
 
 # An operator cannot return a pullback. `run` returns a one-element ticket in its place, which
 # autograd saves; the pullback is kept under the ticket's address until that memory is freed.
@@ -108,7 +109,7 @@ def _run_backward(
     gradients: list[Tensor],
     *ragged: Any,
 ) -> list[Tensor]:
-    """The wanted gradients, given those of the rows and of the final state."""
+    """The wanted gradients, given those of the rows and of the final state's floats."""
     question, pullback = _pullbacks.get(ticket.data_ptr(), (None, None))
     # Saved tensors may have been copied or recomputed, and the memory that it reads reused.
     if pullback is None or question != _question(description, tensors, wanted):
@@ -121,8 +122,11 @@ def _run_backward(
 
 def _empty_results(description: str, x: Tensor, streams: int) -> list[Tensor]:
     program = program_of(description)
-    shapes = [(streams, *shape) for shape in program.state_shapes.values()]
-    return [x.new_empty(shape) for shape in [(*x.shape[:-1], program.rec.out_width), *shapes]]
+    states = (
+        x.new_empty((streams, *shape), dtype=torch.int64 if name in program.integers else x.dtype)
+        for name, shape in program.state_shapes.items()
+    )
+    return [x.new_empty((*x.shape[:-1], program.rec.out_width)), *states]
 
 
 @torch.library.register_fake("recir::step", lib=library)
@@ -155,9 +159,14 @@ def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     ticket, lengths, mask, reset, offsets, *tensors = ctx.saved_tensors
     wanted, ragged = list(ctx.needs_input_grad[1]), (mask, reset, offsets, ctx.reverse)
     found = torch.ops.recir.run_backward(
-        ctx.description, tensors, lengths, wanted, ticket, gradients[:-1], *ragged
+        ctx.description, tensors, lengths, wanted, ticket, of_floats(gradients[:-1]), *ragged
     )
     return None, spread(found, wanted), None, None, *[None] * len(ragged)
+
+
+def of_floats(gradients: Sequence[Tensor | None]) -> list[Tensor]:
+    """Without what autograd passes for an integer result."""
+    return [each for each in gradients if each is not None and each.is_floating_point()]
 
 
 def spread(found: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:

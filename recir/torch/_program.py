@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recir.api.arguments import require_float_states
+from recir.api.arguments import integer_values
 from recir.api.entry import compile
 from recir.api.internal import core_of, node_of, step_unjudged
 from recir.api.layer import Layer
@@ -65,11 +65,11 @@ def program_of(description: str) -> Program:
 
 class Program:
     def __init__(self, rec: Recurrence, application: int) -> None:
-        require_float_states(node_of(rec), "the PyTorch module")
         self.rec, self._application = rec, application
         names = [fill(weight.tensor, application) for weight in rec.weights]
         self.tensors = list(dict.fromkeys(names))  # tied declarations share one
         self.state_shapes = {record.name: record.shape for record in rec.state}
+        self.integers = node_of(rec).integers & self.state_shapes.keys()
         self._declared = [self.tensors.index(name) for name in names]
         self._input_count = len(rec.inputs)
         self._layers: weakref.WeakKeyDictionary[Any, tuple[Layer, Arrays]]
@@ -98,7 +98,10 @@ class Program:
             return [layer.step(state, *call.inputs), *state.to_dict().values()]
         rows = np.empty((streams, self.rec.out_width), np.float32)
         weights = [call.weights[position] for position in self._declared]
-        after = [array.copy() for array in call.state]
+        after = [
+            integer_values(array, f"state '{name}'") if name in self.integers else array.copy()
+            for name, array in zip(self.state_shapes, call.state, strict=True)
+        ]
         for n in range(streams):
             step_unjudged(
                 self.rec,
@@ -110,7 +113,10 @@ class Program:
         return [rows, *after]
 
     def vjp(self, call: Call, wanted: Sequence[bool]) -> tuple[Arrays, Pullback]:
-        """What `run` returns, and a function that gives the gradient of each wanted argument."""
+        """What `run` returns, and a function that gives the gradient of each wanted argument.
+
+        That takes the gradients of the rows and of the states that hold floats.
+        """
         layer = self._layer(call)
         words = [*(record.decl for record in self.rec.inputs), *self.tensors, *self.state_shapes]
         rows, final, pullback = layer.vjp(
@@ -122,7 +128,8 @@ class Program:
         )
 
         def gradients(dy: np.ndarray, dstate: Arrays) -> Arrays:
-            found = pullback(dy, dict(zip(self.state_shapes, dstate, strict=True)))
+            floats = (name for name in self.state_shapes if name not in self.integers)
+            found = pullback(dy, dict(zip(floats, dstate, strict=True)))
             listed: list[Any] = [
                 *found.inputs,
                 *map(found.weights.get, self.tensors),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from recir.api.sequences import Selection
 from recir.errors import UsageError
-from recir.torch._operators import refuse_second_derivative, spread
+from recir.torch._operators import of_floats, refuse_second_derivative, spread
 
 _SELECTION = len(Selection._fields)
 
@@ -54,7 +54,9 @@ class _Run(torch.autograd.Function):
         lengths, mask, reset, offsets, *tensors = ctx.saved_tensors
         wanted = list(ctx.needs_input_grad[1 + _SELECTION :])
         selection = lengths, mask, reset, offsets, ctx.reverse
-        found = _Backward.apply(ctx.description, wanted, *selection, *tensors, *gradients)
+        found = _Backward.apply(
+            ctx.description, wanted, *selection, *tensors, *of_floats(gradients)
+        )
         return None, *[None] * _SELECTION, *spread(found, wanted)
 
     @staticmethod

@@ -116,13 +116,6 @@ def test_a_transposed_kernel_is_refused_where_its_shape_tells(name, input_size):
     assert "transpose it" in refusal(node, weights | {"weight_ih_l0": matrix.T})
 
 
-def test_a_node_without_preconditions_takes_any_shape_of_the_right_count():
-    node = {key: value for key, value in cells.iir(order=2).items() if key != "_preconditions"}
-    with pytest.warns(recir.RecirWarning, match="no regrouping"):
-        layer = recir.compile(node, "reference").bind({"ba": np.float32([[2, 0], [0, 1], [0, 0]])})
-    assert layer.step(layer.init(), np.ones(8)).tolist() == [2] * 8
-
-
 @pytest.mark.parametrize("backend", ["reference", "numba"])
 @pytest.mark.parametrize("name", ["biquad", "biquad_cascade", "iir"])
 def test_a_filter_divides_by_its_a0(name, backend):

@@ -112,8 +112,14 @@ def test_what_keeps_states_as_floats_refuses_integers(tmp_path):
     rec = recir.compile(COUNTER)
     with pytest.raises(recir.UsageError, match="holds integers"):
         rec.export(tmp_path)
-    with pytest.raises(recir.UsageError, match="cannot take float64"):
-        rec.bind().init({"n": 0.5})
+
+
+@pytest.mark.parametrize("value", [0.5, np.nan, np.inf, 2.0**63, 2**63, 2**64, "1", 1j])
+def test_an_integer_state_takes_only_whole_numbers(value):
+    layer = recir.compile(COUNTER, "reference").bind()
+    assert layer.init({"n": np.float32(-(2**63))}).to_dict()["n"] == -(2**63)
+    with pytest.raises(recir.UsageError, match="cannot take"):
+        layer.init({"n": value})
 
 
 @pytest.mark.parametrize(
@@ -173,6 +179,45 @@ def test_a_failed_guard_raises_and_changes_nothing(backend, call):
     with pytest.raises(recir.UsageError, match=r"out of range \(the guard 'known'\) in stream 1$"):
         call(layer, state, x)
     assert layer.step(state, x[:, 2]).tolist() == [[4], [5]]
+
+
+LONG_LOOKUP = LOOKUP | {
+    "index": {"v": 4, "k": 40000},
+    "update": ["s[] = s[] + E[at(id[])]", "past[k] = where(k, past[k - 1], s[])"],
+    "readout": "y[] = s[] + past[3] + past[39999]",
+}
+
+
+@backends
+def test_a_failed_guard_leaves_a_large_state_as_it_was(backend):
+    layer = recir.compile(LONG_LOOKUP, backend).bind({"E": [1, 2, 3, 4]})
+    ids = np.random.default_rng(0).integers(0, 4, (40, 1)).astype(np.float32)
+    sums = np.cumsum(ids + 1)
+    wanted, state, row = sums + np.pad(sums, (4, 0))[:-4], layer.init(), np.empty(1, np.float32)
+    for token, (row[0],) in enumerate(ids):  # the one array is refilled
+        found = layer.run(state, row[None]) if token == 21 else layer.step(state, row)
+        assert found.item() == wanted[token]
+        if token in (0, 5, 6, 21, 23, 39):
+            with pytest.raises(recir.UsageError, match=r"\(the guard 'known'\)$"):
+                layer.step(state, np.float32([4])) if token != 23 else layer.run(state, [1, 4])
+    same_bits(state.to_dict()["past"], np.pad(sums[-2::-1], (0, 39961)).astype(np.float32))
+
+
+@backends
+def test_a_reset_does_not_hide_a_failed_guard(backend):
+    layer = recir.compile(LONG_LOOKUP, backend).bind({"E": [1, 2, 3, 4]})
+    state, reset = layer.init(), np.array([0, 0, 1, 0])
+    assert layer.run(state, [0, 1, 2, 3], reset=reset).ravel().tolist() == [1, 3, 3, 7]
+    for mask in None, [1, 1, 0, 0]:
+        with pytest.raises(recir.UsageError, match="out of range"):
+            layer.run(state, [0, 9, 2, 3], reset=reset, mask=mask)
+    assert state.to_dict()["s"] == 7
+
+
+def test_a_state_that_records_a_failed_guard_is_refused():
+    layer = lookup()
+    with pytest.raises(recir.UsageError, match=r"out of range.* before this call"):
+        layer.step(layer.init({"fault": 1}), 0)
 
 
 def test_guards_hold_in_a_chain_and_gradients_pass_them():

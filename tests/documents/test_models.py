@@ -190,11 +190,11 @@ def test_a_cell_in_a_document_keeps_its_preconditions():
         load(document, tensors | {"alpha": np.full(6, 3, "f4")})
 
 
-def test_a_transposed_tensor_of_a_recurrence_gets_the_warning_of_bind():
+def test_a_transposed_tensor_of_a_recurrence_is_refused():
     cell = recir.cells.conv1d_causal(channels=6, kernel=4)
     del cell["_preconditions"]
     document, tensors = of_cells(cell)
-    with pytest.warns(recir.RecirWarning, match=r"stored as \[4, 6\], which is no regrouping"):
+    with pytest.raises(recir.UsageError, match=r"stored as \[4, 6\], which does not fit"):
         load(document, tensors | {"weight": np.ones((4, 6), "f4"), "bias": np.ones(6, "f4")})
 
 

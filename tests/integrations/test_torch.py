@@ -394,3 +394,36 @@ def test_an_input_that_is_refilled_behind_autograds_back_is_refused():
     x.numpy()[:] = 0
     with pytest.raises(recir.UsageError, match="has changed"):
         y.sum().backward()
+
+
+COUNTING = {
+    "dialect": "recir-2",
+    "in": ["x"],
+    "index": {},
+    "inputs": ["x[]"],
+    "weights": {"w[]": "w"},
+    "integers": ["n"],
+    "init": ["n[] = 9007199254740993"],
+    "update": ["n[] = n[] + 1", "s[] = s[] + w[] * x[] * float(mod(n[], 10))"],
+    "readout": "y[] = s[]",
+}
+
+
+def test_an_integer_state_is_an_int64_tensor_without_a_gradient():
+    cell, x = Recurrence(COUNTING, {"w": [2]}), torch.ones(1, 2, 1)
+    first, state = cell(x)
+    second, state = cell(x, state=state)
+    assert torch.cat([first, second], 1).flatten().tolist() == [6, 14, 24, 36]
+    assert (state["n"].dtype, state["n"].item()) == (torch.int64, 2**53 + 5)
+    second[0, -1].backward()
+    assert cell.w.grad.item() == 3 + 4 + 5 + 6
+    assert torch.func.grad(lambda x: cell(x)[0].sum())(x).flatten().tolist() == [12, 8]
+    with torch.no_grad():
+        row, after = cell.step(x[:, 0], state=state)
+        assert (row.item(), after["n"].item(), state["n"].item()) == (50, 2**53 + 6, 2**53 + 5)
+        row, after = cell.step(x[:, 0], state={"n": torch.tensor(4.0)})
+        assert (row.item(), after["n"].tolist()) == (8, [5])
+        with pytest.raises(recir.UsageError, match=r"cannot take 4\.5"):
+            cell(x, state={"n": torch.tensor(4.5)})
+    exported = torch.export.export(cell, (x,), {"state": state}).module()
+    assert exported(x, state=state)[1]["n"].item() == 2**53 + 7

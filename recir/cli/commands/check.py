@@ -102,14 +102,9 @@ def _node_findings(source: Source, sizes: dict[str, int], files: Files) -> list[
     faults = [weight_fault(weight, files.weights, name) for weight, name in names.items()]
     if any(faults):
         return [*filter(None, faults), *findings]
-    shapes = {weight.name: files.weights.shape(name) for weight, name in names.items()}
     refusals = weight_faults(raw, node, files.weights, stored, number)
     errors = [Diagnostic("error", None, None, None, None, message) for message in refusals]
-    return [
-        *errors,
-        *findings,
-        *([] if errors else language.stored_shape_warnings(node, shapes, raw)),
-    ]
+    return [*errors, *findings]
 
 
 def _print(report: dict[str, Any]) -> None:

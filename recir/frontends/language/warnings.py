@@ -12,7 +12,7 @@ from recir import ir
 from recir.errors import Diagnostic, caution
 from recir.frontends.language.limits import used_indices
 from recir.frontends.language.overruns import ReadChecker, Slip
-from recir.frontends.language.report import MAX_PER_RULE, Location, excerpt, shown
+from recir.frontends.language.report import MAX_PER_RULE, Location, excerpt
 from recir.frontends.language.scans import written_name
 
 QUIET_KEY = "_quiet"
@@ -53,17 +53,20 @@ def node_warnings(
 def stored_shape_warnings(
     node: ir.Node, shapes: Mapping[str, Sequence[int]], raw: Mapping[str, Any]
 ) -> list[Diagnostic]:
-    """Warns of each weight, given by local name, whose stored shape is no regrouping of its own."""
+    """One for each weight, given by local name, whose stored shape contradicts its declaration.
+
+    IR_SPEC counts only the elements, so a document stays valid, but `bind` refuses such a weight.
+    """
     findings = (
         _Finding(
             (weight.name,),
-            f"the tensor {shown(weight.tensor)} is stored as {list(shapes[weight.name])}, which is "
-            f"no regrouping of {weight} = {list(weight.shape)}; it is read row-major, so if it is "
-            "transposed, declare its indices in the stored order",
+            f"the tensor {weight.tensor!r} is stored as {list(shapes[weight.name])}, which "
+            f"does not fit {weight} = {list(weight.shape)}; it would be read row-major, so "
+            "transpose it, or declare its indices in the stored order",
             f"weights[{position}]",
         )
         for position, weight in enumerate(node.weights)
-        if weight.name in shapes and not is_regrouping(shapes[weight.name], weight.shape)
+        if weight.name in shapes and not _fits(shapes[weight.name], weight.shape)
     )
     return _spoken(findings, raw)
 
@@ -86,8 +89,14 @@ def _spoken(findings: Iterator[_Finding], raw: Mapping[str, Any]) -> list[Diagno
     ]
 
 
-def is_regrouping(stored: Sequence[int], declared: Sequence[int]) -> bool:
-    """Whether merging some neighbouring dimensions and splitting others gives the other shape."""
+def _fits(stored: Sequence[int], declared: Sequence[int]) -> bool:
+    """Whether merging some neighbouring dimensions and splitting others gives the other shape.
+
+    The same sizes in another order never fit, although [2, 2, 4] can be made of [4, 2, 2] so.
+    """
+    given, wanted = ([size for size in shape if size != 1] for shape in (stored, declared))
+    if sorted(given) == sorted(wanted):
+        return given == wanted
     ours, theirs = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (stored, declared))
     # Between two cuts that the shapes share, only one of them may have further cuts.
     sides = [(cut in ours) - (cut in theirs) for cut in sorted(ours | theirs)]

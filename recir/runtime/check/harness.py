@@ -9,6 +9,7 @@ import numpy as np
 
 from recir.compiler.buffers import Ring
 from recir.compiler.kernel.signature import Purpose
+from recir.compiler.limbs import stored_tensors
 from recir.compiler.memory.states import StateLayout
 from recir.errors import CompilerError
 from recir.formats.arrays import sparse_zeros
@@ -34,7 +35,7 @@ class Harness:
         self.forward = kernel.owner.states
         if plan.spec.is_row_major:
             tensors = () if plan.spec.work.init else kernel.owner.node.states
-            self.forward = StateLayout.row_major(tensors, _GAP)
+            self.forward = StateLayout.row_major(stored_tensors(tensors), _GAP)
         self._whole = self.states = self.forward.followed_by(interface.carried)
         self.is_short = is_short
         if is_short:

@@ -11,6 +11,7 @@ import numpy as np
 from recir.codegen.numba.target import Target
 from recir.compiler.grouping import LANE_GROUP
 from recir.compiler.kernel.signature import Parameter, Purpose
+from recir.ir import FAULT
 from recir.runtime import jit, native
 from recir.runtime.base import Arrays, Tokens, Workspace
 from recir.runtime.calls import fixed_slots, kernel_arguments
@@ -174,6 +175,7 @@ class _Call:
             job.INDEXED: self._is_indexed,
             job.BUDGET: piece_tokens(kernel, 1),
             job.STATE_BYTES: _BYTES * engine.state_size,
+            job.FAULT: _BYTES * engine.column_of(FAULT) if engine.node.guards else -1,
             job.INPUTS: len(signature.having(Purpose.INPUT)),
             job.ARRAYS: len(self._arrays),
             job.RECORDS: len(self._arrays) + len(states),

@@ -29,9 +29,7 @@ class RaggedRunner:
     def run(self, block: np.ndarray, ragged: Ragged, outs: Arrays, workspace: Workspace) -> None:
         """Advances `block` and fills `outs`, which are `[N, width]` and 0 in rows not taken."""
         bound = self._bound
-        # The driver's reset would forget that a guard has failed.
-        can_drive = self._is_native and not self.engine.node.guards
-        if ragged.reset is not None and (not can_drive or self._driver.prefers_gate(ragged)):
+        if ragged.reset is not None and (not self._is_native or self._driver.prefers_gate(ragged)):
             flagged, ending = ragged.for_gated_node()
             with self._gated.engine.holding(self.engine, block) as held:
                 self._gated.run(held, flagged, outs, workspace)

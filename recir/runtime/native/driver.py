@@ -17,7 +17,7 @@ from recir.runtime.native.raw import (
     move_reversed,
     zero_bytes,
 )
-from recir.runtime.native.system import call, least, set_word, stack, word
+from recir.runtime.native.system import c_int, call, least, set_word, stack, word
 
 EIGHT_SET = 0x0101010101010101
 NARROW = 64  # bytes in a row that is quicker to clear with its neighbours than alone
@@ -72,6 +72,8 @@ def skip(job: int, cursor: int, state: int):
         count_alike(job, row, word(cursor, j.LEFT), 0)
         clear(job, row, word(job, j.FOUND))
         move_on(job, cursor, word(job, j.FOUND))
+    if resets and word(job, j.FAULT) >= 0:  # the caller has to see that a guard has failed
+        resets = 0 if c_int(state + word(job, j.FAULT)) else 1
     if resets:
         writer = word(job, j.MEMMOVE if start else j.MEMSET)
         call_with(writer, state, start, word(job, j.STATE_BYTES))

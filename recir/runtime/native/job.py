@@ -30,6 +30,7 @@ of arguments. A place is the number of a word.
     INDEXED,  # whether the kernel reads the list, so that nothing is gathered
     BUDGET,  # the tokens after which the driver returns; a later call goes on from there
     STATE_BYTES,
+    FAULT,  # the offset in bytes of the state `fault`, or -1 for a node without guards
     INPUTS,  # how many records are inputs
     ARRAYS,  # inputs or outputs
     RECORDS,  # inputs, outputs or states
@@ -37,7 +38,7 @@ of arguments. A place is the number of a word.
     MEMSET,
     FOUND,  # where a helper leaves its answer
     WORDS,
-) = range(GIVEN, GIVEN + 18)
+) = range(GIVEN, GIVEN + 19)
 
 # A cursor: a stream's number, its next row, and how many rows it has left.
 STREAM, ROW, LEFT, CURSOR_WORDS = range(4)

@@ -97,7 +97,7 @@ class RecurrenceEvaluation(Evaluation):
         self.output_widths = {self.node.out: self.node.readout.target.numel}
         self._inputs = [_input(request, tensor.value) for tensor in self.node.inputs]
         weights = select_weights(self.node, decode_all(request.get("weights"), "weights"))
-        # Not `bind`, which would warn of the odd shapes that cases use on purpose.
+        # Not `bind`, which refuses some shapes that IR_SPEC allows.
         self.layer = Layer(compile(request["node"], **options), weights, 0)
 
     def start(self, declaration: Any = None, tensors: Any = None) -> State:

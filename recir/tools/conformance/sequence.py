@@ -37,7 +37,7 @@ class Sequence:
         self._source = open_model(gguf) if ir is None else open_model(ir, gguf)
         self._options = dict(options)
         self._switches = switching_lengths(runnable(self._source)[0])
-        self.model = model_of(self._source, None, self._options)
+        self.model = model_of(self._source, None, self._options, spec_only=True)
         self._models = {self.model.ctx: self.model}
         if evict:
             raise UsageError("evict is set, and the document declares no eviction")
@@ -51,7 +51,7 @@ class Sequence:
         doubled = 1 << length.bit_length()
         ctx = min(each for each in (*self._switches, most, doubled) if each >= length)
         if ctx not in self._models:
-            self._models[ctx] = model_of(self._source, ctx, self._options)
+            self._models[ctx] = model_of(self._source, ctx, self._options, spec_only=True)
         return self._models[ctx]
 
     def step(self, method: Any, params: Mapping[str, Any]) -> dict[str, Any]:
