@@ -195,9 +195,9 @@ def _timing(declared: set[int | str]) -> Timing:
     fixed = sorted(length for length in declared if isinstance(length, int))
     if len(fixed) > 1:
         raise UsageError(f"the time axes have different lengths in the file: {fixed}")
-    if fixed and fixed[0] > 1:  # at a length of 1, time could not be told from other axes
+    if fixed and fixed[0] > 1:
         return Timing(fixed[0], is_stated=True)
-    return Timing(None if declared else 0)
+    return Timing(None if declared else 0, is_one_position=fixed == [1])
 
 
 def _given_shape(name: str, given: Any) -> Dims:

@@ -143,6 +143,22 @@ def test_an_export_of_one_token_keeps_its_memory():
     assert is_close(layer.run(layer.init(), by_token(x, 2)), by_token(y, 1))
 
 
+@pytest.mark.parametrize(
+    ("rest", "cause"),
+    [
+        ("n = Constant<value_floats = [1.0]>()  y = Div(c, n)", "too short to tell"),
+        ("n = Constant<value_floats = [0.0, 1.0, 2.0, 3.0]>()  y = Add(x, n)", "too short to tell"),
+        ("n = Constant<value_floats = [1.0, 1.0, 1.0, 1.0]>()  y = Div(x, n)", "too short to tell"),
+        ("y = Gather<axis = 2>(c, first)", "works across time"),
+        ("f = Slice(c, zero, one, two)  y = Sub(c, f)", "an export of one token"),
+    ],
+)
+def test_an_export_of_one_token_is_refused_if_the_next_token_cannot_be_known(rest, cause):
+    model = sequence(f"c = Conv<strides = [4]>(x, w4)  {rest}", 4, "y, c")
+    with pytest.raises(recir.UsageError, match=cause):
+        load(model)
+
+
 def test_a_latency_does_not_hide_a_wrong_time_axis():
     model = graph("(float[n, t, 2] x) => (y) { y = GRU<hidden_size = 2>(x, W, R) }", **STORED)
     with pytest.raises(recir.UsageError, match="nothing reaches back"):
@@ -172,6 +188,20 @@ def test_no_guard_fails_on_what_comes_before_the_first_position():
     body = """a = Abs(x)  i = Cast<to = 7>(a)  n = Add(i, one)  l = Slice(n, one, end, two)
         e = Slice(n, zero, back, two)  q = Div(l, e)  y = Cast<to = 1>(q)"""
     check(sequence(body), 1, 1, 1)
+
+
+@pytest.mark.parametrize("cut", [1, 2, 3, 5])
+@pytest.mark.parametrize("op", ["Div(n, n)", "Gather(signs, at)"])
+def test_a_guard_holds_from_the_first_position_wherever_in_a_frame_that_is(op, cut):
+    body = f"""k = Constant<value_ints = [{cut}]>()  l = Slice(x, k, end, two)  n = Cast<to = 7>(l)
+        far = Constant<value_int = 48>()  at = Sub(far, n)  q = {op}  f = Cast<to = 1>(q)
+        y = Conv<strides = [4]>(f, w4)"""
+    layer = load(sequence(body), latency=2)
+    x = np.float32(np.arange(12) >= cut) * np.ones((1, 2, 1), np.float32)
+    layer.run(layer.init(), by_token(x, 4))
+    for position in range(cut, 12):
+        with pytest.raises(recir.UsageError, match="guard"):
+            layer.run(layer.init(), by_token(x * (np.arange(12) != position), 4))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ STORED = {
     **{"both": (2, 6, 2), "front": (1, 2, 2), "start": (1, 2), "fixed": [23, 2]},
     **{"behind": [-2], "yes": True, "limit": 2**62, "picks": [False, True], "first": 0, "unit": 1},
     **{"lengths": np.int32([9]), "folded": [1, -1, 2, 1], "block": [65_535], "gain": np.float32(1)},
+    **{"column": (1, 1, 2), "slopes": (2, 1), "single": np.int32([1])},
 }
 SCAN = """Scan<num_scan_inputs = 1, {} body = step (h, row) => (g, out) {{
     s = Add(h, row)  g = Tanh(s)  out = Neg(g)
@@ -229,3 +230,46 @@ def test_an_export_of_one_step_may_have_that_length_in_its_reshapes():
     swapped = "q = Transpose<perm = [1, 2, 0, 3]>(r)  " + reshape.format("q")
     with pytest.raises(recir.UsageError, match="may be time"):
         recir.onnx.load(sequence(cells.format(swapped), 1), time={"x": 2})
+
+
+@pytest.mark.parametrize(
+    ("body", "length"),
+    [
+        ("c = CumSum(x, axis)  n = Constant<value_floats = [1.0]>()  y = Div(c, n)", 1),
+        ("u = Add(t, column)  y = GRU<hidden_size = 2>(u, W, R)", 1),
+        ("s = Constant<value_ints = [1, 1, 2]>()  u = Reshape(t, s)  y = Add(u, column)", "time"),
+        ("c = CumSum(x, axis)  y = Add(c, front)", 2),
+    ],
+)
+def test_a_short_export_is_refused_if_a_constant_may_follow_the_position(body, length):
+    with pytest.raises(recir.UsageError, match="too short to tell"):
+        recir.onnx.load(sequence(body, length), time={"x": 2}, state={})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "u = Mul(t, b)  y = GRU<hidden_size = 2>(u, W, R)",
+        "p = Pad(x, causal)  c = Conv(p, w)  y = PRelu(c, slopes)",
+        "p = Pad(x, causal)  c = Add(p, slopes)  y = Conv(c, w)",
+    ],
+)
+def test_an_export_of_one_step_may_have_constants_that_cannot_follow_the_position(body):
+    x = noise(np.random.default_rng(0), (1, 2, 6))
+    (y,) = session_of(sequence(body)).run(None, {"x": x})
+    layer = recir.onnx.load(sequence(body, 1), time={"x": 2}, backend="reference")
+    assert is_close(layer.run(layer.init(), by_token(x, 2)), by_token(y, y.shape.index(6)))
+
+
+def test_a_count_goes_on_from_an_export_of_two_steps():
+    body = "c = CumSum(x, axis)  y = Div(c, scale)"
+    layer = recir.onnx.load(sequence(body, 2), time={"x": 2}, backend="reference")
+    assert is_close(layer.run(layer.init(), np.ones((6, 2))), np.ones((6, 2)))
+
+
+def test_sequence_lens_that_cover_an_export_of_one_step_end_nothing():
+    x = noise(np.random.default_rng(0), (1, 2, 6))
+    (y,) = session_of(sequence("y = GRU<hidden_size = 2>(t, W, R)")).run(None, {"x": x})
+    model = sequence("y = GRU<hidden_size = 2>(t, W, R, , single)", 1)
+    layer = recir.onnx.load(model, time={"x": 2}, backend="reference")
+    assert is_close(layer.run(layer.init(), by_token(x, 2)), by_token(y, 0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -53,6 +54,15 @@ class Clock:
     @property
     def is_open(self) -> bool:
         return self.timing.length is None
+
+    def exported_size(self, stream: Stream) -> float:
+        """The size of the stream's time axis in the file, which is infinite if that is open."""
+        positions, timing = stream.lengths[0], self.timing
+        if self.is_open and not timing.is_one_position:
+            return math.inf
+        if self.is_open:
+            positions -= stream.rate * (self.lengths[0] - 1) // timing.period
+        return stream.shape_of(positions)[stream.axis]
 
     def reaches(self, reach: Reach) -> None:
         self.reach = max(self.reach, reach)
@@ -123,11 +133,10 @@ class Clock:
     @contextmanager
     def sparing(self, stream: Stream, place: int = 0) -> Iterator[None]:
         """Inside, a guard can fail only once that place of the frame holds a real position."""
-        skipped = len(stream.copies) - stream.lead
-        if skipped <= place:
+        if stream.invalid <= place:
             yield
             return
-        with self.builder.assuming(self.since(skipped, stream.rate)[place, ...]):
+        with self.builder.assuming(self.since(stream.invalid, stream.rate)[place, ...]):
             yield
 
     def window(self, stream: Stream, reach: int) -> Value:

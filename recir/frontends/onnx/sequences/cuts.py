@@ -109,10 +109,14 @@ def _slice(clock: Clock, call: OpCall, x: Stream) -> list[Any] | None:
         is_constant = isinstance(call.operand(2), np.ndarray | None)
         if clock.is_open and is_constant and _SHORTEST_BLOCK <= end < _TO_THE_END:
             clock.is_cut, end = True, _TO_THE_END
-        if clock.is_open and is_constant and length < end < _TO_THE_END:
+        bounds = (-start, end) if is_constant else (-start,)
+        if clock.is_open and any(length < bound < _TO_THE_END for bound in bounds):
             raise Refused("cuts the sequence at a fixed length")
-        if clock.is_open and length < -start < _TO_THE_END:
-            raise Refused("cuts the sequence at a fixed length")
+        if end == 1 and clock.tokens[0] == 1:
+            raise Refused(
+                "takes the first position, or one for each token, which an export of one token "
+                "does not tell apart; export it with an open length, or with several tokens"
+            )
         along.append((*slice(start, end, step).indices(length), length))
         rest.append(spans)
     starts, ends, steps, lengths = zip(*along, strict=True)

@@ -21,7 +21,7 @@ from recir.frontends.onnx.sequences.streams import (
     check_not_final,
     once_for_each,
 )
-from recir.frontends.onnx.sequences.tables import as_stream, settled
+from recir.frontends.onnx.sequences.tables import TOO_SHORT, as_stream, settled
 
 ACROSS = "works across time, so it looks ahead"
 BY_LENGTH = "depends on the length of the sequence, so it looks ahead in time"
@@ -61,8 +61,12 @@ def frame_by_frame(clock: Clock, call: OpCall) -> list[Stream]:
     like, operands = next(iter(streams.values())), list(call.operands)
     for place, operand in enumerate(operands):
         axis = labels[place].index(time) if time in labels[place] else None
-        if operand is not None and axis is not None and operand.shape[axis] > 1:
+        if operand is None or axis is None or place in streams:
+            continue
+        if operand.shape[axis] > 1:
             operands[place] = as_stream(clock, operand, axis, like)
+        elif clock.exported_size(like) <= 1 and call.op != "PRelu":  # whose operand is its slopes
+            raise Refused(TOO_SHORT)
     if not all(stream in clock.tables for stream in streams.values()):
         operands = [settled(clock, o) if isinstance(o, Stream) else o for o in operands]
     axes = [list(result).index(time) for result in results]
@@ -111,9 +115,18 @@ def on_frames(
 
     like = next(iter(streams.values()))
     early = once_for_each(results, list(zip(*(s.prefix for s in streams.values()), strict=True)))
-    is_guarded = any(stream.dtype.kind in "iu" for stream in streams.values())
-    with clock.sparing(like) if is_guarded else nullcontext():
-        frames = results([stream.frame for stream in streams.values()], like.rate)
+
+    def from_place(start: int) -> list[Any]:
+        parts = [stream.part(start, like.rate) for stream in streams.values()]
+        has_integers = any(part.dtype.kind in "iu" for part in parts)  # only they have guards
+        with clock.sparing(like, start) if has_integers else nullcontext():
+            return results([part.frame for part in parts], like.rate - start)
+
+    guards = len(clock.builder.program.guards)
+    frames = from_place(0)
+    # Those guards skip the frame in which the real positions start, so its end gets its own.
+    if (start := like.invalid % like.rate) and len(clock.builder.program.guards) > guards:
+        from_place(start)
     return [
         replace(like, frame=frame, axis=axis, prefix=tuple(row[place] for row in early))
         for place, (frame, axis) in enumerate(zip(frames, axes, strict=False))

@@ -92,7 +92,9 @@ def _gather(clock: Clock, call: OpCall, x: Stream) -> list[Any] | None:
         places = [fixed(at_length(call, probe).operands[1]) for probe in (0, 1)]
     places = places if is_plain else [at[..., 0] for at in places]
     pairs = ((at, x.shape_at(probe)[x.axis]) for probe, at in enumerate(places))
-    if not isinstance(given, Stream) and all(np.isin(at, (-1, n - 1)).all() for at, n in pairs):
+    # In a sequence of one position, 0 may as well mean the first.
+    is_last = all(np.isin(at, (-1, n - 1 or -1)).all() for at, n in pairs)
+    if not isinstance(given, Stream) and is_last:
         if not is_steady(given):
             return None
         return [moved(last(clock, x, 1), lambda ids: ids.take(0 * places[0], x.axis))]

@@ -24,7 +24,6 @@ from recir.frontends.onnx.sequences.streams import (
     check_not_final,
     follows_time,
     is_steady,
-    moved,
 )
 from recir.ir.functions import where
 
@@ -52,7 +51,7 @@ def recur(
     parts = []
     for start, stop in itertools.pairwise(sorted({0, -like.lead % like.rate, like.rate})):
         with clock.sparing(like, start):
-            after, rows = run(states, [_part(stream, start, stop) for stream in streams])
+            after, rows = run(states, [stream.part(start, stop) for stream in streams])
         if start < -like.lead:
             is_real = clock.since(-like.lead, like.rate)[start, ...]
             after = [
@@ -65,11 +64,6 @@ def recur(
     final = f"the final state of {clock.node}" if is_finished else UNFINISHED
     finals = [each.advance(clock, new, final) for each, new in zip(carried, states, strict=True)]
     return finals, [_whole(clock, like, rows) for rows in zip(*parts, strict=True)]
-
-
-def _part(stream: Stream, start: int, stop: int) -> Stream:
-    frame = moved(stream.frame, lambda frame: frame.take(range(start, stop), stream.axis))
-    return replace(stream, frame=frame, rate=stop - start, lead=stream.lead + start)
 
 
 def _whole(clock: Clock, like: Stream, parts: Sequence[Stream]) -> Stream:
@@ -176,12 +170,12 @@ def _cell(clock: Clock, call: OpCall, x: Stream) -> list[Any] | None:
 def _covers(clock: Clock, call: OpCall, x: Stream) -> bool:
     """Whether the `sequence_lens` never end a sequence before its last position."""
     given = call.operands[4]
-    # A constant covers the lengths that are tried, but not every length of an open axis.
-    is_known = isinstance(given, ByLength) or (is_fixed(given) and not clock.is_open)
+    if is_fixed(given):
+        return bool((given >= clock.exported_size(x)).all())
     covered = (
         (at_length(call, probe).operands[4] >= x.shape_at(probe)[x.axis]).all() for probe in (0, 1)
     )
-    return is_known and is_steady(given) and all(covered)
+    return isinstance(given, ByLength) and is_steady(given) and all(covered)
 
 
 RULES = {**dict.fromkeys(reductions.RUNNING, _running), **dict.fromkeys(recurrent.CELLS, _cell)}

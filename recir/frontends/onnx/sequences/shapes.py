@@ -26,6 +26,7 @@ from recir.frontends.onnx.sequences.streams import (
     once_for_each,
     size_of,
 )
+from recir.frontends.onnx.sequences.timing import Retry
 
 _SPLITS = "splits the time axis, or fixes its length"
 _SIZES = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0, "Resize": 3}  # operands
@@ -89,6 +90,8 @@ def _reshape(clock: Clock, call: OpCall, shape: Shape, other: Shape) -> Stream:
     if shape == other and not misfit:
         clock.fix_length(x, positions)
         is_one_step = positions == 1 and x.lengths == clock.lengths
+        if is_one_step and not clock.timing.is_one_position:  # whatever the file declares
+            raise Retry(replace(clock.timing, is_one_position=True))
         if is_one_step and (found := _guessed(clock, x, shape, slower)):
             return found
     raise Refused(_SPLITS)

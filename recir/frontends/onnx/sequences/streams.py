@@ -76,6 +76,18 @@ class Stream:
         """The greatest lead at which the frames hold the padding in `copies` too."""
         return min(self.lead, -self.rate * self.first_token) if self.copies else self.lead
 
+    @property
+    def invalid(self) -> int:
+        """How many positions of the first frames hold no value of the tensor."""
+        return max(len(self.copies) - self.lead, 0)
+
+    def part(self, start: int, stop: int) -> Stream:
+        """Those places of each frame."""
+        if (start, stop) == (0, self.rate):
+            return self
+        frame = moved(self.frame, lambda frame: self.joined(self.split(frame)[start:stop]))
+        return replace(self, frame=frame, rate=stop - start, lead=self.lead + start)
+
     def shape_at(self, probe: int, tokens: int = 0) -> Shape:
         """That many tokens are added to the length."""
         return self.shape_of(self.lengths[probe] + self.rate * tokens)

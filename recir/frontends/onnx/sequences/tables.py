@@ -17,6 +17,11 @@ from recir.frontends.onnx.sequences.streams import Stream, check_not_final, move
 _LONGEST_PERIOD = 4096  # positions
 _LARGEST = 2**22  # elements of a table that is made only to see whether it repeats
 _ROUNDING = 2**-21  # relative, of a coordinate that took a few operations
+TOO_SHORT = (
+    "reads a tensor that may have its own value for each position, as a count of positions does, "
+    "and the exported sequence is too short to tell; export it with an open length, or with "
+    "several tokens"
+)
 
 
 def as_stream(clock: Clock, operand: Any, axis: int, like: Stream) -> Stream:
@@ -29,11 +34,15 @@ def as_stream(clock: Clock, operand: Any, axis: int, like: Stream) -> Stream:
     outline = Stream(np.broadcast_to(0, sizes), axis, (), rate, like.outer, mover=clock.node)
     positions = outline.split(operand.ids if isinstance(operand, Live) else operand)
     outline = replace(outline, lengths=(len(positions),) * 2)
+    if len(positions) < 2 * rate:
+        raise Refused(TOO_SHORT)
     if len(compact(positions)) == 1:
         frame = outline.joined(positions[:1].repeat(rate, 0))
         return replace(outline, frame=moved(operand, lambda _: frame))
     if isinstance(operand, np.ndarray):
         numbers = positions if positions.dtype.kind in "iu" else constant(positions)
+        if len(numbers) == 2 and (numbers % 1).any():  # any two values rise in equal steps
+            raise Refused(TOO_SHORT)
         if not np.diff(numbers, 2, axis=0).any():
             step = numbers[1:2] - numbers[:1]
             start = np.concatenate([numbers[:1] + k * step for k in range(rate)])

@@ -23,6 +23,8 @@ class Timing:
     is_stated: bool = False  # whether the file itself declares the length
     # A graph without padding may take only lengths that are this much short of whole tokens.
     trims: tuple[int, ...] = ()
+    # An export of one position is tried as an open length, since other axes have the size 1 too.
+    is_one_position: bool = False
 
     @property
     def lengths(self) -> tuple[int, ...]:
