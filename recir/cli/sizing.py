@@ -12,7 +12,7 @@ from typing import Any
 from recir import cells
 from recir.cli.files import Files
 from recir.cli.sources import Source
-from recir.errors import RecirError, SpecError, UsageError
+from recir.errors import RecirError, SpecError, UsageError, warn
 from recir.formats.stored import Shape
 from recir.frontends import language
 from recir.ir import Node, Tensor
@@ -26,6 +26,13 @@ def sized(
     """The node of a cell or of a file, and the values of its sizes and of the options given."""
     if source.is_cell and files.weights is not None:
         given = _stored_options(source.name, files) | dict(given)
+        usual = cells.default_options(source.name).get("nonlinearity")
+        if usual and "nonlinearity" not in given:
+            given = {**given, "nonlinearity": usual}
+            warn(
+                f"weights do not show the nonlinearity of {source.name}, so it is taken to be "
+                f"{usual}; say which with --set nonlinearity=tanh or --set nonlinearity=relu"
+            )
     try:
         return _sized(source, given, files.shapes)
     except (SpecError, UsageError):

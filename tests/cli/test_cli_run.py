@@ -97,7 +97,6 @@ def test_the_sizes_of_a_cell_come_from_the_files(cell, sizes):
     [
         ("lstm", "LSTM", {"num_layers": 3, "proj_size": 2}),
         ("gru", "GRU", {"num_layers": 2, "bias": False}),
-        ("elman", "RNN", {"num_layers": 2}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -107,6 +106,18 @@ def test_the_options_of_a_torch_module_come_from_its_weights(cell, module, optio
     model = getattr(torch.nn, module)(3, 5, **options)
     np.savez("w.npz", **model.state_dict(prefix="rnn."))
     found = rows_of(cell, "-w", "w.npz", "--prefix", "rnn.", "-i", "x.npz")
+    np.testing.assert_allclose(found, model(torch.tensor(X))[0].detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("nonlinearity", ["tanh", "relu"])
+def test_the_nonlinearity_of_an_rnn_is_asked_for(nonlinearity):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    model = torch.nn.RNN(3, 5, 2, nonlinearity=nonlinearity)
+    np.savez("w.npz", **model.state_dict())
+    unsaid = run("elman", "-w", "w.npz", "-i", "x.npz")
+    assert "nonlinearity=tanh" in unsaid.out and "--set nonlinearity=relu" in unsaid.err
+    found = rows_of("elman", "-w", "w.npz", "-i", "x.npz", "--set", f"nonlinearity={nonlinearity}")
     np.testing.assert_allclose(found, model(torch.tensor(X))[0].detach(), atol=1e-5)
 
 
