@@ -24,8 +24,9 @@ from recir.frontends import language
 from recir.frontends.language.report import shown
 from recir.frontends.language.warnings import QUIET_KEY
 from recir.ir import composition
-from recir.ir.composition import Member, Span
+from recir.ir.composition import Bounds, Member, Span
 from recir.ir.functions import where
+from recir.ir.node import stated_latency
 from recir.runtime.base import Given
 from recir.schedule import Schedule
 
@@ -45,9 +46,8 @@ def chain(layers: Iterable[Part]) -> Layer[Recurrence]:
     values = [_Value(at, tensor.shape, "") for at, tensor in enumerate(first.inputs)]
     for name in graph.layers:
         values = [graph.add(name, values)]
-    last = graph.members[-1].node
     return graph.layer(
-        [tensor.value for tensor in first.inputs], [len(graph.members) - 1], last.out
+        [tensor.value for tensor in first.inputs], values, graph.members[-1].node.out
     )
 
 
@@ -106,8 +106,9 @@ class _Value(NamedTuple):
     source: int | Span
     shape: tuple[int, ...]
     title: str  # for messages
-    latency: int = 0
+    latency: Fraction = Fraction(0)  # in tokens
     ratio: Fraction = Fraction(1)  # of its sample rate to that of the inputs
+    samples: int = 0  # of each channel, if it is known to be a signal
 
     @property
     def width(self) -> int:
@@ -126,7 +127,6 @@ class _Graph:
         self.layers = {name: self._as_layer(name, part) for name, part in given.items()}
         self.members: list[Member] = []
         self._relays = itertools.count(len(given))
-        self._rows: dict[int, _Value] = {}
         self._weights: dict[str, Given] = {}
         self._ranges: list[tuple[int, Mapping[str, Any]]] = []
         self._rates: dict[Fraction, str] = {}  # that the inputs must have, and who says so
@@ -142,45 +142,63 @@ class _Graph:
         tensors = {w.tensor: f"{first}.{fill(w.tensor, layer.application)}" for w in node.weights}
         values = [v if v.latency == start else self._relayed([v], start) for v in values]
         sources = self._sources(title, node, values)
-        read = ((sources[each.position], each.entry) for each in core.input_ranges)
-        self._ranges += ((source, entry) for source, entry in read if isinstance(source, int))
+        bounds = []
+        for allowed in core.input_ranges:
+            if isinstance(source := sources[allowed.position], int):
+                self._ranges.append((source, allowed.entry))
+            else:  # only the kernel sees these values
+                bounds.append(_bounds(title, allowed))
         if (rate := sample_rates.of(node.prose)) is not None:
             self._rates.setdefault(rate / ratio, title)
-        member = Member(node, sources, tensors, list(self.layers).index(name), start)
-        ratio *= sample_rates.ratio_of(node.prose)
-        return self._added(member, title, start + node.latency, ratio)
+        number = list(self.layers).index(name)
+        row = self._added(Member(node, sources, tensors, number, int(start), bounds=bounds), title)
+        # A layer that states no samples is taken to keep those of a value of its own width.
+        kept = next((value.samples for value in values if value.width == row.width), 0)
+        stated = frames.stated_in(node.prose)
+        return row._replace(
+            latency=start + node.exact_latency,
+            ratio=ratio * sample_rates.ratio_of(node.prose),
+            samples=stated.given if stated else kept,
+        )
 
-    def output(self, name: str, value: _Value, latency: int, is_layer: bool) -> int:
-        """The member whose row is that output, as late as the others."""
+    def output(self, name: str, value: _Value, latency: Fraction, is_layer: bool) -> _Value:
+        """The row of a member that holds that output, as late as the others."""
         if not is_layer or value.latency < latency:
-            value = self._relayed([value], latency, start=value.latency)
+            value = self._relayed([value], latency, start=int(value.latency))
         assert isinstance(value.source, Span)
         at = value.source.member
         self.members[at] = self.members[at]._replace(label=name)
-        return at
+        return value
 
-    def layer(self, inputs: list[str], outputs: list[int], out: str | None) -> Layer[Recurrence]:
-        whole = composition.compose(self.members, outputs, out=out)
+    def layer(self, inputs: list[str], outputs: list[_Value], out: str | None) -> Layer[Recurrence]:
+        rows = [value.source.member for value in outputs if isinstance(value.source, Span)]
+        whole = composition.compose(self.members, rows, out=out)
         named = zip(whole.inputs, inputs, strict=True)
         whole = dataclasses.replace(
             whole, inputs=tuple(dataclasses.replace(tensor, value=name) for tensor, name in named)
         )
-        prose = self._judged(whole) | self._fixed() | self._timing(self._rows[outputs[0]])
-        prose |= self._frames(whole.inputs[0].numel, outputs)
+        prose = self._preconditions(whole) | self._fixed() | self._sample_rate(outputs[0].ratio)
+        prose |= self._timing(whole.inputs[0].numel, outputs)
         node = dataclasses.replace(whole, prose=prose)
         return Layer(Recurrence(node, self._options), self._weights, 0)
 
-    def _added(self, member: Member, title: str, latency: int, ratio: Fraction) -> _Value:
-        at, shape = len(self.members), member.node.readout.target.shape
+    def _added(self, member: Member, title: str) -> _Value:
         self.members.append(member)
-        self._rows[at] = _Value(Span(at), shape, title, latency, ratio)
-        return self._rows[at]
+        return _Value(Span(len(self.members) - 1), member.node.readout.target.shape, title)
 
-    def _relayed(self, values: list[_Value], latency: int, start: int = 0) -> _Value:
+    def _relayed(self, values: list[_Value], latency: Fraction, start: int = 0) -> _Value:
         """The values side by side in a row of their own, delayed to that latency."""
-        node = _relay([value.shape for value in values], latency - values[0].latency)
+        first = values[0]
+        if (delay := latency - first.latency).denominator > 1:
+            raise UsageError(
+                f"{self._caller}: {first.title} would have to be delayed by {delay} tokens to line "
+                "up with the values beside it, and a delay is a whole number of tokens; give "
+                "overlap_add a hop that divides its size"
+            )
+        node = _relay([value.shape for value in values], int(delay))
         member = Member(node, [value.source for value in values], {}, next(self._relays), start)
-        return self._added(member, values[0].title, latency, values[0].ratio)
+        row = self._added(member, first.title)
+        return first._replace(source=row.source, shape=row.shape, latency=latency)
 
     def _sources(self, title: str, node: ir.Node, values: list[_Value]) -> list[int | Span]:
         """Each input takes a value of its own, or else they take the values side by side."""
@@ -200,14 +218,14 @@ class _Graph:
         start_of = dict(zip(widths, starts, strict=False))
         return [Span(row.member, start_of[tensor.value]) for tensor in node.inputs]
 
-    def _judged(self, whole: ir.Node) -> dict[str, Any]:
-        """The preconditions on inputs hold on. All else was judged in the layers."""
+    def _preconditions(self, whole: ir.Node) -> dict[str, Any]:
+        """The bounds of the inputs still hold. All else was checked when the layers were made."""
         entries = [{**entry, "of": whole.inputs[at].name} for at, entry in self._ranges]
         if not entries:
             return {QUIET_KEY: True}
-        judged = {entry["of"] for entry in entries}
+        bounded = {entry["of"] for entry in entries}
         names = (*(index.name for index in whole.indices), *whole.tensors)
-        quiet = [name for name in names if name not in judged]
+        quiet = [name for name in names if name not in bounded]
         return {preconditions.KEY: entries, QUIET_KEY: quiet}
 
     def _fixed(self) -> dict[str, Any]:
@@ -221,28 +239,28 @@ class _Graph:
         }
         return {preconditions.FIXED_KEY: found} if found else {}
 
-    def _frames(self, width: int, outputs: list[int]) -> dict[str, Any]:
-        """The samples of a token, as the first input's readers and the output's layer tell them."""
+    def _timing(self, width: int, outputs: list[_Value]) -> dict[str, Any]:
+        """The latency, and the samples of a token as the layers at the two ends state them."""
         readers = (member for member in self.members if member.sources[0] == 0)
         first = next(filter(None, (frames.stated_in(each.node.prose) for each in readers)), None)
-        if first is None:
-            return {}
-        last = frames.stated_in(self.members[outputs[0]].node.prose)
-        # A layer that does not tell is taken to keep the samples if it keeps the width.
-        is_kept = self._rows[outputs[0]].width == width
-        given = last.given if last else first.taken * is_kept
-        return {frames.KEY: [first.taken, given * (len(outputs) == 1)]}
+        row, given = outputs[0], outputs[0].samples
+        # An end that states nothing is taken to have the other's samples if it has its width.
+        taken = first.taken if first else given if row.width == width else 1
+        given = given or taken * (row.width == width)
+        if len(outputs) > 1 or not given:  # only a signal can be late by part of a token
+            latency, given = Fraction(math.ceil(row.latency)), 0
+        else:
+            latency = row.latency
+        return stated_latency(latency) | ({frames.KEY: [taken, given]} if first or given else {})
 
-    def _timing(self, output: _Value) -> dict[str, Any]:
+    def _sample_rate(self, ratio: Fraction) -> dict[str, Any]:
         if len(self._rates) > 1:
             wishes = (f"{title} for {float(rate):g} Hz" for rate, title in self._rates.items())
             raise UsageError(
                 f"{self._caller}: the layers are set up for different sample rates of the input: "
                 f"{', '.join(wishes)}; `recir.cells.resample` converts between them"
             )
-        latency, ratio = output.latency, output.ratio
         found = {
-            ir.LATENCY_KEY: latency,
             sample_rates.KEY: round(next(iter(self._rates), 0)),
             sample_rates.RATIO_KEY: ratio != 1 and list(ratio.as_integer_ratio()),
         }
@@ -282,6 +300,15 @@ def _names(given: Any, what: str) -> list[str]:
     if not (is_list and given and len(set(given)) == len(given)):
         raise UsageError(f"compose: {what} must be a list of different names, not {given!r:.60}")
     return list(given)
+
+
+def _bounds(title: str, allowed: preconditions.InputRange) -> Bounds:
+    sides = {"below": allowed.low, "above": allowed.high}
+    beyond = " or ".join(
+        f"{side} {bound:g}" for side, bound in sides.items() if abs(bound) < math.inf
+    )
+    message = allowed.refusal(f"of {title} has a value {beyond}")
+    return Bounds(allowed.position, allowed.low, allowed.high, message)
 
 
 def _widths(node: ir.Node) -> dict[str, int]:

@@ -90,6 +90,7 @@ def _rewriting(*rules: tuple[str, str]) -> Migration:
 
 
 _LINK = r"\b(?:l\d+_)*"
+_OF_BOUNDS = rf"{_LINK}(outside|within|element|lane|group)\d+_\d+\b"
 
 
 def _as_first_imported(node: Json, saved: Json) -> Json:
@@ -178,6 +179,22 @@ def _integer_position(saved: Checkpoint, node: Json) -> Arrays:
     return state | {ir.FAULT: np.zeros_like(low)}
 
 
+def _without_bounds(node: Json, saved: Json) -> Json:
+    """A chain as it was before it had guards for the bounds of its inner layers' inputs."""
+    guards = node.get("guards", {})
+    kept = {name: text for name, text in guards.items() if not re.match(_OF_BOUNDS, name)}
+    if kept == guards:
+        return node
+    index = {name: size for name, size in node["index"].items() if not re.match(_OF_BOUNDS, name)}
+    return _rewriting((f"^{_OF_BOUNDS}.*", "")).undo(node | {"index": index, "guards": kept}, saved)
+
+
+def _with_fault(saved: Checkpoint, node: Json) -> Arrays:
+    return {
+        ir.FAULT: np.zeros(() if saved.batch is None else saved.batch, saved.dtype)
+    } | saved.state
+
+
 MIGRATIONS = [
     # rg_lru has a relu under its square root.
     _rewriting((rf"sqrt\(relu\((1 - exp\(2 \* {_LINK}la\[\w+,\w+\]\))\)\)", r"sqrt(\1)")),
@@ -195,4 +212,6 @@ MIGRATIONS = [
     Migration(_with_float_position, _integer_position),
     # An imported graph keeps a let for each of its ops.
     Migration(_as_first_imported, _by_position),
+    # A chain has guards for the preconditions on the inputs of its inner layers.
+    Migration(_without_bounds, _with_fault),
 ]

@@ -138,7 +138,10 @@ class InputRange(NamedTuple):
 
     def require(self, rows: np.ndarray) -> None:
         if not self.holds_for(rows) and (fault := CHECKS["within"](rows, self.low, self.high)):
-            raise UsageError(f"{self.what} {_in_words(fault, self.entry)}")
+            raise UsageError(self.refusal(fault))
+
+    def refusal(self, fault: str) -> str:
+        return f"{self.what} {_in_words(fault, self.entry)}"
 
 
 def input_ranges(raw: Mapping[str, Any], node: ir.Node) -> tuple[InputRange, ...]:

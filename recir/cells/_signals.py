@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from typing import Any, Literal
 
 import numpy as np
@@ -26,6 +27,7 @@ from recir.ir.functions import (
     unravel,
     where,
 )
+from recir.ir.node import stated_latency
 
 _MOST_BANDS = 512
 _MOST_PHASES = 2048  # the table of such a filter is still computed once
@@ -83,7 +85,10 @@ def overlap_add(
     hop: int = 256,
     window: Literal["none", "hann", "sqrt_hann", "hamming", "given"] = "none",
 ) -> Cell:
-    """Adds frames of `size` samples, times a window, `hop` apart, and gives `hop` a token."""
+    """Adds frames of `size` samples, times a window, `hop` apart, and gives `hop` a token.
+
+    A frame ends with its token, as those of `frames` do, so the rows are `size - hop` samples late.
+    """
     builder = ir.Builder()
     n, h = builder.index("n", size), builder.index("h", hop)
     frame = _windowed(builder, window, n, builder.input("x", [n], "x")(n))
@@ -92,7 +97,9 @@ def overlap_add(
         o = builder.index("o", size - hop)
         builder.update("tail", [o], total(Subscript(o, hop)))
     builder.output("y", [h], total(h))
-    return _finished(builder, **{FRAMES_KEY: [size, hop]})
+    return _finished(
+        builder, **{FRAMES_KEY: [size, hop]}, **stated_latency(Fraction(size - hop, hop))
+    )
 
 
 @cell

@@ -8,10 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from recir.api.internal import node_of
 from recir.api.layer import Layer
 from recir.api.state import State
 from recir.cli.states import is_fresh
 from recir.errors import UsageError
+from recir.formats import frames
+from recir.ir import Node
 from recir.tools.bench.workload import Feed, Workload, token_count
 
 Sink = Callable[[int, np.ndarray], None]  # takes a piece's first token and its rows, in order
@@ -30,6 +33,7 @@ class Flushed:
     held: frozenset[int]  # the inputs that keep their value
     dropped: int
     added: int
+    shift: int  # values by which the rows are delayed further, to a whole number of tokens
 
     @classmethod
     def of(cls, feed: Feed, state: State, args: Namespace, held: frozenset[int]) -> Flushed:
@@ -38,6 +42,12 @@ class Flushed:
         dropped = 0 if is_resumed else latency
         added = latency if args.state_out is None and feed.tokens else 0
         token_count(feed.layer.recurrence, added, feed.batch)
+        shift = _shift(node_of(feed.layer))
+        if shift and (is_resumed or args.state_out is not None):
+            raise UsageError(
+                "the model's latency is no whole number of tokens, so the rows of runs that hand a "
+                "state on would not join up; run the input whole"
+            )
         if args.state_out is not None and ends.min(initial=dropped) < dropped:
             raise UsageError(
                 f"the run ends within the model's latency of {latency} tokens, so one that resumes "
@@ -48,7 +58,7 @@ class Flushed:
                 f"the first {latency} rows of a resumed run belong to the run before it, so "
                 "--keep has no columns for them"
             )
-        return cls(feed, ends, held, dropped if feed.tokens else 0, added)
+        return cls(feed, ends, held, dropped if feed.tokens else 0, added, shift)
 
     @property
     def layer(self) -> Layer:
@@ -85,12 +95,26 @@ class Flushed:
 
     def into(self, sink: Sink) -> Sink:
         """A sink for all rows, which passes on those that are kept."""
+        waiting = np.zeros((*self.shape[:-2], self.shift), np.float32)
 
         def kept(start: int, rows: np.ndarray) -> None:
+            nonlocal waiting
+            if self.shift:
+                values = np.concatenate([waiting, rows.reshape(*rows.shape[:-2], -1)], -1)
+                moved, waiting = np.split(values, [-self.shift], -1)
+                is_run = np.arange(start, start + rows.shape[-2]) < self.lengths[:, None]
+                rows = np.where(is_run.reshape(*rows.shape[:-1], 1), moved.reshape(rows.shape), 0)
             if start + rows.shape[-2] > self.dropped:
                 sink(max(start - self.dropped, 0), rows[..., max(self.dropped - start, 0) :, :])
 
         return kept
+
+
+def _shift(node: Node) -> int:
+    """It is a whole number of samples, each of which has a value for every channel."""
+    width, stated = node.readout.target.numel, frames.stated_in(node.prose)
+    samples = stated.given if stated and stated.given else width
+    return round((node.latency - node.exact_latency) * samples) * (width // samples)
 
 
 def _checked_lengths(feed: Feed, lengths: list[int] | None) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,9 +11,11 @@ from typing import Any, NamedTuple
 from recir.ir.base import Expr, Index
 from recir.ir.builder import Builder, Ref, Region, regions_of
 from recir.ir.expr import Extreme, IndexValue, Integer, Read, Reduction, Sum, postorder, reads_of
-from recir.ir.functions import minimum, ravel, strides, unravel, where, with_lookups
+from recir.ir.functions import literal, minimum, ravel, strides, unravel, where, with_lookups
 from recir.ir.node import DIALECT, HIDDEN, SECOND_DIALECT, Assignment, Node, Tensor
 from recir.ir.subscript import Lookup, Subscript
+
+_LANES = 32  # partial sums of a guard
 
 
 class Span(NamedTuple):
@@ -20,6 +23,15 @@ class Span(NamedTuple):
 
     member: int
     start: int = 0
+
+
+class Bounds(NamedTuple):
+    """What every element of an input has to lie within, unless it is NaN."""
+
+    position: int  # among the node's inputs
+    low: float
+    high: float
+    message: str
 
 
 class Member(NamedTuple):
@@ -30,6 +42,7 @@ class Member(NamedTuple):
     number: int | None = None  # in its names, if that is not its position
     start: int = 0  # the tokens before it starts, for which its state stays and its row is 0
     label: str | None = None  # of its row as an output, whose parts become `label.part`
+    bounds: Sequence[Bounds] = ()  # each becomes a guard
 
 
 def compose(members: Sequence[Member], outputs: Sequence[int], **fields: Any) -> Node:
@@ -59,6 +72,8 @@ def compose(members: Sequence[Member], outputs: Sequence[int], **fields: Any) ->
                 builder.input(*each.declared(tensor), tensor.value)
         for weight in member.node.weights:
             builder.weight(*each.declared(weight), member.tensors[weight.tensor])
+        for place, bounds in enumerate(member.bounds):
+            each.guard(place, member.node.inputs[bounds.position], bounds)
         each.copy(regions_of(member.node), builder, number in read)
         if number in read:
             rows[number] = each.row_as_lets()
@@ -66,7 +81,7 @@ def compose(members: Sequence[Member], outputs: Sequence[int], **fields: Any) ->
     for place, number in enumerate(outputs):
         is_taken = number in read or number in outputs[:place]
         inlined[number].add_outputs(f"out{place}_" * is_taken, members[number].label)
-    is_second = any(member.node.dialect == SECOND_DIALECT for member in members)
+    is_second = any(member.bounds or member.node.dialect == SECOND_DIALECT for member in members)
     return builder.node(SECOND_DIALECT if is_second else DIALECT, **fields)
 
 
@@ -142,6 +157,23 @@ class _Inlined:
                 if indices[axis] not in self._builder.indices:
                     self._builder.indices.append(indices[axis])
         self._builder.let(name, indices, _element(parts, indices, start))
+
+    def guard(self, place: int, tensor: Tensor, bounds: Bounds) -> None:
+        """Counts the elements that are out of bounds, in partial sums that can be vectorised."""
+        builder, suffix, size = self._builder, f"{self._number}_{place}", tensor.numel
+        element, lane = Index(f"element{suffix}", size), Index(f"lane{suffix}", min(size, _LANES))
+        group = Index(f"group{suffix}", math.ceil(size / lane.size))
+        builder.indices += element, lane, group
+        value = Ref(self._names[tensor.name])(*unravel(Subscript(element), tensor.shape))
+        is_outside = literal(0)
+        if bounds.low > -math.inf:
+            is_outside = where(bounds.low - value, 1, is_outside)
+        if bounds.high < math.inf:
+            is_outside = where(value - bounds.high, 1, is_outside)
+        outside = builder.let(f"outside{suffix}", [element], is_outside)
+        count = Sum(group, outside(Subscript(group).times(lane.size).plus(Subscript(lane))))
+        holds = self._once_started(1 - count, 1)
+        builder.let(f"within{suffix}", [lane], holds, guard=bounds.message)
 
     def copy(self, source: Region, target: Region, is_read: bool = False) -> None:
         """If the row `is_read`, lets hold the new states that it needs, as it will be lets too."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
 
 from recir.ir.base import Expr, Index
@@ -16,6 +17,12 @@ SECOND_DIALECT = "recir-2"  # which adds integers and guards
 HIDDEN = "'"  # in the name of each tensor and index that the front end adds
 RESET_INPUT = "reset" + HIDDEN  # the input that the runtime adds for resets at any token
 LATENCY_KEY = "_latency"
+
+
+def stated_latency(tokens: Fraction) -> dict[str, Any]:
+    """The prose that `Node.exact_latency` reads."""
+    stated = tokens.numerator if tokens.denominator == 1 else list(tokens.as_integer_ratio())
+    return {LATENCY_KEY: stated} if tokens > 0 else {}
 
 
 @dataclass(frozen=True)
@@ -112,9 +119,15 @@ class Node:
 
     @property
     def latency(self) -> int:
-        """By how many tokens a row comes after the token that it belongs to."""
+        """By how many tokens a row comes after the token that it belongs to, rounded up."""
+        return math.ceil(self.exact_latency)
+
+    @property
+    def exact_latency(self) -> Fraction:
+        """Rows of samples may be late by part of a token, which a node states as a ratio."""
         stated = self.prose.get(LATENCY_KEY)
-        return stated if type(stated) is int and stated > 0 else 0
+        ratio = stated if isinstance(stated, list) and len(stated) == 2 else [stated, 1]
+        return Fraction(*ratio) if all(type(n) is int and n > 0 for n in ratio) else Fraction(0)
 
     @property
     def assignments(self) -> tuple[Assignment, ...]:

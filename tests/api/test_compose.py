@@ -32,6 +32,7 @@ TOTAL = node({"i": 4}, ["x[i]"], "y[i] = s[i]", update=["s[i] = s[i] + x[i] + 1"
 PRODUCT = node({"i": 4}, ["a[i]", "b[i]"], "y[i] = a[i] * b[i] + 1")
 HALVES = node({"i": 4, "h": 2}, ["x[i]"], ["low[h] = x[h]", "high[h] = x[h + 2] * 2"])
 WIDE = dialect_node({"i": 4, "j": 6}, "x[j]", "y[i] = sum(j, W[i,j] * x[j])", ["W[i,j]"])
+BOUNDS = {"low": 1, "high": 3}
 
 
 def late(tokens):
@@ -113,6 +114,9 @@ def test_the_samples_of_a_token_are_those_at_the_two_ends():
     cut, mended = cells.frames(size=8, hop=4), cells.overlap_add(size=8, hop=2)
     assert stated(cut, mended) == [4, 2] and stated(cut, cells.rfft(size=8)) == [4, 0]
     assert stated(cells.resample(up=1, down=1, size=4), TOTAL) == [4, 4]
+    assert stated(cells.resample(up=2, down=1, size=2), TOTAL) == [2, 4]
+    assert stated(TOTAL, cut, cells.overlap_add(size=8, hop=4)) == [4, 4]
+    assert stated(cells.irfft(size=8), mended) == [1, 2]
     assert stated(TOTAL, TOTAL) is None
 
 
@@ -130,6 +134,56 @@ def test_every_reader_of_an_input_keeps_its_bounds():
     layers = {"s": (bound(TOTAL), "g"), "y": (cells.hgrn(channels=4), "s", "g")}
     with pytest.raises(recir.UsageError, match="the input 'g'"):
         alone(recir.compose(["g"], layers, ["y"]), np.ones((1, 4)))
+
+
+@pytest.mark.parametrize("backend", ["reference", "numba"])
+def test_an_inner_layer_keeps_the_bounds_of_its_inputs(backend):
+    identity = bound(node({"i": 70}, ["x[i]"], "y[i] = x[i]"), backend)
+    gated = bound(cells.hgrn(channels=35), backend)
+    whole, x = recir.chain([identity, recir.chain([gated])]), -abs(noise(2, 70))
+    x[1, 36:39] = 0, np.nan, -np.inf
+    np.testing.assert_array_equal(alone(whole, x), alone(gated, x[:, :35], x[:, 35:]))
+    assert_prints_back(core_of(whole).written)
+    for place in (35, 66, 69):
+        state, spoilt = whole.init(), x.copy()
+        spoilt[1, place] = 0.25
+        with pytest.raises(recir.UsageError, match=r"'g' of layer 1 has a value above 0; .*logar"):
+            whole.run(state, spoilt)
+        assert not any(values.any() for values in state.to_dict().values())
+
+
+@pytest.mark.parametrize("bad", [0.5, 3.5])
+def test_both_bounds_of_a_delayed_input_hold_from_its_first_real_row(bad):
+    bounded = PRODUCT | {"_preconditions": [{"of": "b", "check": "within", "with": BOUNDS}]}
+
+    def graph(last):
+        return recir.compose(["x"], {"a": (bound(late(2)), "x"), "y": (last, "a", "x")}, ["y"])
+
+    x = np.float32([[1, 3, 2, 2], [2, 2, bad, 2], [2] * 4, [2] * 4])
+    assert alone(graph(bounded), x[:3])[2].tolist() == [2, 10, 5, 5]
+    with pytest.raises(recir.UsageError, match="below 1 or above 3"):
+        alone(graph(bounded), x)
+    assert alone(graph(bounded | {"_quiet": ["b"]}), x)[3, 2] == bad * bad + 1
+
+
+def there_and_back(size, hop):
+    framing = {"size": size, "hop": hop}
+    return recir.chain([bound(cells.frames(**framing)), cells.overlap_add(**framing)])
+
+
+def test_a_dry_signal_lines_up_with_one_that_went_through_frames():
+    layers = {"wet": (there_and_back(12, 4), "x"), "y": (PRODUCT, "wet", "x")}
+    whole, x = recir.compose(["x"], layers, ["y"]), np.float32(noise(9, 4) * 8).round()
+    assert whole.latency == 2 and np.array_equal(alone(whole, x)[2:], 3 * x[:-2] ** 2 + 1)
+
+
+def test_parts_of_a_token_add_up_and_cannot_be_lined_up():
+    once = there_and_back(10, 4)
+    assert (once.latency, once.recurrence.node["_latency"]) == (2, [3, 2])
+    assert recir.chain([once, TOTAL, once]).recurrence.node["_latency"] == 3
+    assert recir.chain([once, cells.frames(size=8, hop=4)]).recurrence.node["_latency"] == 2
+    with pytest.raises(recir.UsageError, match='"x" would have to be delayed by 3/2 tokens'):
+        recir.compose(["x"], {"wet": (once, "x"), "y": (PRODUCT, "wet", "x")}, ["y"])
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,6 @@ def test_checkpoints_and_pickles_keep_it(tmp_path):
     assert pickle.loads(pickle.dumps(stating(3))).latency == 3
 
 
-@pytest.mark.parametrize("prose", ["about a second", -1, True, 2.5])
+@pytest.mark.parametrize("prose", ["about a second", -1, True, 2.5, [3, 0], [1, 2, 3]])
 def test_other_prose_under_that_key_states_none(prose):
     assert stating(prose).latency == 0

@@ -7,6 +7,8 @@ import pytest
 from command_line import REFERENCE, cli, saved
 from numpy.testing import assert_array_equal
 
+import recir
+
 sf = pytest.importorskip("soundfile")
 
 SAMPLES = np.float32(np.random.default_rng(0).integers(-8000, 8000, (203, 2)) / 2**15)
@@ -148,3 +150,25 @@ def test_a_node_that_states_its_frames_needs_no_options():
     samples, rate = sf.read("y.wav")
     assert rate == 16000
     assert_array_equal(samples, SAMPLES.repeat(2, 0))
+
+
+def framing(size, hop):
+    """The window keeps one hop from the middle of each frame, so the signal is only delayed."""
+    cut = recir.compile(recir.cells.frames(size=size, hop=hop, window="given"), "reference")
+    window = np.roll(np.arange(size) < hop, (size - hop) // 2)
+    layer = recir.chain([cut.bind({"window": window}), recir.cells.overlap_add(size=size, hop=hop)])
+    layer.save("framing.safetensors")
+    return "run", "framing.safetensors", *REFERENCE
+
+
+@pytest.mark.parametrize(("size", "hop"), [(4, 2), (8, 2), (7, 3), (5, 4), (5, 2), (3, 3)])
+def test_frames_that_are_added_up_again_line_up_with_the_recording(size, hop):
+    assert cli(*framing(size, hop), "-i", "stereo.wav", "-o", "y.wav")[::2] == (0, "")
+    assert_array_equal(sf.read("y.wav")[0], SAMPLES)
+
+
+def test_a_latency_of_part_of_a_token_ends_with_each_stream_and_is_not_resumed():
+    command = *framing(5, 2), "-i", "stereo.wav", "-o", "y.wav"
+    assert cli(*command, "--lengths", "102,70").code == 0
+    assert_array_equal(sf.read("y.wav")[0].T, [MONO, np.pad(SAMPLES[:140, 1], (0, 63))])
+    assert "would not join up" in cli(*command, "--tokens", 9, "--state-out", "s.safetensors").err

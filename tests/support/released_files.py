@@ -118,6 +118,15 @@ def chain():
     return recir.chain([first, *filters, first, last, cell("ema", channels=1)])
 
 
+def bounded_chain():
+    """The inputs of two of its inner layers have preconditions."""
+    logs = {"dialect": "recir-1", "in": ["x"], "index": {"c": 3, "k": 2}, "inputs": ["x[c]"]}
+    logs |= {"readout": "y[k,c] = where(k, -abs(x[c]), x[c])"}
+    gated = [recir.compile(logs, "reference").bind(), cell("hgrn", channels=3)]
+    others = cell("rg_lru", blocks=1, block_size=3), cell("biquad", channels=3), graph()
+    return recir.chain([*gated, *others, recir.chain(gated), cell("rls", taps=2)])
+
+
 def model():
     return recir.load_model(*small(), backend="reference").layer
 
@@ -127,6 +136,7 @@ STATES = {
     "biquad": lambda: cell("biquad", channels=2),
     "biquad_cascade": lambda: cell("biquad_cascade", channels=2, sections=2),
     "chain": chain,
+    "bounded_graph_chain": bounded_chain,
     "counting_graph": lambda: sequence_graph(COUNTING_GRAPH, 0),
     "graph": graph,
     "graph_chain": lambda: recir.chain([sequence_graph(), graph(), cell("biquad", channels=3)]),

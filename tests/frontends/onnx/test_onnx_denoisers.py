@@ -51,7 +51,9 @@ def test_the_page_agrees_with_numpy_and_onnx_runtime(tmp_path, monkeypatch):
     for name in ("gtcrn.onnx", "dtln_1.onnx", "dtln_2.onnx"):
         shutil.copy(FOLDER / name, name)
     soundfile.write("noisy.wav", *soundfile.read(FOLDER / "noisy_speech.wav", 2048, 20000))
-    denoising, _, composing, _ = re.findall(r"^```python\n(.*?)^```", PAGE.read_text(), re.M | re.S)
+    denoising, _, _, composing, _ = re.findall(
+        r"^```python\n(.*?)^```", PAGE.read_text(), re.M | re.S
+    )
     found = {}
     interpreted = {"backend": "reference", "flush_subnormals": False}  # compiling takes a minute
     load = recir.onnx.load

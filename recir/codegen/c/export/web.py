@@ -27,7 +27,7 @@ def script(node: Node, name: str, is_external: bool) -> str:
         "sampleRate": sample_rates.of(node.prose),
         "hop": hop,
         "channels": channels,
-        "latency": node.latency,
+        "latency": float(node.exact_latency),
         "inputs": [{"name": tensor.value, "size": tensor.numel} for tensor in node.inputs],
         "outputs": [{"name": o.name, "size": o.size, "offset": o.offset} for o in outputs_of(node)],
         "outWidth": node.readout.target.numel,

@@ -75,7 +75,7 @@ export async function createNode(context, urls = {}) {
   await context.audioWorklet.addModule(import.meta.url);
   const shape = { channelCount: ins, channelCountMode: "explicit", outputChannelCount: [outs || 1] };
   const node = new AudioWorkletNode(context, "$name", { ...shape, processorOptions: files });
-  node.latency = delay + about.latency * hop; // in samples
+  node.latency = delay + Math.round(about.latency * hop); // in samples
   return node;
 }
 
