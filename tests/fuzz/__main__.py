@@ -20,6 +20,9 @@ def main():
     parser.add_argument("count", type=int, nargs="?", default=100, help="the number of seeds")
     parser.add_argument("--family", nargs="+", choices=FAMILIES, default=[])
     parser.add_argument("--check", nargs="+", choices=CHECKS, default=[])
+    parser.add_argument(
+        "--optimised", action="store_true", help="run LLVM's optimiser on every seed, not 9 in 10"
+    )
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--shrink", action="store_true", help="make each failure small")
     parser.add_argument(
@@ -31,14 +34,13 @@ def main():
     options = parser.parse_args()
     if options.replay:
         return check(Case(**json.load(options.replay)))
-    for name in internals.missing():
-        print(f"{name} has moved: correct it in {internals.__file__}")
     internals.warm_up()  # once, for all the children
     gc.freeze()
     deadline, tried, failed = time.monotonic() + options.seconds, 0, 0
     reached = Counter()
     while tried < options.count and time.monotonic() < deadline:
         case = random_case(options.first + tried, options.family, options.check)
+        case = dataclasses.replace(case, optimised=case.optimised or options.optimised)
         tried += 1
         if fault := fault_of(case, reached):
             failed += 1

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import pkgutil
 from unittest import mock
 
 import numpy as np
@@ -58,22 +57,11 @@ MACHINES = {
 }
 
 
-def missing():
-    """The names above that recir no longer has."""
-    found = []
-    for name in (ALLOCATOR, *THRESHOLDS):
-        try:
-            pkgutil.resolve_name(name)
-        except (ImportError, AttributeError):
-            found.append(name)
-    return found
-
-
 @contextlib.contextmanager
 def patched(values):
     with contextlib.ExitStack() as stack:
-        for name in values.keys() - missing():
-            stack.enter_context(mock.patch(name, values[name]))
+        for name, value in values.items():
+            stack.enter_context(mock.patch(name, value))
         yield
 
 
