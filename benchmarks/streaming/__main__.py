@@ -20,10 +20,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.measuring import summarise
+from benchmarks.measuring import pin, summarise
 from benchmarks.streaming.engines import PEERS, Graph, error_of, on_recir, rows_of
 from benchmarks.streaming.models import LIST, Model, listed
-from benchmarks.yardstick.timing import pin
 
 TOKENS, ROUNDS, TOLERANCE = 40, 15, 1e-4
 COLUMNS = (*PEERS, "recir", "speed-up", "cold, s", "cached, s")

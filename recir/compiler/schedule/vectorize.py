@@ -7,6 +7,7 @@ other; they are improved in turn from several starting points, and the cheapest 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -69,6 +70,10 @@ def _along(read: Read, lane: Index | None) -> int | None:
     return found and found[0]
 
 
+def _of_size(options: Iterable[Index | None], size: int) -> Index | None:
+    return next((index for index in options if index and index.size == size), None)
+
+
 def _forced_minor(buffer: Buffer) -> int | None:
     ring = buffer.ring
     if ring is None or ring.axis is None or buffer.numel // ring.length > NARROW_ROW:
@@ -118,6 +123,13 @@ class _Search:
         # States with different needs each get their way if one start is laid over another.
         leader, _ = min(found, key=lambda pair: self._total(*pair))
         found += (self._improved(leader, start) for start in starts)
+        # Statements may walk one dimension under several names, which its size suggests.
+        placed = zip(self._program.statements, leader, strict=True)
+        _, main = max(placed, key=lambda pair: pair[0].work, default=(None, None))
+        if main:
+            pairs = zip(self._variants, leader, strict=True)
+            alike = [_of_size(options, main.size) or lane for options, lane in pairs]
+            found.append(self._improved(alike, main))
         return min(found, key=lambda pair: self._total(*pair))
 
     def _starts(self) -> Lanes:
