@@ -13,8 +13,8 @@ PACKAGE = Path(recir.__file__).parent
 # A part may import the parts before it.
 LAYERS = (
     "_version errors inputs resources lazy garbage fpmode ir reference frontends.language formats "
-    "schedule compiler codegen runtime codegen.c.export api checkpoint chaining cells njit "
-    "documents tools frontends.onnx onnx frontends.amps amp frontends "
+    "schedule compiler codegen runtime codegen.c.export api progress checkpoint chaining cells "
+    "njit documents tools frontends.onnx onnx frontends.amps amp frontends "
     "torch dask cli __init__ __main__"
 )
 ORDER = LAYERS.split()

@@ -10,7 +10,7 @@ from typing import Any
 from recir.api.explain import LEGEND
 from recir.cli.output import counted, figure, print_table, settings
 from recir.tools.bench.measurement import Measurement
-from recir.tools.bench.whole_token import TokenMeasurement
+from recir.tools.bench.whole_model import ModelMeasurement
 
 _MOST_PARTS = 40
 _MARKS = re.compile(r"\((let|update|readout)")  # of a nest's title, and not of a label
@@ -59,7 +59,7 @@ def print_each(measurements: Sequence[Measurement]) -> None:
         _print_profile(found, "where a step's time goes")
 
 
-def print_model(found: TokenMeasurement) -> None:
+def print_model(found: ModelMeasurement) -> None:
     blocks = counted(found.applications, "block")
     print(f"{found.name}: the whole token, {blocks}, vocab {found.vocab}")
     print(_conditions(found))
@@ -105,7 +105,7 @@ def _since(change: float | None, unit: str = "") -> str:
     return "" if change is None else f", {_percent(change)}{unit} from the earlier run"
 
 
-def _conditions(found: Measurement | TokenMeasurement) -> str:
+def _conditions(found: Measurement | ModelMeasurement) -> str:
     parts = [f"{found.backend} backend", found.data, counted(found.tokens, "token")]
     parts += [] if found.batch is None else [f"{counted(found.batch, 'stream')} at once"]
     return ", ".join([*parts, counted(found.threads, "thread")])
@@ -130,7 +130,7 @@ def _lines(found: Measurement) -> list[tuple[str, str]]:
     return lines
 
 
-def _print_profile(found: Measurement | TokenMeasurement, heading: str) -> None:
+def _print_profile(found: Measurement | ModelMeasurement, heading: str) -> None:
     if found.profile is None:
         return
     print(f"\n{heading}")

@@ -15,7 +15,7 @@ from recir.cli.states import is_fresh
 from recir.errors import UsageError
 from recir.formats import frames
 from recir.ir import Node
-from recir.tools.bench.workload import Feed, Workload, token_count
+from recir.tools.workload import Feed, Workload, token_count
 
 Sink = Callable[[int, np.ndarray], None]  # takes a piece's first token and its rows, in order
 

@@ -13,8 +13,8 @@ from recir.cli.files import Files
 from recir.cli.sources import Source
 from recir.documents import token_ids
 from recir.documents.loading import open_whole
-from recir.documents.progress import is_shown
 from recir.errors import LimitError, UsageError
+from recir.progress import is_shown
 
 _USUAL_TOKENS = 128
 _MOST_IDS = 2**26

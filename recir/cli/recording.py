@@ -16,7 +16,7 @@ from recir.formats.audio import AudioSource
 from recir.formats.source import TensorSource
 from recir.formats.stored import as_stored
 from recir.ir import Input
-from recir.tools.bench.workload import Workload
+from recir.tools.workload import Workload
 
 
 class Recording:

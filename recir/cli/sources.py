@@ -12,7 +12,6 @@ from typing import Any
 
 from recir import cells, documents
 from recir.cli import options, streams
-from recir.documents.progress import is_shown
 from recir.documents.sources import hub
 from recir.errors import UsageError
 from recir.formats.checkpoint_file import is_checkpoint, read_checkpoint
@@ -22,6 +21,7 @@ from recir.formats.tensors import reader_for
 from recir.frontends import amps, language
 from recir.frontends.language.limits import MAX_JSON_BYTES
 from recir.ir.text import as_json
+from recir.progress import is_shown
 from recir.tools.conformance.refusals import is_document_refusal, refused_document
 
 _ONNX_START = b"\x08"  # protobuf's tag of ir_version, the first field

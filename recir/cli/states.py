@@ -9,12 +9,12 @@ import numpy as np
 from recir import inputs
 from recir.api.internal import core_of
 from recir.api.state import State
+from recir.cli.non_finite import NonFinite
 from recir.cli.recording import Recording
 from recir.cli.sources import Source
 from recir.errors import UsageError
 from recir.formats.checkpoint_file import layer_in
-from recir.tools.bench.non_finite import NonFinite
-from recir.tools.bench.workload import Feed
+from recir.tools.workload import Feed
 
 
 def require_a_start(source: Source, args: Namespace) -> None:

@@ -23,7 +23,7 @@ from recir.cli.sources import Source, open_source
 from recir.errors import RecirWarning, UsageError
 from recir.formats.audio import AudioSource
 from recir.frontends import language
-from recir.tools.bench.workload import Feed, Workload, batch_of, generated, token_count
+from recir.tools.workload import Feed, Workload, batch_of, generated, token_count
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from recir.documents.capacity import capacity
 from recir.documents.lowering import lower_model
 from recir.documents.lowering.writer import SlotTensor
 from recir.documents.model import SAVED_KEY, Model
-from recir.documents.progress import is_shown, status
 from recir.documents.sources import ModelSource, hub, open_model
 from recir.documents.sources.texts import text_of_tokenizer
 from recir.documents.steps import Unrolled
@@ -23,6 +22,7 @@ from recir.formats.checkpoint_file import is_checkpoint, read_checkpoint
 from recir.formats.paths import expanded
 from recir.formats.source import TensorSource
 from recir.formats.tensors import fill, open_tensors
+from recir.progress import is_shown, status
 
 
 def load_model(

@@ -7,7 +7,7 @@ from nodes import example
 
 import recir
 import recir.njit
-from recir.tools.bench.workload import generated
+from recir.tools.workload import generated
 
 recir.njit.register()
 

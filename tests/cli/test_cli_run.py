@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 import recir
-from recir.tools.bench.progress import progress_bar
+from recir.progress import progress_bar
 
 GIVEN = ("node.json", "-w", "w.npz", "-i", "x.npz")
 

@@ -12,7 +12,7 @@ from command_line import REFERENCE, SUMS, W, X, cli, document, saved
 
 import recir
 from recir.tools.bench import timing
-from recir.tools.bench.workload import Workload, generated
+from recir.tools.workload import Workload, generated
 
 QUICK = ("--seconds", 0, "--tokens", 4)
 GRID = ("lstm", "--sweep", "hidden_size=2,4", "--sweep", "input_size=3,5")

@@ -17,11 +17,11 @@ from recir.cli.targets import Target, is_whole, targets
 from recir.documents import Model
 from recir.errors import LimitError, RecirError, UsageError
 from recir.formats.atomic import all_or_none, atomic_file
+from recir.progress import progress_bar
 from recir.tools.bench import report, timing
 from recir.tools.bench.chart import Chart
-from recir.tools.bench.measurement import Measurement, Plan, measure
-from recir.tools.bench.progress import progress_bar
-from recir.tools.bench.whole_token import TokenMeasurement, measure_token
+from recir.tools.bench.measurement import Measurement, Settings, measure
+from recir.tools.bench.whole_model import ModelMeasurement, measure_model
 
 _MAX_POINTS = 1000
 _WRITERS = {".json": report.as_json, ".csv": report.as_csv}
@@ -152,7 +152,12 @@ def _measure(target: Target, args: Namespace) -> Measurement:
         raise UsageError("a benchmark needs at least one token")
     data = target.data_origin(rec)
     return measure(
-        workload, _plan(args), name=target.name, sizes=target.sizes, data=data, compiled=compiled
+        workload,
+        _settings(args),
+        name=target.name,
+        sizes=target.sizes,
+        data=data,
+        compiled=compiled,
     )
 
 
@@ -164,7 +169,7 @@ def _may_add_model(first: Target, args: Namespace) -> bool:
     return has_weights and not (about_parts or args.grad or as_csv)
 
 
-def _measure_model(source: Source, files: Files, args: Namespace) -> TokenMeasurement:
+def _measure_model(source: Source, files: Files, args: Namespace) -> ModelMeasurement:
     if args.grad:
         raise UsageError("--grad times a recurrence, and this is a whole model")
 
@@ -174,18 +179,18 @@ def _measure_model(source: Source, files: Files, args: Namespace) -> TokenMeasur
             raise UsageError("a benchmark needs at least one token")
         return ids
 
-    return measure_token(
+    return measure_model(
         lambda: load_model(source, files, args.ctx, options.compile_options(args)),
         prompt_for,
-        _plan(args),
+        _settings(args),
         name=source.name,
         backend=args.backend,
         data="given ids" if files.has_inputs else "random ids",
     )
 
 
-def _plan(args: Namespace) -> Plan:
-    return Plan(
+def _settings(args: Namespace) -> Settings:
+    return Settings(
         seconds=args.seconds,
         threads=args.threads,
         reference=not args.no_reference,

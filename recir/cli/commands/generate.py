@@ -11,10 +11,10 @@ from typing import Any
 from recir.cli import options, output, streams
 from recir.documents.loading import open_whole
 from recir.documents.model import Model
-from recir.documents.progress import is_shown, status
 from recir.documents.text import decoded_pieces
 from recir.errors import UsageError
 from recir.frontends.language.decoding import decoded
+from recir.progress import is_shown, status
 
 _USUAL_IDS, _USUAL_TEXT = 16, 512  # tokens
 _LONGEST_PROMPT = 1 << 26  # bytes

@@ -18,11 +18,11 @@ from recir.cli.delay import Flushed
 from recir.cli.files import Files
 from recir.cli.rows import into, is_audio_name, rows_file
 from recir.cli.targets import one_target
+from recir.cli.watched_run import WatchedRun
 from recir.errors import UsageError
 from recir.formats.atomic import all_or_none
 from recir.formats.csv_file import is_table_name
 from recir.formats.tensors import writable_suffix, write_tensors
-from recir.tools.bench.watched_run import WatchedRun
 
 USAGE = "NODE [options]"
 EXAMPLES = """\

@@ -18,7 +18,7 @@ from recir.api.layer import Layer
 from recir.errors import UsageError
 from recir.formats.paths import expanded
 from recir.frontends.onnx import stored
-from recir.tools.bench.progress import progress_bar
+from recir.progress import progress_bar
 
 _IMPORTED, _BOUND = 0.2, 0.5  # of the bar
 _NODES_A_REFRESH = 64

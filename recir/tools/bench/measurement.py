@@ -10,7 +10,7 @@ import numpy as np
 from recir.api.internal import node_of
 from recir.tools.bench import timing
 from recir.tools.bench.shares import Share, step_shares
-from recir.tools.bench.workload import Workload
+from recir.tools.workload import Workload
 
 _MICROSECONDS = 1e6
 
@@ -45,7 +45,7 @@ class Measurement:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Settings:
     seconds: float  # for each figure
     threads: int = 1
     reference: bool = True
@@ -55,7 +55,7 @@ class Plan:
 
 def measure(
     workload: Workload,
-    plan: Plan,
+    settings: Settings,
     *,
     name: str,
     sizes: dict[str, Any],
@@ -64,14 +64,14 @@ def measure(
 ) -> Measurement:
     rec = workload.layer.recurrence
     per_token = _MICROSECONDS / workload.tokens
-    steps = timing.step_samples(workload, plan.seconds, plan.threads) * _MICROSECONDS
+    steps = timing.step_samples(workload, settings.seconds, settings.threads) * _MICROSECONDS
     found = Measurement(
         name=name,
         sizes=sizes,
         index={index.name: index.size for index in node_of(rec).indices},
         backend=rec.backend,
         batch=workload.batch,
-        threads=plan.threads,
+        threads=settings.threads,
         tokens=workload.tokens,
         data=data,
         compile_s=compiled.seconds,
@@ -80,17 +80,18 @@ def measure(
         step_median_us=float(np.median(steps)),
         step_p99_us=float(np.percentile(steps, 99)),
         step_samples=len(steps),
-        prefill_us_per_token=timing.prefill_time(workload, plan.seconds, plan.threads) * per_token,
+        prefill_us_per_token=timing.prefill_time(workload, settings.seconds, settings.threads)
+        * per_token,
         hazards=list(dict.fromkeys(workload.hazards())),
     )
-    if plan.reference and rec.backend != "reference":
-        slow = timing.step_samples(workload.recompiled(backend="reference"), plan.seconds / 2)
+    if settings.reference and rec.backend != "reference":
+        slow = timing.step_samples(workload.recompiled(backend="reference"), settings.seconds / 2)
         found.reference_step_us = float(np.median(slow)) * _MICROSECONDS
         found.reference_ratio = found.reference_step_us / found.step_median_us
-    if plan.grad:
-        both = timing.gradient_time(workload, plan.seconds, plan.threads) * per_token
+    if settings.grad:
+        both = timing.gradient_time(workload, settings.seconds, settings.threads) * per_token
         found.grad_us_per_token, found.grad_ratio = both, both / found.prefill_us_per_token
-    if plan.profile:
+    if settings.profile:
         token = [row if workload.batch is None else row[0] for row in workload.token(0)]
-        found.profile = step_shares(workload.layer, token, plan.seconds)
+        found.profile = step_shares(workload.layer, token, settings.seconds)
     return found

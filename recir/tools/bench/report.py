@@ -20,14 +20,14 @@ from recir.formats.paths import expanded
 from recir.formats.text import spreadsheet_cell
 from recir.frontends.language import read_json
 from recir.tools.bench.measurement import Measurement
-from recir.tools.bench.whole_token import TokenMeasurement
+from recir.tools.bench.whole_model import ModelMeasurement
 
 _FORMAT, _VERSION = "recir-bench", 1
 _CHANGES = {"step_change": "step_median_us", "prefill_change": "prefill_us_per_token"}
 _RATE_CHANGES = {"decode_change": "decode_tokens_per_s", "prefill_change": "prefill_tokens_per_s"}
 
 
-def as_json(measurements: Sequence[Measurement], models: Sequence[TokenMeasurement]) -> str:
+def as_json(measurements: Sequence[Measurement], models: Sequence[ModelMeasurement]) -> str:
     report = {
         "format": _FORMAT,
         "version": _VERSION,
@@ -45,7 +45,7 @@ def as_json(measurements: Sequence[Measurement], models: Sequence[TokenMeasureme
     return json.dumps(report, indent=2) + "\n"
 
 
-def as_csv(measurements: Sequence[Measurement], models: Sequence[TokenMeasurement]) -> str:
+def as_csv(measurements: Sequence[Measurement], models: Sequence[ModelMeasurement]) -> str:
     """One row a measurement, with a `size_NAME` column for each size, and no profile."""
     rows = []
     for found in measurements:
@@ -95,7 +95,7 @@ def compare(measurement: Measurement, earlier: Sequence[dict[str, Any]]) -> bool
     return False
 
 
-def compare_model(found: TokenMeasurement, earlier: Sequence[dict[str, Any]]) -> bool:
+def compare_model(found: ModelMeasurement, earlier: Sequence[dict[str, Any]]) -> bool:
     for old in earlier:
         if all(
             old.get(key) == getattr(found, key)

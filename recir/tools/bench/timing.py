@@ -15,7 +15,7 @@ from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.api.state import State
 from recir.formats.tensors import fill
-from recir.tools.bench.workload import Workload
+from recir.tools.workload import Workload
 
 _LEAST_SAMPLES = 3
 _STEPS_IN_A_PASS = 512

@@ -14,8 +14,8 @@ from recir.api.layer import Layer
 from recir.errors import UsageError
 from recir.schedule import Schedule
 from recir.tools.bench import timing
-from recir.tools.bench.workload import Workload
 from recir.tools.conformance.compare import differing_bits
+from recir.tools.workload import Workload
 
 Evaluator = str | Callable[[Layer], float]
 

@@ -12,11 +12,11 @@ from recir.api import arguments
 from recir.api.internal import core_of, node_of
 from recir.api.recurrence import Recurrence
 from recir.errors import UsageError
+from recir.progress import progress_bar
 from recir.schedule import Schedule
-from recir.tools.bench.progress import progress_bar
-from recir.tools.bench.workload import Workload, generated
 from recir.tools.tuning.candidates import Evaluator, Trials, check_evaluator
 from recir.tools.tuning.search import Outcome, Search, Trial
+from recir.tools.workload import Workload, generated
 
 DEFAULT_BUDGET = 30.0
 

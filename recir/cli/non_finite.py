@@ -8,7 +8,7 @@ import numpy as np
 
 from recir.api.internal import node_of
 from recir.api.state import State
-from recir.tools.bench.workload import Workload
+from recir.tools.workload import Workload
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ import numpy as np
 from recir.api.internal import memory_of
 from recir.documents.model import Model
 from recir.tools.bench import timing
-from recir.tools.bench.measurement import Plan
+from recir.tools.bench.measurement import Settings
 from recir.tools.bench.shares import Share, step_shares
 
 
 @dataclass(kw_only=True)
-class TokenMeasurement:
+class ModelMeasurement:
     """A rate counts the tokens of all streams of a batch."""
 
     name: str
@@ -38,43 +38,43 @@ class TokenMeasurement:
     prefill_change: float | None = None
 
 
-def measure_token(
+def measure_model(
     load: Callable[[], Model],
     prompt_for: Callable[[Model], np.ndarray],
-    plan: Plan,
+    settings: Settings,
     *,
     name: str,
     backend: str,
     data: str,
-) -> TokenMeasurement:
+) -> ModelMeasurement:
     """The prompt is `[T]` ids, or `[B, T]`. Decoding steps through the same ids."""
 
     def first_token() -> Model:
         model = load()
-        model.step(model.init(), 0, threads=plan.threads)
+        model.step(model.init(), 0, threads=settings.threads)
         return model
 
     model, loaded = timing.timed_compile(first_token, backend)
     ids = prompt_for(model)
     batch, tokens = (len(ids) if ids.ndim == 2 else None), ids.shape[-1]
     state = model.init(batch)
-    model.prefill(state, ids[..., :3], threads=plan.threads)
+    model.prefill(state, ids[..., :3], threads=settings.threads)
     prefill = timing.median_time(
-        lambda: model.prefill(state, ids, threads=plan.threads),
-        plan.seconds,
+        lambda: model.prefill(state, ids, threads=settings.threads),
+        settings.seconds,
         before=lambda: model.layer.reset(state),
     )
     one_by_one = [(token,) for token in ids.T.tolist()]
     steps = timing.samples_of(
-        model.step, model.layer, state, one_by_one, plan.seconds, plan.threads
+        model.step, model.layer, state, one_by_one, settings.seconds, settings.threads
     )
-    found = TokenMeasurement(
+    found = ModelMeasurement(
         name=name,
         vocab=model.vocab,
         applications=model.applications,
         backend=backend,
         batch=batch,
-        threads=plan.threads,
+        threads=settings.threads,
         tokens=tokens,
         data=data,
         load_s=loaded.seconds,
@@ -84,8 +84,10 @@ def measure_token(
         state_bytes=memory_of(state).block.nbytes,
         peak_resident_bytes=_peak_resident_bytes(),
     )
-    if plan.profile:
-        found.profile = step_shares(model.layer, [ids.ravel()[:1].astype(np.float32)], plan.seconds)
+    if settings.profile:
+        found.profile = step_shares(
+            model.layer, [ids.ravel()[:1].astype(np.float32)], settings.seconds
+        )
     return found
 
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from recir.api.internal import node_of
 from recir.api.state import State
+from recir.cli.non_finite import NonFinite, locate, spoiled_streams
 from recir.errors import LimitError
-from recir.tools.bench.non_finite import NonFinite, locate, spoiled_streams
-from recir.tools.bench.progress import progress_bar
-from recir.tools.bench.workload import Feed, Workload, rows_shape
+from recir.progress import progress_bar
+from recir.tools.workload import Feed, Workload, rows_shape
 
 MAX_TRACE_ELEMENTS = 2**30
 _ELEMENTS_A_PIECE = 2**27  # touched by its tokens; some tens of milliseconds
