@@ -22,7 +22,6 @@ _OPTIONS = {
 _CHECKS = {"run": 6, "advance": 2, "batch": 3, "vjp": 3, "buffers": 2, "c": 2}
 _CHECKS |= dict.fromkeys(["states", "trace", "sequences", "chain"], 1)
 _HASHABLE = {"run", "advance", "batch", "states", "trace", "sequences", "buffers"}
-_WITH_INTEGERS = {"buffers": "states"}
 # The families that are not named have a share of 1.
 _FAMILIES = {
     "history": 3,
@@ -74,8 +73,6 @@ def random_case(seed, families=(), checks=()):
     schedule = {name: rng.choice(v) for name, v in options.items() if rng.random() < share}
     if schedule.get("lane") and not _is_free(schedule["lane"], node):
         del schedule["lane"]  # the builder did not keep its tensor
-    if node.get("dialect") == "recir-2":  # its integers are no floats, to hash or to hand over
-        checks = [_WITH_INTEGERS.get(name, name) for name in checks or plan]
     hashed = {*(checks or plan)} <= _HASHABLE and rng.random() < 0.25 and "integers" not in node
     case = Case(
         seed=seed,
