@@ -78,6 +78,21 @@ def timed(*calls: Call, rounds: int = 5, clock: Clock = time.thread_time) -> lis
     return np.min(times, axis=0).tolist()
 
 
+def least_times(*calls: Call, rounds: int, seconds: float = 0) -> np.ndarray:
+    """The least processor seconds of each long call, which alternates with the others.
+
+    There are at least `rounds` turns, and more until `seconds` have passed.
+    """
+    least, end = np.full(len(calls), np.inf), time.perf_counter() + seconds
+    while rounds > 0 or time.perf_counter() < end:
+        for number, call in enumerate(calls):
+            began = time.thread_time()
+            call()
+            least[number] = min(least[number], time.thread_time() - began)
+        rounds -= 1
+    return least
+
+
 def in_turn(calls: Sequence[Call]) -> Call:
     """One call that makes all of these, and returns the last one's result."""
 
@@ -95,7 +110,7 @@ def pointer(array: np.ndarray | ctypes.Array) -> object:
 
 
 def pointers(arrays: Sequence[np.ndarray]) -> object:
-    """The same for a table of arrays."""
+    """A table of arrays as such an argument."""
     table = (ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays))
     table.arrays = arrays
     return pointer(table)

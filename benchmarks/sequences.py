@@ -9,7 +9,6 @@ the workloads whose name contains it.
 from __future__ import annotations
 
 import argparse
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 import numpy as np
 
 import recir
+from benchmarks.measuring import least_times
 
 # A cell, its sizes, streams and tokens.
 WORKLOADS: list[tuple[str, dict[str, int], int, int]] = [
@@ -74,16 +74,6 @@ def call(
     return partial(layer.run, state, *inputs, out=rows, **options)
 
 
-def least_times(*calls: Callable[[], object]) -> np.ndarray:
-    times = np.empty((_ROUNDS, len(calls)))
-    for row in times:
-        for number, timed in enumerate(calls):
-            start = time.thread_time()
-            timed()
-            row[number] = time.thread_time() - start
-    return times.min(axis=0)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -102,7 +92,10 @@ def main() -> None:
         layer = recir.compile(recir.cells.get(cell, **sizes)).bind(weights)
         timed = partial(call, layer, list(inputs), args.vjp)
         pairs = np.array(
-            [least_times(timed({}), timed(o)) for o in variants(streams, tokens).values()]
+            [
+                least_times(timed({}), timed(o), rounds=_ROUNDS)
+                for o in variants(streams, tokens).values()
+            ]
         )
         ratios = " | ".join(f"{plain / other:.2f}x" for plain, other in pairs)
         print(

@@ -22,7 +22,7 @@ import numpy as np
 import onnx
 
 import recir.onnx
-from benchmarks.measuring import summarise
+from benchmarks.measuring import least_times, summarise
 from benchmarks.published.feeds import Feeds
 
 KEYWORDS = ("state", "time", "shapes", "constants", "outputs", "latency")
@@ -96,17 +96,6 @@ class Runtime:
         return [np.moveaxis(part, part.shape.index(rows), 0).reshape(rows, -1) for part in parts]
 
 
-def least_times(calls: dict) -> dict[str, float]:
-    least, rounds, end = dict.fromkeys(calls, np.inf), 0, time.perf_counter() + SECONDS
-    while rounds < LEAST_ROUNDS or time.perf_counter() < end:
-        for name, call in calls.items():
-            began = time.thread_time()
-            call()
-            least[name] = min(least[name], time.thread_time() - began)
-        rounds += 1
-    return least
-
-
 def measured(path: Path, entry: dict, feeds: Feeds) -> dict:
     """It has no times if the results differ."""
     peer, advice = Runtime(onnx.load(path), entry, feeds), recir.onnx.suggest(path)
@@ -131,8 +120,8 @@ def measured(path: Path, entry: dict, feeds: Feeds) -> dict:
     pairs = zip(found, wanted, strict=True)
     row["error"] = float(np.max([np.abs(a - b).max() / max(1, np.abs(b).max()) for a, b in pairs]))
     if row["error"] <= entry.get("tolerance", 1e-4):
-        times = least_times({"ort, us": peer.run, "recir, us": run})
-        row |= {name: seconds / peer.count * 1e6 for name, seconds in times.items()}
+        times = least_times(peer.run, run, rounds=LEAST_ROUNDS, seconds=SECONDS)
+        row["ort, us"], row["recir, us"] = (times / peer.count * 1e6).tolist()
         row["speed-up"] = row["ort, us"] / row["recir, us"]
     return row
 
