@@ -31,7 +31,7 @@ def switching_lengths(unrolled: Unrolled) -> list[int]:
 
 
 def capacity(document: dict[str, Any], unrolled: Unrolled, wanted: Any) -> int:
-    """`wanted` if it is given, or else as much of the model's own as is usual and fits."""
+    """The model's ctx: `wanted`, or by default its own limit, reduced until its caches fit."""
     most = most_tokens(document)
     if wanted is None:
         ctx = min([most, *switching_lengths(unrolled)])

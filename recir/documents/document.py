@@ -94,7 +94,7 @@ def load(path: Any, weights: Any = None, **compile_options: Any) -> Document:
     """Opens an .ir.json, a GGUF file with a document, a dict or JSON text; raises its first fault.
 
     `weights` is a mapping or a weight file; a document that such a file holds is ignored.
-    `compile_options` are those of `recir.compile`. Other ops are neither run nor judged.
+    `compile_options` are those of `recir.compile`. Other ops are neither run nor checked.
     """
     outline, tensors = _open(path, weights)
     for finding in findings(outline, tensors):

@@ -1,4 +1,4 @@
-"""From whatever `load_model` is given to a `Model`."""
+"""Makes a `Model` of whatever `load_model` is given."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from recir.documents.sources import ModelSource, hub, open_model
 from recir.documents.sources.texts import text_of_tokenizer
 from recir.documents.steps import Unrolled
 from recir.documents.text import Text
-from recir.documents.validation import judge
+from recir.documents.validation import validate
 from recir.errors import CheckpointError, SpecError, UsageError, worded
 from recir.formats.checkpoint_file import is_checkpoint, read_checkpoint
 from recir.formats.paths import expanded
@@ -82,9 +82,9 @@ def runnable(source: ModelSource) -> tuple[Unrolled, TensorSource]:
     """Raises the first fault, or the reason to decline."""
     tensors = open_tensors(source.tensors)
     if source.tensors is None:
-        judge(source).runnable()
+        validate(source).runnable()
     try:
-        return judge(source._replace(tensors=tensors)).runnable(), tensors
+        return validate(source._replace(tensors=tensors)).runnable(), tensors
     except SpecError as error:
         if source.tensors is None and error.rule == 25:
             advice = worded("pass them as weights", "give them with --weights FILE")

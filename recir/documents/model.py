@@ -22,9 +22,9 @@ from recir.documents.sampling import Sampler, Softmax, samplers
 from recir.documents.text import Text
 from recir.errors import UsageError, worded
 
-SAVED_KEY = "_model"  # the prose of a checkpoint's node, with all of a model but its layer
+SAVED_KEY = "_model"  # the key in a checkpoint's node that holds all of a model but its layer
 _SCORED_AT_ONCE = 64  # tokens of each stream
-# What a unit of each counts. A layer that recir 0.1 pickled has two floats for its position.
+# The tokens in a unit of each state. A layer that recir 0.1 pickled has both, as floats.
 _POSITION_STATES = {POSITION: 1, "position_high": 1 << 23}
 
 

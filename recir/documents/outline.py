@@ -87,7 +87,7 @@ def is_count(value: Any, least: int = 1) -> bool:
 
 
 def outline_of(raw: Any, is_built: bool = False) -> Outline:
-    """In a document that recir `is_built` for a hybrid, a node with a slot may have `apply`."""
+    """If recir built the document (`is_built`), a node with a slot may have `apply`."""
     if not is_document(raw):
         raise MalformedDocumentError(
             'this is not a model document, an object with "ir_version" and "block"; '

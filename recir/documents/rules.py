@@ -34,7 +34,7 @@ def input_faults(
 def recurrence_findings(
     outline: Outline, tensors: TensorSource | None
 ) -> tuple[list[Diagnostic], dict[str, ir.Node]]:
-    """All that does not depend on the widths of values, and the sound recurrences by place."""
+    """All that does not depend on the widths of values, and the valid recurrences by place."""
     numbering = list(_weight_index_faults(outline))
     tensors = None if numbering else tensors
     found = [*numbering, *_misplaced(outline), *_slot_use_faults(outline)]
@@ -96,7 +96,7 @@ def _slot_faults(outline: Outline, node: ir.Node) -> Iterator[Diagnostic]:
 
 
 def _slot_use_faults(outline: Outline) -> Iterator[Diagnostic]:
-    """Each recurrence has one slot to itself. Other ops' slots are not judged."""
+    """Each recurrence has one slot to itself. Other ops' slots are not checked."""
     readers: dict[str, list[Placed]] = {}
     for node in outline.block:
         if isinstance(node.raw.get("state"), str):

@@ -32,12 +32,12 @@ class Softmax:
         options = core_of(model).options
         self._kind = model.recurrence.out_width, options.backend, options.cache, options.dtype
 
-    def shares(self, logits: np.ndarray, top: float, temperature: float) -> np.ndarray:
+    def counts(self, logits: np.ndarray, top: float, temperature: float) -> np.ndarray:
         """Whole numbers in proportion to the probabilities. `top` is the largest logit.
 
         Their sum is below 2^53, so in float64 it is exact in any order.
         """
-        layer, state = self._shares
+        layer, state = self._counts
         given = np.array([[top], [max(temperature, _COLDEST)]], logits.dtype)
         return layer.step(state, logits, *given)
 
@@ -47,7 +47,7 @@ class Softmax:
         return layer.run(layer.init(), rows, rows.max(axis=1, keepdims=True), chosen)[:, 0]
 
     @lazy
-    def _shares(self) -> tuple[Layer, State]:
+    def _counts(self) -> tuple[Layer, State]:
         layer = _layer(False, *self._kind)
         return layer, layer.init()
 
@@ -70,7 +70,7 @@ def _layer(scores: bool, vocab: int, backend: str, cache: bool, dtype: str) -> L
 
 
 class Sampler:
-    """A draw follows from the seed, the stream's number and its position alone."""
+    """Picks tokens. A draw follows from the seed, the stream's number and its position alone."""
 
     def __init__(
         self, softmax: Softmax, temperature: Any, top_k: Any, top_p: Any, seed: Any, stream: int = 0
@@ -92,28 +92,28 @@ class Sampler:
             raise UsageError(f"no token can be picked: logit {best} is {top}")
         if self._temperature == 0:
             return best
-        shares = self._softmax.shares(logits, top, self._temperature)
+        counts = self._softmax.counts(logits, top, self._temperature)
         if self._top_k is not None and self._top_k < len(logits):
             ids = np.flatnonzero(logits >= np.partition(logits, -self._top_k)[-self._top_k])
             ids = ids[np.argsort(-logits[ids], kind="stable")[: self._top_k]]
-            return int(ids[self._drawn(shares[ids], position)])
+            return int(ids[self._drawn(counts[ids], position)])
         if self._top_p == 1:
-            return self._drawn(shares, position)
-        # Sorting the shares alone is many times quicker than sorting their ids.
-        ascending = np.sort(shares)
+            return self._drawn(counts, position)
+        # Sorting the counts alone is many times quicker than sorting their ids.
+        ascending = np.sort(counts)
         rank = self._drawn(ascending[::-1], position)
-        share = ascending[-1 - rank]
-        larger = len(shares) - np.searchsorted(ascending, share, side="right")
-        return int(np.flatnonzero(shares == share)[rank - larger])
+        count = ascending[-1 - rank]
+        larger = len(counts) - np.searchsorted(ascending, count, side="right")
+        return int(np.flatnonzero(counts == count)[rank - larger])
 
-    def _drawn(self, shares: np.ndarray, position: int) -> int:
-        """One of the first shares, as many as reach `top_p`."""
-        starts = np.arange(0, len(shares), _PART)
-        ends = np.cumsum(np.add.reduceat(shares, starts, dtype=np.float64))
+    def _drawn(self, counts: np.ndarray, position: int) -> int:
+        """Draws an index from the shortest prefix of `counts` that has `top_p` of their sum."""
+        starts = np.arange(0, len(counts), _PART)
+        ends = np.cumsum(np.add.reduceat(counts, starts, dtype=np.float64))
 
         def first_to_reach(amount: float) -> tuple[int, float]:
             part = int(np.searchsorted(ends, amount))
-            totals = np.cumsum(shares[part * _PART :][:_PART], dtype=np.float64)
+            totals = np.cumsum(counts[part * _PART :][:_PART], dtype=np.float64)
             totals += ends[part] - totals[-1]
             place = int(np.searchsorted(totals, amount))
             return part * _PART + place, totals[place]

@@ -48,7 +48,7 @@ _MEMBERS = {
     "groups": ("n", "top"),
 }
 
-# Valid ops that recir does not run. The values of their attributes are not judged.
+# Valid ops that recir does not run. The values of their attributes are not checked.
 DECLINED = ("depth_route",)
 KV_OPS = ("attention", "mla_attention")
 EXACT_OPS = (
@@ -79,7 +79,7 @@ class Signature:
         return "state" in self.required
 
 
-# Every op that recir runs but `recurrence`, which the front end judges.
+# Every op that recir runs but `recurrence`, which the front end checks.
 SIGNATURES = {
     "embedding": Signature("5.1", 1, ("weight",), {"state_weight": None}),
     "pos_embedding": Signature("5.2", 2, ("weight",)),

@@ -1,6 +1,6 @@
 """A document as it runs: each node of each application, with its own sizes and tensors.
 
-Following the values through them judges rules 25, 34, 36, 37 and those on tensors' shapes.
+Following the values through them checks rules 25, 34, 36, 37 and those on tensors' shapes.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def unroll(
     tensors: TensorSource | None,
     recurrences: Mapping[str, ir.Node],
 ) -> tuple[Unrolled, list[Diagnostic]]:
-    """The steps of a document whose nodes are each sound, and the first fault of each node."""
+    """The steps of a document whose nodes are each valid, and the first fault of each node."""
     count = outline.repeat * max(1, len(outline.block))
     enforce(count, MAX_STEPS, "the block", "nodes in all its applications")
     flow = Flow(model, tensors, recurrences)
@@ -91,7 +91,7 @@ def width_faults(
 ) -> list[Diagnostic]:
     """Rule 34 alone, in a document whose other nodes may be faulty or of unknown ops."""
     model = {"d": outline.model_width} if is_count(outline.model_width) else {}
-    flow = Flow(model, tensors, recurrences, judges_shapes=False)
+    flow = Flow(model, tensors, recurrences, checks_shapes=False)
     plain = {node.place for node in (*outline.embed, *outline.block) if _is_plain(node, outline)}
 
     def follow(node: Placed, application: int, number: int) -> None:
@@ -110,7 +110,7 @@ def width_faults(
 
 
 def _is_plain(node: Placed, outline: Outline) -> bool:
-    """Whether it is a sound fixed op that runs alike in every application."""
+    """Whether it is a valid fixed op that runs alike in every application."""
     if node.is_recurrence or node.applied or "apply" in node.raw or signatures.varies(node.raw):
         return False
     with suppress(LimitError):
@@ -121,7 +121,7 @@ def _is_plain(node: Placed, outline: Outline) -> bool:
 class Flow:
     """The widths of the values written so far. `recurrences` are checked nodes, by place.
 
-    If it `judges_shapes`, what follows from an op that does not fit has no known width.
+    If it `checks_shapes`, what follows from an op that does not fit has no known width.
     """
 
     def __init__(
@@ -129,10 +129,10 @@ class Flow:
         model: Mapping[str, Any],
         tensors: TensorSource | None,
         recurrences: Mapping[str, ir.Node],
-        judges_shapes: bool = True,
+        checks_shapes: bool = True,
     ) -> None:
         self._model, self._tensors, self._recurrences = model, tensors, recurrences
-        self._judges_shapes = judges_shapes
+        self._checks_shapes = checks_shapes
         self._writers: dict[str, Placed] = {}
         self.widths: dict[str, Form] = dict.fromkeys(signatures.GIVEN_VALUES)
         self.faults: dict[str | None, Diagnostic] = {}  # by place
@@ -211,9 +211,9 @@ class Flow:
         when: str,
     ) -> list[Form] | None:
         op = node.raw["op"]
-        results, misfits = output_widths(op, attributes, widths, stored, self._model)
-        if misfits and self._judges_shapes:
-            (rule, text), section = misfits[0], signatures.SIGNATURES[op].section
+        results, mismatches = output_widths(op, attributes, widths, stored, self._model)
+        if mismatches and self._checks_shapes:
+            (rule, text), section = mismatches[0], signatures.SIGNATURES[op].section
             self.add(violation(rule, f"{op}{when}: {text}", node.place, section=section))
             return None
         return results

@@ -1,4 +1,4 @@
-"""Judges a document as a whole model, and says whether recir runs it."""
+"""Validates a document as a whole model, and says whether recir runs it."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ class Validation:
         return self.unrolled
 
 
-def judge(source: ModelSource) -> Validation:
-    """A later stage builds on what the earlier ones found sound, so a fault has one number."""
+def validate(source: ModelSource) -> Validation:
+    """Each stage runs only on what the earlier ones accepted, so a fault gets one rule number."""
     raw, tensors = source.document, source.tensors
     found = list(structure_faults(raw))
     declined, unrolled = None, None
@@ -71,7 +71,7 @@ def _single_faults(outline: Outline) -> Iterator[Diagnostic]:
 
 
 def _distinct(found: list[Diagnostic]) -> list[Diagnostic]:
-    """A recurrence's slot is judged twice under rule 11, in other words."""
+    """Two checks report a recurrence's slot under rule 11, with different messages."""
     return list({(f.where, f.rule == 11 or f.message): f for f in found}.values())
 
 

@@ -1,7 +1,7 @@
 """Tensors that belong with the ones that a node reads, and that it would silently leave out.
 
 torch keeps all layers and both directions of a recurrent module side by side, told apart by the
-ends of their names. Any node that reads such names is judged, whatever its formulas.
+ends of their names. Any node that reads such names is checked, whatever its formulas.
 """
 
 from __future__ import annotations

@@ -103,9 +103,9 @@ def read_array(file: IO[bytes], entry: Entry) -> np.ndarray:
 
 def _entry(name: str, origin: int, member: dict) -> Entry:
     kind, shape, (start, stop) = member["dtype"], member["shape"], member["data_offsets"]
-    is_sound = isinstance(kind, str) and isinstance(shape, list) and len(shape) <= _MOST_DIMENSIONS
-    is_sound = is_sound and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, stop))
-    if not is_sound or start > stop:
+    is_valid = isinstance(kind, str) and isinstance(shape, list) and len(shape) <= _MOST_DIMENSIONS
+    is_valid = is_valid and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, start, stop))
+    if not is_valid or start > stop:
         raise ValueError(f"tensor {name!r} has no proper type, shape and offsets")
     if kind in _DTYPES and math.prod(shape) * np.dtype(_DTYPES[kind]).itemsize != stop - start:
         raise ValueError(f"tensor {name!r} is {kind} {shape}, and has {stop - start} bytes")

@@ -82,7 +82,7 @@ def _open_file(path: str) -> FileSource:
 
 
 def reader_for(path: str | os.PathLike[str]) -> type[FileSource] | None:
-    """The class that opens a file, judged by its content and not by its name."""
+    """The class that opens a file, chosen by its content and not by its name."""
     start = first_bytes(path)
     if start.startswith(b"GGUF"):
         return GgufSource

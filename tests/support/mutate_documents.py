@@ -20,7 +20,7 @@ import recir
 from recir import documents
 from recir.api.internal import core_of
 from recir.documents.sources import open_model
-from recir.documents.validation import judge
+from recir.documents.validation import validate
 
 VALUES = [
     *(
@@ -151,7 +151,7 @@ def outcome(seed, backend="reference"):
             logits = model.run(model.init(), ids)
         except recir.RecirError as error:
             if isinstance(error, recir.SpecError) and not in_file:  # of the document, not its node
-                assert error.diagnostic in judge(open_model(*source)).errors
+                assert error.diagnostic in validate(open_model(*source)).errors
             return type(error).__name__
         assert_prints_back(core_of(model.layer).written)
         if backend != "reference":

@@ -15,7 +15,7 @@ from recir.cli.sizing import sized
 from recir.cli.sources import Source, open_source
 from recir.cli.targets import refuse_node_options
 from recir.documents.sources import open_model
-from recir.documents.validation import judge
+from recir.documents.validation import validate
 from recir.errors import Diagnostic, RecirError, SpecError
 from recir.formats.tensors import fill, stored_names, weight_fault
 from recir.frontends import language
@@ -77,12 +77,12 @@ def _findings(source: Source, args: Namespace, files: Files) -> tuple[list[Diagn
         return _node_findings(source, sizes, files), None
     refuse_node_options(sizes, files)
     if isinstance(source.content, Path) and documents.is_model_source(source.content):
-        judgement = judge(open_model(source.content, files.weights))
+        judgement = validate(open_model(source.content, files.weights))
         return judgement.errors, judgement.declined
     findings = documents.diagnose(source.content, files.weights)
     if args.recurrences or any(finding.severity == "error" for finding in findings):
         return findings, None
-    judgement = judge(open_model(source.content, files.weights))
+    judgement = validate(open_model(source.content, files.weights))
     if judgement.errors:
         return [
             *judgement.errors,

@@ -73,14 +73,14 @@ def value_faults(
 
 
 def conflicts(op: str, given: Mapping[str, Any]) -> Iterator[tuple[int, str]]:
-    """The rules that an application's attributes break together, though each is sound."""
+    """The rules that an application's attributes break together, though each is valid."""
     if op == "rope":
         size, factors = given["head_dim"], given["freq_factors.values"]
-        turned = given["n_rot"] or size
-        if size % 2 or turned % 2 or turned > size:
-            yield 10, f"head_dim, {size}, and n_rot, {turned}, must be even, and n_rot no larger"
-        elif factors and len(factors) != turned // 2:
-            yield 41, f"freq_factors lists {len(factors)} numbers for {turned // 2} pairs"
+        rotated = given["n_rot"] or size
+        if size % 2 or rotated % 2 or rotated > size:
+            yield 10, f"head_dim, {size}, and n_rot, {rotated}, must be even, and n_rot no larger"
+        elif factors and len(factors) != rotated // 2:
+            yield 41, f"freq_factors lists {len(factors)} numbers for {rotated // 2} pairs"
     elif op == "attention":
         if given["heads"] % given["kv_heads"]:
             yield 10, f"kv_heads, {given['kv_heads']}, must divide heads, {given['heads']}"

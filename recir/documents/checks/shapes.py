@@ -21,7 +21,7 @@ class ListOf(NamedTuple):
 
 
 Form = Width | ListOf
-Misfit = tuple[int, str]  # with its rule
+Mismatch = tuple[int, str]  # with its rule
 
 
 def flattened(forms: Sequence[Form]) -> list[Width]:
@@ -35,7 +35,7 @@ def output_widths(
     forms: Sequence[Form],
     stored: Mapping[str, Shape],
     model: Mapping[str, Any],
-) -> tuple[list[Form], list[Misfit]]:
+) -> tuple[list[Form], list[Mismatch]]:
     """The widths, and what does not fit. `stored` has the shapes at hand, by attribute."""
     for position, form in enumerate(forms):
         needs_list = position == 0 and op in ("append", "depth_attend")
@@ -62,7 +62,7 @@ def output_widths(
         case "split":
             parts = [size * attributes["groups"] for size in attributes["sizes"]]
             fit.inputs(sum(parts))
-            return [*parts], fit.misfits
+            return [*parts], fit.mismatches
         case "rmsnorm":
             group = attributes["group"] or width
             if width and group and width % group:
@@ -94,12 +94,12 @@ def output_widths(
             fit.tensor("a", width, size)
             fit.tensor("d", width)
         case "rope":
-            return _rope_widths(fit, attributes), fit.misfits
+            return _rope_widths(fit, attributes), fit.mismatches
         case "attention":
             width = _attention_width(fit, attributes)
         case "mla_attention":
-            heads, rank, turned = (attributes[key] for key in ("heads", "kv_rank", "qk_rope"))
-            fit.inputs(heads * attributes["qk_nope"], heads * turned, rank, turned)
+            heads, rank, rotated = (attributes[key] for key in ("heads", "kv_rank", "qk_rope"))
+            fit.inputs(heads * attributes["qk_nope"], heads * rotated, rank, rotated)
             fit.tensor("k_b", heads, rank, attributes["qk_nope"], rule=42)
             fit.tensor("v_b", heads, attributes["v_head_dim"], rank, rule=42)
             width = heads * attributes["v_head_dim"]
@@ -117,7 +117,7 @@ def output_widths(
             width = next(filter(None, widths), None)
             fit.inputs(*[width] * len(widths))
             fit.tensor("weight", width)
-    return [width or None], fit.misfits
+    return [width or None], fit.mismatches
 
 
 def _rope_widths(fit: _Fit, attributes: Mapping[str, Any]) -> list[Form]:
@@ -146,13 +146,13 @@ class _Fit:
         self, attributes: Mapping[str, Any], widths: Sequence[Width], stored: Mapping[str, Shape]
     ) -> None:
         self._attributes, self._widths, self._stored = attributes, widths, stored
-        self.misfits: list[Misfit] = []
+        self.mismatches: list[Mismatch] = []
         for key, shape in stored.items():
             if 0 in shape:
                 self.add(f"{self._described(key)}, which holds nothing")
 
     def add(self, text: str, rule: int = 37) -> None:
-        self.misfits.append((rule, text))
+        self.mismatches.append((rule, text))
 
     def inputs(self, *wanted: Width) -> None:
         for position, (width, needed) in enumerate(zip(self._widths, wanted, strict=True)):

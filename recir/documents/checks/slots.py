@@ -65,7 +65,7 @@ def _kv_faults(slot: Placed) -> Iterator[Diagnostic]:
 
 
 def use_faults(outline: Outline) -> Iterator[Diagnostic]:
-    """Whether the slots and their readers match, given that each is sound alone."""
+    """Whether the slots and their readers match, given that each is valid alone."""
     slots: dict[str, Placed] = {}
     for slot in outline.slots:
         name = slot.raw["name"]
@@ -95,14 +95,14 @@ def reader_faults(node: Placed, slot: Placed, repeat: int) -> Iterator[Diagnosti
     if slot.raw.get("kind") != kind:
         yield violation(11, f'{node.place} ({op}) needs a slot of the kind "{kind}"', slot.place)
     elif kind == "recurrent":
-        for text in _misfits(node, slot, repeat):
+        for text in _recurrent_mismatches(node, slot, repeat):
             yield violation(13, text, slot.place)
     elif op in KV_OPS:
-        for text in _kv_misfits(node, slot, repeat):
+        for text in _kv_mismatches(node, slot, repeat):
             yield violation(12, text, slot.place, section=SIGNATURES[op].section)
 
 
-def _kv_misfits(node: Placed, slot: Placed, repeat: int) -> Iterator[str]:
+def _kv_mismatches(node: Placed, slot: Placed, repeat: int) -> Iterator[str]:
     op = node.raw["op"]
     for application in range(repeat if varies(node.raw) or varies(slot.raw) else 1):
         for key, needed in kv_sizes(op, attributes_of(node.raw, application)).items():
@@ -111,7 +111,7 @@ def _kv_misfits(node: Placed, slot: Placed, repeat: int) -> Iterator[str]:
                 return
 
 
-def _misfits(node: Placed, slot: Placed, repeat: int) -> Iterator[str]:
+def _recurrent_mismatches(node: Placed, slot: Placed, repeat: int) -> Iterator[str]:
     op = node.raw["op"]
     for key, wanted in (("op", op), ("dtype", "f32")):
         if slot.raw.get(key) != wanted:

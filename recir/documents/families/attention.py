@@ -38,7 +38,7 @@ def attention(
     may_slide: bool = False,
     key_factor: float = 1,
 ) -> None:
-    """`pairing` is that of the GGUF file, or None for no rotation. A folder's is always neox."""
+    """`pairing` is rope's in a GGUF file, or None for no rope. A folder's is always neox."""
     settings = net.settings
     heads = settings.count("attention.head_count")
     size = settings.count("attention.key_length", net.width // heads)
@@ -87,11 +87,11 @@ def _kv_heads(net: Network, heads: int) -> int:
 
 def _rotation(net: Network, size: int) -> Json:
     settings = net.settings
-    turned = settings.count("rope.dimension_count", size)
-    if turned > _LARGEST_HEAD:
+    rotated = settings.count("rope.dimension_count", size)
+    if rotated > _LARGEST_HEAD:
         raise settings.unusable("rope.dimension_count", f"at most {_LARGEST_HEAD}")
     theta = settings.positive("rope.freq_base", 10000)
-    found: Json = {"theta": theta, "n_rot": turned}
+    found: Json = {"theta": theta, "n_rot": rotated}
     gain = settings.number("rope.scaling.attn_factor", 1)
     kind = settings.choice(
         "rope.scaling.type", "linear", "none", "yarn", *["llama3"] * net.is_folder
@@ -102,7 +102,7 @@ def _rotation(net: Network, size: int) -> Json:
     elif kind in ("yarn", "llama3"):
         if theta <= 1:
             raise settings.unusable("rope.freq_base", "above 1")
-        kept = (_yarn if kind == "yarn" else _llama3)(net, theta, turned)
+        kept = (_yarn if kind == "yarn" else _llama3)(net, theta, rotated)
         shares = (min(1, max(0, share)) for share in kept)
         found["freq_factors"] = [1 / ((1 - share) / factor + share) for share in shares]
         if kind == "yarn" and not settings.get("rope.scaling.has_own_gain"):
@@ -112,31 +112,33 @@ def _rotation(net: Network, size: int) -> Json:
     return found if gain == 1 else found | {"attn_factor": gain}
 
 
-def _yarn(net: Network, theta: float, turned: int) -> list[float]:
-    """How much of its own rate each pair keeps. It falls evenly between two pairs."""
+def _yarn(net: Network, theta: float, rotated: int) -> list[float]:
+    """YaRN's weight of the unscaled frequency for each pair, a linear ramp not yet clamped."""
     original = net.settings.count("rope.scaling.original_context_length", net.ctx)
 
-    def pair_that_turns(key: str, default: int) -> float:
+    def pair_with_rotations(key: str, default: int) -> float:
         turns = net.settings.positive(f"rope.scaling.yarn_{key}", default)
-        return turned * math.log(original / (2 * math.pi * turns)) / (2 * math.log(theta))
+        return rotated * math.log(original / (2 * math.pi * turns)) / (2 * math.log(theta))
 
-    first = max(math.floor(pair_that_turns("beta_fast", 32)), 0)
-    last = min(math.ceil(pair_that_turns("beta_slow", 1)), turned - 1)
+    first = max(math.floor(pair_with_rotations("beta_fast", 32)), 0)
+    last = min(math.ceil(pair_with_rotations("beta_slow", 1)), rotated - 1)
     if last < first:  # transformers and llama.cpp disagree about what that means
         raise net.settings.declined("rope.scaling.original_context_length")
-    return [1 - (pair - first) / max(last - first, 0.001) for pair in range(turned // 2)]
+    return [1 - (pair - first) / max(last - first, 0.001) for pair in range(rotated // 2)]
 
 
-def _llama3(net: Network, theta: float, turned: int) -> list[float]:
-    """The same, which here grows with the turns that a pair makes in the original context."""
+def _llama3(net: Network, theta: float, rotated: int) -> list[float]:
+    """The same weights for Llama 3, from each pair's rotations in the original context."""
     original = net.settings.count("rope.scaling.original_context_length")
     low, high = net.settings.get("rope.scaling.turns")
-    turns = (original / (2 * math.pi * theta ** (2 * pair / turned)) for pair in range(turned // 2))
+    turns = (
+        original / (2 * math.pi * theta ** (2 * pair / rotated)) for pair in range(rotated // 2)
+    )
     return [(count - low) / max(high - low, 1e-9) for count in turns]
 
 
 def common_settings(config: Settings, **defaults: Any) -> Json:
-    """What a config.json says of a model with attention. `defaults` are not those of Llama."""
+    """Reads the sizes of a model with attention. `defaults` has those that differ from Llama's."""
 
     def count(key: str, default: int) -> int:
         return config.count(key, defaults.get(key, default))
@@ -155,7 +157,7 @@ def common_settings(config: Settings, **defaults: Any) -> Json:
     }
 
 
-def only_in(found: Json, attends: list[bool]) -> Json:
+def kv_heads_by_layer(found: Json, attends: list[bool]) -> Json:
     """The setting that tells which layers of a hybrid attend."""
     return {_KV_HEADS: [found[_KV_HEADS] * flag for flag in attends]}
 

@@ -11,7 +11,7 @@ from recir.documents.families.attention import (
     attending_layers,
     attention,
     common_settings,
-    only_in,
+    kv_heads_by_layer,
     rope_settings,
 )
 from recir.documents.families.mamba import dt_limits, dt_rank, mamba, mamba2, mixer_names
@@ -55,7 +55,7 @@ def _lfm2_config(config: Settings) -> Json:
         raise config.unusable("full_attn_idxs", "a list of layers")
     meanings = {"full_attention": True, "conv": False}
     attends = config.by_layer("layer_types", [layer in listed for layer in layers], meanings)
-    found |= only_in(found, attends) | rope_settings(config, 1e6)
+    found |= kv_heads_by_layer(found, attends) | rope_settings(config, 1e6)
     return found | {
         EPS: config.number("norm_eps", 1e-5),
         "shortconv.l_cache": config.count("conv_L_cache", 3),
@@ -111,7 +111,9 @@ def _granite_config(config: Settings) -> Json:
     }
     attends = config.by_layer("layer_types", [False] * found["block_count"], meanings)
     experts = config.count("num_local_experts", 8, least=0)
-    found |= only_in(found, attends) | rope_settings(config) | _mamba2_settings(config, found)
+    found |= (
+        kv_heads_by_layer(found, attends) | rope_settings(config) | _mamba2_settings(config, found)
+    )
     return found | {
         "rope.scaling.finetuned": config.get("position_embedding_type") == "rope",
         "embedding_scale": config.positive("embedding_multiplier", 1),
@@ -263,7 +265,7 @@ def _jamba_config(config: Settings) -> Json:
         return [layer % period == offset for layer in range(found["block_count"])]
 
     experts, width = config.count("num_experts", 16), found["embedding_length"]
-    found |= only_in(found, periodic("attn", 8, 4))
+    found |= kv_heads_by_layer(found, periodic("attn", 8, 4))
     return found | {
         "ssm.inner_size": config.count("mamba_expand", 2) * width,
         "ssm.state_size": config.count("mamba_d_state", 16),

@@ -23,7 +23,7 @@ def ssm_sizes(net: Network) -> list[int]:
 
 
 def mamba(net: Network, normalise: Callable[[str], None] | None = None) -> None:
-    """`normalise` takes each of dt, B and C."""
+    """Adds Mamba's mixer. `normalise` adds a norm to each of dt, B and C."""
     inner, state, rank, taps = ssm_sizes(net)
     net.linear("ssm_in", "h", "projected")
     net.split("projected", u=inner, z=inner)
@@ -53,7 +53,7 @@ def mamba(net: Network, normalise: Callable[[str], None] | None = None) -> None:
 
 
 def mamba2(net: Network, value: str = "h", norm: str | None = "after") -> None:
-    """`norm` stands "after" or "before" the gate.
+    """Adds Mamba-2's mixer, whose `norm` comes "after" or "before" the gate.
 
     Both are in the scan, since `rmsnorm` has one weight for all of its groups.
     """
@@ -216,7 +216,7 @@ _NAMES = mixer_names("mixer") | {
     "output_norm": "norm_f",
     "output": "lm_head",
 }
-_family = partial(Family, folder_names=_NAMES, tops=("backbone.",))
+_family = partial(Family, folder_names=_NAMES, prefixes=("backbone.",))
 
 MAMBA = _family(("mamba",), "mamba", partial(_stack, mixer=_first_mixer), _mamba_config)
 # llama.cpp stores it as a mamba.

@@ -29,10 +29,12 @@ _MOST_LISTED = 5
 class NamedTensors(TensorSource):
     """A file's tensors, and those that are cut from them or stacked from them."""
 
-    def __init__(self, file: TensorSource, table: Mapping[str, str], top: str, layer: str) -> None:
-        """Names start with `top`, but for the head's, and go on with `layer` if they are in one."""
+    def __init__(
+        self, file: TensorSource, table: Mapping[str, str], prefix: str, layer: str
+    ) -> None:
+        """All names but the head's start with `prefix`. In a layer, `layer` comes next."""
         self.label, self._file = file.label, file
-        self._table, self._top, self._layer = table, top, layer
+        self._table, self._prefix, self._layer = table, prefix, layer
         self._names = dict.fromkeys(file.names)
         self._made: dict[str, Callable[[], StoredTensor]] = {}
         self._read: set[str] = set()
@@ -51,7 +53,7 @@ class NamedTensors(TensorSource):
         return any(self._sources(fill(name, layer)) for name in self._spellings(role))
 
     def name_of(self, role: str, layers: Sequence[int]) -> str:
-        """The name for a document, which reads that tensor of each of `layers`."""
+        """The role's name in a document. It marks that tensor of each of `layers` as read."""
         spellings = self._spellings(role)
         found = (name for name in spellings if self._sources(fill(name, layers[0])))
         pattern = next(found, spellings[0])
@@ -66,9 +68,9 @@ class NamedTensors(TensorSource):
         self._add(name, partial(as_stored, values, name))
         return name
 
-    def ignore(self, is_idle: Callable[[str], object]) -> None:
-        """For tensors that have no part in the logits."""
-        self._read.update(filter(is_idle, self._file.names))
+    def ignore(self, is_unused: Callable[[str], object]) -> None:
+        """Lets tensors that have no part in the logits stay unread."""
+        self._read.update(filter(is_unused, self._file.names))
 
     def refuse_unread(self, model: str) -> None:
         if unread := [name for name in self._file.names if name not in self._read]:
@@ -92,8 +94,8 @@ class NamedTensors(TensorSource):
         if role not in self._table and stem in self._table:
             names = (name + dot + kind for name in self._table[stem].split("|"))
         if stem not in _OUTSIDE_THE_LAYERS:
-            return [self._top + self._layer + name for name in names]
-        return [name if stem == "output" else self._top + name for name in names]
+            return [self._prefix + self._layer + name for name in names]
+        return [name if stem == "output" else self._prefix + name for name in names]
 
     def _sources(self, name: str) -> list[str]:
         """The file's tensors that one is made of, or none if they are absent."""

@@ -22,7 +22,7 @@ class Family:
     read_config: Callable[[Settings], Json]  # gives the settings by llama.cpp's keys
     folder_names: Mapping[str, str]
     gguf_names: Mapping[str, str] = field(default_factory=dict)  # where they are not the roles
-    tops: tuple[str, ...] = ("model.",)  # what a folder's names may start with
+    prefixes: tuple[str, ...] = ("model.",)  # what a folder's names may start with
     layer: str = "layers.{i}."
 
 
@@ -98,11 +98,11 @@ class Network:
         self._slots.append({"name": name, "kind": kind, **fields})
 
     def recurrent_slot(
-        self, name: str, op: str, shapes: Mapping[str, list[int]], started: Sequence[str] = ()
+        self, name: str, op: str, shapes: Mapping[str, list[int]], initialised: Sequence[str] = ()
     ) -> None:
-        """The tensors in `started` have an `init` body."""
+        """The tensors in `initialised` have an `init` body."""
         tensors = [
-            {"name": tensor, "shape": shape, "init": "body" if tensor in started else 0}
+            {"name": tensor, "shape": shape, "init": "body" if tensor in initialised else 0}
             for tensor, shape in shapes.items()
         ]
         self.slot(name, "recurrent", op=op, dtype="f32", tensors=tensors)
@@ -110,14 +110,14 @@ class Network:
     def recurrence(
         self, slot: str, out: str, index: Mapping[str, int], inputs: str, **bodies: Any
     ) -> None:
-        """Each of `inputs` has the name of its value, and `weights` gives roles."""
+        """Adds a recurrence. Its inputs are named as the values, and its weights by their roles."""
 
         def declared(body: str) -> tuple[str, list[int]]:
             name, _, rest = body.partition("[")
             return name, [index[each] for each in rest.partition("]")[0].split(",")]
 
-        started = [declared(body)[0] for body in bodies.get("init", ())]
-        self.recurrent_slot(slot, "recurrence", dict(map(declared, bodies["update"])), started)
+        initialised = [declared(body)[0] for body in bodies.get("init", ())]
+        self.recurrent_slot(slot, "recurrence", dict(map(declared, bodies["update"])), initialised)
         if "weights" in bodies:
             bodies["weights"] = {key: self.tensor(role) for key, role in bodies["weights"].items()}
         values = " ".join(declared(each)[0] for each in inputs.split())

@@ -91,13 +91,13 @@ def _config(config: Settings) -> Json:
     config.choice("attn_output_gate", True)
     config.choice("output_gate_type", "silu", "swish")
     key = "partial_rotary_factor"
-    turned = rope_part(config).positive(key, config.positive(key, 0.25))
+    rotated = rope_part(config).positive(key, config.positive(key, 0.25))
     meanings = {"linear_attention": True, "full_attention": False}
     heads = config.count("linear_num_value_heads", 32)
     found |= rope_settings(config, is_partial=True)
     return found | {
         _RECURRENT: config.by_layer("layer_types", _usual(config, found["block_count"]), meanings),
-        "rope.dimension_count": int(found["attention.key_length"] * turned),
+        "rope.dimension_count": int(found["attention.key_length"] * rotated),
         "ssm.inner_size": heads * config.count("linear_value_head_dim", 128),
         "ssm.state_size": config.count("linear_key_head_dim", 128),
         "ssm.time_step_rank": heads,
@@ -126,5 +126,5 @@ QWEN35 = Family(
     _config,
     NAMES | {role: f"linear_attn.{name}" for role, name in _MIXER.items()},
     {"ffn_norm": "post_attention_norm"},
-    tops=("model.language_model.", "language_model.", "model."),
+    prefixes=("model.language_model.", "language_model.", "model."),
 )

@@ -126,7 +126,7 @@ _RWKV4_NAMES = {
     **{f"channel_mix_lerp_{key[0]}.weight": f"feed_forward.time_mix_{key}" for key in _PROJECTIONS},
 }
 RWKV4 = Family(
-    ("rwkv",), None, _rwkv4, _rwkv4_config, _RWKV4_NAMES, tops=("rwkv.",), layer="blocks.{i}."
+    ("rwkv",), None, _rwkv4, _rwkv4_config, _RWKV4_NAMES, prefixes=("rwkv.",), layer="blocks.{i}."
 )
 
 
@@ -146,7 +146,7 @@ def _rwkv7(net: Network) -> None:
     if net.width % size:
         raise UsageError(f"the model's {net.width} channels do not divide into heads of {size}")
     # The first layer has no use for these, and llama.cpp's converter fills them in all the same.
-    net.tensors.ignore(lambda name: name.startswith(_IDLE))
+    net.tensors.ignore(lambda name: name.startswith(_UNUSED))
     _layernorm(net, "token_embd_norm", eps, "x")
     net.start_layers()
     _layernorm(net, "attn_norm", eps)
@@ -206,7 +206,7 @@ def _rwkv7_config(config: Settings) -> Json:
     return found | {"wkv.head_size": size}
 
 
-_IDLE = (*(f"blk.0.time_mix_v{n}." for n in range(3)), "model.layers.0.attn.v_lora.")
+_UNUSED = (*(f"blk.0.time_mix_v{n}." for n in range(3)), "model.layers.0.attn.v_lora.")
 _RWKV7_NAMES = {
     "token_embd": "embeddings",
     "token_embd_norm": "layers.0.pre_norm",

@@ -50,7 +50,7 @@ class Settings:
         return value
 
     def numbers(self, key: str, count: int) -> list[float]:
-        """So many factors, which are 1 unless given."""
+        """A list of `count` factors, which default to 1."""
         values = self.get(key, [1] * count)
         if not isinstance(values, list) or len(values) != count or not all(map(_is_number, values)):
             raise self.unusable(key, f"a list of {count} numbers from 0 up")

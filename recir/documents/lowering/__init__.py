@@ -89,10 +89,10 @@ def _needed_before(steps: list[Step], needed_after: set[str]) -> set[str]:
 
 
 def _add_steps(builder: ModelBuilder, region: Region, run: Run, values: dict[str, Value]) -> None:
-    for turns in zip(*run, strict=True):
-        node = turns[0].node
+    for iterations in zip(*run, strict=True):
+        node = iterations[0].node
         inputs = rows_of(*(values[name] for name in node.inputs if name not in GIVEN_VALUES))
-        outputs = outputs_of(OpSite(builder, region, turns, inputs))
+        outputs = outputs_of(OpSite(builder, region, iterations, inputs))
         values.update(zip(node.outputs, outputs, strict=True))
 
 

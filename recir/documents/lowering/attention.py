@@ -14,8 +14,8 @@ from recir.ir.functions import cos, exp, floor, literal, maximum, minimum, ravel
 def rope(site: OpSite) -> list[Row]:
     """A column becomes `own * cos + partner * sin`, with the sign of the sine in its table."""
     size = site["head_dim"]
-    turned = site["n_rot"] or size
-    d, pair = site.index("d", size), site.index("pair", turned // 2)
+    rotated = site["n_rot"] or size
+    d, pair = site.index("d", size), site.index("pair", rotated // 2)
     column = IndexValue(d)
     if site["pairing"] == "neox":
         apart, pair_of, is_first = pair.size, Subscript(d).modulo(pair.size), pair.size - column
@@ -31,8 +31,8 @@ def rope(site: OpSite) -> list[Row]:
         at = _flat(h, d)
         partner = where(is_first, x(at.plus(apart)), x(at.plus(-apart)))
         body = x(at) * cosines(d) + partner * sines(d)
-        if turned < size:
-            body = where(turned - column, body, x(at))
+        if rotated < size:
+            body = where(rotated - column, body, x(at))
         if site["rope_heads"] == "first":
             body = where(IndexValue(h), x(at), body)
         rows.append(Row(site.let(name, [h, d], body), x.width, shape=(h.size, size)))
@@ -89,17 +89,17 @@ def attention(site: OpSite, c: Index) -> Row:
 
 def mla_attention(site: OpSite, c: Index) -> Row:
     """The heads attend in the latent space, so that the cache is never expanded."""
-    plain, turned, latent, turned_key = site.inputs
+    plain, rotated, latent, rotated_key = site.inputs
     h, m = site.index("h", site["heads"]), site.index("m", site["kv_rank"])
     n, d = site.index("n", site["qk_nope"]), site.index("d", site["qk_rope"])
     e = site.index("e", site["v_head_dim"])
     cache = _Cache(site)
-    latents, keys = cache.of("c", [m], latent(m)), cache.of("kr", [d], turned_key(d))
+    latents, keys = cache.of("c", [m], latent(m)), cache.of("kr", [d], rotated_key(d))
     absorbed = Sum(n, site.weight("k_b", h, m, n)(h, m, n) * plain(_flat(h, n)))
     query = site.let("q", [h, m], absorbed)(h, m)
 
     def score(key: _Key) -> Expr:
-        total = Sum(m, query * latents(key)) + Sum(d, turned(_flat(h, d)) * keys(key))
+        total = Sum(m, query * latents(key)) + Sum(d, rotated(_flat(h, d)) * keys(key))
         return total * site.number("scale")
 
     mean = cache.mean([h], m, score, latents)

@@ -8,12 +8,12 @@ from recir.documents.steps import Step
 
 _LONGEST_PERIOD = 16
 
-# The steps of each turn. All turns have the same structure.
+# The steps of each iteration. All iterations have the same structure.
 Run = list[list[Step]]
 
 
 def runs_of(applications: Sequence[list[Step]]) -> Iterator[Run]:
-    """A turn holds several applications where their structure alternates."""
+    """An iteration holds several applications where their structure alternates."""
     numbers: dict[Hashable, int] = {}
     kinds = [
         numbers.setdefault(tuple(step.structure for step in steps), len(numbers))
@@ -21,12 +21,12 @@ def runs_of(applications: Sequence[list[Step]]) -> Iterator[Run]:
     ]
     start = 0
     while start < len(kinds):
-        period, turns = _longest(kinds, start)
+        period, iterations = _longest(kinds, start)
         yield [
             [step for steps in applications[first : first + period] for step in steps]
-            for first in range(start, start + period * turns, period)
+            for first in range(start, start + period * iterations, period)
         ]
-        start += period * turns
+        start += period * iterations
 
 
 def _longest(kinds: list[int], start: int) -> tuple[int, int]:
@@ -36,7 +36,7 @@ def _longest(kinds: list[int], start: int) -> tuple[int, int]:
         end = start + period
         while end < len(kinds) and kinds[end] == kinds[end - period]:
             end += 1
-        turns = (end - start) // period
-        if turns > 1 and period * turns > best[0] * best[1]:
-            best = period, turns
+        iterations = (end - start) // period
+        if iterations > 1 and period * iterations > best[0] * best[1]:
+            best = period, iterations
     return best

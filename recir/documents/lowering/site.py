@@ -75,19 +75,23 @@ class ModelBuilder(Builder):
 
 
 class OpSite:
-    """One node of the document, in each turn of the scan over layers that it is in, if any."""
+    """One node of the document, in each iteration of the scan over layers that it is in, if any."""
 
     def __init__(
-        self, builder: ModelBuilder, region: Region, turns: Sequence[Step], inputs: Sequence[Row]
+        self,
+        builder: ModelBuilder,
+        region: Region,
+        iterations: Sequence[Step],
+        inputs: Sequence[Row],
     ) -> None:
-        self._builder, self._region, self._turns = builder, region, turns
-        self.step, self.inputs, self.given = turns[0], inputs, builder.given
+        self._builder, self._region, self._iterations = builder, region, iterations
+        self.step, self.inputs, self.given = iterations[0], inputs, builder.given
         self.index, self.ctx, self.position = builder.index, builder.ctx, Ref(POSITION)()
         self._raw = self.step.node.raw
         self._label = f"{self.step.node.place} {self._raw['op']}"
 
     def __getitem__(self, key: str) -> Any:
-        """An attribute that is the same in every turn."""
+        """An attribute that is the same in every iteration."""
         return self.step.attributes[key]
 
     @property
@@ -99,20 +103,20 @@ class OpSite:
 
     def number(self, key: str) -> Expr:
         """A float attribute."""
-        numbers = [turn.attributes[key] for turn in self._turns]
+        numbers = [iteration.attributes[key] for iteration in self._iterations]
         if len(set(map(literal, numbers))) == 1:
             return literal(numbers[0])
-        return self._by_turn(key, numbers)
+        return self._by_iteration(key, numbers)
 
     def is_zero(self, key: str) -> bool:
-        return all(turn.attributes[key] == 0 for turn in self._turns)
+        return all(iteration.attributes[key] == 0 for iteration in self._iterations)
 
     def stored_shape(self, key: str) -> Shape:
         return self._builder.tensors.shape(self[key])
 
     def weight(self, key: str, *indices: Index) -> Ref:
-        """The tensor that an attribute names, stacked over the turns that differ in it."""
-        names = [turn.attributes[key] for turn in self._turns]
+        """The tensor that an attribute names, stacked over the iterations that differ in it."""
+        names = [iteration.attributes[key] for iteration in self._iterations]
         rows = {name: row for row, name in enumerate(dict.fromkeys(names))}
         shape = [index.size for index in indices]
         parts = [self._builder.tensors.stored(name).reshape(shape) for name in rows]
@@ -123,7 +127,7 @@ class OpSite:
             at = axis = self._region.over[0]
         else:
             axis = self.index("stored", len(rows))
-            at = self._by_turn("layer", [rows[name] for name in names])
+            at = self._by_iteration("layer", [rows[name] for name in names])
         return Ref(self._builder.shared(list(rows), stack(parts), (axis, *indices)), (at,))
 
     def plus_bias(self, value: Expr, index: Index) -> Expr:
@@ -136,7 +140,7 @@ class OpSite:
     def once(
         self, about: str, indices: Sequence[Index], body: Expr, is_integer: bool = False
     ) -> Ref:
-        """A let of the position and the weights, which the layers share if it is one for all."""
+        """A let that reads only the position and weights. Layers share it if it is the same."""
         builder, key = self._builder, (*indices, body)
         if body.free - set(indices):
             return self.let(about, indices, body)
@@ -165,8 +169,11 @@ class OpSite:
         return Ref(self._builder.name_of(self._raw["state"], name), self._region.over)
 
     def state(self, name: str, shape: Sequence[int]) -> Ref:
-        """The same for a recurrent slot, whose tensors the document declares."""
-        slot, applications = self._raw["state"], tuple(turn.application for turn in self._turns)
+        """A tensor of a recurrent slot, which `Model.slots` then lists."""
+        slot, applications = (
+            self._raw["state"],
+            tuple(iteration.application for iteration in self._iterations),
+        )
         state = self.cache(name)
         self._builder.slots.append(SlotTensor(slot, name, tuple(shape), state.name, applications))
         return state
@@ -186,6 +193,6 @@ class OpSite:
     def update(self, state: Ref, indices: Sequence[Index], body: Expr) -> Ref:
         return self.replace(state, indices, self.let("next", indices, body))
 
-    def _by_turn(self, about: str, numbers: Sequence[float]) -> Expr:
+    def _by_iteration(self, about: str, numbers: Sequence[float]) -> Expr:
         table = as_stored(np.array([np.float32(number) for number in numbers]), about)
         return self._builder.table(about, table, self._region.over)(*self._region.over)

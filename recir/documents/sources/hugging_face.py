@@ -17,7 +17,7 @@ from recir.frontends import language
 from recir.frontends.language.report import shown
 
 _CONFIG, _ADAPTER = "config.json", "adapter_config.json"
-# Settings that would change the arithmetic of a family that does not read them, unless they are so.
+# A family that does not read one of these settings is right only if it has this value.
 _NEUTRAL = {
     **dict.fromkeys(("sliding_window", "clip_qkv", "per_layer_config", "attention_chunk_size")),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping")),
@@ -79,12 +79,14 @@ def document_of(config: Config, file: TensorSource) -> tuple[dict[str, Any], Ten
     """The document, and the tensors that it names."""
     name, family, settings = config
     # A model that was saved without its head has no prefix.
-    top = next((top for top in family.tops if any(n.startswith(top) for n in file.names)), "")
-    tensors = NamedTensors(file, family.folder_names, top, family.layer)
+    prefix = next(
+        (prefix for prefix in family.prefixes if any(n.startswith(prefix) for n in file.names)), ""
+    )
+    tensors = NamedTensors(file, family.folder_names, prefix, family.layer)
     net = Network(settings, tensors, is_folder=True)
     family.define(net)
     # Another module, such as a value head, has no part in the logits. Nor has a cached table.
-    own = top, f"{family.folder_names['output']}."
+    own = prefix, f"{family.folder_names['output']}."
     tensors.ignore(lambda each: not each.startswith(own) or each.endswith("rotary_emb.inv_freq"))
     tensors.refuse_unread(f"the {name} of {net.layers} layers in {settings.origin}")
     return net.document(name, settings.count("vocab_size")), tensors

@@ -19,7 +19,7 @@ _FUSED_EXPERTS = {
     f"ffn_{key}_exps.weight": f"ffn_{key}_exps.weight|ffn_gate_up_exps.weight:{half}/2"
     for half, key in enumerate(("gate", "up"))
 }
-# Settings that would change the arithmetic of a family that does not read them, unless they are so.
+# A family that does not read one of these settings is right only if it has this value.
 _NEUTRAL = {
     **dict.fromkeys(("attention.clamp_kqv", "attention.max_alibi_bias", "rope.scaling.alpha"), 0),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), 0),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from recir.documents.sources import ModelSource, model_in
-from recir.documents.validation import judge
+from recir.documents.validation import validate
 from recir.errors import Diagnostic, LimitError, SpecError, UsageError
 from recir.formats.gguf_file import GgufSource
 from recir.formats.source import TensorSource
@@ -49,7 +49,7 @@ def document_refusal_fault(case: dict[str, Any], folder: Path) -> str | None:
     try:
         document = refused_document(case) if holds_document else None
         file = None if gguf is None else open_tensors(gguf)
-        judgement = judge(ModelSource(document if holds_document else _embedded(file), file))
+        judgement = validate(ModelSource(document if holds_document else _embedded(file), file))
     except SpecError as error:
         return _mismatch(case, [error.diagnostic])
     if any(_mismatch(case, [error]) is None for error in judgement.errors):
@@ -80,7 +80,7 @@ def reason_to_refuse(gguf: Path | None, ir: Any) -> str | None:
             raise UsageError(f"there is no file {path}")
     try:
         file = None if gguf is None else open_tensors(gguf)
-        judge(
+        validate(
             ModelSource(_embedded(file) if ir is None else language.read_json(ir), file)
         ).runnable()
     except LimitError:
