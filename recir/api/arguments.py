@@ -256,14 +256,6 @@ def state_values(node: Node, values: Any, streams: int | None, dtype: np.dtype) 
     return arrays
 
 
-def require_float_states(node: Node, user: str) -> None:
-    if names := [state.name for state in node.states if state.is_integer]:
-        raise UsageError(
-            f"{user} keeps states in float arrays, and {names[0]!r} holds integers; "
-            "bind the node and use the layer"
-        )
-
-
 def integer_values(value: Any, what: str) -> np.ndarray:
     """A new int64 array of the same numbers. Floats will do if they are whole."""
     array = as_whole(value, what)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from recir.api.arguments import require_float_states, unknown_name
+from recir.api.arguments import unknown_name
 from recir.api.core import Core
 from recir.api.preconditions import FIXED_KEY
 from recir.errors import UsageError, worded
@@ -36,7 +36,7 @@ def layer_files(
     engine = _compiled(core, chosen)
     if engine is not core.engine:
         bound = bound.rebound(engine)
-    return export_layer(bound, destination, chosen, application, _fixed(core))
+    return export_layer(bound, destination, chosen, core.input_ranges, application, _fixed(core))
 
 
 def recurrence_files(
@@ -44,12 +44,11 @@ def recurrence_files(
 ) -> tuple[Path, ...]:
     from recir.codegen.c.export import Destination, export_recurrence
 
-    require_float_states(core.node, "an export without weights")
     chosen = _target(core, target)
     if chosen.is_web:
         raise UsageError("the target wasm is for a layer, whose weights may be external")
     destination = Destination(folder, name)
-    return export_recurrence(_compiled(core, chosen), destination, chosen)
+    return export_recurrence(_compiled(core, chosen), destination, chosen, core.input_ranges)
 
 
 def _fixed(core: Core) -> dict[int, int]:

@@ -2,16 +2,45 @@
 
 import ctypes
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 from command_line import SUMS, W, X, cli
-from exported import PLAIN, TOOLCHAINS, BuildError, loaded, needed, output_of, pointers, run_layer
+from exported import (
+    PLAIN,
+    TOOLCHAINS,
+    BuildError,
+    loaded,
+    needed,
+    output_of,
+    pointers,
+    run_layer,
+    run_recurrence,
+)
 from nodes import DECAY, DECAY_WEIGHTS, node_of
 
 import recir
 from recir.codegen.c import text
 from recir.codegen.c.export import weights as embedding
+
+NEGATIVE = {
+    "dialect": "recir-2",
+    "let": [*SUMS["let"], "fits[] = atleast(-1, x[0]) * atleast(x[0], -9)"],
+    "guards": {"fits": "not from -9 to -1"},
+}
+TINY = {"readout": "y[i] = s[i] + 1e-39 * x[i] * 1e38"}
+BOUNDED = node_of({"i": 5}, ["g[i]", "rate[]"], ["s[i] = s[i] + rate[] * g[i]"], "y[i] = s[i]") | {
+    "dialect": "recir-2",
+    "in": ["g", "rate"],
+    "let": ["fits[] = 1000 + g[0]"],
+    "guards": {"fits": "too large"},
+    "_preconditions": [
+        {"of": "g", "check": "within", "with": {"high": 0}},
+        {"of": "rate", "check": "within", "with": {"low": 0, "high": 2}},
+    ],
+}
 
 
 @pytest.fixture(scope="module")
@@ -140,13 +169,87 @@ def test_the_self_test_names_a_broken_rule(sums, compiler, flags, rule):
     assert run_layer(sums, [X], toolchain).selftest == rule
 
 
-def test_the_self_test_runs_the_model(sums, tmp_path):
-    _, source = sums.export(tmp_path)
+@pytest.mark.parametrize(
+    ("change", "options", "target"),
+    [
+        ({}, {}, "native"),
+        ({}, {}, "scalar"),
+        (NEGATIVE, {}, "native"),
+        (TINY, {"flush_subnormals": True}, "native"),
+    ],
+    ids=["native", "scalar", "every trial fails a guard", "flushing changes every trial"],
+)
+def test_the_self_test_runs_the_model(tmp_path, change, options, target):
+    layer = recir.compile(SUMS | change, **options).bind({"blk.0.w": W})
+    _, source = layer.export(tmp_path, target=target)
+    assert loaded(source).model_selftest() == 0
     program = source.read_text()
-    three = r"\0\0@\300"  # the weight -3
-    assert program.count(three) == 1
-    source.write_text(program.replace(three, r"\1\0@\300"))
-    assert loaded(source).model_selftest() == 8
+    three, other = (
+        ("0xc0400000", "0xc0400100") if target == "scalar" else (r"\0\0@\300", r"\0\1@\300")
+    )
+    assert program.count(three) == 1  # the weight -3
+    source.with_name("changed.c").write_text(program.replace(three, other))
+    assert loaded(source.with_name("changed.c")).model_selftest() == 8
+
+
+@pytest.mark.parametrize("target", ["native", "scalar"])
+def test_an_input_that_breaks_a_precondition_counts_as_a_guard(tmp_path, target):
+    header, source = recir.compile(BOUNDED).bind().export(tmp_path, target=target)
+    assert "1: too large\n   2: the input 'g' must be at most 0\n   3:" in header.read_text()
+    library, good = loaded(source), [np.full((70, 5), -1, "f4"), np.full((70, 1), 2, "f4")]
+
+    def run(state, inputs, tokens=70, held=0):
+        rows = np.empty((tokens, 5), "f4")
+        counts = ctypes.c_ulong(held), at(rows), ctypes.c_size_t(tokens)
+        library.model_run_held(at(state), pointers(*inputs), *counts)
+        return library.model_fault(at(state)), np.isnan(rows).all()
+
+    assert run(started(library), good) == (0, False)
+    for k, place, value, fault in [
+        (0, (0, 0), 1e-30, 2),
+        (0, (69, 4), np.inf, 2),
+        (0, (69, 4), np.nan, 0),
+        (0, (9, 0), -2000, 1),
+        (1, 40, 2.5, 3),
+        (1, 69, -1, 3),
+    ]:
+        given, state = [x.copy() for x in good], started(library)
+        given[k][place] = value
+        assert run(state, given) == (fault, fault > 0)
+        assert run(state, good)[0] == fault
+        assert run(started(library), given, held=3)[0] == fault * (place == (0, 0))
+    state, row = started(library), np.empty(5, "f4")
+    library.model_step(at(state), pointers(good[0], bad := np.float32([3])), at(row))
+    assert (library.model_fault(at(state)), np.isnan(row).all()) == (3, True)
+
+    op = loaded(recir.compile(BOUNDED).export(tmp_path, target=target)[1])
+    s, fault, scratch = np.ones(5, "f4"), np.zeros(1, "f4"), np.empty(op.op_scratch_bytes(), "u1")
+    for rate, wanted in ((bad, np.nan), (good[1], -1)):
+        op.op_step(pointers(good[0], rate), None, pointers(s, fault), at(row), at(scratch))
+        np.testing.assert_array_equal(row, [wanted] * 5)
+
+
+@pytest.mark.parametrize("name", ["gcc-O0", "tcc"])
+def test_an_engine_holds_integer_states_as_limbs(name):
+    start = "n[i] = 5 - 9007199254740993 * i"
+    node = node_of(
+        {"i": 2}, ["x[i]"], ["n[i] = 3 * n[i] + int(x[i])"], "y[i] = float(mod(n[i], 7))"
+    )
+    rec = recir.compile(node | {"dialect": "recir-2", "integers": ["n"], "init": [start]})
+    ((rows, state),) = run_recurrence(rec, [], [[[1, 2], [-4, 0]]], needed(TOOLCHAINS[name])).passes
+    wanted = [[16, 17 - 3 * (2**53 + 1)], [44, 51 - 9 * (2**53 + 1)]]
+    assert state["n"].tolist() == wanted[1]
+    assert rows.tolist() == [[n % 7 for n in row] for row in wanted]
+
+
+def test_no_name_makes_a_public_identifier_that_the_file_uses_itself(sums, tmp_path):
+    paths = [*sums.export(tmp_path, weights="external")[:1], *sums.recurrence.export(tmp_path)[:1]]
+    paths += sums.export(tmp_path / "embedded")[:1]
+    endings = re.findall(r"\b(?:model|op|MODEL|OP)(_\w+)", "".join(p.read_text() for p in paths))
+    templates = Path(text.__file__).with_name("templates").iterdir()
+    own = re.findall(r"\b(?:rc|RC|RECIR)_\w+", "".join(path.read_text() for path in templates))
+    assert "_WEIGHTS" in endings and "rc_copy" in own
+    assert not {name for name in own if name.endswith(tuple(endings))}
 
 
 def test_two_exports_link_into_one_program(sums, decay, tmp_path):

@@ -62,7 +62,13 @@ SCRIPT = """
     const denoise = await import("./denoise.js"), meter = await import("./meter.js");
     found.rate = await refusal(() => denoise.createNode(offline(48000)));
     found.block = await refusal(() => meter.createNode(offline(8000), { weights: "noisy.wav" }));
-    const stream = new meter.Stream(await meter.load());
+    const files = await meter.load(), damaged = new Uint8Array(files.weights.slice());
+    damaged[100] ^= 1;
+    found.damaged = await refusal(() => new meter.Stream({ ...files, weights: damaged.buffer }));
+    found.stale = await refusal(() => denoise.createNode(offline(16000), { wasm: "meter.wasm" }));
+    const changed = await import("./changed/meter.js");
+    found.selftest = await refusal(() => changed.createNode(offline(8000)));
+    const stream = new meter.Stream(files);
     stream.inputs[1][0] = 101;
     found.guard = await refusal(() => stream.run(1));
 
@@ -85,7 +91,9 @@ SCRIPT = """
     for (const c of [0, 1])
       stereo.getChannelData(c).forEach((_, t, xs) => (xs[t] = t * (3 * c + 1)));
     const ramps = new AudioBufferSourceNode(wide, { buffer: stereo });
-    ramps.connect(await (await import("./mixer.js")).createNode(wide)).connect(wide.destination);
+    await meter.createNode(wide); // another export with the mixer's name
+    const mixer = await (await import("./mixer/meter.js")).createNode(wide);
+    ramps.connect(mixer).connect(wide.destination);
     ramps.start();
     const mixed = await wide.startRendering();
     found.mixed = [0, 1, 2].map((c) => [...mixed.getChannelData(c)]);
@@ -121,8 +129,11 @@ def visit(tmp_path_factory, signals):
         first, second = (recir.compile(METER).bind({"w": np.arange(48) + n}) for n in (0, 1))
         first.export("site", "meter", weights="external", target="wasm")
         second.export("site/second", "meter", weights="external", target="wasm")
-        recir.compile(MIXER).bind().export("site", "mixer", target="wasm")
-        for name in ("denoise", "meter", "mixer"):
+        recir.compile(MIXER).bind().export("site/mixer", "meter", target="wasm")
+        # As if the compiler had got its model wrong.
+        source = first.export("site/changed", "meter", weights="external", target="wasm")[1]
+        source.write_text(source.read_text().replace("rc_u32 crc = ~0u;", "rc_u32 crc = 0;"))
+        for name in ("denoise", "meter", "mixer/meter", "changed/meter"):
             subprocess.run(shlex.split(blocks["sh"].replace("denoise", name)), check=True)
         soundfile.write("site/noisy.wav", signals[1], RATE, "FLOAT")
         return (
@@ -159,8 +170,13 @@ def test_channels_lie_side_by_side_in_a_token(visit):
 
 
 def test_the_script_names_what_is_wrong(visit):
-    assert [visit[2][what] for what in ("rate", "block", "guard")] == [
+    assert [
+        visit[2][what] for what in ("rate", "block", "damaged", "stale", "selftest", "guard")
+    ] == [
         "denoise needs 16000 Hz, not 48000",
         "these weights are not a block for meter.wasm",
+        "these weights are damaged",
+        "denoise.wasm is from another export than denoise.js; build it again",
+        "the self-test of meter.wasm gives 8",
         "too loud",
     ]

@@ -86,11 +86,17 @@ def test_the_header_names_the_tensors_as_a_file_does(export):
 
 def test_the_self_test_runs_the_model_on_its_file(captures, export, library):
     memory = np.empty(2**20, np.uint8)
+    changed = np.fromfile(export[2], np.float32)
+    changed[16:] *= 2
     for block, result in (
         (np.fromfile(export[2], np.uint8), 0),
-        (packed(library, tensors_of(captures[1])), 8),
+        (packed(library, tensors_of(captures[0])), 0),
+        (changed, 8),
+        (packed(library, tensors_of(captures[1])), 10),
+        (np.zeros_like(changed), 10),
     ):
         assert library.model_selftest_in(block.ctypes, memory.ctypes) == result
+    assert not hasattr(library, "model_selftest")
 
 
 @pytest.mark.parametrize("change", [{"_sample_rate": 44100}, {"readout": "y[j] = h[j] + b[0]"}, {}])
@@ -104,6 +110,50 @@ def test_a_block_of_another_export_is_refused(captures, library, tmp_path, chang
 
 def test_a_block_that_is_cut_short_is_refused(export, library):
     assert verdict(library, np.fromfile(export[2], np.uint8)[:-1]) == 1
+
+
+def test_a_damaged_block_is_refused(export, library):
+    block = np.fromfile(export[2], np.uint8)
+    for bit in np.random.default_rng(0).integers(8 * 24, 8 * len(block), 200):
+        damaged = block.copy()
+        damaged[bit // 8] ^= 1 << bit % 8
+        assert verdict(library, damaged) == 3
+    words = block.view(np.uint32)
+    assert words[16] != words[17]
+    words[16:18] = words[17], words[16]
+    assert verdict(library, block) == 3
+
+
+def test_a_missing_tensor_leaves_the_block_without_a_tag(captures, export, library):
+    block, tensors = np.fromfile(export[2], np.uint8), tensors_of(captures[0])
+    given = pointers(*tensors)
+    given[1] = None
+    library.model_pack(block.ctypes, given)
+    assert verdict(library, block) == 2
+
+
+def test_an_amp_file_is_warmed_up_as_it_is_packed(tmp_path):
+    """Its forget gates are so nearly open that no amount of silence settles it."""
+    rng, config = np.random.default_rng(0), {"input_size": 1, "hidden_size": 2, "num_layers": 2}
+    files = []
+    for _ in range(2):
+        numbers = rng.uniform(-1, 1, 24 + 12 + 32 + 12 + 3).astype("f4")
+        numbers[24:28] = numbers[68:72] = -6, -6, 9, 9
+        file = {"version": "0.5.4", "architecture": "LSTM", "config": config, "sample_rate": 2000}
+        files.append(file | {"weights": numbers.tolist()})
+    first, second = map(recir.amp.load, files)
+    library = loaded(first.export(tmp_path, weights="external")[1], QUICK)
+    wanted = second.export(tmp_path, "second", weights="external")[2].read_bytes()
+
+    ends = np.cumsum([weight.numel for weight in first.recurrence.weights])
+    tensors = np.split(numbers, ends[ends < len(numbers)])
+    given = (ctypes.c_void_p * len(ends))(*pointers(*tensors))  # the warmed-up ones are NULL
+    block = np.full(len(wanted), 0xFF, np.uint8)
+    library.model_pack(block.ctypes, given)
+    assert block.tobytes() == wanted == packed(library, tensors_of(second)).tobytes()
+    x = X[:, :1].copy()
+    assert np.array_equal(rows_of(library, block, x, 1), second.run(second.init(), x))
+    assert np.abs(second.weights["warm.layers.0.c"] - second.weights["layers.0.c"]).min() > 1e-3
 
 
 def _quantised(folder, rng, shape):

@@ -177,7 +177,7 @@ def c(trial):
     if not toolchains:
         return
     toolchain = rng.choice(toolchains)
-    if rng.random() < 0.7 or "integers" in trial.case.node:
+    if rng.random() < 0.7:
         where = rng.choice(["embedded", "external"])
         found = exported.run_layer(trial.layer, inputs, toolchain, where)
     else:

@@ -19,7 +19,6 @@ from kernel_kinds import KINDS
 from nodes import node_of
 
 import recir
-from recir.api.internal import core_of
 
 _CELL_TOKENS = 55  # after the first third, a whole block of `run` and an odd rest
 
@@ -103,7 +102,7 @@ def main():
             # The toolchains take turns too, so the weights change places after each round of them.
             is_external = (number + number // len(names) * (len(names) % 2 == 0)) % 2
             check(layer, inputs, toolchains, "external" if is_external else "embedded")
-            if also_owned and not any(s.is_integer for s in core_of(layer).node.states):
+            if also_owned:
                 check(layer, inputs, toolchains, "owned")
         except Exception as error:
             failed += 1

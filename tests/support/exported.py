@@ -184,12 +184,10 @@ def drive(source, toolchain, rec, inputs, tensors):
     elif is_owned:
         given += tensors
     request = np.concatenate([np.asarray(array, np.float32).ravel() for array in given])
-    shapes = [(tokens, rec.out_width), *(record.shape for record in rec.state)]
-    types = [
-        np.dtype("f4"),
-        *(np.dtype("i8" if s.is_integer else "f4") for s in core_of(rec).node.states),
-    ]
-    sizes = [math.prod(shape) * t.itemsize // 4 for shape, t in zip(shapes, types, strict=True)]
+    records = core_of(rec).node.states
+    shapes = [(tokens, rec.out_width), *(record.shape for record in records)]
+    words = [1, *((3 if is_owned else 2) if record.is_integer else 1 for record in records)]
+    sizes = [math.prod(shape) * each for shape, each in zip(shapes, words, strict=True)]
     count = 1 if is_owned else 2
     if "-kernel" in toolchain.runner and len(request) + count * sum(sizes) > _BOARD_FLOATS:
         toolchain = _bare(toolchain.compiler, f"-Os {_A7}", "qemu-arm")
@@ -214,8 +212,15 @@ def drive(source, toolchain, rec, inputs, tensors):
     answer, passes = np.frombuffer(output, np.float32), []
     for numbers in answer[1:-1].reshape(count, -1):
         parts = np.split(numbers, np.cumsum(sizes[:-1], dtype=int))
-        rows, *states = map(np.reshape, map(np.ndarray.view, map(np.copy, parts), types), shapes)
+        rows, *states = map(_decoded, parts, words, shapes)
         passes.append((rows, {r.name: s for r, s in zip(rec.state, states, strict=True)}))
     allowed = int(re.search(r"STACK_BYTES (\d+)", source.with_suffix(".h").read_text())[1])
     assert answer[-1] <= allowed, f"a call took {answer[-1]:.0f} bytes of stack, of {allowed}"
     return Result(int(answer[0]), passes, int(answer[-1]))
+
+
+def _decoded(floats, words, shape):
+    """An element of two words is a long long, and one of three has a limb in each."""
+    if words == 3:
+        return (2 ** np.int64([0, 21, 42]) @ floats.astype("i8").reshape(3, -1)).reshape(shape)
+    return floats.copy().view("i8" if words == 2 else "f4").reshape(shape)

@@ -12,12 +12,11 @@ from recir import ir
 from recir.api.entry import compile
 from recir.api.layer import Layer
 from recir.errors import UsageError
+from recir.formats import warm_up
 from recir.frontends import language
 from recir.frontends.amps import nam, rtneural
 from recir.frontends.amps.network import Network
 from recir.frontends.amps.settings import Settings
-
-_USUAL_RATE = 48000  # which Neural Amp Modeler assumes where a file states none
 
 
 def load(path: Any, *, slim: float = 1.0, **options: Any) -> Layer:
@@ -66,6 +65,6 @@ def _settled(network: Network, node: ir.Node, cache: bool) -> dict[str, np.ndarr
         return {}
     layer = compile(node, cache=cache).bind(network.weights)
     state, (width,) = layer.init(), layer.recurrence.input_widths
-    layer.run(state, np.zeros(((network.rate or _USUAL_RATE) // 2, width), np.float32))
+    layer.run(state, np.zeros((network.silence, width), np.float32))
     reached = state.to_dict()
-    return {tensor: reached[name] for name, tensor in network.starts.items()}
+    return {warm_up.PREFIX + tensor: reached[name] for name, tensor in network.starts.items()}

@@ -15,11 +15,13 @@ from typing import NamedTuple
 import numpy as np
 
 from recir import ir
-from recir.formats import frames, sample_rates
+from recir.formats import frames, sample_rates, warm_up
 from recir.frontends.language.warnings import QUIET_KEY
 from recir.ir import Expr, Index, IndexValue, Ref, Subscript, Sum
 from recir.ir.builder import subscript
 from recir.ir.functions import literal, sqrt, unravel, where
+
+_USUAL_RATE = 48000  # which Neural Amp Modeler assumes where a file states none
 
 Reader = Callable[..., Expr]  # of the channel at a subscript
 
@@ -39,7 +41,7 @@ class Signal(NamedTuple):
 class Network:
     def __init__(self, warms_up: bool) -> None:
         self.weights: dict[str, np.ndarray] = {}
-        self.starts: dict[str, str] = {}  # the tensor that each recurrent state starts from
+        self.starts: dict[str, str] = {}  # the file's tensor for each recurrent state
         self.rate: int | None = None
         self.builder, self.warms_up = ir.Builder(), warms_up
 
@@ -52,8 +54,26 @@ class Network:
         self.builder.output(self.builder.name("y"), [c], signal.now(c))
 
     def node(self) -> ir.Node:
-        rate = {sample_rates.KEY: self.rate} if self.rate else {}
-        return self.builder.node(prose={QUIET_KEY: True, frames.KEY: [1, 1], **rate})
+        prose: dict[str, object] = {QUIET_KEY: True, frames.KEY: [1, 1]}
+        if self.rate:
+            prose[sample_rates.KEY] = self.rate
+        if self.starts:
+            prose[warm_up.KEY] = [self.silence, self.starts]
+        # The file's own tensors come first, in its order.
+        self.builder.weights.sort(key=lambda weight: weight.tensor.startswith(warm_up.PREFIX))
+        return self.builder.node(prose=prose)
+
+    @property
+    def silence(self) -> int:
+        """The samples in the half second that Neural Amp Modeler plays to warm a model up."""
+        return (self.rate or _USUAL_RATE) // 2
+
+    def start(self, state: str, c: Index, tensor: str) -> Ref:
+        """Starts the state from a new weight, which is to hold the file's tensor once warmed up."""
+        warmed = self.weight(warm_up.PREFIX + tensor, self.weights[tensor])
+        self.builder.init(state, [c], warmed(c))
+        self.starts[state] = tensor
+        return warmed
 
     def weight(self, name: str, values: np.ndarray) -> Ref:
         self.weights[name] = values

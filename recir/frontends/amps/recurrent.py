@@ -29,8 +29,7 @@ def lstm(network: Network, name: str, x: Signal, tensors: dict[str, np.ndarray])
     for key, state, new in ("h", hidden, new_hidden), ("c", cell, new_cell):
         network.builder.update(state.name, [c], new(c))
         if key in read:
-            network.builder.init(state.name, [c], read[key](c))
-            network.starts[state.name] = f"{name}.{key}"
+            read[key] = network.start(state.name, c, f"{name}.{key}")
     return Signal(c.size, new_hidden, read["h"].__call__ if network.warms_up else None)
 
 

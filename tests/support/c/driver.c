@@ -88,13 +88,14 @@ static void report(const void *state) {
 static void answer(size_t tokens) {
   const float *rows[INPUTS + 1];
   const size_t cut = tokens / 3;
-  int verdict = model_selftest();
   float *out;
 #ifdef MODEL_WEIGHTS_BYTES /* the self-test and the steps take the file, and the runs what is packed */
   const void *weights = take(MODEL_WEIGHTS_BYTES / 4);
   const float *tensors[MODEL_WEIGHTS + 1] __attribute__((unused));
   for (size_t k = 0; k != MODEL_WEIGHTS; k++) tensors[k] = take(model_weights[k].size);
-  if (model_check_weights(weights, MODEL_WEIGHTS_BYTES)) verdict = -1;
+  const int verdict = -model_check_weights(weights, MODEL_WEIGHTS_BYTES);
+#else
+  const int verdict = model_selftest();
 #endif
   stack_used(1);
   *take(1) = (float)(verdict ? verdict : model_selftest_in(WEIGHTS first));
@@ -109,6 +110,7 @@ static void answer(size_t tokens) {
   static char block[MODEL_WEIGHTS_BYTES] ALIGNED;
   soil(block, sizeof block);
   model_pack(block, tensors);
+  if (model_check_weights(block, sizeof block)) soil(block, sizeof block);
   weights = block;
 #endif
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from recir.codegen.c.text import encoded, remark, string
@@ -29,17 +29,24 @@ class Entry(NamedTuple):
         return math.prod(self.shape)
 
 
-def fields(node: Node, name: str, has_weights: bool, application: int | None) -> dict[str, object]:
-    """`application` fills `{i}` in the names of the weights."""
+def tables_of(node: Node, application: int | None) -> dict[str, list[Entry]]:
+    """The entries of each kind of tensor. `application` fills `{i}` in the names of the weights."""
     keys = [t.tensor if application is None else fill(t.tensor, application) for t in node.weights]
-    tables = {
+    return {
         "input": [Entry(t.name, t.shape, t.value) for t in node.inputs],
         "weight": [Entry(t.name, t.shape, key) for t, key in zip(node.weights, keys, strict=True)],
         "state": [Entry(t.name, t.shape) for t in node.states],
         "output": list(outputs_of(node)),
     }
-    if not has_weights:
-        del tables["weight"]
+
+
+def states_as_floats(node: Node) -> list[Entry]:
+    """The states' entries, with a first axis for the three limbs of each integer one."""
+    return [Entry(t.name, (3, *t.shape) if t.is_integer else t.shape) for t in node.states]
+
+
+def fields(node: Node, name: str, tables: Mapping[str, Sequence[Entry]]) -> dict[str, object]:
+    """The fields of header.h, and the definitions of its tables."""
     entries = [entry for table in tables.values() for entry in table]
     return {
         "formulas": "\n".join(_formulas(node)),

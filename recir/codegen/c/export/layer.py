@@ -5,21 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
-from recir.codegen.c.export import selftest
+from recir.codegen.c.export import guards, header, selftest, web
 from recir.codegen.c.export.calls import Arguments, call, listed
 from recir.codegen.c.export.files import Destination
 from recir.codegen.c.export.states import copier
 from recir.codegen.c.export.targets import Target
 from recir.codegen.c.export.weights import Embedded, External
-from recir.codegen.c.text import remark
 from recir.codegen.c.unit import Unit
 from recir.compiler.kernel.signature import Parameter, Purpose
 from recir.compiler.machine import whole_lines
 from recir.ir import FAULT, Node
-from recir.runtime.compiled import CompiledBound
+from recir.runtime.base import Ranges
+from recir.runtime.compiled import CompiledBound, CompiledEngine
 from recir.runtime.kernels import Kernel
 
-_MOST_STACK = 2**15  # bytes, for the self-test
 _SPARE = 256  # floats for the rows of a call whose output overwrites an input
 _HELD_ROWS = 64  # copies of a held input's row
 _WIDEST_HELD = 16  # floats; a wider input that is held makes a run go token by token
@@ -29,6 +28,7 @@ def export_layer(
     bound: CompiledBound,
     destination: Destination,
     target: Target,
+    ranges: Ranges,
     application: int,
     fixed: Mapping[int, int],
 ) -> tuple[Path, ...]:
@@ -36,44 +36,61 @@ def export_layer(
 
     `fixed` has, by a weight's position, the checksum of the only values that it may have.
     """
-    engine, name, is_external = bound.engine, destination.name, destination.has_weights
+    engine, name, is_external = bound.engine, destination.name, destination.is_external
     node, unit = engine.node, Unit(bound.kernels.flush_subnormals, target.is_scalar)
     kernels = [bound.passed(bound.kernels.step)]
     kernels += [] if target.is_scalar else [bound.passed(bound.kernels.run)]
-    weights = (
-        External(unit, bound, kernels, fixed) if is_external else Embedded(unit, bound, kernels)
-    )
 
-    scratch = whole_lines(engine.state_size)
-    step, *run = (_call(unit, bound, kernel, weights, scratch) for kernel in kernels)
+    # The caller's memory has the state, the number of any broken precondition, scratch and rows.
+    scratch = whole_lines(engine.state_size + bool(ranges))
     spare = scratch + whole_lines(max(kernel.signature.scratch_size for kernel in kernels))
     size, fields = _spare_rows(node, spare, target)
-    fields |= weights.fields(name)
+
+    tables = header.tables_of(node, application)
+    weights: Embedded | External
+    if is_external:
+        weights = External(unit, bound, kernels, fixed, size)
+    else:
+        weights = Embedded(unit, bound, kernels)
+        del tables["weight"]
+    step, *run = (_call(unit, bound, kernel, weights, scratch) for kernel in kernels)
+    fields |= weights.fields(name) | header.fields(node, name, tables) | selftest.fields(bound)
 
     widths = node.readout.target.numel + sum(tensor.numel for tensor in node.inputs)
-    tested = 4 * (size + whole_lines(selftest.TOKENS * widths))
-    on_stack = tested <= _MOST_STACK and not (is_external or target.is_scalar)
-    about = "So does the first, on the stack." if on_stack else ""
     integers = (f"tensor == {n}" for n, tensor in enumerate(node.states) if tensor.is_integer)
     fields |= {
-        "step": step,
-        "run": run[0] if run else f"rc_one_token({fields['passed']}state, inputs, out)",
+        "step": _checked(step, engine, ranges, "1"),
+        "run": _checked(run[0], engine, ranges, "tokens")
+        if run
+        else f"rc_one_token({fields['passed']}state, inputs, out)",
         "readers": _cases(unit, bound, inwards=False),
         "writers": _cases(unit, bound, inwards=True),
         "integers": " || ".join(integers) or 0,
-        "fault": f"(int)((const float *)state)[{engine.column_of(FAULT)}]" if node.guards else 0,
-        "guards": "".join(
-            f"\n   {n}: {remark(let.guard or '')}" for n, let in enumerate(node.guards, 1)
-        ),
+        "failed_guard": _failed_guard(engine, ranges),
+        "guards": guards.listing(node, ranges),
         "snapshot_bytes": 4 * scratch,
         "state_bytes": 4 * size,
-        "selftest_bytes": tested,
-        "tests_on_stack": int(on_stack),
-        "about_selftest": f"It needs the block in {name}.weights." if is_external else about,
-        **selftest.fields(bound),
+        "selftest_bytes": 4 * (size + whole_lines(selftest.TOKENS * widths)),
     }
+    if target.is_web:
+        fields["about"] = web.about(node, guards.messages(node, ranges), is_external)
     block = weights.chunks() if isinstance(weights, External) else ()
-    return destination.write(node, unit, "layer", fields, application, block)
+    return destination.write(unit, "layer", fields, block)
+
+
+def _checked(statement: str, engine: CompiledEngine, ranges: Ranges, tokens: str) -> str:
+    """The statement, after one that records a broken precondition unless a guard has failed."""
+    broken = guards.broken_precondition(engine.node, ranges, tokens)
+    check = f"if (!rc_failed_guard(state)) state[{engine.state_size}] = (float)({broken});\n  "
+    return check * bool(ranges) + statement
+
+
+def _failed_guard(engine: CompiledEngine, ranges: Ranges) -> str:
+    """A C expression for the number of the first fault, or 0."""
+    places = [engine.state_size] * bool(ranges)
+    places += [engine.column_of(FAULT)] if engine.node.guards else []
+    numbers = (f"(int)((const float *)state)[{place}]" for place in places)
+    return "".join(f"{number} ? {number} : " for number in numbers) + "0"
 
 
 def _call(
@@ -116,10 +133,10 @@ def _spare_rows(node: Node, start: int, target: Target) -> tuple[int, dict[str, 
 
 
 def _cases(unit: Unit, bound: CompiledBound, inwards: bool) -> str:
-    """Of the `switch` that picks the tensor to copy."""
+    """The cases of the `switch` that picks the tensor to copy."""
     engine, cast = bound.engine, "(float *)" if inwards else "(const float *)"
     return "".join(
-        f"\n    case {number}: {unit.kernel(copier(engine.states, t.name, t.is_integer, inwards))}"
+        f"\n    case {number}: {unit.kernel(copier(engine.states, t, inwards))}"
         f"({cast}state, ({'const ' * inwards}rc_{'i64' if t.is_integer else 'f32'} *)values);"
         " return 0;"
         for number, t in enumerate(engine.node.states)

@@ -16,6 +16,7 @@ from recir.compiler.buffers import Buffer, StoredType
 from recir.compiler.kernel.signature import Purpose
 from recir.compiler.layout import Layout
 from recir.compiler.machine import whole_lines
+from recir.formats import warm_up
 from recir.formats.quantised import QUANTISED
 from recir.ir import Node
 from recir.runtime.kernels import Kernel
@@ -62,38 +63,47 @@ class _Box(NamedTuple):
 
 
 class Packer:
-    """`states` places what `init` gives. From `work` on, the block first serves as scratch."""
+    """Writes `NAME_pack`, and finds the `size` that the block needs for it. Places count floats.
+
+    `states` places the results of `init`, and the `arrays` reach to `end`. Those that `prepare`
+    derives come first, so that the rest of the block can serve as its scratch.
+    """
 
     def __init__(
         self,
         node: Node,
         arrays: Sequence[Placed],
         states: Mapping[str, int],
-        work: int,
+        end: int,
+        state_size: int,
         init: Kernel | None,
         prepare: Kernel | None,
     ) -> None:
-        self._node, self._arrays, self._states, self._work = node, arrays, states, work
+        self._node, self._arrays, self._states = node, arrays, states
         self._init, self._prepare = init, prepare
         self._derived, size = dict[str, int](), 0
         for result in prepare.signature.having(Purpose.OUTPUT) if prepare else ():
             self._derived[result.name], size = size, size + whole_lines(result.numel)
         self._scratch = size
         kernels = filter(None, (init, prepare))
-        self.work_size = size + max((k.signature.scratch_size for k in kernels), default=0)
+        self._work_size = size + max((k.signature.scratch_size for k in kernels), default=0)
+        self._work = min((a.start for a in arrays if a.source not in self._derived), default=end)
+        self._filled = max(end, self._work + self._work_size)
+        self._warm_up = warm_up.stated_in(node)
+        self.size, self._warm_up_fields = self._placed_warm_up(state_size)
 
     def texts(
         self, unit: Unit, narrow: Sequence[str], fixed: Mapping[int, int], **names: str
     ) -> tuple[str, str]:
-        """Its declaration and its definition.
+        """The function's declaration and its definition.
 
-        `narrow` names the block's other types than F32, and `fixed` has the checksums that tensors
-        must have.
+        `narrow` names the block's types other than F32. `fixed` has, by a weight's position, the
+        checksum of the only values that it may have.
         """
         types = list(dict.fromkeys(array.buffer.element for array in self._arrays))
         if any(kind not in _STORES for kind in types):
             coded = ", ".join(name for name in narrow if name in QUANTISED and name != "Q8_0")
-            return f"/* There is no pack function: floats do not tell {coded} codes. */\n", ""
+            return f"/* There is no pack function, since floats cannot give {coded} codes. */\n", ""
         boxes = [(array, box) for array in self._arrays for box in _boxes(array)]
         rank = max([1, *(len(box.axes) for _, box in boxes)])
         lines = (
@@ -108,7 +118,10 @@ class Packer:
             boxes="".join(self._entry(array, box, types, rank) for array, box in boxes),
             cases="".join(f"\n      {line}" for line in lines),
             work=self._work,
-            work_size=self.work_size,
+            work_size=self._work_size,
+            filled=self._filled,
+            warm_up=template("warm_up.c", **names, **self._warm_up_fields) if self._warm_up else "",
+            fill="rc_fill_warmed" if self._warm_up else "rc_fill",
             derivations="".join(f"\n  {text};" for text in self._derivations(unit)),
             derived=sum(array.source in self._derived for array, _ in boxes),
             checks="".join(
@@ -117,6 +130,25 @@ class Packer:
             ),
         )
         return template("pack.h", **names, conditions=self._conditions(narrow, fixed)), definition
+
+    def _placed_warm_up(self, state_size: int) -> tuple[int, dict[str, object]]:
+        """The block's size with room for a state and for rows, and the fields of warm_up.c."""
+        node, state = self._node, whole_lines(self._filled)
+        if not self._warm_up:
+            return self._filled, {}
+        width = max((tensor.numel for tensor in node.inputs), default=0)
+        end, starts = state + state_size + width + node.readout.target.numel, []
+        for start in self._warm_up.starts:
+            starts.append(f"{{{start.state}, {start.cold}, {start.warm}, {end}}}")
+            end += node.states[start.state].numel
+        return end, {
+            "tokens": self._warm_up.tokens,
+            "count": len(starts),
+            "starts": ", ".join(starts),
+            "state": state,
+            "silence": state + state_size,
+            "width": width,
+        }
 
     def _derivations(self, unit: Unit) -> Iterator[str]:
         given: Arguments = {
@@ -144,12 +176,18 @@ class Packer:
         return f"\n  {{{', '.join([*map(str, numbers), *lists])}}},"
 
     def _conditions(self, narrow: Sequence[str], fixed: Mapping[int, int]) -> str:
-        kinds = " or ".join(narrow)
+        """The rest of the declaration's comment."""
         tensors = ", ".join(self._node.weights[k].tensor for k in fixed)
-        faults = [f"a value that it holds as {kinds} is no such number"] * bool(narrow)
-        faults += [f"{tensors}, on whose values the code rests, has changed"] * bool(fixed)
-        text = remark(f"The block gets no tag if {', or if '.join(faults)}.")
-        return ("\n" + textwrap.indent(textwrap.fill(text, 96), "   ")) * bool(faults)
+        faults = ["another tensor is NULL" if self._warm_up else "a tensor is NULL"]
+        faults += [f"a value does not fit its type, {' or '.join(narrow)}"] * bool(narrow)
+        faults += [f"one that the code was made from has changed: {tensors}"] * bool(fixed)
+        text = f"The block gets no tag if {', or if '.join(faults)}."
+        if self._warm_up:
+            text = (
+                f"If those whose keys start with {warm_up.PREFIX!r} are NULL, it computes them by "
+                f"running {self._warm_up.tokens} tokens of silence. {text}"
+            )
+        return "\n" + textwrap.indent(textwrap.fill(remark(text), 96), "   ")
 
 
 def _boxes(array: Placed) -> Iterator[_Box]:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from recir.codegen.c.export import guards, header
 from recir.codegen.c.export.calls import Arguments, call, listed
 from recir.codegen.c.export.files import Destination
 from recir.codegen.c.export.targets import Target
 from recir.codegen.c.unit import Unit
 from recir.compiler.kernel.signature import Purpose
 from recir.compiler.machine import whole_lines
+from recir.runtime.base import Ranges
 from recir.runtime.compiled import CompiledEngine
 
 _MOST_STACK = 2**20  # bytes, for `init`
 
 
 def export_recurrence(
-    engine: CompiledEngine, destination: Destination, target: Target
+    engine: CompiledEngine, destination: Destination, target: Target, ranges: Ranges
 ) -> tuple[Path, ...]:
     node, kernels = engine.node, engine.kernels
     init, step = engine.passed(kernels.init), engine.passed(kernels.buffers)
@@ -34,9 +36,12 @@ def export_recurrence(
     fields = {
         "step": call(unit.fastest, step, arguments),
         "init": call(unit.kernel, init, {**arguments, Purpose.OUTPUT: arguments[Purpose.STATE]}),
-        "fault": f"*state[{len(node.states) - 1}] != 0" if node.guards else 0,
+        "failed_guard": f"*state[{len(node.states) - 1}] != 0" if node.guards else 0,
+        "broken_precondition": guards.broken_precondition(node, ranges, "1"),
+        "guards": guards.listing(node, ranges),
         "init_bytes": init_bytes,
         "scratch_bytes": max(init_bytes, step_bytes),
         "most_stack": _MOST_STACK,
     }
-    return destination.write(node, unit, "op", fields)
+    tables = header.tables_of(node, None) | {"state": header.states_as_floats(node)}
+    return destination.write(unit, "op", fields | header.fields(node, destination.name, tables))

@@ -8,7 +8,7 @@ import numpy as np
 
 from recir import reference
 from recir.errors import CompilerError, report_request
-from recir.ir import FAULT, Node
+from recir.ir import Node
 from recir.runtime.base import Arrays, Workspace
 from recir.runtime.check import expected
 from recir.runtime.compiled import CompiledBound
@@ -28,35 +28,36 @@ _LARGE = 2**24  # weights, beyond which the interpreter has time for one trial
 
 
 def fields(bound: CompiledBound) -> dict[str, Any]:
-    """For the template."""
-    node, weights, trials = bound.engine.node, bound.weights.sliceable(), []
+    """The fields of `rc_trial` and of the self-test, with the checksum of each trial's rows."""
+    node, weights, trials = bound.engine.node, bound.weights.sliceable(), list[str]()
     width = sum(tensor.numel for tensor in node.inputs)
     first = reference.init(node, weights, functions=expected.FUNCTIONS)
     is_large = sum(weight.numel for weight in node.weights) > _LARGE
     for number, kinds in enumerate(_KINDS[:1] if is_large else _KINDS * (4 if width < _FEW else 1)):
         seed = number * TOKENS * width % 2**32
         inputs = _inputs(node, seed, kinds)
-        rows, faults = _interpreted(node, weights, first, inputs)
-        if expected.checksum(rows) == expected.checksum(_compiled(bound, inputs)):
-            # A failed guard spoils the rows of a whole call: first a step, and then a run.
-            rows[[faults[0], *faults[-1:] * (TOKENS - 1)]] = np.nan
-            checksum = expected.checksum(rows)
-            trials.append(f"{{{seed}u, {kinds}, {checksum:#010x}u}}, ")
-        elif not bound.kernels.flush_subnormals:  # which the reference cannot do
+        checksum = expected.checksum(_compiled(bound, inputs))
+        agrees = checksum == expected.checksum(_interpreted(node, weights, first, inputs))
+        if not (agrees or bound.kernels.flush_subnormals):
             raise CompilerError(
                 "the layer's rows differ from the reference interpreter's, so it was not exported. "
                 + report_request()
             )
+        # The interpreter cannot flush subnormals, and processors do so in slightly different ways.
+        # So a trial that flushing changes is left out, unless that could leave none.
+        if agrees or not trials:
+            trials.append(f"{{{seed}u, {kinds}, {checksum:#010x}u}}")
     special = ", ".join(f"{bits:#x}u" for bits in _SPECIAL.tolist())
     return {
         "tokens": TOKENS,
         "multiplier": _MULTIPLIER,
         "special": special,
-        "trials": "".join(trials),
+        "trials": ", ".join(trials),
     }
 
 
 def _inputs(node: Node, seed: int, kinds: int) -> list[np.ndarray]:
+    """The same numbers that `rc_trial` generates."""
     sizes = [TOKENS * tensor.numel for tensor in node.inputs]
     drawn = (np.arange(1, sum(sizes) + 1, dtype=np.uint32) + np.uint32(seed)) * np.uint32(
         _MULTIPLIER
@@ -70,14 +71,12 @@ def _inputs(node: Node, seed: int, kinds: int) -> list[np.ndarray]:
 
 def _interpreted(
     node: Node, weights: dict[str, Any], state: Arrays, inputs: list[np.ndarray]
-) -> tuple[np.ndarray, list[bool]]:
-    """The rows, and after each whether a guard has failed."""
-    rows, faults = [], []
+) -> np.ndarray:
+    rows = []
     for token in zip(*inputs, strict=True):
         state = reference.step(node, weights, state, token, functions=expected.FUNCTIONS)
         rows.append(state[node.readout.target.name])
-        faults.append(bool(node.guards and state[FAULT]))
-    return np.array(rows), faults
+    return np.array(rows)
 
 
 def _compiled(bound: CompiledBound, inputs: list[np.ndarray]) -> np.ndarray:

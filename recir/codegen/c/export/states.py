@@ -8,16 +8,17 @@ from recir.compiler.kernel.builder import KernelBuilder
 from recir.compiler.kernel.code import Address, Function
 from recir.compiler.kernel.integers import Int
 from recir.compiler.kernel.values import F32, I32, I64, Array
-from recir.compiler.limbs import LIMB_BITS, limb_names
+from recir.compiler.limbs import LIMB_BITS, stored_tensors
 from recir.compiler.memory.states import Part, StateLayout
+from recir.ir import Tensor
 
 
-def copier(states: StateLayout, tensor: str, is_integer: bool, inwards: bool) -> Function:
-    """It takes the state and the values, and writes the state if `inwards`."""
+def copier(states: StateLayout, tensor: Tensor, inwards: bool) -> Function:
+    """A function of the state and the tensor's values, which writes the state if `inwards`."""
     builder, state = KernelBuilder(), Array("state")
-    values = Array("values", I64 if is_integer else F32)
-    names = limb_names(tensor) if is_integer else [tensor]
-    for limb, part in ((n, part) for n, name in enumerate(names) for part in states.parts_of(name)):
+    values = Array("values", I64 if tensor.is_integer else F32)
+    limbs = enumerate(stored_tensors([tensor]))
+    for limb, part in ((n, part) for n, stored in limbs for part in states.parts_of(stored.name)):
         (place, origin), flat = _placed(builder, state, part, inwards), Int()
         layout, ring = part.layout, part.ring
         with ExitStack() as loops:
@@ -33,7 +34,7 @@ def copier(states: StateLayout, tensor: str, is_integer: bool, inwards: bool) ->
                     place, at = place + at // layout.block * layout.block_stride, at % layout.block
                 place += at * stride
             sides = Address(state, place), Address(values, flat)
-            if is_integer:
+            if tensor.is_integer:
                 _copy_limb(builder, *sides, limb, inwards)
             else:
                 builder.store(sides[not inwards], builder.load(sides[inwards]))
@@ -44,7 +45,7 @@ def copier(states: StateLayout, tensor: str, is_integer: bool, inwards: bool) ->
 def _copy_limb(
     builder: KernelBuilder, held: Address, whole: Address, limb: int, inwards: bool
 ) -> None:
-    """Outwards, the low limb comes first and the others are added to it."""
+    """When an integer is read, the low limb is stored first and the others are added to it."""
     weight = 2 ** (LIMB_BITS * limb)
     if inwards:
         part = builder.integer(builder.load(whole), -(2**63), 2**63 - 1) // weight
@@ -55,7 +56,10 @@ def _copy_limb(
 
 
 def _placed(builder: KernelBuilder, state: Array, part: Part, inwards: bool) -> tuple[Int, Int]:
-    """Its start and origin. A written history starts from 0, where no row has a second place."""
+    """The part's start, and the origin of its ring buffer.
+
+    Writing sets the origin to 0, since no row has to be stored twice there.
+    """
     layout, ring, start = part.layout, part.ring, Int(part.start)
     if ring is None or layout.origin is None:
         return start, Int()

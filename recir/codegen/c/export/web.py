@@ -5,25 +5,26 @@ from __future__ import annotations
 import json
 import re
 
-from recir._version import __version__
 from recir.codegen.c.export.header import outputs_of
-from recir.codegen.c.text import template
 from recir.formats import frames, sample_rates
 from recir.ir import Node
 
 _QUANTUM = 128  # samples that an AudioWorklet gets at a time
 
 
-def exports(name: str, declarations: str) -> str:
-    """C that exports each declared function from the WebAssembly module."""
-    functions = re.findall(rf"^\w+ ({name}_\w+)\(", declarations, re.MULTILINE)
+def exports(name: str, declarations: str, stamp: int) -> str:
+    """C that exports each declared function, and an empty one whose name the script looks for."""
+    stamped = f"{name}_stamp{stamp}"
+    functions = [*re.findall(rf"^\w+ ({name}_\w+)\(", declarations, re.MULTILINE), stamped]
     lines = (f'__typeof__({f}) {f} __attribute__((export_name("{f}")));' for f in functions)
-    return "\n".join(["#ifdef __wasm__", *lines, "#endif", ""])
+    declared = f"void {stamped}(void)"
+    return "\n".join(["#ifdef __wasm__", f"{declared};", *lines, f"{declared} {{}}", "#endif", ""])
 
 
-def script(node: Node, name: str, is_external: bool) -> str:
+def about(node: Node, guards: list[str], is_external: bool) -> str:
+    """The script's object `about`, as JavaScript."""
     hop, channels = _signals(node)
-    about = {
+    facts = {
         "sampleRate": sample_rates.of(node.prose),
         "hop": hop,
         "channels": channels,
@@ -33,11 +34,11 @@ def script(node: Node, name: str, is_external: bool) -> str:
         "outWidth": node.readout.target.numel,
         # A quantum may come on top of all but one sample of a token.
         "mostTokens": -(-(hop - 1 + _QUANTUM) // hop),
-        "guards": [let.guard for let in node.guards],
+        "guards": guards,
         "external": is_external,
     }
-    members = "".join(f"\n  {key}: {json.dumps(value)}," for key, value in about.items())
-    return template("worklet.js", version=__version__, name=name, about=f"{{{members}\n}}")
+    members = "".join(f"\n  {key}: {json.dumps(value)}," for key, value in facts.items())
+    return f"{{{members}\n}}"
 
 
 def _signals(node: Node) -> tuple[int, tuple[int, int]]:

@@ -12,6 +12,7 @@ from recir.codegen.c.export.states import copier
 from recir.codegen.c.text import template
 from recir.codegen.c.unit import Unit
 from recir.compiler.buffers import StoredType
+from recir.compiler.limbs import stored_tensors
 from recir.compiler.machine import LINE, whole_lines
 from recir.errors import LimitError, worded
 from recir.formats import sample_rates
@@ -22,7 +23,10 @@ from recir.runtime.compiled import CompiledBound
 from recir.runtime.kernels import Kernel
 
 MAX_EMBEDDED = 64 * 2**20  # bytes
-MAGIC = b"recir weights\n\0\0"  # a block starts with this, and then has its tag
+MAGIC = b"recir weights\n\0\0"  # a block starts with this, its tag and its checksum
+
+_MOST_STACK = 2**15  # bytes, for the self-test
+_SUMMED_AT_ONCE = 2**20  # bytes
 
 
 class Embedded:
@@ -44,23 +48,29 @@ class Embedded:
         """For the templates of a layer."""
         words = len(self._initial)
         copy = f"\n  rc_copy(state, {self.address(self._initial)}, {words});" if words else ""
+        fields = {"name": name, "NAME": name.upper(), "most_stack": _MOST_STACK}
         return {
             "weights": "",
             "passed": "",
-            "weights_functions": "",
-            "weights_definitions": "#define RC_HAS_WEIGHTS 1\n",
+            "weights_functions": template("embedded.h", **fields),
+            "weights_definitions": template("embedded.c", **fields),
             "initial": copy,
         }
 
 
 class External:
-    """A block is a line with the tag, what the `init` bodies give, and the packed arrays.
+    """Lays out a weight block: a header of one cache line, the results of `init`, and the arrays.
 
-    Those that `prepare` derives come first. Places are counted in floats.
+    Those that `prepare` derives come first. Places and `state_size` are counted in floats.
     """
 
     def __init__(
-        self, unit: Unit, bound: CompiledBound, kernels: Sequence[Kernel], fixed: Mapping[int, int]
+        self,
+        unit: Unit,
+        bound: CompiledBound,
+        kernels: Sequence[Kernel],
+        fixed: Mapping[int, int],
+        state_size: int,
     ) -> None:
         self._unit, self._bound, self._fixed, node = unit, bound, fixed, bound.engine.node
         init = bound.engine.passed(bound.kernels.init) if node.init else None
@@ -76,10 +86,9 @@ class External:
 
         placed = [pack._replace(start=self._starts[id(pack.array)]) for pack in packs]
         states = {name: self._starts[id(array)] for name, array in self._initial.items()}
-        work = min((pack.start for pack in placed if pack.source in given), default=end)
         prepare = kernels[0].prepare
-        self._packer = Packer(node, placed, states, work, init, prepare)
-        self._size = max(end, work + self._packer.work_size)
+        self._packer = Packer(node, placed, states, end, state_size, init, prepare)
+        self._size = self._packer.size
 
         # The tag covers all that decides what the block's bytes mean, and no weight's value.
         meaning = (
@@ -92,7 +101,8 @@ class External:
             states,
             self._size,
         )
-        self._tag = np.frombuffer(MAGIC + xxhash.xxh3_64_digest(repr(meaning).encode()), np.uint32)
+        self._header = MAGIC + xxhash.xxh3_64_digest(repr(meaning).encode())
+        self._checksum = sum(map(self._checksum_of, self._arrays)) % 2**64
 
     def address(self, array: np.ndarray) -> str:
         return f"((const float *)weights + {self._starts[id(array)]})"
@@ -102,13 +112,14 @@ class External:
         names = {"name": name, "NAME": name.upper()}
         types = sorted({*self._narrow.values()})
         declaration, definition = self._packer.texts(self._unit, types, self._fixed, **names)
-        states = self._bound.engine.states
+        engine = self._bound.engine
         copies = "".join(
-            f"\n    {self._unit.kernel(copier(states, tensor, False, True))}"
-            f"((float *)state, {self.address(array)});"
-            for tensor, array in self._initial.items()
+            f"\n    {self._unit.kernel(copier(engine.states, tensor, inwards=True))}"
+            f"((float *)state, {self.address(self._initial[tensor.name])});"
+            for tensor in stored_tensors(engine.node.states)
+            if tensor.name in self._initial
         )
-        tag = ", ".join(f"{word:#x}u" for word in self._tag.tolist())
+        header = ", ".join(f"{word:#x}u" for word in np.frombuffer(self._header, "<u4").tolist())
         return {
             "weights": "const void *weights, ",
             "passed": "weights, ",
@@ -116,20 +127,31 @@ class External:
                 "external.h", **names, weights_bytes=4 * self._size, pack=declaration
             ),
             "weights_definitions": template(
-                "external.c", **names, tag=tag, last_word=len(self._tag) - 1, pack=definition
+                "external.c", **names, header=header, checksum=hex(self._checksum), pack=definition
             ),
-            "initial": f"\n  if (RC_HAS_WEIGHTS) {{{copies}\n  }}" if copies else "",
+            "initial": f"\n  if (RC_CAN_RUN) {{{copies}\n  }}" if copies else "",
         }
 
     def chunks(self) -> Iterator[bytes | memoryview]:
         """The block, in pieces."""
-        done = 0
-        for array in (self._tag, *self._arrays):
-            start = 4 * self._starts.get(id(array), 0)
+        yield (header := self._header + self._checksum.to_bytes(8, "little"))
+        done = len(header)
+        for array in self._arrays:
+            start = 4 * self._starts[id(array)]
             yield bytes(start - done)
             yield array.reshape(-1).view(np.uint8).data
             done = start + array.nbytes
         yield bytes(4 * self._size - done)
+
+    def _checksum_of(self, array: np.ndarray) -> int:
+        """The array's part of the checksum: each word times its distance from the block's end."""
+        raw, total = array.reshape(-1).view(np.uint8), 0
+        for at in range(0, len(raw), _SUMMED_AT_ONCE):
+            piece = raw[at : at + _SUMMED_AT_ONCE]
+            words = np.pad(piece, (0, -len(piece) % 4)).view("<u4")
+            farthest = np.uint64(self._size - self._starts[id(array)] - at // 4)
+            total += int(words @ (farthest - np.arange(len(words), dtype=np.uint64)))
+        return total
 
 
 def _packs(bound: CompiledBound, kernels: Sequence[Kernel]) -> list[Placed]:

@@ -18,7 +18,7 @@ extern "C" {
 $facts
 /* Each table of these ends with an entry of size 0. */
 typedef struct {
-  size_t size; /* in floats */
+  size_t size; /* in elements */
   size_t offset; /* of an output, in the row */
   size_t rank, shape[$most_rank];
   char name[$name_bytes]; /* in the formulas */

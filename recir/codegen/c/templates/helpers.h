@@ -283,9 +283,9 @@ RC_INLINE rc_${v}x$n rc_load_part_${e}x$n(const rc_$e *p, rc_i64 start, rc_i64 s
   return __builtin_ia32_loadups512_mask(
       p, (rc_f32x$n)none, __builtin_ia32_cmpd512_mask(mask, none, 4, 0xFFFF));
 #elif $is_f32 && RC_AVX && RC_LANES($n) == 8
-  return __builtin_ia32_maskloadps256((const rc_f32x$n *)p, rc_between_x$n(start, stop));
+  return __builtin_ia32_maskloadps256((const rc_f32x$n *)(const void *)p, rc_between_x$n(start, stop));
 #elif $is_f32 && RC_AVX && RC_LANES($n) == 4
-  return __builtin_ia32_maskloadps((const rc_f32x$n *)p, rc_between_x$n(start, stop));
+  return __builtin_ia32_maskloadps((const rc_f32x$n *)(const void *)p, rc_between_x$n(start, stop));
 #else
 #if $is_f32 && RC_HIDES_LOADS /* Clang 14 never finishes if it sees zeros beside hidden lanes */
 #define RC_LANE(lane, a) rc_fence_x1(start <= lane && lane < stop ? rc_load_f32x1(p + lane) : 0)
@@ -331,7 +331,7 @@ RC_INLINE void rc_store_part_${e}x$n(rc_$e *p, rc_${e}x$n x, rc_i64 start, rc_i6
 #else
 #if $is_f32 && RC_AVX && RC_LANES($n) == 8
   if (!__builtin_constant_p(start) || !__builtin_constant_p(stop)) {
-    __builtin_ia32_maskstoreps256((rc_f32x$n *)p, rc_between_x$n(start, stop), x);
+    __builtin_ia32_maskstoreps256((rc_f32x$n *)(void *)p, rc_between_x$n(start, stop), x);
     return;
   }
 #endif

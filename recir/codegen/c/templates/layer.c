@@ -1,4 +1,6 @@
 $weights_definitions
+RC_INLINE int rc_failed_guard(const void *state) { return $failed_guard; }
+
 static void rc_one_token(${weights}float *state, const float *const *inputs, float *out) {
   $step;
 }
@@ -13,15 +15,8 @@ RC_INLINE int rc_overwrites(const float *const *inputs, const float *out) {
   return found;
 }
 
-RC_INLINE int rc_failed_guard(const void *state) { return $fault; }
-
-/* For rows that mean nothing. */
-RC_APART void rc_spoil(float *out, size_t tokens) {
-  for (size_t at = 0; at < tokens * ${NAME}_OUT_WIDTH; at++) out[at] = rc_f32_of_bits(0x7FC00000);
-}
-
 /* Takes as many tokens at once as the spare rows in the state allow. */
-RC_APART void rc_pieces(${weights}float *state, const float *const *inputs, unsigned long held,
+RC_APART void rc_chunks(${weights}float *state, const float *const *inputs, unsigned long held,
     float *out, size_t tokens) {
   /* Where an input's row is repeated when it is held; 0 if there is no room for that. */
   static const size_t repeats[] = {${repeats}0};
@@ -60,17 +55,17 @@ void ${name}_init(${weights}void *state) {
 void ${name}_step(${weights}void *state, const float *const *inputs, float *out) {
   const rc_mode mode = rc_enter();
   float *row = rc_overwrites(inputs, out) ? (float *)state + $spare : out;
-  if (RC_HAS_WEIGHTS) rc_one_token(${passed}(float *)state, inputs, row);
+  if (RC_CAN_RUN) rc_one_token(${passed}(float *)state, inputs, row);
   if (row != out) rc_copy(out, row, ${NAME}_OUT_WIDTH);
-  if (!RC_HAS_WEIGHTS || rc_failed_guard(state)) rc_spoil(out, 1);
+  if (!RC_CAN_RUN || rc_failed_guard(state)) rc_fill_nan(out, ${NAME}_OUT_WIDTH);
   rc_leave(mode);
 }
 
 void ${name}_run_held(${weights}void *state, const float *const *inputs, unsigned long held,
     float *out, size_t tokens) {
   const rc_mode mode = rc_enter();
-  if (RC_HAS_WEIGHTS) rc_pieces(${passed}(float *)state, inputs, held, out, tokens);
-  if (!RC_HAS_WEIGHTS || rc_failed_guard(state)) rc_spoil(out, tokens);
+  if (RC_CAN_RUN) rc_chunks(${passed}(float *)state, inputs, held, out, tokens);
+  if (!RC_CAN_RUN || rc_failed_guard(state)) rc_fill_nan(out, tokens * ${NAME}_OUT_WIDTH);
   rc_leave(mode);
 }
 
@@ -91,11 +86,13 @@ int ${name}_write_state(void *state, size_t tensor, const void *values) {
 }
 
 /* One step and then a run, on inputs that are generated from `seed`. They are fractions, and some
-   are replaced by the first `kinds` of the special values. Returns the CRC-32 of the rows. */
+   are replaced by the first `kinds` of the special values. Returns the CRC-32 of the rows as
+   the kernels wrote them, since such inputs may well fail a guard. */
 RC_APART rc_u32 rc_trial(${weights}void *memory, rc_u32 seed, rc_u32 kinds) {
   static const rc_u32 special[] = {$special};
   const float *inputs[${NAME}_INPUTS + 1];
   float *out = (float *)memory + ${NAME}_STATE_BYTES / 4, *next = out + $tokens * ${NAME}_OUT_WIDTH;
+  const rc_mode mode = rc_enter();
   rc_u32 crc = ~0u;
   for (size_t k = 0; k != ${NAME}_INPUTS; k++) {
     inputs[k] = next;
@@ -106,9 +103,10 @@ RC_APART rc_u32 rc_trial(${weights}void *memory, rc_u32 seed, rc_u32 kinds) {
     }
   }
   ${name}_init(${passed}memory);
-  ${name}_step(${passed}memory, inputs, out);
+  rc_one_token(${passed}(float *)memory, inputs, out);
   for (size_t k = 0; k != ${NAME}_INPUTS; k++) inputs[k] += ${name}_inputs[k].size;
-  ${name}_run(${passed}memory, inputs, out + ${NAME}_OUT_WIDTH, $tokens - 1);
+  rc_chunks(${passed}(float *)memory, inputs, 0, out + ${NAME}_OUT_WIDTH, $tokens - 1);
+  rc_leave(mode);
   for (size_t at = 0; at < $tokens * ${NAME}_OUT_WIDTH; at++) {
     const rc_u32 bits = rc_bits(out[at]);
     crc = rc_crc(crc, bits << 1 > 0xFF000000 ? 0x7FC00000 : bits); /* CPUs differ in their NaNs */
@@ -118,19 +116,11 @@ RC_APART rc_u32 rc_trial(${weights}void *memory, rc_u32 seed, rc_u32 kinds) {
 
 /* Each trial has to give the checksum that recir's reference interpreter got. */
 int ${name}_selftest_in(${weights}void *memory) {
-  static const rc_u32 trials[][3] = {$trials{0, 0, 0}};
+  static const rc_u32 trials[][3] = {$trials};
   const int rule = rc_check_rules();
   if (rule) return rule;
-  for (size_t k = 0; k + 1 != sizeof trials / sizeof *trials; k++)
+  if (!RC_AS_EXPORTED) return 10;
+  for (size_t k = 0; k != sizeof trials / sizeof *trials; k++)
     if (rc_trial(${passed}memory, trials[k][0], trials[k][1]) != trials[k][2]) return 8;
   return 0;
-}
-
-int ${name}_selftest(void) {
-#if $tests_on_stack
-  float memory[${NAME}_SELFTEST_BYTES / 4] RC_ALIGNED;
-  return ${name}_selftest_in(memory);
-#else
-  return rc_check_rules();
-#endif
 }

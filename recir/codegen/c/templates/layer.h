@@ -1,4 +1,4 @@
-$weights_functions/* The caller's memory for one stream, aligned to ${NAME}_ALIGNMENT. It holds no pointer, so memcpy
+/* The caller's memory for one stream, aligned to ${NAME}_ALIGNMENT. It holds no pointer, so memcpy
    copies it. Its first ${NAME}_SNAPSHOT_BYTES are the state itself, and the rest is scratch. */
 #define ${NAME}_STATE_BYTES $state_bytes
 #define ${NAME}_SNAPSHOT_BYTES $snapshot_bytes
@@ -26,12 +26,13 @@ int ${name}_read_state(const void *state, size_t tensor, void *values);
 int ${name}_write_state(void *state, size_t tensor, const void *values);
 int ${name}_is_integer(size_t tensor);
 
-/* 0, or the number of the first guard that has failed since ${name}_init. From the call in which one
-   fails, all rows are NaN.$guards */
+/* 0, or the number of the first guard that has failed since ${name}_init. A precondition on an
+   input counts as a guard. From the call in which one fails, all rows are NaN.$guards */
 int ${name}_fault(const void *state);
 
-/* 0 if this build gives recir's bits. Both check the compiler's arithmetic. The second also runs the
-   model, in ${NAME}_SELFTEST_BYTES of aligned memory. $about_selftest */
+/* 0 if this build gives recir's bits. It checks the compiler's arithmetic, and then runs the model
+   in ${NAME}_SELFTEST_BYTES of aligned memory, which can serve as a state afterwards. */
 #define ${NAME}_SELFTEST_BYTES $selftest_bytes
-int ${name}_selftest(void);
 int ${name}_selftest_in(${weights}void *memory);
+
+$weights_functions

@@ -18,9 +18,9 @@ void ${name}_init(const float *const *weights, float *const *state) {
 void ${name}_step(const float *const *inputs, const float *const *weights, float *const *state,
     float *out, void *scratch) {
   const rc_mode mode = rc_enter();
-  $step;
-  if ($fault) /* a guard has failed */
-    for (size_t at = 0; at != ${NAME}_OUT_WIDTH; at++) out[at] = rc_f32_of_bits(0x7FC00000);
+  const int broken = $broken_precondition;
+  if (!broken) $step;
+  if (broken | ($failed_guard)) rc_fill_nan(out, ${NAME}_OUT_WIDTH);
   rc_leave(mode);
 }
 

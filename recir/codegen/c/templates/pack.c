@@ -32,16 +32,28 @@ RC_APART int rc_pack_box(char *block, const float *tensor, const rc_box *box) {
   }
 }
 
-/* What follows from the tensors comes first, and works where they themselves will lie. */
-void ${name}_pack(void *weights, const float *const *tensors) {
-  const rc_mode mode = rc_enter();
+/* Fills the block and tags it, or returns 0. The derived weights are computed first, in the part of
+   the block that the tensors themselves then fill. */
+RC_APART int rc_fill(void *weights, const float *const *tensors) {
   const rc_box *box = rc_boxes;
   float *block = (float *)weights, *work = block + $work;
   int fits = 1;
-  rc_copy(block, 0, ${NAME}_WEIGHTS_BYTES / 4);$derivations
+  rc_copy(block, 0, $filled);
+  for (size_t k = 0; k != ${NAME}_WEIGHTS; k++)
+    if (!tensors[k]) return 0;$derivations
   for (; box != rc_boxes + $derived; box++) rc_pack_box((char *)weights, work, box);
   rc_copy(work, 0, $work_size);
   for (; box->sizes[0]; box++) fits &= rc_pack_box((char *)weights, tensors[box->tensor], box);$checks
-  if (fits) rc_copy(block, rc_tag, sizeof rc_tag / 4);
+  if (fits) rc_copy(block, rc_header, 6);
+  return fits;
+}
+$warm_up
+void ${name}_pack(void *weights, const float *const *tensors) {
+  const rc_mode mode = rc_enter();
+  if ($fill(weights, tensors)) {
+    const rc_u64 checksum = rc_block_checksum(weights);
+    ((rc_u32x1_at *)weights)[6] = (rc_u32)checksum;
+    ((rc_u32x1_at *)weights)[7] = (rc_u32)(checksum >> 32);
+  }
   rc_leave(mode);
 }

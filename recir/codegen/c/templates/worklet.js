@@ -9,11 +9,13 @@ export const about = $about;
 export class Stream {
   constructor(files) {
     const exports = new WebAssembly.Instance(new WebAssembly.Module(files.wasm)).exports;
+    if (!exports.${name}_stamp$stamp)
+      throw new Error("$name.wasm is from another export than $name.js; build it again");
     const aligned = (bytes) => Math.ceil(bytes / 64) * 64;
     let end = exports.memory.buffer.byteLength;
     const take = (bytes) => (end += aligned(bytes)) - aligned(bytes);
     const weights = about.external ? [take(files.weights.byteLength)] : [];
-    const state = take(exports.${name}_state_bytes()), table = take(4 * about.inputs.length);
+    const state = take($selftest_bytes), table = take(4 * about.inputs.length);
     const sizes = [...about.inputs.map((input) => input.size), about.outWidth];
     const places = sizes.map((size) => take(4 * size * about.mostTokens));
     exports.memory.grow(Math.ceil((end - exports.memory.buffer.byteLength) / 65536));
@@ -23,16 +25,21 @@ export class Stream {
     new Uint32Array(memory, table).set(places.slice(0, -1));
     if (about.external) {
       new Uint8Array(memory, weights[0]).set(new Uint8Array(files.weights));
-      if (exports.${name}_check_weights(weights[0], files.weights.byteLength))
-        throw new Error("these weights are not a block for $name.wasm");
+      const fault = exports.${name}_check_weights(weights[0], files.weights.byteLength);
+      if (fault === 3) throw new Error("these weights are damaged");
+      if (fault) throw new Error("these weights are not a block for $name.wasm");
     }
     /** Room for about.mostTokens rows of each input, and of the output. */
     this.inputs = rows.slice(0, -1);
     this.out = rows.at(-1);
     /** Starts the stream again. */
     this.reset = exports.${name}_init.bind(null, ...weights, state);
-    /** 0 if the module gives recir's bits. */
-    this.selftest = exports.${name}_selftest;
+    /** Returns the result of ${name}_selftest_in, and starts the stream again. */
+    this.selftest = () => {
+      const verdict = exports.${name}_selftest_in(...weights, state);
+      this.reset();
+      return verdict;
+    };
     const run = exports.${name}_run.bind(null, ...weights, state, table, places.at(-1));
     /** Takes so many rows from `inputs`, and writes as many to `out`. */
     this.run = (tokens) => {
@@ -58,6 +65,7 @@ export async function load(urls = {}) {
 }
 
 const QUANTUM = 128, { hop, channels: [ins, outs] } = about, knobs = about.inputs.slice(1);
+const PROCESSOR = "$name at " + import.meta.url; // two exports may have one name
 const gcd = (a, b) => (b ? gcd(b, a % b) : a);
 const delay = hop - gcd(hop, QUANTUM); // the least with which no quantum waits for a token
 
@@ -71,28 +79,35 @@ export async function createNode(context, urls = {}) {
   const wide = knobs.find((knob) => knob.size !== 1);
   if (wide) throw new Error("the input " + wide.name + " is not one number, as a parameter is");
   const files = await load(urls), verdict = new Stream(files).selftest();
-  if (verdict) throw new Error("the self-test of $name.wasm gives " + verdict);
+  // 10 says that the arithmetic is right, and that there are no expected rows for these weights.
+  if (verdict && verdict !== 10) throw new Error("the self-test of $name.wasm gives " + verdict);
   await context.audioWorklet.addModule(import.meta.url);
   const shape = { channelCount: ins, channelCountMode: "explicit", outputChannelCount: [outs || 1] };
-  const node = new AudioWorkletNode(context, "$name", { ...shape, processorOptions: files });
+  const node = new AudioWorkletNode(context, PROCESSOR, { ...shape, processorOptions: files });
   node.latency = delay + Math.round(about.latency * hop); // in samples
   return node;
 }
 
-if (globalThis.registerProcessor) registerProcessor("$name", class extends AudioWorkletProcessor {
+if (globalThis.registerProcessor) registerProcessor(PROCESSOR, class extends AudioWorkletProcessor {
   static parameterDescriptors = knobs.map(({ name }) => ({ name }));
 
   constructor({ processorOptions }) {
     super();
     this.stream = new Stream(processorOptions);
-    this.gathered = 0; // samples in the stream's first input
-    this.queue = new Float32Array(2 * (hop + QUANTUM) * outs);
-    this.queued = delay; // samples in the queue, which has their channels side by side
+    this.queue = new Float32Array(2 * (hop + QUANTUM) * outs); // with interleaved channels
+    this.reset();
     this.isOpen = true;
     this.port.onmessage = ({ data }) => {
-      if (data === "reset") this.stream.reset();
+      if (data === "reset") this.reset();
       if (data === "close") this.isOpen = false;
     };
+  }
+
+  reset() {
+    this.stream.reset();
+    this.gathered = 0; // samples in the stream's first input
+    this.queue.fill(0);
+    this.queued = delay; // samples in the queue
   }
 
   process(inputs, outputs, parameters) {
