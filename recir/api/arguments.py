@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from recir.errors import LimitError, SpecError, UsageError, violation
+from recir.errors import LimitError, SpecError, UsageError, violation, worded
 from recir.formats.arrays import as_floats, as_whole, writable_view
 from recir.ir import Index, Node, Tensor
 from recir.runtime.base import Arrays, Tokens
@@ -178,10 +178,12 @@ def token_rows(
     if row_fits or array.shape[-1:] == (width,):
         if packed:
             raise UsageError(f"{problem}: with `offsets`, the streams' rows follow one another")
-        raise UsageError(
-            f"{problem}: `step` takes one token and `run` a sequence, "
-            "after one more axis if the state was made with `batch=`"
+        advice = worded(
+            "`step` takes one token and `run` a sequence, "
+            "after one more axis if the state was made with `batch=`",
+            "for a batch, every input has one more axis in front",
         )
+        raise UsageError(f"{problem}: {advice}")
     raise SpecError(violation(34, problem, f"inputs[{position}]"))
 
 

@@ -60,8 +60,8 @@ def print_each(measurements: Sequence[Measurement]) -> None:
 
 
 def print_model(found: ModelMeasurement) -> None:
-    blocks = counted(found.applications, "block")
-    print(f"{found.name}: the whole token, {blocks}, vocab {found.vocab}")
+    applications = counted(found.applications, "application")
+    print(f"{found.name}: the whole model, {applications}, a vocabulary of {found.vocab}")
     print(_conditions(found))
     memory = f"{_size(found.state_bytes)} of state"
     if found.peak_resident_bytes is not None:

@@ -11,6 +11,7 @@ import numpy as np
 from recir.api.internal import node_of
 from recir.api.layer import Layer
 from recir.api.state import State
+from recir.cli.output import counted
 from recir.cli.states import is_fresh
 from recir.errors import UsageError
 from recir.formats import frames
@@ -21,10 +22,10 @@ Sink = Callable[[int, np.ndarray], None]  # takes a piece's first token and its 
 
 
 @dataclass(frozen=True)
-class Flushed:
+class Aligned:
     """A `Feed` with tokens of zeros after each stream's end, which bring out the last rows.
 
-    A stream's first rows are dropped where it starts, and it is flushed where it ends. So the
+    A stream's first rows are dropped where it starts, and the zeros are added where it ends. So the
     files of runs that hand a state on join up to that of one run.
     """
 
@@ -36,7 +37,7 @@ class Flushed:
     shift: int  # values by which the rows are delayed further, to a whole number of tokens
 
     @classmethod
-    def of(cls, feed: Feed, state: State, args: Namespace, held: frozenset[int]) -> Flushed:
+    def of(cls, feed: Feed, state: State, args: Namespace, held: frozenset[int]) -> Aligned:
         latency, ends = feed.layer.latency, _checked_lengths(feed, args.lengths)
         is_resumed = bool(latency) and not is_fresh(feed, state)
         dropped = 0 if is_resumed else latency
@@ -51,7 +52,8 @@ class Flushed:
         if args.state_out is not None and ends.min(initial=dropped) < dropped:
             raise UsageError(
                 f"the run ends within the model's latency of {latency} tokens, so one that resumes "
-                "from --state-out would start with rows of no token; give at least that many"
+                "from --state-out would start with rows that belong to no token; give at "
+                "least that many"
             )
         if is_resumed and args.keep:
             raise UsageError(
@@ -122,7 +124,9 @@ def _checked_lengths(feed: Feed, lengths: list[int] | None) -> np.ndarray:
     if lengths is None:
         return np.full(streams, feed.tokens, np.int64)
     if len(lengths) != streams:
-        raise UsageError(f"--lengths has {len(lengths)} entries for {streams} streams")
+        raise UsageError(
+            f"--lengths needs {counted(streams, 'number')}, one for each stream, not {len(lengths)}"
+        )
     if max(lengths) > feed.tokens:
         raise UsageError(f"each of --lengths must be between 0 and the {feed.tokens} tokens given")
     return np.array(lengths, np.int64)

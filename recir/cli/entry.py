@@ -55,9 +55,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: Sequence[str] | None) -> int:
-    words = sys.argv[1:] if argv is None else argv
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] in ([], ["help"]):
+        words = [*words[1:2], "--help"]
     try:
-        args = _parser().parse_args(words or ["--help"])
+        args, unknown = _parser().parse_known_args(words)
+        if unknown:
+            args.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     except SystemExit as stop:
         return int(stop.code or 0)
     with output.plain_warnings(), inputs.protected(), on_command_line():
@@ -77,8 +81,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
+    from recir.cli import options  # slow to import, so Ctrl-C has to be handled by now
+
     parser = _Parser(_EXAMPLES, prog="recir", description=_ABOUT)
     parser.add_argument("--version", action="version", version=f"recir {__version__}")
+    parser.set_defaults(**options.DEFAULTS)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _COMMANDS:
         module = importlib.import_module(f"{commands.__name__}.{name}")
@@ -90,5 +97,5 @@ def _parser() -> argparse.ArgumentParser:
             examples=module.EXAMPLES,
         )
         module.configure(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, parser=command)
     return parser

@@ -29,18 +29,17 @@ class Files:
         self.naming: dict[str, Any] = {"prefix": args.prefix, "rename": dict(args.rename)}
         self.application: int = args.application
         self._inputs: dict[str, tuple[TensorSource, str]] = {}
-        self.has_inputs = bool(getattr(args, "inputs", None))
-        for argument in args.inputs if self.has_inputs else ():
+        self.has_inputs = bool(args.inputs)
+        for argument in args.inputs:
             self._add_inputs(argument, args)
-        self._with_columns = [value for value, _ in getattr(args, "columns", ()) if value]
-        if hasattr(args, "columns"):
-            self._check_table_options(args)
-        self.frame: int | None = getattr(args, "frame", None)
-        self.hop: int | None = getattr(args, "hop", None)
+        self._with_columns = [value for value, _ in args.columns if value]
+        self._check_table_options(args)
+        self.frame: int | None = args.frame
+        self.hop: int | None = args.hop
         if self.hop is not None and not self.recordings:
             raise UsageError("--hop needs audio for --inputs")
         self._held: dict[str, np.ndarray] = {}
-        for value, numbers in getattr(args, "hold", ()):
+        for value, numbers in args.hold:
             if value in self._held or value in self._inputs:
                 raise UsageError(f"--hold gives {value!r}, which is given already")
             self._held[value] = as_float32(numbers, f"--hold {value}").ravel()
@@ -62,13 +61,13 @@ class Files:
         return next((source.rate for source in self.recordings), None)
 
     def shapes(self, node: dict[str, Any], split_channels: bool = False) -> dict[str, Shape]:
-        """The shapes at hand, by the names of a node that is not yet checked."""
+        """The shapes of the given inputs and weights, by their names in an unchecked node."""
         values = listed_names(node, "in")
         found: dict[str, Shape] = {
             v: (1, len(row)) for v, row in self._held.items() if row[1:].size
         }
         if self.tables:
-            self.inputs(values)  # columns that are not chosen are the cause of any open size
+            self.inputs(values)  # asks for --columns, where the lack of them leaves a size open
         for value, (source, name) in self._matched(values).items():
             shape = source.shape(name)
             if isinstance(source, AudioSource):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from typing import Any
 
 import numpy as np
 
@@ -21,11 +20,12 @@ _MOST_IDS = 2**26
 
 
 def load_model(
-    source: Source, files: Files, ctx: int | None, options: dict[str, Any]
+    source: Source, files: Files, args: Namespace, shown: bool | None = None
 ) -> documents.Model:
     if not source.is_document:
         raise UsageError(f"--model runs a whole document, and {source.name} is a single node")
-    return open_whole(source.content, files.weights, ctx, None, is_shown(), options)
+    chosen = source.compile_options(args)
+    return open_whole(source.content, files.weights, args.ctx, None, is_shown(shown), chosen)
 
 
 def ids_for(model: documents.Model, files: Files, args: Namespace) -> np.ndarray:
@@ -33,8 +33,7 @@ def ids_for(model: documents.Model, files: Files, args: Namespace) -> np.ndarray
     batch, tokens = args.batch, args.tokens
     if not files.has_inputs:
         count = min(_USUAL_TOKENS, model.ctx) if tokens is None else tokens
-        if (batch or 1) * count > _MOST_IDS:
-            raise LimitError(f"generated token ids are limited to {_MOST_IDS} in all")
+        _check_count((batch or 1) * count)
         shape = (count,) if batch is None else (batch, count)
         return np.random.default_rng(args.seed).integers(0, model.vocab, shape)
     ((source, name),) = files.inputs([model.layer.recurrence.inputs[0].value]).values()
@@ -48,7 +47,15 @@ def ids_for(model: documents.Model, files: Files, args: Namespace) -> np.ndarray
     if batch is not None and ids.ndim == 2 and len(ids) != batch:
         raise UsageError(f"--batch is {batch}, but the inputs have {len(ids)} streams")
     ids = ids[..., :tokens].astype(np.int64)
-    return ids if batch is None else np.broadcast_to(ids, (batch, ids.shape[-1]))
+    if batch is None or ids.ndim == 2:
+        return ids
+    _check_count(batch * len(ids))
+    return np.broadcast_to(ids, (batch, len(ids)))
+
+
+def _check_count(ids: int) -> None:
+    if ids > _MOST_IDS:
+        raise LimitError(f"--batch and --tokens ask for {ids} token ids; the limit is {_MOST_IDS}")
 
 
 def check_ids(

@@ -8,6 +8,7 @@ import numpy as np
 
 from recir.api.internal import node_of
 from recir.api.state import State
+from recir.ir import HIDDEN, Node, Tensor
 from recir.tools.workload import Workload
 
 
@@ -28,25 +29,38 @@ class NonFinite:
         )
 
 
-def spoiled_streams(before: State, after: State, rows: np.ndarray) -> np.ndarray:
-    """Which streams have a row that is not finite, or a state element that has ceased to be."""
+def traceable(node: Node) -> list[tuple[str, Tensor]]:
+    """The kind and the tensor of all that `Layer.trace` can return, in the order of evaluation."""
+    computed = [
+        *(("let", let.target) for let in node.lets),
+        *(("state", update.target) for update in node.updates),
+        *(("readout", part.target) for part in node.parts or (node.readout,)),
+    ]
+    return [(kind, t) for kind, t in computed if not t.is_integer and HIDDEN not in t.name]
+
+
+def non_finite_streams(before: State, after: State, rows: np.ndarray) -> np.ndarray:
+    """Which streams have a row that is not finite, or a state that has stopped being so."""
     streams = 1 if before.batch is None else before.batch
     new = after.to_dict()
-    masks = [~np.isfinite(rows), *(_turned(old, new[n]) for n, old in before.to_dict().items())]
+    masks = [
+        ~np.isfinite(rows),
+        *(turned_non_finite(old, new[n]) for n, old in before.to_dict().items()),
+    ]
     return np.any([m.reshape(streams, m.size // max(streams, 1)).any(axis=1) for m in masks], 0)
 
 
 def locate(piece: Workload, state: State, lengths: np.ndarray, first: int) -> NonFinite:
-    """Bisects tokens that are known to spoil `state` or a row. They are numbered from `first`."""
+    """Bisects tokens, numbered from `first`, that make `state` or a row NaN or infinite."""
     layer, start, stop = piece.layer, 0, piece.tokens
     while True:
         middle = (start + stop + 1) // 2
         part, after = piece.between(start, middle), state.copy()
         taken = np.clip(lengths - start, 0, middle - start)
-        spoiled = spoiled_streams(state, after, layer.run(after, *part.inputs, lengths=taken))
+        affected = non_finite_streams(state, after, layer.run(after, *part.inputs, lengths=taken))
         if stop - start == 1:
-            return _first_tensor(part, state, first + start, int(spoiled.argmax()))
-        if spoiled.any():
+            return _first_tensor(part, state, first + start, int(affected.argmax()))
+        if affected.any():
             stop = middle
         else:
             start, state = middle, after
@@ -57,16 +71,10 @@ def _first_tensor(token: Workload, state: State, number: int, stream: int) -> No
     values = token.layer.trace(state.copy(), *token.inputs)
     values |= {t.name: rows for t, rows in zip(node.inputs, token.inputs, strict=True)}
     before = state.to_dict()
-    in_order = [
-        *(("input", tensor) for tensor in node.inputs),
-        *(("let", let.target) for let in node.lets),
-        *(("state", tensor) for tensor in node.states),
-        *(("readout", part.target) for part in node.parts or (node.readout,)),
-    ]
-    for kind, tensor in in_order:
+    for kind, tensor in [*(("input", tensor) for tensor in node.inputs), *traceable(node)]:
         now = values[tensor.name].reshape(-1, *tensor.shape)[stream]
         if kind == "state":
-            wrong = _turned(before[tensor.name].reshape(-1, *tensor.shape)[stream], now)
+            wrong = turned_non_finite(before[tensor.name].reshape(-1, *tensor.shape)[stream], now)
         else:
             wrong = ~np.isfinite(now)
         if wrong.any():
@@ -76,6 +84,6 @@ def _first_tensor(token: Workload, state: State, number: int, stream: int) -> No
     return NonFinite(number, which, kind, tensor.name, at, str(now[at]))
 
 
-def _turned(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """An infinity that was there before, such as the start of a running maximum, is no news."""
+def turned_non_finite(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Leaves out an infinity that was there before, such as the start of a running maximum."""
     return ~np.isfinite(new) & (new != old)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,11 +21,23 @@ NODE_HELP = (
     "the model: a bundled cell's name, a node's JSON file (- for stdin), an .onnx or .nam file, "
     "a checkpoint, a document, or a language model's GGUF file, folder or hub name"
 )
-_GRAPH_OPTIONS = {
+# The flag for each keyword of `recir.onnx.load`.
+GRAPH_FLAGS = {
     "state": "--state",
     "time": "--time",
     "shapes": "--shape",
     "constants": "--constant",
+    "outputs": "--output",
+    "latency": "--latency",
+}
+# What shared code finds for an option that the command does not have.
+DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(f"graph_{keyword}" for keyword in GRAPH_FLAGS),
+    **dict.fromkeys(("weights", "decimal", "frame", "hop", "schedule")),
+    **dict.fromkeys(("inputs", "hold", "columns"), ()),
+    **dict.fromkeys(("allow_missing", "no_cache", "flush_subnormals"), False),
+    "seed": 0,
+    "backend": BACKENDS[0],
 }
 
 
@@ -34,7 +47,7 @@ def add_node(parser: ArgumentParser) -> None:
     add_weights(parser)
     parser.add_argument("--slot", help="pick one recurrence of a document, by its slot")
     parser.add_argument(
-        "--model", action="store_true", help="take all of a document, from token ids to logits"
+        "--model", action="store_true", help="take a whole document, from token ids to logits"
     )
     add_ctx(parser)
     add_graph(parser)
@@ -52,45 +65,30 @@ def add_threads(parser: ArgumentParser) -> None:
 
 def add_graph(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("ONNX graphs", "Repeat an option for several names.")
-    for name, value, metavar, about in (
-        (
-            "state",
-            str,
-            "IN=OUT",
-            "an input that is state and the output that feeds it; or `none`",
-        ),
-        ("time", _axis, "NAME=AXIS", "an input's time axis"),
-        ("shapes", _shape, "NAME=N,N,...", "the shape of an input with open sizes"),
-        ("constants", _constant, "NAME=VALUE", "an input to fix, at a number or a JSON list"),
-    ):
-        group.add_argument(
-            _GRAPH_OPTIONS[name],
-            dest=f"graph_{name}",
-            action="append",
-            type=_state_pair if name == "state" else pair(value),
-            metavar=metavar,
-            help=about,
-        )
-    about = "an output to keep; the others are left out"
-    group.add_argument(
-        "--output", dest="graph_outputs", action="append", metavar="NAME", help=about
-    )
+
+    def add(keyword: str, read: Any, metavar: str, about: str, action: str = "append") -> None:
+        flag, dest = GRAPH_FLAGS[keyword], f"graph_{keyword}"
+        group.add_argument(flag, dest=dest, action=action, type=read, metavar=metavar, help=about)
+
+    about = "an input that is state and the output that feeds it; or `none`"
+    add("state", _state_pair, "IN=OUT", about)
+    add("time", pair(_axis), "NAME=AXIS", "an input's time axis")
+    add("shapes", pair(_shape), "NAME=N,N,...", "the shape of an input with open sizes")
+    add("constants", pair(_constant), "NAME=VALUE", "an input to fix, at a number or a list")
+    add("outputs", str, "NAME", "an output of the graph to keep; the others are left out")
     about = "the tokens that the graph may look ahead along --time"
-    group.add_argument("--latency", dest="graph_latency", type=integer(0), metavar="N", help=about)
+    add("latency", integer(0), "N", about, action="store")
 
 
 def graph_options(args: Namespace) -> dict[str, Any]:
     """The keywords of `recir.onnx.load` that are given."""
-    outputs = getattr(args, "graph_outputs", None)
-    given: dict[str, Any] = {"outputs": outputs} if outputs else {}
-    if (latency := getattr(args, "graph_latency", None)) is not None:
-        given["latency"] = latency
-    for name, flag in _GRAPH_OPTIONS.items():
-        if pairs := getattr(args, f"graph_{name}", None):
-            named = list(filter(None, pairs))
-            given[name] = dict(named)
-            if len(given[name]) != len(named):
-                raise UsageError(f"{flag} gives an input twice")
+    given = {keyword: getattr(args, f"graph_{keyword}") for keyword in GRAPH_FLAGS}
+    given = {keyword: value for keyword, value in given.items() if value is not None}
+    for keyword in given.keys() - {"outputs", "latency"}:
+        pairs = list(filter(None, given[keyword]))  # `--state none` gives no pair
+        given[keyword] = dict(pairs)
+        if len(given[keyword]) != len(pairs):
+            raise UsageError(f"{GRAPH_FLAGS[keyword]} gives an input twice")
     return given
 
 
@@ -190,16 +188,17 @@ def add_data(parser: ArgumentParser) -> None:
     add("--allow-missing", action="store_true", help="read an empty cell as NaN")
 
 
-def add_compiler(parser: ArgumentParser, *, backend: bool = True, tailored: bool = True) -> None:
-    """`tailored` adds the options that suit one node and not a suite of them."""
+def add_compiler(parser: ArgumentParser, *, backend: bool = True, one_node: bool = True) -> None:
+    """`one_node` adds the options that make no sense for a suite of nodes."""
     add = parser.add_argument_group("compiler").add_argument
-    parser.set_defaults(backend=BACKENDS[0], schedule=None, flush_subnormals=False, no_cache=False)
     if backend:
-        add("--backend", choices=BACKENDS, help="compile (the default), or interpret")
-        add("--no-cache", action="store_true", help="neither read nor write compiled kernels")
-    if tailored:
+        about = "compile (the default), or interpret"
+        add("--backend", choices=BACKENDS, default=DEFAULTS["backend"], help=about)
+        add("--no-cache", action="store_true", help="neither read nor write the disk cache")
+    if one_node:
         add("--schedule", metavar="FILE", help="a schedule, as `recir tune` writes it")
-        add("--flush-subnormals", action="store_true", help="treat subnormals as zero; not exact")
+        about = "treat subnormal numbers as zero, which changes the bits"
+        add("--flush-subnormals", action="store_true", help=about)
 
 
 def add_json(parser: Any) -> None:
@@ -226,7 +225,7 @@ def integer(least: int) -> Callable[[str], int]:
 
 
 def _setting(text: str) -> tuple[str, Any]:
-    """Only the options of cells take more than sizes. The cell judges their values."""
+    """A size is a positive integer. The value of a cell's option is left for the cell to check."""
     name, value = pair(str.strip)(text)
     if not any(name in cells.default_options(cell) for cell in cells.names()):
         return name, integer(1)(value)
@@ -249,7 +248,10 @@ def _shape(text: str) -> tuple[int, ...]:
 
 
 def _constant(text: str) -> Any:
-    for spelling in (text.lower(), f"[{text}]"):
+    """A number, or numbers with commas between them, which may be in nested brackets."""
+    # JSON wants a digit on each side of a point, and no plus sign in front.
+    spelt = re.sub(r"(?<!\d)(?=\.\d)|(?<=\d\.)(?!\d)", "0", re.sub(r"(?<![\w.])\+", "", text))
+    for spelling in (spelt.lower(), f"[{spelt}]"):
         with suppress(ValueError, RecursionError):
             if isinstance(value := json.loads(spelling), int | float | list):
                 return value
@@ -257,10 +259,10 @@ def _constant(text: str) -> Any:
 
 
 def seconds(text: str) -> float:
-    value = float(text)
-    if not 0 <= value < math.inf:
-        raise ArgumentTypeError(f"expected a number of seconds, not {text!r}")
-    return value
+    with suppress(ValueError):
+        if 0 <= (value := float(text)) < math.inf:
+            return value
+    raise ArgumentTypeError(f"expected a number of seconds, not {text!r}")
 
 
 def comma_separated(item: Callable[[str], Any]) -> Callable[[str], list[Any]]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from recir.api.internal import core_of, node_of
 from recir.api.layer import Layer
+from recir.cli.output import counted
 from recir.errors import UsageError
 from recir.formats import frames, sample_rates
 from recir.formats.audio import AudioSource
@@ -112,8 +113,8 @@ class _Track:
             self.streams = columns
         elif self.is_audio:
             raise UsageError(
-                f"a token of {tensor} has {self._width} values, and {self.label} gives "
-                f"{frame * columns}: {columns} channels of --frame {frame}; "
+                f"a token of {tensor} has {counted(self._width, 'value')}, and {self.label} "
+                f"gives {frame * columns}: {counted(columns, 'channel')} of --frame {frame}; "
                 f"--frame {self._width} takes that many samples of a channel at a time"
             )
         else:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from recir.api.internal import node_of
-from recir.cli.delay import Flushed, Sink
+from recir.cli.delay import Aligned, Sink
 from recir.cli.files import Files
 from recir.cli.recording import Recording
 from recir.errors import MissingExtraError, UsageError
@@ -24,9 +24,10 @@ from recir.formats.tensors import writable_suffix, write_tensors
 from recir.formats.text import spreadsheet_cell
 
 _NOT_AUDIO = (".npy", ".npz", ".safetensors", *csv_file.SUFFIXES)
+_MOST_PRINTED = 64  # values; of more, only those at the edges are printed
 
 
-def rows_file(args: Namespace, feed: Flushed, files: Files) -> AbstractContextManager[Sink]:
+def rows_file(args: Namespace, feed: Aligned, files: Files) -> AbstractContextManager[Sink]:
     """Writes `--out`. Audio, a table and a single stream's .npy file are never whole in memory."""
     if is_audio_name(args.out):
         return _audio(args, feed, files.rate)
@@ -35,11 +36,19 @@ def rows_file(args: Namespace, feed: Flushed, files: Files) -> AbstractContextMa
     return _tensor(args.out, feed)
 
 
-def into(whole: np.ndarray) -> Sink:
-    def place(start: int, rows: np.ndarray) -> None:
-        whole[..., start : start + rows.shape[-2], :] = rows
+class Preview:
+    """Keeps only the first and last rows of a run, which are all that NumPy prints of many."""
 
-    return place
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._rows = np.zeros((*shape[:-2], 0, shape[-1]), FLOAT32)
+
+    def add(self, start: int, rows: np.ndarray) -> None:
+        self._rows = np.concatenate([self._rows, rows], -2)
+        if self._rows.shape[-2] > 2 * _MOST_PRINTED:
+            self._rows = np.delete(self._rows, np.s_[_MOST_PRINTED:-_MOST_PRINTED], -2)
+
+    def __str__(self) -> str:
+        return np.array2string(self._rows, max_line_width=100, precision=6, threshold=_MOST_PRINTED)
 
 
 def is_audio_name(path: str | None) -> bool:
@@ -59,7 +68,7 @@ def is_audio_name(path: str | None) -> bool:
 
 
 @contextmanager
-def _tensor(path: str, feed: Flushed) -> Iterator[Sink]:
+def _tensor(path: str, feed: Aligned) -> Iterator[Sink]:
     name, shape = node_of(feed.layer).out or "out", feed.shape
     if writable_suffix(path, [name]) == ".npy" and feed.batch is None:
         with atomic_file(path) as file:
@@ -72,12 +81,16 @@ def _tensor(path: str, feed: Flushed) -> Iterator[Sink]:
             yield append
     else:
         whole = np.zeros(shape, FLOAT32)
-        yield into(whole)
+
+        def place(start: int, rows: np.ndarray) -> None:
+            whole[..., start : start + rows.shape[-2], :] = rows
+
+        yield place
         write_tensors(path, {name: whole})
 
 
 @contextmanager
-def _table(args: Namespace, feed: Flushed, files: Files) -> Iterator[Sink]:
+def _table(args: Namespace, feed: Aligned, files: Files) -> Iterator[Sink]:
     """A line for each token, with the kept columns first and the streams side by side."""
     names, kept = [], []
     if args.keep:
@@ -99,7 +112,7 @@ def _table(args: Namespace, feed: Flushed, files: Files) -> Iterator[Sink]:
         yield append
 
 
-def _row_names(feed: Flushed) -> list[str]:
+def _row_names(feed: Aligned) -> list[str]:
     node, outputs = node_of(feed.layer), feed.layer.recurrence.outputs
     sizes = [(output.name, output.numel) for output in outputs]
     if not node.parts:
@@ -111,7 +124,7 @@ def _row_names(feed: Flushed) -> list[str]:
 
 
 @contextmanager
-def _audio(args: Namespace, feed: Flushed, rate: int | None) -> Iterator[Sink]:
+def _audio(args: Namespace, feed: Aligned, rate: int | None) -> Iterator[Sink]:
     """A row is some samples of some channels, and each stream adds its own."""
     width, streams = feed.layer.recurrence.out_width, feed.batch or 1
     hop, frame = _samples_a_token(args, feed)
@@ -137,8 +150,8 @@ def _audio(args: Namespace, feed: Flushed, rate: int | None) -> Iterator[Sink]:
         yield append
 
 
-def _samples_a_token(args: Namespace, feed: Flushed) -> tuple[int, int]:
-    """Those by which the input moves on, and those of a row."""
+def _samples_a_token(args: Namespace, feed: Aligned) -> tuple[int, int]:
+    """The samples by which each token advances the input, and the samples in each row."""
     given, stated = feed.given, frames.stated_in(node_of(feed.layer).prose)
     if isinstance(given, Recording) and given.hop < given.frame:
         if (width := feed.layer.recurrence.out_width) != given.hop * given.channels:

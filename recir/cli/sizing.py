@@ -22,8 +22,15 @@ _Shapes = Callable[[dict[str, Any]], dict[str, Shape]]
 
 def sized(
     source: Source, given: Mapping[str, Any], files: Files
-) -> tuple[dict[str, Any], dict[str, Any]]:
+) -> tuple[dict[str, Any] | Node, dict[str, Any]]:
     """The node of a cell or of a file, and the values of its sizes and of the options given."""
+    if source.is_imported:
+        if given:
+            raise UsageError(
+                f"{source.name} fixes its sizes, so --set and --sweep do not apply; "
+                "give the open sizes of an ONNX graph with --shape"
+            )
+        return source.content, {}
     if source.is_cell and files.weights is not None:
         given = _stored_options(source.name, files) | dict(given)
         usual = cells.default_options(source.name).get("nonlinearity")

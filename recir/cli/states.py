@@ -9,7 +9,7 @@ import numpy as np
 from recir import inputs
 from recir.api.internal import core_of
 from recir.api.state import State
-from recir.cli.non_finite import NonFinite
+from recir.cli.non_finite import NonFinite, turned_non_finite
 from recir.cli.recording import Recording
 from recir.cli.sources import Source
 from recir.errors import UsageError
@@ -73,11 +73,12 @@ def require_resumable(feed: Feed, state: State) -> None:
         )
 
 
-def refuse_to_spoil(state: State, path: str, cause: NonFinite) -> None:
-    """A state that has NaN is of no use, and the file has the last one that was."""
+def refuse_non_finite(feed: Feed, state: State, path: str, cause: NonFinite) -> None:
+    """Keeps a state with NaN or a new infinity from replacing the last good one, in `path`."""
+    initial = feed.layer.init(batch=feed.batch).to_dict()
     for name, values in state.to_dict().items():
-        if np.isnan(values).any():
+        if turned_non_finite(initial[name], values).any():
             raise UsageError(
-                f"{cause}. The state {name!r} has NaN, so it does not replace the one in {path}; "
-                "give --state-out another name to keep both"
+                f"{cause}. The state {name!r} is no longer finite, so it does not replace the one "
+                f"in {path}; give --state-out another name to keep both"
             )

@@ -1,8 +1,7 @@
-"""The recurrence that a command works on, with its weights and inputs."""
+"""The node or the whole model that a command works on, with its weights and inputs."""
 
 from __future__ import annotations
 
-import warnings
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,34 +11,35 @@ import numpy as np
 
 from recir import cells, documents
 from recir.api.entry import compile
-from recir.api.internal import core_of, node_of, stored_weights
+from recir.api.internal import node_of, stored_weights
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
-from recir.cli import models, options
+from recir.cli import models
 from recir.cli.files import Files
 from recir.cli.recording import Recording
 from recir.cli.sizing import sized
 from recir.cli.sources import Source, open_source
-from recir.errors import RecirWarning, UsageError
+from recir.errors import UsageError, warn
 from recir.formats.audio import AudioSource
 from recir.frontends import language
+from recir.ir import Node
 from recir.tools.workload import Feed, Workload, batch_of, generated, token_count
 
 
 @dataclass(frozen=True)
 class Target:
     source: Source
-    node: dict[str, Any]
+    node: dict[str, Any] | Node
     sizes: dict[str, Any]
     files: Files
     options: dict[str, Any]  # those of `recir.compile`
     document: documents.Document | None = None
+    slot: str = ""  # of the document's recurrence
     model: documents.Model | None = None
 
     @property
     def name(self) -> str:
-        suffix = "" if self.document is None else f":{self.node['state']}"
-        return self.source.name + suffix
+        return self.source.name + ("" if self.document is None else f":{self.slot}")
 
     def compile(self) -> Recurrence:
         if self.model is not None:
@@ -103,10 +103,9 @@ class Target:
         """Bound to the given weights, or else to example or generated ones."""
         if "weights" not in self.missing(rec):
             return self._bind(rec)
-        seed = getattr(args, "seed", 0)
         if self.source.is_cell:
-            return rec.bind(cells.example_data(self.source.name, 0, seed, **self.sizes)[0])
-        return generated(rec, seed=seed).layer
+            return rec.bind(cells.example_data(self.source.name, 0, args.seed, **self.sizes)[0])
+        return generated(rec, seed=args.seed).layer
 
     def _bind(self, rec: Recurrence) -> Layer:
         files = self.files
@@ -116,22 +115,21 @@ class Target:
             return Layer(rec, self.source.weights, self.source.application)
         if self.document is None:
             return rec.bind(files.weights, files.application, **files.naming)
-        bound = self.document.bind(self.node["state"], files.application)
+        bound = self.document.bind(self.slot, files.application)
         return Layer(rec, stored_weights(bound), bound.application)
 
 
 def one_target(args: Namespace) -> Target:
     first, *others = targets(open_source(args.node, args), dict(args.set), args)
     if others:
-        slots = ", ".join(target.node["state"] for target in (first, *others))
+        slots = ", ".join(target.slot for target in (first, *others))
         raise UsageError(f"the document has several recurrences; pick one with --slot: {slots}")
     return first
 
 
 def targets(source: Source, sizes: Mapping[str, Any], args: Namespace) -> list[Target]:
     """One for a node or a cell; for a document, one for each slot unless `--slot` picks."""
-    files, chosen = Files(args), options.compile_options(args)
-    chosen["flush_subnormals"] |= source.flush_subnormals and args.backend != "reference"
+    files, chosen = Files(args), source.compile_options(args)
     renamed = any(files.naming.values()) or files.application not in (0, source.application)
     if renamed and source.weights is not None and files.weights is None:
         raise UsageError(
@@ -139,32 +137,38 @@ def targets(source: Source, sizes: Mapping[str, Any], args: Namespace) -> list[T
             "apply to those of --weights"
         )
     if is_whole(source, sizes, files, args):
-        model = models.load_model(source, files, args.ctx, chosen)
-        return [Target(source, core_of(model.layer).json, {}, files, chosen, model=model)]
+        model = models.load_model(source, files, args)
+        return [Target(source, node_of(model.layer), {}, files, chosen, model=model)]
     if source.is_document:
         refuse_node_options(sizes, files)
         # A schedule fits one node alone, so the slots that are not picked must not meet it.
         document = documents.load(source.content, files.weights, backend="reference")
         if not document:
-            raise UsageError(f"{source.name} has no recurrence")
+            raise UsageError(
+                f"{source.name} has no recurrence, and no tensors to run as a whole model; "
+                "give those with --weights FILE"
+            )
         slots = list(document) if args.slot is None else [args.slot]
-        found = [Target(source, document[s].node, {}, files, chosen, document) for s in slots]
+        found = [Target(source, document[s].node, {}, files, chosen, document, s) for s in slots]
     elif args.slot is not None:
         raise UsageError("--slot picks a recurrence of a document, and this is a single node")
     else:
         found = [Target(source, *sized(source, sizes, files), files, chosen)]
-    for target in found if source.is_written else ():
-        language.build(target.node)
+    # Warnings about formulas are for a person who wrote them.
+    for target in () if source.is_imported or source.is_checkpoint else found:
+        language.build(target.node)  # raises the first error, so only warnings are left
         for warning in language.diagnose(target.node):
-            warnings.warn(warning.message, RecirWarning, stacklevel=1)
+            warn(warning.message)
     return found
 
 
 def is_whole(source: Source, sizes: Mapping[str, Any], files: Files, args: Namespace) -> bool:
     """Whether the command is about a whole model. If so, it refuses what picks a part of one."""
-    if not (source.is_model or args.model or _has_only_fixed_ops(source, files)):
+    if not (source.is_model or args.model or _has_no_recurrence(source, files)):
         if args.ctx is not None:
-            raise UsageError("--ctx is a setting of a whole model")
+            raise UsageError(
+                f"--ctx sets the context of a whole language model; {source.name} is not run as one"
+            )
         return False
     refuse_node_options(sizes, files)
     if args.slot is not None or files.application:
@@ -172,7 +176,8 @@ def is_whole(source: Source, sizes: Mapping[str, Any], files: Files, args: Names
     return True
 
 
-def _has_only_fixed_ops(source: Source, files: Files) -> bool:
+def _has_no_recurrence(source: Source, files: Files) -> bool:
+    """Whether it is a document with tensors that can be run only as a whole."""
     if not source.is_document:
         return False
     document = documents.load(source.content, files.weights, backend="reference")

@@ -9,9 +9,9 @@ import numpy as np
 
 from recir.api.internal import node_of
 from recir.api.state import State
-from recir.cli.non_finite import NonFinite, locate, spoiled_streams
+from recir.cli.non_finite import NonFinite, locate, non_finite_streams
 from recir.errors import LimitError
-from recir.progress import progress_bar
+from recir.progress import progress_bar, status
 from recir.tools.workload import Feed, Workload, rows_shape
 
 MAX_TRACE_ELEMENTS = 2**30
@@ -43,19 +43,26 @@ class WatchedRun:
         self.trace = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         self.non_finite: NonFinite | None = None
 
-    def finish(self, sink: Callable[[int, np.ndarray], None], show_progress: bool | None) -> None:
+    def finish(self, sink: Callable[[int, np.ndarray], None]) -> None:
         """`sink` gets the first token and the rows of each piece."""
         total, size = self._feed.tokens, self._piece_size()
-        with progress_bar("running", total, show_progress if total > size else False) as advance:
-            for start in range(0, total, size):
+        if total:
+            with status("Compiling the model"):  # the first piece waits for the kernel
+                sink(0, self._watched(0, min(size, total)))
+        with progress_bar("running", total, None if total > size else False) as advance:
+            for start in range(size, total, size):
                 stop = min(start + size, total)
-                before = self._state.copy() if self.non_finite is None else None
-                piece, lengths = self._feed.between(start, stop), self._lengths - start
-                rows = self._piece(piece, start, stop)
-                if before is not None and spoiled_streams(before, self._state, rows).any():
-                    self.non_finite = locate(piece, before, lengths, start)
-                sink(start, rows)
+                sink(start, self._watched(start, stop))
                 advance(stop)
+
+    def _watched(self, start: int, stop: int) -> np.ndarray:
+        """The rows of these tokens. The first value that is not finite goes in `non_finite`."""
+        before = self._state.copy() if self.non_finite is None else None
+        piece = self._feed.between(start, stop)
+        rows = self._piece(piece, start, stop)
+        if before is not None and non_finite_streams(before, self._state, rows).any():
+            self.non_finite = locate(piece, before, self._lengths - start, start)
+        return rows
 
     def _piece_size(self) -> int:
         touched = sum(tensor.numel for tensor in self._node.tensors.values())

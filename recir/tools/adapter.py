@@ -23,7 +23,7 @@ from recir.tools.conformance.evaluation import (
 from recir.tools.conformance.hex_tensors import encode, encode_all, members_of
 from recir.tools.conformance.refusals import reason_to_refuse
 from recir.tools.conformance.results import dequantized, digest_of
-from recir.tools.conformance.sequence import STEPS, Sequence
+from recir.tools.conformance.session import STEPS, Session
 
 Json = dict[str, Any]
 _Method = Callable[[Json], Json]
@@ -70,7 +70,7 @@ def _answer(line: bytes, methods: dict[str, _Method]) -> Json:
 class _Adapter:
     def __init__(self, options: Options) -> None:
         self._options, self._numbers = options, count(1)
-        self._sequences: dict[str, Sequence] = {}
+        self._sessions: dict[str, Session] = {}
         self.methods: dict[str, _Method] = {
             "hello": self._hello,
             "run_node": self._run_node,
@@ -80,7 +80,7 @@ class _Adapter:
             **{method: partial(self._step, method) for method in STEPS},
             "close": self._close,
             "dequantize": _dequantize,
-            "digest": _digest,
+            "digest": digest_of,
         }
 
     def _hello(self, params: Json) -> Json:
@@ -110,22 +110,22 @@ class _Adapter:
 
     def _open(self, params: Json) -> Json:
         gguf, ir = _path(params, "gguf"), _path(params, "ir")
-        sequence = Sequence(gguf, ir, params.get("evict"), self._options)
-        session, model = f"s{next(self._numbers)}", sequence.model
-        self._sequences[session] = sequence
+        session = Session(gguf, ir, params.get("evict"), self._options)
+        name, model = f"s{next(self._numbers)}", session.model
+        self._sessions[name] = session
         sizes = {"vocab": model.vocab, "applications": model.applications, "state_k": 0}
-        return {"session": session, **sizes}
+        return {"session": name, **sizes}
 
     def _step(self, method: str, params: Json) -> Json:
-        return encode_all(self._sequences[self._session(params)].step(method, params))
+        return encode_all(self._sessions[self._session(params)].step(method, params))
 
     def _close(self, params: Json) -> Json:
-        del self._sequences[self._session(params)]
+        del self._sessions[self._session(params)]
         return {}
 
     def _session(self, params: Json) -> str:
         session = params.get("session")
-        if not isinstance(session, str) or session not in self._sequences:
+        if not isinstance(session, str) or session not in self._sessions:
             raise UsageError(f"there is no open session {session!r}")
         return session
 
@@ -137,13 +137,6 @@ def _check(params: Json) -> Json:
 
 def _dequantize(params: Json) -> Json:
     return {"values": encode(dequantized(params, whole_number(params.get("n"), "n", 0)))}
-
-
-def _digest(params: Json) -> Json:
-    text, keeps_prose = params.get("text"), params.get("prose", False)
-    if not isinstance(text, str) or not isinstance(keeps_prose, bool):
-        raise UsageError("text must be a string, and prose true or false")
-    return digest_of(text, keeps_prose)
 
 
 def _path(params: Json, key: str) -> Path | None:

@@ -23,9 +23,9 @@ from recir.ir import Lookup, Node, Read, Tensor, postorder
 
 MAX_GENERATED_ELEMENTS = 2**30
 _USUAL_TOKENS, _USUAL_ELEMENTS = 512, 2**25
-_TOKENS_BETWEEN_LOOKS = 8
+_MOST_CHECKS = 64  # of the state, for NaN, infinity and subnormals
 _RANGES = ((-1.0, 1.0), (0.1, 0.9), (-0.9, -0.1))
-_WHOLE_RANGES = ((0, 2), (1, 2))  # for inputs that a guard holds to ids or counts
+_WHOLE_RANGES = ((0, 2), (1, 2))  # for inputs that a guard requires to be ids or counts
 
 
 class Feed(Protocol):
@@ -86,18 +86,17 @@ class Workload:
     def recompiled(self, **options: Any) -> Workload:
         """The same data on the same node, compiled with `options`."""
         layer = self.layer
-        rec = compile(layer.recurrence.node, **options)
+        rec = compile(core_of(layer).written, **options)
         return Workload(Layer(rec, stored_weights(layer), layer.application), self.inputs)
 
     def hazards(self) -> Iterator[str]:
-        """NaN, infinity or subnormals, whenever the state holds them. They distort timings."""
+        """Names NaN, infinity or subnormals as the state reaches them, since they distort times."""
         state = self.new_state()
         # A running maximum may start at minus infinity, which is not the data's doing.
         started_finite = {name: np.isfinite(start) for name, start in state.to_dict().items()}
-        for number in range(self.tokens):
-            self.layer.step(state, *self.token(number))
-            if number % _TOKENS_BETWEEN_LOOKS and number != self.tokens - 1:
-                continue
+        stride = max(1, self.tokens // _MOST_CHECKS)
+        for start, stop in itertools.pairwise([0, *range(1, self.tokens, stride), self.tokens]):
+            self.layer.run(state, *self.between(start, stop).inputs)
             floats = ((n, x) for n, x in state.to_dict().items() if x.dtype.kind == "f")
             for name, values in floats:
                 magnitude = values.view(np.uint32) & 0x7FFFFFFF

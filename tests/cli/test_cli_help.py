@@ -59,6 +59,8 @@ def test_a_bare_recir_prints_the_help_with_the_main_jobs_first():
 def test_wrong_arguments_point_to_the_help():
     code, out, err = cli("run")
     assert (code, out) == (2, "") and "`recir run --help`" in err and err.count("\n") == 3
+    assert "`recir run --help`" in cli("run", "ema", "in.wav").err
+    assert cli("help", "run") == cli("run", "--help")
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])
@@ -128,10 +130,16 @@ def refusal(line):
         ("generate layer.safetensors --ids 1", "`recir run`"),
         ("generate plain.safetensors --ids 1", "as --weights"),
         ("check prefixed.npz", "as --weights"),
+        ("run node.json --example -i four_axes.npy --backend reference", "one more axis"),
+        ("run ema --example --output y.npy", "the option for a file to write is --out"),
+        ("run table.csv", "table.csv is not a model"),
+        ("import node.json", "neither an ONNX graph nor an amp capture"),
+        ("generate gpt2 --ids 1", "OWNER/NAME"),
     ],
 )
 def test_messages_advise_flags(line, advice):
     saved("node.json", SUMS), saved("open.json", SUMS | {"index": {"i": None}})
+    np.save("four_axes.npy", np.ones((1, 1, 1, 3))), Path("table.csv").write_text("a\n1\n")
     np.savez("prefixed.npz", **{"net.blk.0.w": np.ones(3)})
     save_file({"w": np.ones(3, np.float32)}, "plain.safetensors")
     sizes = {"input_size": 2, "hidden_size": 3}

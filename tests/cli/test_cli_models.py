@@ -21,7 +21,7 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_whole_token_is_in_tokens_a_second_and_compares(monkeypatch):
+def test_a_whole_model_is_timed_in_tokens_a_second_and_compares(monkeypatch):
     ticks = itertools.count(step=0.01)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
     report = cli("bench", MODEL, "--model", "--batch", 3, "--json", *QUICK).json()
@@ -35,13 +35,13 @@ def test_the_whole_token_is_in_tokens_a_second_and_compares(monkeypatch):
     assert "300 tokens a second, +100.0%" in cli("bench", MODEL, "--model", *compared, *QUICK).out
 
 
-def test_a_document_gets_its_recurrences_and_then_its_whole_token():
+def test_a_document_is_timed_by_its_recurrences_and_then_as_a_whole():
     path = MODEL.parent.parent / "every_op/every_op.gguf"
     report = cli("bench", path, "--json", *QUICK).json()
     assert [found["name"] for found in report["results"]] == ["every_op:grid"]
     assert [found["name"] for found in report["models"]] == ["every_op"]
-    assert "whole token" not in cli("bench", path, "--slot", "grid", *QUICK).out
-    assert cli("bench", MODEL, *QUICK).out.startswith("small: the whole token")  # no recurrence
+    assert "whole model" not in cli("bench", path, "--slot", "grid", *QUICK).out
+    assert cli("bench", MODEL, *QUICK).out.startswith("small: the whole model")  # no recurrence
 
 
 def test_a_model_runs_on_ids_and_refuses_bad_ones():
@@ -56,6 +56,32 @@ def test_a_model_runs_on_ids_and_refuses_bad_ones():
         assert words in cli(*run).err
     assert "whole model" in cli(*run, "--slot", "a").err
     assert "single node" in cli("explain", "ema", "--model").err
+
+
+def test_a_saved_model_is_a_whole_model_for_every_command():
+    model = recir.load_model(MODEL, backend="reference")
+    model.prefill(state := model.init(), [1, 2])
+    model.save("saved"), model.save("live", state), np.save("ids.npy", [3, 0])
+    assert cli("check", "saved")[::2] == (0, "")
+    assert cli("bench", "saved", *QUICK).out.startswith("saved: the whole model")
+    run = ("run", "live", "--model", "-i", "ids.npy", "-o", "logits.npy", *REFERENCE)
+    assert cli(*run, "--state-in", "live", "--state-out", "live").code == 0
+    assert_array_equal(np.load("logits.npy"), model.run(model.init(), [1, 2, 3, 0])[2:])
+    assert recir.load_model("live", backend="reference").vocab == model.vocab
+    generate = ("generate", "live", "--ids", 1, "-n", 3, "--json", *REFERENCE)
+    assert "--fresh" in cli(*generate).err
+    assert cli(*generate, "--fresh").json()["ids"] == list(model.generate(model.init(), [1], 3))
+
+
+@pytest.mark.parametrize("command", ["generate saved --ids 1", "bench saved"])
+def test_a_saved_model_keeps_flushing_subnormals(command, monkeypatch):
+    recir.load_model(MODEL, flush_subnormals=True).save("saved")
+
+    def report(node, **options):
+        raise recir.UsageError(f"flushes: {options['flush_subnormals']}")
+
+    monkeypatch.setattr("recir.checkpoint.compile", report)
+    assert "flushes: True" in cli(*command.split()).err
 
 
 GRAPH = """<ir_version: 8, opset_import: ["": 17]>
@@ -90,9 +116,17 @@ def test_a_graph_and_its_checkpoint_run_and_profile_in_the_graphs_names(graph):
         assert sum(part["share"] for part in found["profile"]) == pytest.approx(1)
 
 
+def test_an_imported_node_is_not_parsed(graph, monkeypatch):
+    monkeypatch.delattr("recir.frontends.language.build")
+    described = (graph, *DESCRIBED, "--state", "h=h2")
+    assert cli("check", *described).code == cli("run", *described, *QUICK[2:]).code == 0
+
+
 def test_the_options_of_a_graph(graph):
     assert "--state h=h2" in cli("check", graph, *DESCRIBED).err
     assert cli("check", graph, *DESCRIBED, "--state", "none").code == 0
+    assert "--shape" in cli("check", graph, *DESCRIBED, "--state", "none", "--set", "N=2").err
+    assert "not a language model" in cli("generate", graph, "--ids", 1).err
     assert "twice" in cli("check", graph, *DESCRIBED, "--shape", "x=[1, 2]").err
     for wrong in ("--shape=x=a", "--time=x=1.5", "--constant=gain=loud", "--state=h"):
         assert cli("check", graph, wrong).code == 2

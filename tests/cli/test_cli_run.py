@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 import recir
+from recir.cli import main
 from recir.progress import progress_bar
 
 GIVEN = ("node.json", "-w", "w.npz", "-i", "x.npz")
@@ -174,7 +175,7 @@ def test_a_checkpoint_is_a_node_with_its_weights():
         assert_array_equal(rows_of(checkpoint, *GIVEN[1:], "--fresh"), 2 * ROWS)
     assert "needs --weights" in run("state", "-i", "x.npz", "--fresh").err
     assert "brings its weights" in run("layer", "-i", "x.npz", "--prefix", "a.").err
-    assert "describe an ONNX graph" in run("layer", "--time", "x=0").err
+    assert "only an ONNX graph takes --time" in run("layer", "--time", "x=0").err
     assert "--fresh" in cli("export", "layer").err and cli("export", "layer", "--fresh").code == 0
     assert [cli(command, "layer").code for command in ("check", "explain", "emit")] == [0, 0, 0]
 
@@ -207,6 +208,9 @@ def test_a_state_replaces_neither_another_nodes_layer_nor_a_good_state_by_nan():
     np.savez("x.npz", xs=X * [1, np.nan, 1])
     code, _, err = run(*GIVEN, "--state-in", "state", "--state-out", "state")
     assert code == 1 and "NaN at token 0" in err
+    np.savez("x.npz", xs=X * [1, np.inf, 1])
+    code, _, err = run(*GIVEN, "--state-in", "state", "--state-out", "state")
+    assert code == 1 and "no longer finite" in err
     assert {name: Path(name).read_bytes() for name in before} == before
 
 
@@ -267,6 +271,49 @@ def test_the_stream_that_turns_first_is_named_on_the_default_backend():
     np.savez("x.npz", xs=xs)
     found = cli("run", *GIVEN, "--json").json()["non_finite"]
     assert list(found.values()) == [5, 2, "let", "p", [1], "inf"]
+
+
+def test_integers_are_left_out_of_a_trace_and_of_the_search_for_infinity():
+    let = ["k[i] = int(x[i])", *SUMS["let"]]
+    update = ["n[i] = n[i] + k[i]", *SUMS["update"]]
+    integers = {"dialect": "recir-2", "integers": ["k", "n"], "let": let, "update": update}
+    saved("node.json", SUMS | integers | {"readout": "y[i] = s[i] + 0 * float(n[i])"})
+    assert_array_equal(rows_of(*GIVEN, "--trace", "t.npz"), ROWS)
+    assert list(np.load("t.npz")) == ["p", "s", "y"]
+    np.savez("x.npz", xs=np.float32([[0, 3e38, 0]]))
+    assert run(*GIVEN)[::2] == (0, "warning: the run turns infinite at token 0: let p[1] is inf\n")
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (21, 3), (300, 3), (2, 300, 3)])
+def test_printed_rows_are_those_of_the_whole_run(shape):
+    xs = np.random.default_rng(0).integers(-9, 9, shape).astype(np.float32)
+    np.savez("x.npz", xs=xs)
+    expected = np.array2string(np.cumsum(W * xs, -2) + 0, max_line_width=100, threshold=64)
+    assert run(*GIVEN).out.partition("\n")[2] == f"{expected}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "row"), [(".5", 0.5), ("+2.", 2), ("1e+1", 10), ("-.5,+1,1.5", [-0.5, 1, 1.5])]
+)
+def test_a_held_number_may_be_written_in_any_usual_way(text, row):
+    found = rows_of(*GIVEN[:3], "--hold", f"xs={text}", "--tokens", 1)
+    assert_array_equal(found, [W * row])
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (["run", *GIVEN], "Compiling the model"),
+        (["export", *GIVEN[:3]], "Compiling the model and writing C"),
+        (["bench", *GIVEN, "--seconds", "0"], "compiling and measuring"),
+    ],
+)
+def test_a_terminal_is_told_of_the_compile(command, words, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    assert main(command) == 0
+    out, err = capsys.readouterr()
+    assert words in err and words not in out
 
 
 def test_an_infinity_that_the_node_starts_from_is_no_news():

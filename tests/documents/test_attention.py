@@ -11,7 +11,7 @@ import recir
 from recir.api.internal import memory_of
 from recir.documents.sampling import Sampler
 from recir.tools.conformance.hex_tensors import encode_all
-from recir.tools.conformance.sequence import Sequence
+from recir.tools.conformance.session import Session
 from recir.tools.conformance.suite import verdicts
 
 IDS = [3, 10, 0, 7, 7, 1, 5, 9, 2, 2, 8, 4]
@@ -103,7 +103,7 @@ def test_the_first_expert_wins_a_tie():
 def test_a_sequence_reports_its_cache_and_changes_its_factors_with_its_length(tmp_path):
     sample = attending(rope=TWO_SETS)
     assert load(*sample).ctx == 5
-    sequence = Sequence(
+    sequence = Session(
         write_document(tmp_path / "m.gguf", *sample), None, 0, {"backend": "reference"}
     )
 

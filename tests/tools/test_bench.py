@@ -199,3 +199,4 @@ def test_generated_inputs_are_whole_where_a_guard_wants_that():
     }
     workload = generated(recir.compile(node, "reference"), tokens=9)
     assert workload.inputs[0].ravel().tolist() == [1] * 9 and not any(workload.hazards())
+    assert bench(saved("node.json", node)).code == 0  # although its guard refuses zeros

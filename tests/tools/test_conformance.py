@@ -1,3 +1,4 @@
+import hashlib
 import json
 
 import numpy as np
@@ -44,6 +45,21 @@ def test_a_case_passes_on_the_default_backend(tmp_path):
     result = cli("conformance", saved(tmp_path / "one.json", {"cases": [op_case(name="sums")]}))
     assert result.code == 0
     assert result.out.endswith("one.json:sums\n1 passed, 0 failed, 0 skipped\n")
+
+
+def test_digest_vectors(tmp_path):
+    canonical = '{"a":1,"b":2}'
+    right = {"text": '{"b": 2.0, "a": 1}', "sha256": hashlib.sha256(canonical.encode()).hexdigest()}
+    vectors = [
+        (right | {"canonical": canonical}, "PASS"),
+        (right | {"sha256": "0" * 64}, "FAIL"),
+        (right | {"text": "[NaN]"}, "FAIL"),
+        ({"text": "[NaN]", "refused": "not a number"}, "PASS"),
+        ({"text": "[1]", "refused": "for no reason"}, "FAIL"),
+    ]
+    path = saved(tmp_path / "vectors.json", {"vectors": [vector for vector, _ in vectors]})
+    found = cli("conformance", path, "--json").json()["cases"]
+    assert [case["status"] for case in found] == [status for _, status in vectors]
 
 
 def test_a_failure_names_the_first_wrong_token_and_element(judge):

@@ -125,6 +125,13 @@ def test_tune_returns_a_schedule_for_this_node_alone(few_choices, tmp_path):
         recir.compile(recir.cells.ema(channels=65), schedule=schedule)
 
 
+def test_a_node_with_an_integer_state_can_be_tuned(few_choices):
+    update = ["n[i] = n[i] * 3 + int(p[i] * 100)"]
+    counter = {"dialect": "recir-2", "integers": ["n"], "update": update}
+    rec = recir.compile(SUMS | counter | {"index": {"i": 8}, "readout": "y[i] = float(n[i])"})
+    assert recir.tune(rec, prefers_one_lane, budget=math.inf).vector_width == 1
+
+
 @pytest.mark.parametrize("method", ["run", "step"])
 def test_one_wrong_bit_from_a_kernel_discards_its_schedule(few_choices, monkeypatch, method):
     honest = getattr(recir.Layer, method)

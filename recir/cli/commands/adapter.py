@@ -17,7 +17,7 @@ echo '{"id": 1, "method": "hello"}' | recir adapter
 
 
 def configure(parser: ArgumentParser) -> None:
-    options.add_compiler(parser, tailored=False)
+    options.add_compiler(parser, one_node=False)
 
 
 def run(args: Namespace) -> int:

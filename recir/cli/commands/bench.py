@@ -9,14 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
+from recir.api.layer import Layer
 from recir.cli import bench_text, options, output
 from recir.cli.files import Files
 from recir.cli.models import ids_for, load_model
 from recir.cli.sources import Source, open_source
 from recir.cli.targets import Target, is_whole, targets
 from recir.documents import Model
-from recir.errors import LimitError, RecirError, UsageError
+from recir.errors import LimitError, SpecError, UsageError
+from recir.formats.arrays import FLOAT32
 from recir.formats.atomic import all_or_none, atomic_file
+from recir.formats.tensors import fill
 from recir.progress import progress_bar
 from recir.tools.bench import report, timing
 from recir.tools.bench.chart import Chart
@@ -76,21 +79,19 @@ def run(args: Namespace) -> int:
     source = open_source(args.node, args)
     grid, files = _grid(args), Files(args)
     output.check_destinations(args.out, args.plot)
-    if is_whole(source, grid[0], files, args):
-        chosen, models = [], [_measure_model(source, files, args)]
-    else:
-        chosen = [target for sizes in grid for target in targets(source, sizes, args)]
-        models = []
-        if _may_add_model(chosen[0], args):
-            # A document need not be a complete model, nor one without attention.
-            with suppress(RecirError):
-                models = [_measure_model(source, files, args)]
-
+    whole = is_whole(source, grid[0], files, args)
+    chosen = [] if whole else [target for sizes in grid for target in targets(source, sizes, args)]
+    with_model = whole or _may_add_model(chosen[0], args)
     measurements: list[Measurement] = []
-    with progress_bar("measuring", len(chosen), None if len(chosen) > 1 else False) as advance:
+    models: list[ModelMeasurement] = []
+    with progress_bar("compiling and measuring", with_model + len(chosen)) as advance:
+        if with_model:
+            # A document whose recurrences can be timed need not be a model that recir runs.
+            with suppress(*() if whole else (SpecError, UsageError, LimitError)):
+                models.append(_measure_model(source, files, args))
         for target in chosen:
+            advance(with_model + len(measurements))
             measurements.append(_measure(target, args))
-            advance(len(measurements))
     for found in measurements:
         title = bench_text.title(found)
         if found.hazards:
@@ -102,9 +103,7 @@ def run(args: Namespace) -> int:
             output.note(f"warning: {args.compare} has no result for {title} to compare with")
     for model in models:
         if earlier is not None and not report.compare_model(model, earlier["models"]):
-            output.note(
-                f"warning: {args.compare} has no whole token of {model.name} to compare with"
-            )
+            output.note(f"warning: {args.compare} has no result for {model.name} to compare with")
 
     with all_or_none():
         if args.out is not None:
@@ -145,7 +144,14 @@ def _grid(args: Namespace) -> list[dict[str, int]]:
 
 
 def _measure(target: Target, args: Namespace) -> Measurement:
-    compiled = timing.compile_time(target.compile, args.backend)
+    def first_layer() -> Layer:
+        """With the given weights, whose stored types decide which kernel is compiled."""
+        rec = target.compile()
+        if "weights" not in target.missing(rec):
+            return target.layer(rec, args)
+        return Layer(rec, {fill(w.tensor, 0): np.zeros(w.shape, FLOAT32) for w in rec.weights}, 0)
+
+    compiled = timing.compile_time(first_layer, args.backend)
     rec = target.compile()
     workload = target.workload(rec, args)
     if not workload.inputs[0].size:
@@ -162,7 +168,7 @@ def _measure(target: Target, args: Namespace) -> Measurement:
 
 
 def _may_add_model(first: Target, args: Namespace) -> bool:
-    """For a document with tensors, unless an option is about its recurrences or fixes columns."""
+    """Whether to time a document as a whole too. CSV has no columns for both kinds of result."""
     about_parts = args.slot is not None or args.application or args.inputs or args.schedule
     as_csv = args.csv or (args.out or "").lower().endswith(".csv")
     has_weights = first.document is not None and first.document.has_weights
@@ -180,7 +186,7 @@ def _measure_model(source: Source, files: Files, args: Namespace) -> ModelMeasur
         return ids
 
     return measure_model(
-        lambda: load_model(source, files, args.ctx, options.compile_options(args)),
+        lambda: load_model(source, files, args, shown=False),
         prompt_for,
         _settings(args),
         name=source.name,

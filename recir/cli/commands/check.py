@@ -19,6 +19,7 @@ from recir.documents.validation import validate
 from recir.errors import Diagnostic, RecirError, SpecError
 from recir.formats.tensors import fill, stored_names, weight_fault
 from recir.frontends import language
+from recir.ir import Node
 
 USAGE = "NODE [NODE ...] [options]"
 EXAMPLES = """\
@@ -37,7 +38,7 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--recurrences",
         action="store_true",
-        help="judge a document's recurrences alone, and not the whole model",
+        help="check a document's recurrences alone, and not the whole model",
     )
     options.add_json(parser)
 
@@ -61,7 +62,7 @@ def _report(argument: str, args: Namespace, files: Files) -> dict[str, Any]:
     except SpecError as error:
         findings = [error.diagnostic]
     except RecirError as error:
-        findings = [Diagnostic("error", None, None, None, None, str(error))]
+        findings = [_error(str(error))]
     return {
         "node": argument,
         "valid": all(finding.severity != "error" for finding in findings),
@@ -76,6 +77,9 @@ def _findings(source: Source, args: Namespace, files: Files) -> tuple[list[Diagn
     if not source.is_document:
         return _node_findings(source, sizes, files), None
     refuse_node_options(sizes, files)
+    if source.is_checkpoint:  # of a language model
+        documents.load_model(source.content, files.weights, progress=False, backend="reference")
+        return [], None
     if isinstance(source.content, Path) and documents.is_model_source(source.content):
         judgement = validate(open_model(source.content, files.weights))
         return judgement.errors, judgement.declined
@@ -84,27 +88,36 @@ def _findings(source: Source, args: Namespace, files: Files) -> tuple[list[Diagn
         return findings, None
     judgement = validate(open_model(source.content, files.weights))
     if judgement.errors:
-        return [
-            *judgement.errors,
-            *findings,
-        ], "as a whole model; --recurrences judges its recurrences alone"
+        note = "as a whole model; --recurrences checks its recurrences alone"
+        return [*judgement.errors, *findings], note
     return findings, judgement.declined
 
 
 def _node_findings(source: Source, sizes: dict[str, int], files: Files) -> list[Diagnostic]:
-    raw = sized(source, sizes, files)[0]
-    findings = language.diagnose(raw)
+    given = sized(source, sizes, files)[0]
+    if isinstance(given, Node):
+        language.check_built(given)
+        return _weight_findings(given, files)
+    findings = language.diagnose(given)
     if files.weights is None or any(finding.severity == "error" for finding in findings):
         return findings
-    node, number = language.build(raw), files.application
+    return [*_weight_findings(language.build(given), files), *findings]
+
+
+def _weight_findings(node: Node, files: Files) -> list[Diagnostic]:
+    """The faults for which `bind` would refuse the tensors of `--weights`."""
+    if files.weights is None:
+        return []
+    number = files.application
     stored = stored_names([weight.tensor for weight in node.weights], number, **files.naming)
-    names = {weight: stored[fill(weight.tensor, number)] for weight in node.weights}
-    faults = [weight_fault(weight, files.weights, name) for weight, name in names.items()]
+    faults = [weight_fault(w, files.weights, stored[fill(w.tensor, number)]) for w in node.weights]
     if any(faults):
-        return [*filter(None, faults), *findings]
-    refusals = weight_faults(raw, node, files.weights, stored, number)
-    errors = [Diagnostic("error", None, None, None, None, message) for message in refusals]
-    return [*errors, *findings]
+        return list(filter(None, faults))
+    return list(map(_error, weight_faults(node.prose, node, files.weights, stored, number)))
+
+
+def _error(message: str) -> Diagnostic:
+    return Diagnostic("error", None, None, None, None, message)
 
 
 def _print(report: dict[str, Any]) -> None:

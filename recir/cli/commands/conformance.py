@@ -20,7 +20,7 @@ def configure(parser: ArgumentParser) -> None:
     add("paths", nargs="*", metavar="PATH", help="a case file, a document, or a folder of them")
     add("-k", "--only", default="", metavar="TEXT", help="run the cases with TEXT in FILE:NAME")
     add("-q", "--quiet", action="store_true", help="leave out the cases that pass")
-    options.add_compiler(parser, tailored=False)
+    options.add_compiler(parser, one_node=False)
     options.add_json(parser)
 
 

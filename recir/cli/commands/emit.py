@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from recir.cli import options
 from recir.cli.targets import one_target
 from recir.formats.atomic import atomic_file
+from recir.progress import status
 
 USAGE = "NODE [options]"
 EXAMPLES = """\
@@ -35,7 +36,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    source = one_target(args).compile().source(args.kernel, after=args.after).rstrip("\n")
+    rec = one_target(args).compile()
+    with status("Planning the model"):
+        source = rec.source(args.kernel, after=args.after).rstrip("\n")
     if args.out is None:
         print(source)
     else:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from argparse import ArgumentParser, Namespace
 
-from recir.cli import options, output
+from recir.cli import options
 from recir.cli.targets import one_target
+from recir.progress import status
 
 USAGE = "NODE [options]"
 EXAMPLES = """\
@@ -24,8 +26,7 @@ def run(args: Namespace) -> int:
     from recir.api.explain import facts
 
     rec = one_target(args).compile()
-    if args.json:
-        output.print_json(facts(rec))
-    else:
-        print(rec.explain().rstrip("\n"))
+    with status("Planning the model"):
+        text = json.dumps(facts(rec), indent=2) if args.json else rec.explain()
+    print(text.rstrip("\n"))
     return 0

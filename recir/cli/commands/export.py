@@ -8,6 +8,7 @@ from recir.api.exporting import TARGETS
 from recir.cli import options
 from recir.cli.targets import one_target
 from recir.errors import UsageError
+from recir.progress import status
 
 USAGE = "NODE [options]"
 EXAMPLES = """\
@@ -22,8 +23,13 @@ def configure(parser: ArgumentParser) -> None:
     options.add_node(parser)
     add = parser.add_argument_group("export").add_argument
     add("-o", "--out", default=".", metavar="FOLDER", help="where to write (default: here)")
-    add("--name", help="the name of the files and functions (default: model, or op)")
-    add("--target", choices=TARGETS, default="native", help="what to plan for (default: native)")
+    add("--name", help="the name of the files and functions (default: model; op if --no-weights)")
+    add(
+        "--target",
+        choices=TARGETS,
+        default="native",
+        help="the processor to plan for (default: native)",
+    )
     add("--external-weights", action="store_true", help="write the weights to NAME.weights")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--example", action="store_true", help="generate the weights if they are not given")
@@ -43,17 +49,18 @@ def run(args: Namespace) -> int:
             "to leave the saved state out"
         )
     rec = target.compile()
-    chosen = {"target": args.target} | ({} if args.name is None else {"name": args.name})
-    if args.no_weights:
-        paths = rec.export(args.out, **chosen)
-    elif "weights" in target.missing(rec) and not args.example:
+    if "weights" in target.missing(rec) and not (args.example or args.no_weights):
         raise UsageError(
             f"{target.name} needs --weights FILE, --example to generate them, or --no-weights to "
             "leave them to the caller"
         )
-    else:
-        weights = "external" if args.external_weights else "embedded"
-        paths = target.layer(rec, args).export(args.out, weights=weights, **chosen)
+    chosen = {"target": args.target} | ({} if args.name is None else {"name": args.name})
+    with status("Compiling the model and writing C"):
+        if args.no_weights:
+            paths = rec.export(args.out, **chosen)
+        else:
+            weights = "external" if args.external_weights else "embedded"
+            paths = target.layer(rec, args).export(args.out, weights=weights, **chosen)
     for path in paths:
         print(f"wrote {path}")
     return 0

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from recir.cli import options, output, streams
+from recir.cli.sources import Source, is_graph, open_source
 from recir.documents.loading import open_whole
 from recir.documents.model import Model
 from recir.documents.text import decoded_pieces
 from recir.errors import UsageError
+from recir.formats.paths import expanded
 from recir.frontends.language.decoding import decoded
 from recir.progress import is_shown, status
 
@@ -32,7 +36,8 @@ recir generate HuggingFaceTB/SmolLM2-135M-Instruct --ctx 512 \\
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face name or folder, a GGUF file or a document")
+    about = "a Hugging Face name or folder, a GGUF file, a document or a saved model"
+    add("model", metavar="MODEL", help=about)
     add("-w", "--weights", metavar="FILE", help="the tensors of a JSON document")
     listed: dict[str, Any] = {"nargs": "+", "type": _ids, "metavar": "ID"}
     prompt = parser.add_mutually_exclusive_group(required=True).add_argument
@@ -45,6 +50,7 @@ def configure(parser: ArgumentParser) -> None:
     add("-n", "--tokens", type=options.integer(1), metavar="N", help=usual)
     add("--stop", help="end after any of these ids, and not the model's own", **listed)
     add("--no-stop", action="store_true", help="go on past the model's end of text")
+    add("--fresh", action="store_true", help="leave out the state that a saved model holds")
     options.add_ctx(parser)
     options.add_threads(parser)
     add = parser.add_argument_group("sampling").add_argument
@@ -60,8 +66,9 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     text, shown = _prompt_text(args), is_shown()
-    chosen = options.compile_options(args)
-    model = open_whole(args.model, args.weights, args.ctx, args.tokenizer, shown, chosen)
+    source = _language_model(args)
+    chosen = source.compile_options(args)
+    model = open_whole(source.content, args.weights, args.ctx, args.tokenizer, shown, chosen)
     prompt = list(chain(*args.ids)) if text is None else _encoded(model, text, args)
     room = max(1, model.ctx + 1 - len(prompt))
     count = args.tokens or min(room, _USUAL_IDS if text is None else _USUAL_TEXT)
@@ -86,6 +93,24 @@ def run(args: Namespace) -> int:
         print(piece, end="", flush=True)
     print()
     return 0
+
+
+def _language_model(args: Namespace) -> Source:
+    path = Path(expanded(args.model))
+    if not (os.path.exists(path) or os.path.dirname(args.model)):
+        raise UsageError(
+            f"there is no file or folder {args.model}, and a name on the Hugging Face hub has the "
+            "form OWNER/NAME"
+        )
+    if is_graph(path) or not (source := open_source(args.model, args)).is_document:
+        raise UsageError(f"{args.model} is not a language model; `recir run` takes it")
+    source.require_float32()
+    if source.has_state and not args.fresh:
+        raise UsageError(
+            f"{args.model} holds a state, and the prompt starts a new sequence; give --fresh to "
+            "leave the saved state out"
+        )
+    return source
 
 
 def _prompt_text(args: Namespace) -> str | None:

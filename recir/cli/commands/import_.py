@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from recir import inputs
 from recir.api.entry import compile
 from recir.cli import options, output
+from recir.cli.sources import open_source
 from recir.errors import UsageError
 from recir.formats.checkpoint_file import is_checkpoint, read_checkpoint
 from recir.formats.paths import expanded
-from recir.frontends import amps, language
 
 USAGE = "MODEL [options]"
 EXAMPLES = """\
@@ -34,15 +35,11 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from recir.frontends import onnx
-
     model = Path(expanded(args.model))
-    if model.suffix.lower() in (".nam", ".json"):
-        if options.graph_options(args):
-            raise UsageError(f"the options of an ONNX graph do not apply to {args.model}")
-        node, weights = amps.lower(language.read_json(model), args.model)
-    else:
-        node, weights = onnx.lower(model, **options.graph_options(args))
+    if not os.path.exists(model):
+        raise UsageError(f"there is no file {args.model}")
+    if not (source := open_source(args.model, args)).is_imported:
+        raise UsageError(f"{args.model} is neither an ONNX graph nor an amp capture")
     # Models often come with their weights in MODEL.safetensors, which must not be overwritten.
     out = Path(f"{model.stem}.recir.safetensors" if args.out is None else expanded(args.out))
     output.check_destinations(str(out))
@@ -50,8 +47,8 @@ def run(args: Namespace) -> int:
         raise UsageError(
             f"{out} holds more than an earlier import; name it with --out to replace it"
         )
-    rec = compile(node, backend="reference")
-    rec.bind(weights).save(out)
+    rec = compile(source.content, backend="reference")
+    rec.bind(source.weights).save(out)
     parts = {"input": rec.inputs, "state": rec.state, "output": rec.outputs}
     print(f"wrote {out}: {', '.join(output.counted(len(v), k) for k, v in parts.items())}")
     return 0

@@ -7,22 +7,22 @@ from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
-
 from recir import inputs
 from recir.api import arguments
 from recir.api.internal import node_of
 from recir.api.recurrence import Recurrence
 from recir.cli import models, options, output, states, tables
-from recir.cli.delay import Flushed
+from recir.cli.delay import Aligned
 from recir.cli.files import Files
-from recir.cli.rows import into, is_audio_name, rows_file
+from recir.cli.non_finite import traceable
+from recir.cli.rows import Preview, is_audio_name, rows_file
 from recir.cli.targets import one_target
 from recir.cli.watched_run import WatchedRun
 from recir.errors import UsageError
 from recir.formats.atomic import all_or_none
 from recir.formats.csv_file import is_table_name
 from recir.formats.tensors import writable_suffix, write_tensors
+from recir.progress import status
 
 USAGE = "NODE [options]"
 EXAMPLES = """\
@@ -87,7 +87,7 @@ def run(args: Namespace) -> int:
     states.require_a_start(target.source, args)
     rec = target.compile()
     missing = target.missing(rec)
-    # Only a run with no files at all takes --tokens for a wish for generated data.
+    # Without --inputs, --tokens implies --example.
     if missing and not args.example and (args.tokens is None or args.inputs):
         wanted = " and ".join(f"--{what} FILE" for what in missing)
         raise UsageError(f"{target.name} needs {wanted}, or --example to generate data")
@@ -96,8 +96,9 @@ def run(args: Namespace) -> int:
     if args.trace is not None:
         writable_suffix(args.trace, traced)
     _check_format_options(args, target.files)
-    feed = target.feed(rec, args)
-    state = states.first_state(feed, args)
+    with status("Loading the weights and inputs"):
+        feed = target.feed(rec, args)
+        state = states.first_state(feed, args)
     if in_place := states.updates_its_own_file(target.source, args):
         inputs.release(args.state_out)
     output.check_destinations(args.out, args.state_out, args.trace)
@@ -106,18 +107,18 @@ def run(args: Namespace) -> int:
     if target.model is not None:
         models.check_ids(target.model, state, feed.between(0, feed.tokens).inputs[0], args.lengths)
 
-    flushed = Flushed.of(feed, state, args, frozenset(target.files.held(node_of(rec).inputs)))
-    done = WatchedRun(flushed, state, flushed.lengths, args.threads, traced)
-    shown = np.zeros(flushed.shape if args.out is None else 0, np.float32)
+    aligned = Aligned.of(feed, state, args, frozenset(target.files.held(node_of(rec).inputs)))
+    done = WatchedRun(aligned, state, aligned.lengths, args.threads, traced)
+    preview = Preview(aligned.shape)
     with all_or_none():
         with (
-            nullcontext(into(shown)) if args.out is None else rows_file(args, flushed, target.files)
+            nullcontext(preview.add) if args.out is None else rows_file(args, aligned, target.files)
         ) as sink:
-            done.finish(flushed.into(sink), show_progress=False if args.json else None)
+            done.finish(aligned.into(sink))
         if args.trace is not None:
             write_tensors(args.trace, done.trace)
         if in_place and done.non_finite is not None:
-            states.refuse_to_spoil(state, args.state_out, done.non_finite)
+            states.refuse_non_finite(feed, state, args.state_out, done.non_finite)
         if args.state_out is not None:
             states.require_resumable(feed, state)
             state.save(args.state_out)
@@ -131,14 +132,14 @@ def run(args: Namespace) -> int:
         "tokens": feed.tokens,
         "batch": feed.batch,
         "latency": feed.layer.latency,
-        "shape": list(flushed.shape),
+        "shape": list(aligned.shape),
         "files": {"out": args.out, "trace": args.trace, "state_out": args.state_out},
         "non_finite": done.non_finite and dataclasses.asdict(done.non_finite),
     }
     if args.json:
         output.print_json(summary)
     else:
-        _print(summary, shown)
+        _print(summary, preview)
     return 0
 
 
@@ -158,16 +159,14 @@ def _traced_names(rec: Recurrence, args: Namespace) -> list[str]:
         if args.trace_names is not None:
             raise UsageError("--trace-names needs --trace FILE")
         return []
-    node = node_of(rec)
-    outputs = node.parts or (node.readout,)
-    known = [assignment.target.name for assignment in (*node.lets, *node.updates, *outputs)]
+    known = [tensor.name for _, tensor in traceable(node_of(rec))]
     for name in args.trace_names or ():
         if name not in known:
             raise arguments.unknown_name(name, "a let, a state or the readout", known)
     return list(dict.fromkeys(args.trace_names or known))
 
 
-def _print(summary: dict[str, Any], rows: np.ndarray) -> None:
+def _print(summary: dict[str, Any], preview: Preview) -> None:
     title = f"{summary['name']} {output.settings(summary['sizes'])}".rstrip()
     streams = (
         "" if summary["batch"] is None else f"{output.counted(summary['batch'], 'stream')} of "
@@ -175,8 +174,8 @@ def _print(summary: dict[str, Any], rows: np.ndarray) -> None:
     tokens = output.counted(summary["tokens"], "token")
     print(f"{title}: {streams}{tokens} on {summary['data']}, rows {summary['shape']}")
     if summary["latency"]:
-        print(f"the rows are without the latency of {output.counted(summary['latency'], 'token')}")
+        print(f"the latency of {output.counted(summary['latency'], 'token')} has been taken out")
     if summary["files"]["out"] is None:
-        print(np.array2string(rows, max_line_width=100, precision=6, threshold=64))
+        print(preview)
     for path in filter(None, summary["files"].values()):
         print(f"wrote {path}")

@@ -7,14 +7,14 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from recir.api.layer import Layer
-from recir.api.recurrence import Recurrence
 from recir.api.state import State
-from recir.formats.tensors import fill
+from recir.errors import UsageError
 from recir.tools.workload import Workload
 
 _LEAST_SAMPLES = 3
@@ -80,17 +80,17 @@ class CompileTime(NamedTuple):
     loaded_numba: bool  # which a process does once, and which takes longer than most kernels
 
 
-def compile_time(make: Callable[[], Recurrence], backend: str) -> CompileTime:
-    """From a node to the end of its first step.
+def compile_time(make: Callable[[], Layer], backend: str) -> CompileTime:
+    """The time to make a layer and take its first step.
 
     Call it before anything else runs the node, since a process keeps its kernels.
     """
 
     def first_step() -> None:
-        rec = make()
-        weights = {fill(w.tensor, 0): np.zeros(w.shape, np.float32) for w in rec.weights}
-        layer = Layer(rec, weights, 0)
-        layer.step(layer.init(), *(np.zeros(width, np.float32) for width in rec.input_widths))
+        layer = make()
+        zeros = [np.zeros(width, np.float32) for width in layer.recurrence.input_widths]
+        with suppress(UsageError):  # a guard may refuse zeros, but the kernel is compiled by then
+            layer.step(layer.init(), *zeros)
 
     return timed_compile(first_step, backend)[1]
 

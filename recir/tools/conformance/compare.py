@@ -32,6 +32,8 @@ def difference(
 
 def differing_bits(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The sign of a zero counts, and any NaN matches any NaN."""
+    if first.dtype.kind != "f":  # an integer state
+        return first != second
     return (first.view(np.uint32) != second.view(np.uint32)) & ~(np.isnan(first) & np.isnan(second))
 
 

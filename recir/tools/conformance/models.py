@@ -16,15 +16,15 @@ from recir.tools.conformance.evaluation import Options
 from recir.tools.conformance.hex_tensors import decode, members_of
 from recir.tools.conformance.paths import needed
 from recir.tools.conformance.results import tolerance_of
-from recir.tools.conformance.sequence import Sequence
+from recir.tools.conformance.session import Session
 
 
 def model_fault(case: dict[str, Any], folder: Path, options: Options) -> str | None:
     prompts, tol = _objects(case, "prompts"), tolerance_of(case, "ROUNDING")
-    sequence = _opened(case, folder, options)
+    session = _opened(case, folder, options)
     banned = whole_numbers(case.get("banned", []), "banned")
     for number, prompt in enumerate(prompts):
-        if fault := _prompt_fault(sequence, prompt, banned, tol):
+        if fault := _prompt_fault(session, prompt, banned, tol):
             return f"prompt {number}: {fault}"
     return None
 
@@ -33,24 +33,24 @@ def trace_fault(case: dict[str, Any], folder: Path, options: Options) -> str | N
     steps, expected = _objects(case, "steps"), _objects(case, "expect")
     if len(steps) != len(expected):
         raise UsageError(f"the case has {len(steps)} steps, and expects {len(expected)}")
-    sequence, tol = _opened(case, folder, options), tolerance_of(case, "ROUNDING")
+    session, tol = _opened(case, folder, options), tolerance_of(case, "ROUNDING")
     for number, (step, wanted) in enumerate(zip(steps, expected, strict=True)):
         reports = [name for name in wanted if name != "len"]
-        found = sequence.step(step.get("method"), step | {"report": reports})
+        found = session.step(step.get("method"), step | {"report": reports})
         for name in wanted:
             faults = _differences(found[name], wanted[name], tol, name)
             if name in ("kv_rows", "kv_positions"):
-                faults = _unallowed(found[name], wanted[name], sequence.windowed_slots(), name)
+                faults = _unallowed(found[name], wanted[name], session.windowed_slots(), name)
             for fault in faults:
                 return f"step {number} ({step['method']}): {fault}"
     return None
 
 
-def _opened(case: dict[str, Any], folder: Path, options: Options) -> Sequence:
+def _opened(case: dict[str, Any], folder: Path, options: Options) -> Session:
     if not isinstance(case["model"], str):
         raise UsageError("model must be the path of a folder")
     gguf = needed(f"{case['model']}/{PurePosixPath(case['model']).name}.gguf", folder)
-    return Sequence(gguf, needed(case.get("ir"), folder), case.get("evict"), options)
+    return Session(gguf, needed(case.get("ir"), folder), case.get("evict"), options)
 
 
 def _objects(case: dict[str, Any], key: str) -> list[dict[str, Any]]:
@@ -60,12 +60,12 @@ def _objects(case: dict[str, Any], key: str) -> list[dict[str, Any]]:
 
 
 def _prompt_fault(
-    sequence: Sequence, prompt: dict[str, Any], banned: np.ndarray, tol: float | None
+    session: Session, prompt: dict[str, Any], banned: np.ndarray, tol: float | None
 ) -> str | None:
     ids, continuation, argmax = (
         whole_numbers(prompt.get(key), key) for key in ("ids", "continuation", "argmax")
     )
-    model = sequence.model_for(len(ids) + len(continuation) - 1)
+    model = session.model_for(len(ids) + len(continuation) - 1)
     if not len(continuation) or not 0 <= continuation[-1] < model.vocab:
         raise UsageError("continuation must list one or more ids of the model")
     state = model.init()

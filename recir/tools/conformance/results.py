@@ -1,4 +1,4 @@
-"""Op, gradient and stored-type cases. Each function returns what is wrong, or None."""
+"""Op, gradient, stored-type and digest cases. Each check returns what is wrong, or None."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ Comparison = tuple[str, np.ndarray | None, np.ndarray, float | None, bool]
 
 
 def op_fault(case: dict[str, Any], options: Options) -> str | None:
-    return first_fault(_op_comparisons(case, evaluation_of(case, options)))
+    return _first_fault(_op_comparisons(case, evaluation_of(case, options)))
 
 
 def gradient_fault(case: dict[str, Any], options: Options) -> str | None:
@@ -37,7 +37,7 @@ def gradient_fault(case: dict[str, Any], options: Options) -> str | None:
     expected, tol = _expected(case), _tolerance(case, _GRADIENT_TOL)
     found = evaluation.gradients(case["out_grad"])
     inputs = {tensor.value for tensor in evaluation.layer.recurrence.inputs}
-    return first_fault(
+    return _first_fault(
         (f"the gradient of {name!r}", found.get(name), gradient, tol, name in inputs)
         for name, gradient in expected.items()
     )
@@ -61,7 +61,23 @@ def dequantized(request: Mapping[str, Any], count: int) -> np.ndarray:
     return dequantize(raw, name, count, "bytes")
 
 
-def digest_of(text: str, keeps_prose: bool) -> dict[str, str]:
+def digest_fault(case: dict[str, Any]) -> str | None:
+    found = digest_of(case)
+    if "refused" in case:
+        return None if "refused" in found else "the text has a digest, and the case expects none"
+    if "refused" in found:
+        return found["refused"]
+    for key in ("canonical", "sha256"):
+        if case.get(key, found[key]) != found[key]:
+            return f"{key} is {found[key]!r:.200}, expected {case[key]!r:.200}"
+    return None
+
+
+def digest_of(request: Mapping[str, Any]) -> dict[str, str]:
+    """The canonical form of a JSON `text` and its hash, or the reason why it has none."""
+    text, keeps_prose = request.get("text"), request.get("prose", False)
+    if not isinstance(text, str) or not isinstance(keeps_prose, bool):
+        raise UsageError("text must be a string, and prose true or false")
     try:
         form = canonical(language.parse_json(text), keeps_prose)
     except ValueError as error:
@@ -84,7 +100,7 @@ def _op_comparisons(case: dict[str, Any], evaluation: Evaluation) -> Iterator[Co
         yield f"state {name!r}, decode against prefill", values, final[name], None, False
 
 
-def first_fault(comparisons: Iterable[Comparison]) -> str | None:
+def _first_fault(comparisons: Iterable[Comparison]) -> str | None:
     for what, got, expected, tol, per_token in comparisons:
         if got is None:
             return f"{what} is expected, and the node has none"

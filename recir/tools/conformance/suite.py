@@ -73,8 +73,8 @@ def _cases(raw: Any, path: Path, options: Options) -> Iterator[tuple[str, str, _
         yield "", *_kind_of(raw, path, options)
     elif documents.is_document(raw):
         yield "", "document", partial(refusals.reason_to_refuse, None, raw)
-    elif isinstance(raw, dict) and isinstance(raw.get("cases"), list):
-        for number, case in enumerate(raw["cases"]):
+    elif isinstance(raw, dict) and isinstance(cases := raw.get("cases", raw.get("vectors")), list):
+        for number, case in enumerate(cases):
             name = case.get("name", number) if isinstance(case, dict) else number
             yield str(name), *_kind_of(case, path, options)
     else:
@@ -91,6 +91,8 @@ def _kind_of(case: Any, path: Path, options: Options) -> tuple[str, _Judge]:
         return "trace", partial(models.trace_fault, case, folder, options)
     if keys >= {"type", "bytes"}:
         return "stored type", partial(results.stored_type_fault, case)
+    if "text" in keys and keys & {"sha256", "refused"}:
+        return "digest", partial(results.digest_fault, case)
     if "node" not in keys:
         if keys & {"gguf", "ir"}:
             return "acceptance", partial(refusals.acceptance_fault, case, folder)

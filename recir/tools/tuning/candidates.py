@@ -28,7 +28,7 @@ def check_evaluator(evaluator: Evaluator) -> None:
         raise arguments.unknown_name(evaluator, "an evaluator or a function", EVALUATORS)
 
 
-class Trials:
+class Candidates:
     """What all candidates share: the data, the evaluator and the bits to keep."""
 
     def __init__(self, workload: Workload, evaluator: Evaluator, threads: int) -> None:
@@ -46,19 +46,19 @@ class Trials:
 
 
 class Compiled:
-    def __init__(self, trials: Trials, workload: Workload) -> None:
-        self._trials, self._workload = trials, workload
+    def __init__(self, shared: Candidates, workload: Workload) -> None:
+        self._shared, self._workload = shared, workload
 
     def code(self) -> Hashable:
         # A choice that changes only a kernel which is not timed could win by noise alone.
-        evaluator = self._trials.evaluator
+        evaluator = self._shared.evaluator
         kernels = [None if callable(evaluator) else "step" if evaluator == "step" else "run"]
         kernels += [] if self._workload.batch is None else ["batch"]
         return tuple(map(self._workload.layer.recurrence.source, kernels))
 
     def cost(self) -> float:
-        evaluator, workload = self._trials.evaluator, self._workload
-        effort = _SECONDS_A_MEASUREMENT, self._trials.threads
+        evaluator, workload = self._shared.evaluator, self._workload
+        effort = _SECONDS_A_MEASUREMENT, self._shared.threads
         if callable(evaluator):
             cost = evaluator(workload.layer)
             if not isinstance(cost, Real):
@@ -69,8 +69,8 @@ class Compiled:
         return timing.prefill_time(workload, *effort) / workload.tokens
 
     def keeps_bits(self) -> bool:
-        results = _results(self._workload, self._trials.threads)
-        pairs = zip(results, self._trials.expected, strict=True)
+        results = _results(self._workload, self._shared.threads)
+        pairs = zip(results, self._shared.expected, strict=True)
         return not any(differing_bits(got, expected).any() for got, expected in pairs)
 
 

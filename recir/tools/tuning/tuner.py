@@ -14,7 +14,7 @@ from recir.api.recurrence import Recurrence
 from recir.errors import UsageError
 from recir.progress import progress_bar
 from recir.schedule import Schedule
-from recir.tools.tuning.candidates import Evaluator, Trials, check_evaluator
+from recir.tools.tuning.candidates import Candidates, Evaluator, check_evaluator
 from recir.tools.tuning.search import Outcome, Search, Trial
 from recir.tools.workload import Workload, generated
 
@@ -74,7 +74,7 @@ def search_schedules(
     shown = False if callable(progress) or math.isinf(budget) else progress
     with progress_bar("tuning", budget, shown) as advance:
         search = Search(
-            Trials(workload, evaluator, threads).candidate,
+            Candidates(workload, evaluator, threads).candidate,
             schedule_choices(node_of(rec)),
             budget,
             progress if callable(progress) else lambda trial: advance(trial.elapsed),

@@ -26,9 +26,12 @@ class _Point(NamedTuple):
     state: State
 
 
-class Sequence:
-    """A `rope` with two sets of factors takes the one for the sequence's length, and a model the
-    one for its `ctx`. So there is a model for each set, and a change of set runs the ids again.
+class Session:
+    """A model and the ids that it has been given so far.
+
+    IR_SPEC picks the factors of a `rope` by the sequence's length, while a compiled model picks
+    them by its `ctx`. So each set of factors has its own model, and the ids are run again whenever
+    the length calls for another.
     """
 
     def __init__(self, gguf: Path | None, ir: Any, evict: Any, options: Options) -> None:
