@@ -12,8 +12,8 @@ import onnx
 from recir.api.arguments import whole_number
 from recir.errors import UsageError, worded
 from recir.frontends.onnx import importer
+from recir.frontends.onnx.data_flow import nodes_in
 from recir.frontends.onnx.interface import Dims, OpenSize, declared_shape, interface_of
-from recir.frontends.onnx.model import nodes_in
 from recir.frontends.onnx.ops.windows import POOLS
 from recir.frontends.onnx.pairing import CELLS, state_pairs
 from recir.frontends.onnx.sequences.clock import Reach
@@ -39,31 +39,33 @@ def imported(
         interface = interface_of(model.graph, **given)
     except OpenSize as fault:
         reason = str(fault)
-    is_unsaid = "state" not in given and not given.get("time")
-    found = suggested(model, given) if is_unsaid or reason else given
-    if is_unsaid and found.get("state") != {}:
+    is_unspecified = "state" not in given and not given.get("time")
+    found = suggested(model, given) if is_unspecified or reason else given
+    if is_unspecified and found.get("state") != {}:
         if "state" not in found and "time" not in found:
             raise _memoryless()
         kind = "some outputs feed back into inputs" if found.get("state") else "it runs along time"
         advice = _whole_call(found, path, model.graph)
-        raise UsageError(f"the graph has memory: {kind}. {advice}. {_way_out()}")
+        raise UsageError(f"the graph has memory: {kind}. {advice}. {_stateless_hint()}")
     if interface is None:
         raise UsageError(f"{reason}. {_whole_call(found, path, model.graph)}")
     node, weights = importer.imported(model, interface, on_node)
     # The states that only delay the rows bear the names of the outputs.
     kept = {update.label or update.target.name for update in node.updates}
-    is_forgetful = kept <= (set(interface.outputs) if interface.latency else set())
-    if "state" not in given and given.get("time") and is_forgetful:
+    is_stateless = kept <= (set(interface.outputs) if interface.latency else set())
+    if "state" not in given and given.get("time") and is_stateless:
         others = {key: value for key, value in given.items() if key != "time"}
         if (found := suggested(model, others)).get("time") not in (None, given["time"]):
             advice = _whole_call(found, path, model.graph)
-            raise UsageError(f"nothing reaches back along that time axis. {advice}. {_way_out()}")
+            raise UsageError(
+                f"no op reads earlier tokens along that time axis. {advice}. {_stateless_hint()}"
+            )
         if _has(model, CELLS.search):
             raise _memoryless()
     return node, weights
 
 
-def _way_out() -> str:
+def _stateless_hint() -> str:
     return "If each token is to start afresh, give " + worded("state={}", "--state none")
 
 
@@ -71,7 +73,8 @@ def _memoryless() -> UsageError:
     time, state = worded("time=", "--time"), worded("state=", "--state")
     return UsageError(
         "the graph has a recurrent op, but would remember nothing: give the axis that it runs "
-        f"along in {time}, or the outputs that feed back into inputs in {state}. {_way_out()}"
+        f"along in {time}, or the outputs that feed back into inputs in {state}. "
+        + _stateless_hint()
     )
 
 
@@ -103,7 +106,7 @@ def _has(model: onnx.ModelProto, is_wanted: Callable[[str], object]) -> bool:
 def _time_axes(
     model: onnx.ModelProto, given: Keywords, fed: dict[str, Dims | None]
 ) -> dict[str, int]:
-    """Tries to import the graph along each axis, and sees whether some op reaches back along it."""
+    """Tries to import the graph along each axis, and sees whether an op reads earlier tokens."""
     is_recurrent = _has(model, lambda op: CELLS.search(op) or op in ("Scan", "Loop"))
     if not is_recurrent and not _has(model, lambda op: _SLIDING.search(op) or op in POOLS):
         return {}
@@ -210,9 +213,9 @@ def _whole_call(keywords: Keywords, path: str | None, graph: onnx.GraphProto) ->
     unknown = [
         f"axis {axis} of {name!r}" for name, open_axes in missing.items() for axis in open_axes
     ]
-    said = {*keywords.get("constants", ()), *keywords.get("state", ())}
-    said |= {tensor.name for tensor in graph.initializer}
-    settings = [v.name for v in graph.input if declared_shape(v) == [] and v.name not in said]
+    specified = {*keywords.get("constants", ()), *keywords.get("state", ())}
+    specified |= {tensor.name for tensor in graph.initializer}
+    settings = [v.name for v in graph.input if declared_shape(v) == [] and v.name not in specified]
     call = f"recir.onnx.load({', '.join([repr(path) if path else 'model', *arguments])})"
     sentences = [worded(f"Call {call}", f"Give the options {' '.join(flags)}")]
     if unknown:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,7 +61,7 @@ class OpCall:
 
     @property
     def shape(self) -> Shape:
-        """That of the first result."""
+        """The shape of the first result."""
         if self.shapes[0] is None:
             raise UnsupportedOp("with a shape that depends on the data")
         return self.shapes[0]
@@ -87,8 +87,14 @@ class OpCall:
         found = self.attributes.get(name, self.fixed(place))
         return None if found is None else [int(number) for number in np.ravel(found)]
 
-    def axis(self, name: str = "axis") -> int:
-        return axis_of(self.attributes[name], len(self.operands[0].shape))
+    def choice(self, name: str, known: Collection[str]) -> Any:
+        """An attribute that has to be one of some words."""
+        if (word := self.attributes[name]) not in known:
+            raise UnsupportedOp(f"with {name} {word!r}")
+        return word
+
+    def axis(self) -> int:
+        return axis_of(self.attributes["axis"], len(self.operands[0].shape))
 
     def wants(self, place: int) -> bool:
         return place < len(self.node.output) and bool(self.node.output[place])
@@ -107,7 +113,7 @@ def lowers(*ops: str) -> Callable[[Lowering], Lowering]:
 
 
 def final_of(operands: Iterable[Any]) -> str:
-    """That of a result of these operands."""
+    """The `Live.final` of a result that is computed from these operands."""
     finals = [o.final for o in operands if isinstance(o, Live) and o.final]
     return UNFINISHED if UNFINISHED in finals else next(iter(finals), "")
 

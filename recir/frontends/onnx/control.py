@@ -75,7 +75,7 @@ def _if(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names) -
     if isinstance(condition, np.ndarray):
         return _run(walk, given["then_branch" if condition.item() else "else_branch"], [], names)
     if not isinstance(condition, Live):
-        raise Refused("chooses by the whole sequence")
+        raise Refused("has a condition that depends on the whole sequence")
     results = []
     branches, truth = [], condition.ids.reshape(())
     for name, is_taken in ("then_branch", truth), ("else_branch", walk.builder.map(1 - A, truth)):
@@ -84,26 +84,25 @@ def _if(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names) -
     for first, second in zip(*branches, strict=True):
         if isinstance(first, list) or first.shape != second.shape:
             raise UnsupportedOp("with a condition known only at run time and branches that differ")
-        scalar = replace(condition, ids=condition.ids.reshape(()))
-        results.append(apply(walk, "Where", scalar, first, second))
+        results.append(apply(walk, "Where", replace(condition, ids=truth), first, second))
     return results
 
 
 def _loop(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names) -> list[Any]:
-    """Written out, pass by pass, unless it runs along time."""
+    """It is unrolled, unless it runs along time."""
     body, (count, going, *carried) = library.attributes_of(node, walk.opset)["body"], operands
     if picked := _picked_from(body, carried, names):
         return _loop_in_time(walk, body, operands, picked, names)
-    rows, heeded = [], going is not None
-    going = going if heeded else np.array(True)
+    # The standard ignores the body's condition if the node has none, but no runtime does.
+    rows, going = [], np.array(True) if going is None else going
     for number in itertools.count():
         if not isinstance(count, np.ndarray | None) or not isinstance(going, np.ndarray):
             raise UnsupportedOp("with a number of passes that is known only at run time")
         if not going.item() or (count is not None and number >= count.item()):
             break
         walk.builder.program.spend(2**17)  # so that a loop with no end meets the limit
-        more, *results = _run(walk, body, [np.array(number, np.int64), going, *carried], names)
-        going, carried = more if heeded else going, results[: len(carried)]
+        going, *results = _run(walk, body, [np.array(number, np.int64), going, *carried], names)
+        carried = results[: len(carried)]
         rows.append(results[len(carried) :])
     if not rows and len(node.output) > len(carried):
         raise UnsupportedOp("with no passes")

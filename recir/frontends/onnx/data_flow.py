@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 import onnx
 
-from recir.frontends.onnx.model import subgraphs_of
-
 SHAPE_OPS = ("Shape", "Size")
+
+
+def nodes_in(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+    """The nodes of the graph and of all its subgraphs."""
+    for node in graph.node:
+        yield node
+        yield from (inner for subgraph in subgraphs_of(node) for inner in nodes_in(subgraph))
+
+
+def subgraphs_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
 def names_read(node: onnx.NodeProto) -> set[str]:
@@ -16,6 +26,7 @@ def names_read(node: onnx.NodeProto) -> set[str]:
     found = set(node.input)
     for graph in subgraphs_of(node):
         own = {value.name for value in (*graph.input, *graph.initializer)}
+        own.update(sparse.values.name for sparse in graph.sparse_initializer)
         own.update(name for inner in graph.node for name in inner.output)
         found |= {output.name for output in graph.output}.union(*map(names_read, graph.node)) - own
     return found - {""}

@@ -117,7 +117,7 @@ class _Emitter:
         for state in states:
             self._refs[state] = region.state(self._names[state])
             if state.start:
-                start = self._assignment(state.start, is_opened=not region.over)
+                start = self._assignment(state.start, as_stored=not region.over)
                 region.init(*start[:3], state.is_integer)
         for item in filter(self._is_live, steps.lets):
             if isinstance(item, Inlined):
@@ -159,9 +159,9 @@ class _Emitter:
         return indices
 
     def _assignment(
-        self, definition: Definition | None, is_opened: bool = False
+        self, definition: Definition | None, as_stored: bool = False
     ) -> tuple[str, list[ir.Index], ir.Expr, str | None]:
-        """If it `is_opened`, it reads weights as they are stored, however they are arranged."""
+        """With `as_stored`, it reads the weights themselves, and no rearranged copy of them."""
         assert definition is not None
         target, name = definition.target, self._names[definition.target]
         own = self._loops((*target.dims, *definition.reduced))
@@ -169,13 +169,13 @@ class _Emitter:
 
         def operand(place: int, as_integer: bool) -> ir.Expr:
             value = definition.operands[place]
-            pattern = reads.fit(self._program, value, is_opened or target.is_static)
+            pattern = reads.fit(self._program, value, as_stored or target.is_static)
             if as_integer and not any(s.is_integer for s in self._program.sources(value)):
                 return as_whole(self._value(pattern, indices, name), self._program.bounds(value))
             return self._value(pattern, indices, name, as_integer)
 
         if definition.reducer == "at":
-            row = reads.fit(self._program, definition.operands[0], opened=True)
+            row = reads.fit(self._program, definition.operands[0], as_stored=True)
             assert isinstance(row, reads.Gather)
             rest = self._subscripts(row.subscripts[1:], indices, name)
             body: ir.Expr = self._ref(row.variable)(operand(1, False), *rest)
@@ -239,7 +239,7 @@ class _Emitter:
     def _rearranged(self, name: str, ids: Value) -> ir.Ref:
         """A let on weights alone, which `bind` computes."""
         own, lets = self._loops(ids.shape), self.builder.lets
-        body = self._value(reads.fit(self._program, ids, opened=True), own, name)
+        body = self._value(reads.fit(self._program, ids, as_stored=True), own, name)
         ref = self.builder.let(name, own, body)
         lets.insert(self._ahead, lets.pop())
         return ref

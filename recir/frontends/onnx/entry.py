@@ -1,4 +1,4 @@
-"""The front door: a model and its options in, a layer out."""
+"""The importer's entry points, with the disk cache and the progress bar."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from recir.formats.paths import expanded
 from recir.frontends.onnx import stored
 from recir.progress import progress_bar
 
-_IMPORTED, _BOUND = 0.2, 0.5  # of the bar
-_NODES_A_REFRESH = 64
+_IMPORTED, _BOUND = 0.2, 0.5  # how full the progress bar is after each stage
+_NODES_PER_REFRESH = 64
 
 
 def load(
@@ -37,10 +37,10 @@ def load(
 ) -> Layer:
     """A layer that runs an ONNX model token by token. `options` are those of `recir.compile`.
 
-    Each keyword goes by the names of inputs: `state` gives the output that feeds back into one,
-    `time` its time axis, `shapes` its shape, and `constants` a value that it always has. `outputs`
-    names the parts of a row, where those are not all the other outputs. A graph that looks ahead
-    along time needs a `latency`, the number of tokens by which each row may come late.
+    Four keywords are dicts whose keys are the names of inputs. `state` gives the output that feeds
+    back into an input, `time` its time axis, `shapes` its shape, and `constants` a value that it
+    always has. `outputs` lists the outputs to compute, by default all that are not states. A graph
+    that looks ahead in time needs a `latency`, the number of tokens by which its rows are delayed.
     """
     graph: dict[str, Any] = {"state": state, "time": time, "shapes": shapes}
     graph |= {"constants": constants, "outputs": outputs, "latency": latency}
@@ -93,7 +93,7 @@ def _lowered(
     total, visited = len(proto.graph.node), itertools.count()
 
     def on_node() -> None:
-        if (count := next(visited)) % _NODES_A_REFRESH == 0:
+        if (count := next(visited)) % _NODES_PER_REFRESH == 0:
             show(min(count / total, 1))
 
     found = advice.imported(proto, graph, path if is_file else None, on_node)

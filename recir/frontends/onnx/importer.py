@@ -15,12 +15,12 @@ from recir.errors import RecirError, UsageError, worded
 from recir.formats import frames, sample_rates
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import Live, Refused, Unknown, exact_value
+from recir.frontends.onnx.conversion import opset_of
 from recir.frontends.onnx.data_flow import names_read
 from recir.frontends.onnx.emission import emitted
 from recir.frontends.onnx.integers import bounds_of_type, fits_float
 from recir.frontends.onnx.interface import GraphInterface
-from recir.frontends.onnx.model import opset_of
-from recir.frontends.onnx.ops import integers
+from recir.frontends.onnx.ops import elementwise, integers
 from recir.frontends.onnx.program import Value
 from recir.frontends.onnx.sequences import rows
 from recir.frontends.onnx.sequences.clock import Clock, Reach
@@ -64,11 +64,11 @@ def _imported(
             if place < len(interface.outputs):
                 _add_output(builder, name, rows.row_of(clock, result, interface.latency))
         except Refused as fault:
-            hint = _way_round([other for other in interface.outputs if other != name], interface)
+            hint = _outputs_hint([other for other in interface.outputs if other != name], interface)
             raise UsageError(f"{fault.culprit or clock.node} {fault}{hint}") from None
     if not builder.program.outputs:
         raise UsageError("every output of the graph is empty")
-    _update_states(clock, {name: outputs[output] for name, output in interface.state.items()})
+    _update_states(clock, interface, outputs)
     return emitted(builder.program, **_prose(model, interface, outputs))
 
 
@@ -76,7 +76,9 @@ def _check_latency(outputs: dict[str, Any], interface: GraphInterface) -> None:
     least = {name: rows.least_latency(outputs[name]) for name in interface.outputs}
     latest = max(least, key=least.__getitem__)
     if least[latest] > interface.latency:
-        hint = _way_round([name for name in least if least[name] <= interface.latency], interface)
+        hint = _outputs_hint(
+            [name for name in least if least[name] <= interface.latency], interface
+        )
         cause = outputs[latest].mover or f"the output {latest!r}"
         advice = f"give {worded('latency=', '--latency ')}{least[latest]}"
         raise UsageError(
@@ -123,12 +125,12 @@ def _walked(
     outputs = dict(zip(names, results, strict=True))
     lowered = [name for name in names if not isinstance(outputs[name], Unknown)]
     is_whole = set(interface.state.values()) <= set(lowered)
-    walk.raise_faults(_way_round(lowered, interface) if is_whole else "")
+    walk.raise_faults(_outputs_hint(lowered, interface) if is_whole else "")
     return outputs
 
 
-def _way_round(sound: list[str], interface: GraphInterface) -> str:
-    kept = [name for name in interface.outputs if name in sound]
+def _outputs_hint(usable: list[str], interface: GraphInterface) -> str:
+    kept = [name for name in interface.outputs if name in usable]
     is_part = kept and kept != interface.outputs
     option = worded(f"outputs={kept!r}", " ".join(f"--output {shlex.quote(n)}" for n in kept))
     return f"; {option} leaves out the others" if is_part else ""
@@ -153,10 +155,13 @@ def _inputs(walk: Walk, graph: onnx.GraphProto, interface: GraphInterface) -> di
         builder.program.inputs.append(tensor := builder.program.variable("input", row, given.name))
         if given.dtype.kind in "iu" and not _is_only_cast_to_float(graph, given.name):
             integers.require_whole(builder, tensor, given.dtype)
+        ids = tensor.ids()
+        if given.dtype.kind == "b":  # the formulas need true to be exactly 1
+            ids = builder.map(elementwise.IS_NONZERO, ids)
         if given.time is None:
-            found[given.name] = Live(tensor.ids(), given.dtype)
+            found[given.name] = Live(ids, given.dtype)
         else:
-            ids = tensor.ids().reshape(period, *given.shape).swapaxes(0, given.time + 1)[0]
+            ids = ids.reshape(period, *given.shape).swapaxes(0, given.time + 1)[0]
             found[given.name] = Stream(Live(ids, given.dtype), given.time, clock.lengths, period)
     return found
 
@@ -184,16 +189,22 @@ def _add_output(builder: ArrayBuilder, name: str, result: Any) -> None:
     builder.assign(tensor, value)
 
 
-def _update_states(clock: Clock, updates: dict[str, Any]) -> None:
+def _update_states(clock: Clock, interface: GraphInterface, outputs: dict[str, Any]) -> None:
+    types = {given.name: given.dtype for given in interface.inputs}
     for tensor in clock.builder.program.kept:
-        name, update = tensor.label, updates[tensor.label]
+        name = clock.builder.label = tensor.label
+        update, dtype = outputs[interface.state[name]], types[name]
         if isinstance(update, Stream):
             raise UsageError(f"the state {name!r} is paired with an output that has a time axis")
+        if not np.can_cast(update.dtype, dtype, "same_kind") and dtype.kind in "biu":
+            raise UsageError(f"the state {name!r} is {dtype}, but its output is {update.dtype}")
         value = exact_value(clock.builder, update)
+        if dtype.kind in "iu" and update.dtype != dtype:
+            value = integers.cast(clock.builder, value, update.dtype, dtype)
         if np.squeeze(value).shape != np.squeeze(tensor.ids()).shape:
             shapes = f"{list(tensor.dims)}, but its output has {list(update.shape)}"
             raise UsageError(f"the state {name!r} has the shape {shapes}")
-        if clock.lengths and not _is_handed_on(clock, tensor.ids(), value):
+        if clock.lengths and not _is_final_state(clock, tensor.ids(), value):
             raise UsageError(
                 f"in a sequence graph, the state {name!r} has to be where a recurrent op starts, "
                 "and its output where that op ends"
@@ -201,7 +212,7 @@ def _update_states(clock: Clock, updates: dict[str, Any]) -> None:
         clock.builder.assign(tensor, value)
 
 
-def _is_handed_on(clock: Clock, state: Value, update: Value) -> bool:
+def _is_final_state(clock: Clock, state: Value, update: Value) -> bool:
     """Whether carrying the state from token to token is the same as carrying it once."""
     expected, update = state.ravel().copy(), update.ravel()
     for starts, finals in clock.handed_on:

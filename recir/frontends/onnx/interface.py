@@ -231,6 +231,8 @@ def _constant(value: onnx.ValueInfoProto, given: Any) -> np.ndarray:
         raise UsageError(f"the constant {value.name!r} must be of the type {dtype}, not {given!r}")
     if dtype.kind == "f" and array.dtype.kind in "iuf":
         as_float32(array, f"the constant {value.name!r}")  # refuses what the layer cannot hold
+        if (np.isinf(found) != np.isinf(array)).any():
+            raise UsageError(f"the constant {value.name!r} is too large for the type {dtype}")
     if dims is not None and found.size == 1:
         found = found.reshape([1] * len(dims))
     if dims is not None and not shapes_agree(dims, found.shape):

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from recir.frontends.onnx.program import Shape
 
-_STEERING = 64  # elements; inference needs the values of no larger operand
+_SHAPE_OPERAND = 64  # elements; inference needs the values of no larger operand
 
 
 @functools.lru_cache(maxsize=1024)
@@ -53,13 +53,17 @@ def inferred(
     node: onnx.NodeProto, opset: int, operands: Sequence[Any]
 ) -> list[tuple[np.dtype | None, Shape | None]]:
     """Checks the node against its schema, and gives the type and the shape of each result."""
-    alone = _renamed(node, operands)
+    if node.op_type == "GroupNormalization" and opset < 21:  # deprecated, so onnx refuses it
+        return [(operands[0].dtype, tuple(operands[0].shape))]
+    if node.op_type in ("Squeeze", "Unsqueeze"):  # before, onnx expects sorted and positive axes
+        opset = max(opset, 11)
+    alone = _standalone(node, operands)
     given = {name: operand for name, operand in zip(alone.input, operands, strict=True) if name}
     data = {
         name: numpy_helper.from_array(np.asarray(operand))
         for name, operand in given.items()
         if isinstance(operand, np.ndarray)
-        and (operand.size <= _STEERING or (operand.ndim == 1 and operand.dtype == np.int64))
+        and (operand.size <= _SHAPE_OPERAND or (operand.ndim == 1 and operand.dtype == np.int64))
     }
     types = onnx.shape_inference.infer_node_outputs(
         schema_of(node.op_type, opset),
@@ -80,7 +84,7 @@ def dtype_of(tensor: onnx.TypeProto.Tensor) -> np.dtype | None:
 def evaluated(node: onnx.NodeProto, opset: int, operands: Sequence[Any]) -> list[Any]:
     from onnx.reference import ReferenceEvaluator  # slow to import, and a cached load needs none
 
-    alone = _renamed(node, operands)
+    alone = _standalone(node, operands)
     feeds = {name: operand for name, operand in zip(alone.input, operands, strict=True) if name}
     inputs, outputs = ([onnx.ValueInfoProto(name=n) for n in ns] for ns in (feeds, alone.output))
     graph = helper.make_graph([alone], "node", inputs, outputs)
@@ -121,7 +125,7 @@ def function_of(
     return function, min(versions)
 
 
-def _renamed(node: onnx.NodeProto, operands: Sequence[Any]) -> onnx.NodeProto:
+def _standalone(node: onnx.NodeProto, operands: Sequence[Any]) -> onnx.NodeProto:
     """The node with a name of its own for each operand and each result."""
     alone = changed(node, len(node.output))
     alone.input.extend("" if operand is None else f"in{k}" for k, operand in enumerate(operands))

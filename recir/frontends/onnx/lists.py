@@ -7,20 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from recir.frontends.onnx.call import UnsupportedOp, axis_of
+from recir.frontends.onnx.call import Refused, UnsupportedOp, axis_of
 from recir.frontends.onnx.control import Walker, apply, stacked
+from recir.frontends.onnx.weights import fixed
 
 
 def _place(operands: list[Any], which: int, default: int = 0) -> int:
     given = operands[which] if which < len(operands) else None
     if not isinstance(given, np.ndarray | None):
         raise UnsupportedOp("with a position known only at run time")
-    return default if given is None else int(given.item())
+    return default if given is None else int(fixed(given).item())
 
 
 def _insert(walk: Walker, given: dict[str, Any], operands: list[Any]) -> list[Any]:
     items = list(operands[0])
-    items.insert(_place(operands, 2, len(items)), operands[1])
+    if abs(place := _place(operands, 2, len(items))) > len(items):
+        raise Refused(f"inserts at position {place} of a list of {len(items)}")
+    items.insert(place, operands[1])
     return items
 
 
@@ -44,6 +47,8 @@ def _split(walk: Walker, given: dict[str, Any], operands: list[Any]) -> list[Any
     length = x.shape[axis]
     if sizes is None or not sizes.ndim:
         starts = np.arange(0, length, 1 if sizes is None else int(sizes))
+    elif sizes.sum() != length or sizes.min() < 0:
+        raise Refused(f"splits an axis of size {length} into {sizes.tolist()}")
     else:
         starts = np.cumsum(sizes) - sizes
     walk.builder.program.spend(len(starts) * 2**15)

@@ -77,7 +77,7 @@ def applied_to_weights(
 def _folded(call: OpCall) -> list[Any]:
     if call.op in _FOLDS:
         return [_FOLDS[call.op](call, call.operands[0])]
-    if _rounds(call):
+    if _needs_own_lowering(call):
         with contextlib.suppress(UnsupportedOp):
             return _interpreted(call)
     try:
@@ -95,16 +95,22 @@ def _lowered(call: OpCall) -> Sequence[Value | None]:
     return found if isinstance(found, Sequence) else [found]
 
 
-def _dequantized(call: OpCall, x: np.ndarray) -> np.ndarray:
+def _dequantised(call: OpCall, x: np.ndarray) -> np.ndarray:
     scale, zero = (0 if o is None else spread(call, constant(o)) for o in map(call.operand, (1, 2)))
     return np.asarray((constant(x) - zero) * scale).astype(call.dtypes[0])
 
 
+def _one_hot(call: OpCall, x: np.ndarray) -> np.ndarray:
+    return library.evaluated(call.node, call.opset, [x.astype(np.int64), *call.operands[1:]])[0]
+
+
 # The onnx package's evaluator lacks these in some opsets, or departs from the standard.
-_FOLDS = {"DequantizeLinear": _dequantized, "Slice": movement.sliced}
+_FOLDS = {"DequantizeLinear": _dequantised, "OneHot": _one_hot, "Slice": movement.sliced}
+_FOLDS |= dict.fromkeys(movement.RESHAPES, lambda call, x: x.reshape(call.shape))
+_NOT_FOLDED_BY_ONNX = ("MaxPool", "ReduceLogSumExp", "Resize", "Upsample")  # on integers
 
 
-def _rounds(call: OpCall) -> bool:
+def _needs_own_lowering(call: OpCall) -> bool:
     """Whether it is float arithmetic, for which the evaluator's bits differ between machines.
 
     The evaluator also gives each op its newest meaning. Only element-wise ops have just one.
@@ -113,7 +119,7 @@ def _rounds(call: OpCall) -> bool:
         return False
     x, types = call.operands[0], ["float32", *elementwise.HALVES]
     types += ["float64"] * (call.op not in elementwise.ELEMENTWISE)
-    return x.size > 0 and (x.dtype.name in types or call.op in ("Resize", "Upsample"))
+    return x.size > 0 and (x.dtype.name in types or call.op in _NOT_FOLDED_BY_ONNX)
 
 
 def _interpreted(call: OpCall) -> list[Any]:

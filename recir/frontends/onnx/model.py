@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import graphlib
 import math
 import os
 from collections.abc import Iterator
@@ -11,17 +10,14 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
-import onnx.version_converter
 from google.protobuf.message import DecodeError, Message
 from onnx.external_data_helper import uses_external_data
 
 from recir import inputs
 from recir.errors import LimitError, UsageError
+from recir.frontends.onnx.conversion import converted
 
-_OLDEST_OPSET = 9
 _MOST_WEIGHTS = 2**27
-MOST_NODES = 100_000  # with each call of a function and each pass of a Loop counted
 
 
 def given(model: Any) -> onnx.ModelProto:
@@ -29,7 +25,7 @@ def given(model: Any) -> onnx.ModelProto:
         raise UsageError(f"a model is a path or a ModelProto, not a {type(model).__name__}")
     if any(map(uses_external_data, _checked_tensors(model, "the model"))):
         raise UsageError("the model's external data is not loaded: give the path of its file")
-    return _plain(model, "the model")
+    return converted(model, "the model")
 
 
 def from_file(content: bytes, path: str) -> tuple[onnx.ModelProto, bool]:
@@ -41,7 +37,7 @@ def from_file(content: bytes, path: str) -> tuple[onnx.ModelProto, bool]:
     external = list(filter(uses_external_data, _checked_tensors(model, path)))
     for tensor in external:
         try:
-            tensor.raw_data = _external_bytes({e.key: e.value for e in tensor.external_data}, path)
+            tensor.raw_data = _external_bytes(tensor, path)
         except (OSError, ValueError) as error:
             raise UsageError(
                 f"cannot read the external data of {path}, which has to be whole, and in a plain "
@@ -49,11 +45,12 @@ def from_file(content: bytes, path: str) -> tuple[onnx.ModelProto, bool]:
             ) from None
         tensor.data_location = onnx.TensorProto.DEFAULT
         del tensor.external_data[:]
-    return _plain(model, path), not external
+    return converted(model, path), not external
 
 
-def _external_bytes(entry: dict[str, str], path: str) -> bytes:
+def _external_bytes(tensor: onnx.TensorProto, path: str) -> bytes:
     """If the model is a link, as in the Hugging Face cache, its data may lie where that leads."""
+    entry = {pair.key: pair.value for pair in tensor.external_data}
     location, folder = entry.get("location", ""), Path(path).absolute().parent
     inputs.note(os.path.join(folder, location))
     found, homes = Path(os.path.realpath(folder / location)), (folder, Path(path).resolve().parent)
@@ -63,68 +60,19 @@ def _external_bytes(entry: dict[str, str], path: str) -> bytes:
     if not found.is_file():
         raise ValueError(f"{location!r} is not a file")
     size, offset = found.stat().st_size, int(entry.get("offset", 0))
-    length = int(entry.get("length", size - offset))
-    if not 0 <= offset <= offset + length <= size or length > 16 * _MOST_WEIGHTS:
+    if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
+        raise ValueError(f"the tensor {tensor.name!r} has no known type")
+    most = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    length = int(entry.get("length", min(most, size - offset)))
+    if length > most:
+        raise ValueError(f"the tensor {tensor.name!r} has room for {most} bytes, not {length}")
+    if not 0 <= offset <= offset + length <= size:
         raise ValueError(
             f"{location!r} has {size} bytes, and a tensor takes {length} from {offset}"
         )
     with found.open("rb") as file:
         file.seek(offset)
         return file.read(length)
-
-
-def _count_nodes(model: onnx.ModelProto, name: str) -> None:
-    """Counts what inlining would make, since functions that call each other multiply."""
-    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-    bodies: list[tuple[Any, Any]] = [*functions.items(), (None, model.graph)]
-    calls = {
-        key: [(node.domain, node.op_type, node.overload) for node in nodes_in(body)]
-        for key, body in bodies
-    }
-    counts: dict[Any, int] = {}
-    try:
-        for key in graphlib.TopologicalSorter(calls).static_order():
-            counts[key] = min(sum(map(counts.__getitem__, calls.get(key, ()))) or 1, MOST_NODES + 1)
-    except graphlib.CycleError:
-        raise UsageError(f"{name} is damaged: one of its functions calls itself") from None
-    if counts[None] > MOST_NODES:
-        raise LimitError(f"the graph has more than {MOST_NODES:,} nodes with its functions inlined")
-
-
-def nodes_in(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
-    """Its own, and those of its subgraphs."""
-    for node in graph.node:
-        yield node
-        yield from (inner for subgraph in subgraphs_of(node) for inner in nodes_in(subgraph))
-
-
-def subgraphs_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
-
-
-def _plain(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
-    """With its functions inlined, and in an opset that has lowerings."""
-    if not model.graph.output or not model.opset_import:
-        raise UsageError(f"{name} is damaged or is not an ONNX model: it has no graph or no opset")
-    if opset_of(model) > onnx.defs.onnx_opset_version():
-        raise UsageError(f"{name} has opset {opset_of(model)}, which needs a newer onnx package")
-    if model.functions:
-        _count_nodes(model, name)
-    try:
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model, convert_version=True)
-        if opset_of(model) < _OLDEST_OPSET:
-            model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
-    except Exception as error:  # onnx raises many kinds
-        raise UsageError(
-            f"{name} cannot be brought into a plain form of opset 9 or later: {error}"
-        ) from None
-    return model
-
-
-def opset_of(model: onnx.ModelProto) -> int:
-    versions = (opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx"))
-    return max(versions, default=_OLDEST_OPSET)
 
 
 def constant_of(tensor: onnx.TensorProto) -> np.ndarray:

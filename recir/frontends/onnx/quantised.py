@@ -5,7 +5,6 @@ Most are ONNX Runtime's own, which its quantisers write.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -18,6 +17,7 @@ from onnx import helper
 from recir.frontends.onnx import library
 from recir.frontends.onnx.call import UnsupportedOp
 from recir.frontends.onnx.control import Walker, apply
+from recir.frontends.onnx.data_flow import names_read
 from recir.frontends.onnx.program import constant
 from recir.frontends.onnx.sequences.streams import follows_time
 from recir.frontends.onnx.weights import Weight, ids_of
@@ -25,7 +25,17 @@ from recir.frontends.onnx.weights import Weight, ids_of
 _OPSET = 21  # in which the quantisation ops take every type and form
 _ONE = np.ones((), np.float32)
 _BEFORE_PRODUCTS = "DynamicQuantizeLinear of products"
-_PRODUCTS = ("MatMulInteger", "ConvInteger", "MatMulIntegerToFloat")
+# The role of an op's result, by those of its operands. It is empty once the scale has cancelled.
+_SCALING = {
+    ("MatMulInteger", "codes _ zero"): "sums",
+    ("ConvInteger", "codes _ zero"): "sums",
+    ("MatMulIntegerToFloat", "codes _ scale _ zero"): "",
+    ("Cast", "sums"): "sums",
+    ("Mul", "scale"): "scale",
+    ("Mul", "_ scale"): "scale",
+    ("Mul", "sums scale"): "",
+    ("Mul", "scale sums"): "",
+}
 
 
 def lowered(walk: Walker, op: str, node: onnx.NodeProto, operands: list[Any]) -> list[Any]:
@@ -45,19 +55,30 @@ def _in_opset(walk: Walker, opset: int) -> Iterator[None]:
 
 
 def marked(nodes: Sequence[onnx.NodeProto], wanted: Sequence[str]) -> Iterator[onnx.NodeProto]:
-    """The nodes, where a `DynamicQuantizeLinear` that serves only products says so."""
-    uses = defaultdict(set, {name: {""} for name in wanted})
-    for node in nodes:
-        for place, name in enumerate(node.input):
-            uses[name].add(
-                "first" if node.op_type in _PRODUCTS and place % 2 == 0 else node.op_type
-            )
-    for node in nodes:
+    """The nodes, with a new op type for each `DynamicQuantizeLinear` whose scale cancels out.
+
+    That is so if its results serve only products, whose sums are then multiplied by the scale.
+    """
+    roles: dict[str, str] = {}
+    origins: dict[str, int] = {}
+    read_otherwise = set(wanted)
+    for place, node in enumerate(nodes):
+        sources = {origins[name] for name in node.input if name in origins}
+        role = _SCALING.get(
+            (node.op_type, " ".join(roles.get(n, "_") for n in node.input).rstrip(" _"))
+        )
+        is_float = all(a.i == onnx.TensorProto.FLOAT for a in node.attribute if a.name == "to")
+        if role is None or len(sources) > 1 or not is_float:
+            read_otherwise |= names_read(node)
+        elif role:
+            roles |= dict.fromkeys(node.output, role)
+            origins |= dict.fromkeys(node.output, sources.pop())
         if node.op_type == "DynamicQuantizeLinear" and len(node.output) == 3:
-            codes, scale, zero = map(uses.__getitem__, node.output)
-            if codes == zero == {"first"} and scale <= {"Mul", "first"}:
-                node = library.renamed(node, _BEFORE_PRODUCTS)
-        yield node
+            roles |= zip(node.output, ("codes", "scale", "zero"), strict=True)
+            origins |= dict.fromkeys(node.output, place)
+    cancelled = set(origins.values()) - {origins.get(name) for name in read_otherwise}
+    for place, node in enumerate(nodes):
+        yield library.renamed(node, _BEFORE_PRODUCTS) if place in cancelled else node
 
 
 def _linear(op: str, walk: Walker, given: dict[str, Any], x: Any, *parameters: Any) -> Any:
@@ -100,6 +121,8 @@ def _elementwise(op: str, walk: Walker, given: dict[str, Any], *operands: Any) -
     """Each operand comes with its scale and its zero point, and those of the result follow."""
     if given.pop("channels_last", 0):
         raise UnsupportedOp("with channels_last")
+    if op == "Softmax":
+        given.setdefault("axis", -1)  # also in the opsets where that of Softmax itself is 1
     plain, rest = list(operands[: op == "Where"]), operands[op == "Where" :]
     count = (len(rest) - 1) // 3
     plain += (_floats(walk, rest[3 * k : 3 * k + 3]) for k in range(count))
@@ -189,9 +212,9 @@ def _lstm(walk: Walker, given: dict[str, Any], *operands: Any) -> list[Any]:
     return walk.apply(node, [x, weights(w, *operands[8:10]), weights(r, *operands[10:12]), *rest])
 
 
-_AS_THEY_ARE = "Add AveragePool GlobalAveragePool LeakyRelu Mul Sigmoid Softmax Where"
-_THEIRS: dict[str, Callable[..., Any]] = {
-    **{f"QLinear{op}": partial(_elementwise, op) for op in _AS_THEY_ARE.split()},
+_QLINEAR_OPS = "Add AveragePool GlobalAveragePool LeakyRelu Mul Sigmoid Softmax Where"
+_CONTRIB_OPS: dict[str, Callable[..., Any]] = {
+    **{f"QLinear{op}": partial(_elementwise, op) for op in _QLINEAR_OPS.split()},
     **{op: partial(_linear, op) for op in ("DequantizeLinear", "QuantizeLinear")},
     "DynamicQuantizeLSTM": _lstm,
     "DynamicQuantizeMatMul": _dynamic_matmul,
@@ -200,8 +223,8 @@ _THEIRS: dict[str, Callable[..., Any]] = {
     "QLinearConcat": _concat,
 }
 FORMS: dict[str, Callable[..., Any]] = {
-    **{f"com.microsoft.{op}": form for op, form in _THEIRS.items()},
-    **{op: _THEIRS[op] for op in ("DequantizeLinear", "QuantizeLinear")},
+    **{f"com.microsoft.{op}": form for op, form in _CONTRIB_OPS.items()},
+    **{op: _CONTRIB_OPS[op] for op in ("DequantizeLinear", "QuantizeLinear")},
     **{f"{op}Integer": partial(_integer_product, op) for op in ("Conv", "MatMul")},
     "QLinearConv": _conv,
     "QLinearMatMul": _matmul,

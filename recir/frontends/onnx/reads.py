@@ -19,7 +19,7 @@ from recir.frontends.onnx.program import (
 
 _ANY = -1  # the id of a place that no index reaches
 _CONSTANTS = -1  # stands for the owner of every constant but +0
-_JOINS_FOR_FREE, _JOINS_FOR_A_SOURCE = 12, 6
+_MOST_JOINS, _JOINS_PER_SOURCE = 12, 6
 
 
 @dataclass(frozen=True)
@@ -84,16 +84,16 @@ class Choice:
 Pattern = Numbers | Gather | Join | Overlay | Choice
 
 
-def fit(program: ArrayProgram, value: Value, opened: bool = False) -> Pattern:
-    """What follows from weights is a table, in any arrangement, unless it is to be `opened`."""
+def fit(program: ArrayProgram, value: Value, as_stored: bool = False) -> Pattern:
+    """A value that depends only on weights becomes a table, unless it is read `as_stored`."""
     positions = tuple(AxisIndex(axis) for axis in range(value.ndim))
     if is_constant(value):
         return _numbers(value, positions)
-    if not opened and program.is_static(value):
+    if not as_stored and program.is_static(value):
         return _table(program, *_squeezed(value, positions))
-    key = content_of(value), opened
+    key = content_of(value), as_stored
     if key not in program.fitted:
-        fitter = _Fitter(program, value, opened)
+        fitter = _Fitter(program, value, as_stored)
         try:
             program.fitted[key] = fitter.fitted(value, positions)
         except _Irregular:
@@ -171,9 +171,9 @@ def _table(program: ArrayProgram, ids: Value, positions: tuple[AxisIndex, ...]) 
 
 
 class _Fitter:
-    def __init__(self, program: ArrayProgram, ids: Value, opened: bool) -> None:
-        self._program, self._opened = program, opened
-        self._room = _JOINS_FOR_FREE + _JOINS_FOR_A_SOURCE * len(program.sources(ids))
+    def __init__(self, program: ArrayProgram, ids: Value, as_stored: bool) -> None:
+        self._program, self._opened = program, as_stored
+        self._room = _MOST_JOINS + _JOINS_PER_SOURCE * len(program.sources(ids))
 
     def fitted(self, ids: Value, positions: tuple[AxisIndex, ...]) -> Pattern:
         ids, positions = _squeezed(ids, positions)

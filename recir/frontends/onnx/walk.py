@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -24,7 +24,15 @@ from recir.frontends.onnx.call import (
     UnsupportedOp,
     is_fixed,
 )
-from recir.frontends.onnx.data_flow import SHAPE_OPS, names_read, needed, only_measured
+from recir.frontends.onnx.control import Names
+from recir.frontends.onnx.conversion import MOST_NODES
+from recir.frontends.onnx.data_flow import (
+    SHAPE_OPS,
+    names_read,
+    needed,
+    only_measured,
+    subgraphs_of,
+)
 from recir.frontends.onnx.integers import EXACT
 from recir.frontends.onnx.lowering import (
     WEIGHT_TYPES,
@@ -33,7 +41,7 @@ from recir.frontends.onnx.lowering import (
     call_of,
     results_of,
 )
-from recir.frontends.onnx.model import MOST_NODES, constant_of, initializers_of, subgraphs_of
+from recir.frontends.onnx.model import constant_of, initializers_of
 from recir.frontends.onnx.ops import recurrent
 from recir.frontends.onnx.sequences.clock import Clock
 from recir.frontends.onnx.sequences.frames import at_length
@@ -42,8 +50,6 @@ from recir.frontends.onnx.sequences.rules import lowered_in_time
 from recir.frontends.onnx.sequences.streams import ByLength, Stream, follows_time
 from recir.frontends.onnx.sequences.timing import Retry
 from recir.frontends.onnx.weights import Initializer, ids_of
-
-Names = MutableMapping[str, Any]
 
 _TYPES = ("float32", "float16", "bfloat16", "bool")  # and NumPy's own integers
 _RANDOM = ("Random", "Multinomial", "Bernoulli")
@@ -127,17 +133,17 @@ class Walk:
         while waiting:
             later = []
             # Small recurrent cells wait until nothing else can run, and then run side by side.
-            kin: dict[Any, list[onnx.NodeProto]] = defaultdict(list)
+            groups: dict[Any, list[onnx.NodeProto]] = defaultdict(list)
             for node, reads in waiting:
                 if not all(name in names for name in reads):
                     later.append((node, reads))
-                elif measured.issuperset(node.output) and (cut := self._outline(node, names)):
+                elif measured.issuperset(node.output) and (cut := self._shape_only(node, names)):
                     names[node.output[0]] = cut
-                elif key := self._kinship(node, names):
-                    kin[key].append(node)
+                elif key := self._group_key(node, names):
+                    groups[key].append(node)
                 else:
                     self._visit([node], names)
-            for group in kin.values():
+            for group in groups.values():
                 self._visit(group, names)
             if len(later) == len(waiting):
                 wanted = sorted(later[0][1])
@@ -148,7 +154,7 @@ class Walk:
                 raise UsageError(f"the graph is damaged: it reads {name!r}, which nothing gives")
         return [names[name] for name in wanted]
 
-    def _outline(self, node: onnx.NodeProto, names: Names) -> Live | None:
+    def _shape_only(self, node: onnx.NodeProto, names: Names) -> Live | None:
         """Zeros in place of a fixed part of a sequence, for a result whose values nothing reads.
 
         Keras runs a masked cell on the first token, only to learn the shape of its output.
@@ -166,11 +172,11 @@ class Walk:
                 return Live(np.zeros(one[1], np.int64), operands[0].dtype)
         return None
 
-    def _kinship(self, node: onnx.NodeProto, names: Names) -> Any:
+    def _group_key(self, node: onnx.NodeProto, names: Names) -> Any:
         operands = _operands(node, names)
         plain = all(isinstance(operand, Live | np.ndarray | None) for operand in operands)
         if _op_of(node) in recurrent.CELLS and plain and not is_fixed(operands):
-            return recurrent.kinship(node, operands)
+            return recurrent.group_key(node, operands)
         return None
 
     def _visit(self, group: list[onnx.NodeProto], names: ChainMap) -> None:
@@ -183,9 +189,9 @@ class Walk:
         live = any(not is_fixed(o) and o != Unknown(False) for o in _flat(operands))
         unknown = Unknown((live or any(subgraphs_of(node))) and node.op_type not in SHAPE_OPS)
         results: list[list[Any]] = [[unknown] * len(each.output) for each in group]
-        with self._judging(group):
+        with self._recording_faults(group):
             if any(isinstance(operand, Unknown) for operand in _flat(operands)):
-                self._survey([node], live)
+                self._count_unsupported([node], live)
             elif len(group) > 1:
                 calls = [call_of(self.builder, n, self.opset, _operands(n, names)) for n in group]
                 results = list(map(results_of, calls, recurrent.side_by_side(calls)))
@@ -201,7 +207,7 @@ class Walk:
             self._on_node()
 
     @contextmanager
-    def _judging(self, group: list[onnx.NodeProto]) -> Iterator[None]:
+    def _recording_faults(self, group: list[onnx.NodeProto]) -> Iterator[None]:
         """Notes what goes wrong with a node. In a function's body, that is the caller's fault."""
         node = group[0]
         title = f"{_op_of(node)} node {node.name or next(filter(None, node.output), '')!r}"
@@ -224,17 +230,17 @@ class Walk:
             found.__cause__ = error
             self._refusal = self._refusal or found
 
-    def _survey(self, nodes: Iterable[onnx.NodeProto], live: bool) -> None:
+    def _count_unsupported(self, nodes: Iterable[onnx.NodeProto], live: bool) -> None:
         """Counts the unsupported ops among nodes that cannot be lowered."""
         for node in nodes:
             op = _op_of(node)
-            known = op in LOWERINGS or op in _OWN_OPS or _is_composite(op, self.opset)
             # A function that failed once is taken to fail again.
-            known &= op in LOWERINGS or op in _OWN_OPS or op not in self._missing
+            is_function = _is_composite(op, self.opset) and op not in self._missing
+            known = op in LOWERINGS or op in _OWN_OPS or is_function
             if not known and (live or library.schema_of(op, self.opset) is None):
                 self._missing[op] += 1
             for graph in subgraphs_of(node):
-                self._survey(graph.node, False)
+                self._count_unsupported(graph.node, False)
 
     def _lowered(self, node: onnx.NodeProto, operands: list[Any], names: Names) -> list[Any]:
         op = _op_of(node)

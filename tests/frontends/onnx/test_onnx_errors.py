@@ -71,6 +71,31 @@ def test_one_error_counts_every_unsupported_op_and_type():
     assert set(listed) == {"vendor.Magic (3)", "NonZero (2)", "Det (1)", "the type float64 (2)"}
 
 
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ('y = MaxPool<kernel_shape = [2], auto_pad = "SAME">(x)', "with auto_pad 'SAME'"),
+        (
+            'y = Resize<coordinate_transformation_mode = "tf_crop_and_resize">(x, roi, , same)',
+            "Resize with tf_crop_and_resize",
+        ),
+        ("s = SplitToSequence<axis = 2>(x, same)  y = SequenceAt(s, two)", "into [1, 1, 3]"),
+        (
+            "s = SequenceConstruct(x)  t = SequenceInsert(s, x, two)  y = SequenceAt(t, two)",
+            "inserts at position 2 of a list of 1",
+        ),
+    ],
+)
+def test_what_cannot_be_followed_is_not_ignored(body, cause):
+    stored = {"roi": np.float32([0, 0, 0, 1, 1, 0.5]), "same": [1, 1, 3], "two": 2}
+    assert cause in refusal(graph(f"(float[1, 1, 3] x) => (y) {{ {body} }}", **stored))
+
+
+def test_a_constant_has_to_fit_its_type():
+    model = graph("(float16[1] x, float16[1] c) => (y) { y = Mul(x, c) }")
+    assert "too large for the type float16" in refusal(model, constants={"c": 1e5})
+
+
 def test_operands_that_do_not_fit_name_the_node():
     model = graph("(float[3] x) => (y) { y = MatMul(x, w) }", w=(4, 2))
     assert refusal(model).startswith("MatMul node 'y' is not valid")

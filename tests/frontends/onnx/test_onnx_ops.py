@@ -215,3 +215,54 @@ def test_samples_of_16_bits_and_sparse_weights():
     parts = (onnx.numpy_helper.from_array(a, "w") for a in (np.float32([2, 3]), np.int64([0, 2])))
     model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [3]))
     assert row_of(model, {"x": np.int16([-32768, 5, 7])}).tolist() == [-65536, 0, 21]
+
+
+@pytest.mark.parametrize("op", ["Conv<{}>(x, w)", "MaxPool<kernel_shape = [3], {}>(x)"])
+def test_an_empty_auto_pad_leaves_the_pads(op):
+    x = noise(np.random.default_rng(0), (1, 2, 5))
+    check("y = " + op.format('auto_pad = "", pads = [2, 1]'), {"x": x}, w=(2, 2, 3))
+
+
+@pytest.mark.parametrize("axes", [[2, 1], [3, 0], [-1, 1]])
+@pytest.mark.parametrize("operand", ["x", "c"])
+@pytest.mark.parametrize("opset", [9, 11])
+def test_axes_in_any_order(axes, operand, opset):
+    body = f"""u = Unsqueeze<axes = {axes}>({operand})  s = Squeeze<axes = {axes}>(u)
+               p = Shape(u)  q = Shape(s)  y = Concat<axis = 0>(p, q)"""
+    check(body, {"x": np.ones((2, 3), np.float32)}, opset, c=np.ones((2, 3), np.int64))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "c = Cast<to = 3>(x)  f = DequantizeLinear(c, s)  y = QuantizeLinear(f, s)",
+        """c = Cast<to = 2>(m)  a = Constant<value = uint8 {3}>()  b = Constant<value = int8 {3}>()
+           f = DequantizeLinear(c, s, a)  y = QuantizeLinear(f, s, b)""",
+    ],
+)
+def test_requantising_to_another_type_saturates(body):
+    check(body, {"x": np.float32([-5, 0, 5]), "m": np.float32([200, 0, 5])}, s=np.float32(0.5))
+
+
+@pytest.mark.parametrize("operand", ["x", "c"])
+def test_one_hot_truncates_its_indices(operand):
+    x, stored = (
+        np.float32([-2.5, -1, -0.5, 0.5, 2.5]),
+        {"n": np.float32(3), "v": np.float32([2, 5])},
+    )
+    check(f"y = OneHot({operand}, n, v)", {"x": x}, c=x, **stored)
+
+
+@pytest.mark.parametrize(("rounding", "wanted"), [("ceil", [0, 1, 2, 2]), ("floor", [0, 0, 1, 2])])
+def test_a_symmetric_resize_is_exact_at_whole_positions(rounding, wanted):
+    """The positions are 0, 2/3, 4/3 and 2."""
+    settings = 'coordinate_transformation_mode = "half_pixel_symmetric", '
+    settings += f'nearest_mode = "{rounding}"'
+    inputs = {"x": np.float32([0, 1, 2])}
+    model = model_of(f"y = Resize<{settings}>(x, , s)", inputs, 19, s=np.float32([1.5]))
+    assert row_of(model, inputs).tolist() == wanted
+
+
+def test_a_group_norm_of_opset_18_has_a_scale_for_each_group():
+    x = noise(np.random.default_rng(0), (1, 4, 3))
+    check("y = GroupNormalization<num_groups = 2>(x, w, b)", {"x": x}, 18, w=(2,), b=(2,))

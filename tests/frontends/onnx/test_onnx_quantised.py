@@ -125,10 +125,44 @@ def test_a_sequence_graph(tmp_path, form):
     assert layer.recurrence.source(after="hoist").count("+= word_dot") == 2
 
 
-def test_the_range_of_a_whole_sequence_is_no_output():
-    model = graph("(float[T, 2] x) => (y) { y, scale, zero = DynamicQuantizeLinear(x) }")
+def test_dynamic_quantisation_along_time_is_that_of_one_token_at_a_time(tmp_path):
+    source = "(float[T, 37] x) => (float[T, 9] y) { y = MatMul(x, w) }", {"w": (37, 9)}
+    model = quantised(source, tmp_path, "dynamic")
+    inputs, wanted = stepped(model, {})
+    layer = recir.onnx.load(model, time={"x": 0}, backend="reference")
+    np.testing.assert_allclose(layer.run(layer.init(), *inputs), wanted, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "y = Identity(q)",
+        "y = Identity(f)",
+        "k = Mul(s, two)  u = Mul(f, k)  v = Mul(x, k)  y = Add(u, v)",
+        "g = Add(f, two)  y = Mul(g, s)",
+        "u = Mul(f, s)  y = Mul(u, s)",
+        "j = MatMulInteger(q, w)  g = Cast<to = 1>(j)  y = Mul(g, s)",
+        "n = Neg(x)  p, t, o = DynamicQuantizeLinear(n)  y = Mul(f, t)",
+    ],
+)
+def test_the_scale_of_a_whole_sequence_has_to_cancel(use):
+    text = f"""(float[T, 2] x) => (y) {{
+        q, s, z = DynamicQuantizeLinear(x)  i = MatMulInteger(q, w, z)  f = Cast<to = 1>(i)
+        {use} }}"""
+    model = graph(text, w=np.int8([[1, 2], [3, 4]]), two=np.float32(2))
     with pytest.raises(recir.UsageError, match="DynamicQuantizeLinear on a tensor with a time"):
         recir.onnx.load(model, time={"x": 0})
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+def test_a_quantised_softmax_takes_the_last_axis(opset):
+    text = f"""(float[2, 3, 4] x) => (y) {{ q = QuantizeLinear(x, s, z)
+        y = com.microsoft.QLinearSoftmax<opset = {opset}>(q, s, z, s, z) }}"""
+    model = graph(text, s=np.float32(1 / 256), z=np.uint8(0))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    inputs, wanted = stepped(model, {})
+    layer = recir.onnx.load(model, backend="reference")
+    np.testing.assert_allclose(layer.run(layer.init(), *inputs), wanted, atol=1)
 
 
 def test_a_compiled_sum_is_exact_at_the_ends_of_its_types_and_keeps_bytes():

@@ -161,7 +161,7 @@ def test_an_export_of_one_token_is_refused_if_the_next_token_cannot_be_known(res
 
 def test_a_latency_does_not_hide_a_wrong_time_axis():
     model = graph("(float[n, t, 2] x) => (y) { y = GRU<hidden_size = 2>(x, W, R) }", **STORED)
-    with pytest.raises(recir.UsageError, match="nothing reaches back"):
+    with pytest.raises(recir.UsageError, match="no op reads earlier tokens"):
         recir.onnx.load(model, time={"x": 1}, shapes={"x": (3, None, 2)}, latency=2)
 
 

@@ -196,9 +196,11 @@ def test_external_data(tmp_path):
     path = tmp_path / "model.onnx"
     onnx.save(cell(), path, save_as_external_data=True, location="weights", size_threshold=0)
     assert_array_equal(rows_of(path), rows_of(cell()))
-    stored = np.fromfile(tmp_path / "weights", np.float32)
-    (stored * 2).tofile(tmp_path / "weights")
-    assert not np.array_equal(rows_of(path), rows_of(cell()))  # the cache notices
+    model = onnx.load(path, load_external_data=False)
+    for tensor in model.graph.initializer:
+        assert tensor.external_data.pop().key == "length"  # which is optional
+    path.write_bytes(model.SerializeToString())
+    assert_array_equal(rows_of(path), rows_of(cell()))
 
 
 def test_float16_initializers():
@@ -274,7 +276,61 @@ except recir.RecirError as error:
 
 def test_random_and_damaged_graphs():
     outcomes = {mutate_graphs.outcome(seed) for seed in range(160)}
-    assert outcomes >= {"step ran", "sequence ran", "damaged ran", "damaged UsageError"}
+    assert outcomes >= {"step ran", "sequence ran", "damaged compared", "damaged UsageError"}
+
+
+def test_random_ops():
+    """Those that are not compared are invalid, or have a type that ONNX Runtime lacks."""
+    outcomes = [mutate_graphs.outcome(seed) for seed in range(5, 2400, 8)]
+    assert outcomes.count("op compared") > 0.85 * len(outcomes)
+
+
+def test_a_function_has_its_default_attributes():
+    model, state = mutate_graphs.written_graph(mutate_graphs.FUNCTIONS)
+    before = model.SerializeToString()
+    check_steps(model, state)
+    assert model.SerializeToString() == before
+
+
+@pytest.mark.parametrize(
+    ("op", "wanted"),
+    [
+        ("Add<broadcast = 1, axis = 0>", lambda x, w: x + w[:, None, None]),
+        ("Mul<broadcast = 1, axis = 1>", lambda x, w: x * w[:, None]),
+        ("Pow<broadcast = 1, axis = 1>", lambda x, w: x ** w[:, None]),
+        ("Div<broadcast = 1, axis = 2>", lambda x, w: x / w),
+        ("Sub<broadcast = 1>", lambda x, w: x - w),
+        ("PRelu", lambda x, w: x * w[:, None]),
+    ],
+)
+def test_broadcasting_before_opset_7(op, wanted):
+    x, w = -np.arange(1, 9, dtype=np.float32).reshape(2, 2, 2), np.float32([2, 3])
+    model = graph(f"(float[2, 2, 2] x) => (y) {{ t = Identity(x)  y = {op}(t, w) }}", 6, w=w)
+    layer = recir.onnx.load(model, backend="reference")
+    assert is_close(layer.step(layer.init(), x.ravel()), wanted(x, w).ravel())
+
+
+def test_a_loop_with_no_condition_heeds_that_of_its_body():
+    text = """(float[3] x) => (y) {
+        y = Loop<body = again (int64 n, bool go, float[3] v) => (bool more, float[3] u) {
+            more = Less(n, one)  u = Add(v, v) }>(five, , x) }"""
+    check_steps(graph(text, one=1, five=5), {})
+
+
+def test_a_bool_input_is_true_unless_it_is_zero():
+    text = "(bool[4] x) => (y, f) { y = Not(x)  f = Cast<to = 1>(x) }"
+    layer = recir.onnx.load(graph(text), backend="reference")
+    assert layer.step(layer.init(), [0, 1, 255, -0.5]).tolist() == [1, 0, 0, 0, 0, 1, 1, 1]
+
+
+def test_a_state_of_integers_keeps_its_type():
+    text = """(float[1] x, int8[1] h) => (y, wide, real) {
+        y = Cast<to = 1>(h)  real = Add(x, y)  wide = Cast<to = 7>(real) }"""
+    options = {"outputs": ["y"], "backend": "reference"}
+    layer = recir.onnx.load(graph(text), state={"h": "wide"}, **options)
+    assert layer.run(layer.init(), [[100]] * 3).ravel().tolist() == [0, 100, -56]
+    with pytest.raises(recir.UsageError, match="'h' is int8, but its output is float32"):
+        recir.onnx.load(graph(text), state={"h": "real"}, **options)
 
 
 @pytest.mark.parametrize("seed", range(0, 16, 4))

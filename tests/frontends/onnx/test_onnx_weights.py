@@ -101,6 +101,7 @@ def test_a_states_initializer_is_a_weight():
     [
         ("y = Pow(x, c)", np.float32(2), np.float32(3)),
         ("y = Gather(x, c)", [0, 1], [1, 0]),
+        ("s = SplitToSequence(x)  k = Cast<to = 6>(c)  y = SequenceAt(s, k)", *np.float32([0, 1])),
         ('y = Resize(x, "", c)', np.float32([2]), np.float32([3])),
         ("p = Constant<value_ints = [1, 1]>()  y = Pad(x, p, c)", np.float32(0), np.float32(1)),
         ("m = Greater(c, c)  y = Where(m, x, c)", np.float32([1, 2]), np.float32([2, 1])),

@@ -44,7 +44,7 @@ from recir.ir.functions import (
 
 _SOFTPLUS = relu(A) + log1p(exp(-abs(A)))
 _COSH = 0.5 * exp(abs(A)) + 0.5 * exp(-abs(A))
-_EQUAL = atleast(A, B) * atleast(B, A)
+IS_NONZERO = 1 - atleast(A, 0) * atleast(0, A)
 
 # These stand for the attributes of the same names.
 ALPHA, BETA, _GAMMA, _LAMBD, _BIAS, _POSITIVE, _NEGATIVE = map(
@@ -62,7 +62,7 @@ FORMULAS = {
     "Cosh": _COSH,
     "Div": A / B,
     "Elu": where(A, A, ALPHA * (exp(A) - 1)),
-    "Equal": _EQUAL,
+    "Equal": atleast(A, B) * atleast(B, A),
     "Erf": erf(A),
     "Exp": exp(A),
     "Expm1": tanh(0.5 * A) * (exp(A) + 1),
@@ -203,7 +203,9 @@ def _round(call: OpCall) -> Value:
 @lowers("Gelu")
 def _gelu(call: OpCall) -> Value:
     by_tanh = tanh(0.7978846 * (A + 0.044715 * A * A * A))
-    step = by_tanh if call.attributes["approximate"] == "tanh" else erf(A * 0.70710678)
+    step = (
+        by_tanh if call.choice("approximate", ("none", "tanh")) == "tanh" else erf(A * 0.70710678)
+    )
     return call.builder.map(0.5 * A * (1 + step), call.value(0))
 
 
@@ -250,7 +252,7 @@ def _cast(call: OpCall) -> Value:
     target = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(call.attributes["to"]))
     source = call.operands[0].dtype
     if target.kind == "b" and source.kind != "b":
-        return call.builder.map(1 - atleast(A, 0) * atleast(0, A), call.value(0))
+        return call.builder.map(IS_NONZERO, call.value(0))
     x = call.value(0)
     if target.kind in "iu" or source.kind in "iu":
         x = integers.cast(call.builder, x, source, target)

@@ -25,13 +25,13 @@ from recir.frontends.onnx.program import A, IdTensor, K, M, N, Value, compact, i
 from recir.ir import Integer, Op
 from recir.ir.functions import atleast, floor, literal, where
 
-# For these, the formulas for floats serve. Those of the second list have no form for a uint64.
+# These ops use their formulas for floats. Those in `_SIGNED` have no form for a uint64.
 _AS_FLOATS = {"Abs", "Add", "Clip", "Max", "Min", "Mul", "Neg", "PRelu", "Relu", "Sign", "Sub"}
 _AS_FLOATS |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "CumProd", "CumSum"}
 _AS_FLOATS |= {"ReduceL1", "ReduceMean", "ReduceProd", "ReduceSum", "ReduceSumSquare"}
 _AS_FLOATS |= {"Einsum", "Gemm", "MatMul", "Scatter", "ScatterElements", "ScatterND"}
 _SIGNED = {"ArgMax", "ArgMin", "ReduceMax", "ReduceMin", "TopK"}
-# The standard computes these in floats, and cuts the result.
+# The standard computes these in floats, and truncates the result.
 _IN_FLOATS = {"Erf", "Pow", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "Resize", "Shrink"}
 _BITWISE = {
     "BitwiseAnd": Op("bitand", K, M),
@@ -163,7 +163,7 @@ def _bitwise(call: OpCall) -> Value:
 def _shift(call: OpCall) -> Value:
     """By a product or a quotient. A shift by the width or more, or below 0, leaves only a sign."""
     builder, x, by, dtype = call.builder, call.value(0), call.value(1), call.operands[0].dtype
-    is_left, width = call.attributes["direction"] == "LEFT", 8 * dtype.itemsize
+    is_left, width = call.choice("direction", ("LEFT", "RIGHT")) == "LEFT", 8 * dtype.itemsize
     most = width - (dtype.kind == "i" and not is_left)
     # An int64 cannot hold the divisor 2^63, so 64 bits are halved first.
     is_halved = not is_left and width == 64

@@ -18,17 +18,19 @@ from recir.frontends.onnx.integers import EXACT, lies_within
 from recir.frontends.onnx.library import evaluated
 from recir.frontends.onnx.ops.elementwise import FOLDS
 from recir.frontends.onnx.program import A, B, C, D, Value, constant
+from recir.frontends.onnx.weights import fixed
 from recir.ir.functions import atleast, floor, where
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _MOVES = ["Compress", "DepthToSpace", "GatherND", "ReverseSequence"]
 _MOVES += ["SpaceToDepth", "Split", "Tile", "Transpose", "Trilu"]
+_PAD_MODES = ("constant", "reflect", "edge", "wrap")
 _COMBINATIONS = {"add": A + B, "mul": A * B, "max": FOLDS["Max"], "min": FOLDS["Min"]}
 
 
 @lowers(*_MOVES)
 def _moved(call: OpCall) -> list[Value]:
-    """The first operand is the data. The others steer, and have to be constants."""
+    """The first operand is the data. The others have to be constants."""
     operands = [call.builder.ids(call.value(0)), *map(call.fixed, range(1, len(call.operands)))]
     results = [ids.astype(np.int64) for ids in evaluated(call.node, call.opset, operands)]
     if any(shape not in (None, ids.shape) for shape, ids in zip(call.shapes, results, strict=True)):
@@ -105,7 +107,7 @@ def _concat(call: OpCall) -> Value:
 def _gather(call: OpCall) -> Value:
     data, axis, rows = call.value(0), call.axis(), call.operands[1]
     if not isinstance(rows, Live):
-        return np.asarray(np.take(data, rows, axis))
+        return np.asarray(np.take(data, fixed(rows), axis))
     from_start = _places(call.builder, rows.ids, data.shape[axis])
     found = call.builder.lookup(np.moveaxis(data, axis, 0), from_start)
     picked = range(len(rows.shape))
@@ -147,7 +149,7 @@ def _one_hot(call: OpCall) -> Value:
     call.fixed(1)
     axis, (off, on) = axis_of(call.attributes["axis"], len(call.shape)), call.value(2).reshape(2, 1)
     depth, each = call.shape[axis], call.builder.map
-    which = each(where(-A, depth - floor(-A), floor(A)), call.value(0))
+    which = each(where(atleast(-1, A), depth - floor(-A), floor(abs(A))), call.value(0))
     test = where(atleast(A, B) * atleast(B, A), C, D)
     return np.moveaxis(each(test, which[..., None], constant(np.arange(depth)), on, off), -1, axis)
 
@@ -170,9 +172,7 @@ def fill_of(call: OpCall) -> Value:
 
 @lowers("Pad")
 def _pad(call: OpCall) -> Value:
-    builder, pads, mode = call.builder, pads_of(call), call.attributes["mode"]
-    if mode not in ("constant", "reflect", "edge", "wrap"):
-        raise UnsupportedOp(f"with mode {mode!r}")
+    builder, pads, mode = call.builder, pads_of(call), call.choice("mode", _PAD_MODES)
     x = builder.ids(call.value(0))
     sized = list(zip(pads, x.shape, strict=True))
     x = x[tuple(slice(max(-a, 0), max(n + min(b, 0), 0)) for (a, b), n in sized)]

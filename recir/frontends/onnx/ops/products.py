@@ -7,7 +7,7 @@ import numpy as np
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import OpCall, lowers
 from recir.frontends.onnx.ops.quantisation import dot
-from recir.frontends.onnx.program import A, B, Value, constant, is_constant
+from recir.frontends.onnx.program import A, B, Value
 
 
 def matmul(builder: ArrayBuilder, left: Value, right: Value) -> Value:
@@ -29,8 +29,6 @@ def _gemm(call: OpCall) -> Value:
     builder, given = call.builder, call.attributes
 
     def scaled(value: Value, factor: float) -> Value:
-        if is_constant(value):
-            return constant(value * factor)
         return value if factor == 1 else builder.map(factor * A, value)
 
     left, right, bias = call.value(0), call.value(1), call.optional(2)

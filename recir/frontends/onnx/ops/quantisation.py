@@ -13,7 +13,7 @@ import numpy as np
 
 from recir.frontends.onnx.builder import ArrayBuilder
 from recir.frontends.onnx.call import LOWERINGS, Live, OpCall, Refused, UnsupportedOp, lowers
-from recir.frontends.onnx.integers import Bounds, bounds_of_type
+from recir.frontends.onnx.integers import Bounds, bounds_of_type, lies_within
 from recir.frontends.onnx.ops.integers import wrapped
 from recir.frontends.onnx.program import (
     A,
@@ -74,13 +74,17 @@ def _quantise(call: OpCall) -> Value:
         raise UnsupportedOp(f"to {dtype}")
     builder, x, (scale, zero) = call.builder, call.value(0), _parameters(call)
     known = _codes_of(builder, x, x.ndim) if x.ndim else None
-    if known and _is_same(known.zero, zero) and _is_same(known.scale, scale):
-        return wrapped(builder, known.codes, dtype)  # it was only moved since it was dequantised
-    return _coded(builder, x, scale, zero, bounds_of_type(dtype))
+    bounds = bounds_of_type(dtype)
+    is_alike = known and _is_same(known.zero, zero) and _is_same(known.scale, scale)
+    if known and is_alike and lies_within(builder.program.bounds(known.codes), bounds):
+        return known.codes  # it was only moved since it was dequantised
+    return _coded(builder, x, scale, zero, bounds)
 
 
 def _is_same(first: Value | None, second: Value) -> bool:
-    return first is not None and first.size == 1 and first.tobytes() == second.tobytes()
+    return (
+        first is not None and first.size == second.size == 1 and first.tobytes() == second.tobytes()
+    )
 
 
 @lowers("DequantizeLinear")

@@ -33,7 +33,7 @@ _ACTIVATIONS: dict[str, tuple[Expr, dict[str, float]]] = {
 _SMALL = 16  # hidden units; a larger cell fills the lanes alone
 
 
-def kinship(node: onnx.NodeProto, operands: list[Any]) -> Any:
+def group_key(node: onnx.NodeProto, operands: list[Any]) -> Any:
     """Equal for nodes that are better lowered together, and None for one that is better alone."""
     shapes = tuple(None if operand is None else operand.shape for operand in operands)
     if len(shapes) < 3 or not shapes[2] or shapes[2][-1] >= _SMALL:
@@ -42,7 +42,7 @@ def kinship(node: onnx.NodeProto, operands: list[Any]) -> Any:
 
 
 @lowers(*CELLS)
-def _alone(call: OpCall) -> list[Value]:
+def _cell(call: OpCall) -> list[Value]:
     return side_by_side([call])[0]
 
 

@@ -82,10 +82,10 @@ def _mean(builder: ArrayBuilder, formula: Expr, x: Value, axes: Sequence[int]) -
     return builder.map(A / count, _kept(builder, "sum", formula, x, axes))
 
 
-def norm(builder: ArrayBuilder, x: Value, axes: int, p: float) -> Value:
+def norm(builder: ArrayBuilder, x: Value, axes: int, p: int) -> Value:
     """The p-norm over the last axes."""
     general = abs(A) ** p, A ** (1 / literal(p))
-    term, root = {1: (abs(A), A), 2: (A * A, sqrt(A))}.get(int(p), general)
+    term, root = {1: (abs(A), A), 2: (A * A, sqrt(A))}.get(p, general)
     return builder.map(root, builder.reduce("sum", term, [x], axes))
 
 
@@ -118,13 +118,13 @@ def _reduce(call: OpCall) -> Value:
         result = builder.map(count - 1 - A, result, bounds=(0, count - 1)) if last else result
     else:
         term, reducer, after = _REDUCTIONS[call.op]
-        may_hide_nan = reducer != "sum" and call.operands[0].dtype.kind not in "biu"
-        result = (builder.extreme if may_hide_nan else builder.reduce)(
-            reducer, term, [x], len(axes)
-        )
-        result = (
-            result if after is A else builder.map(filled(after, {"count": literal(count)}), result)
-        )
+        is_float = call.operands[0].dtype.kind not in "biu"
+        if reducer != "sum" and not is_float and not count:
+            raise UnsupportedOp(f"of no elements of {call.operands[0].dtype}")
+        reduce = builder.extreme if reducer != "sum" and is_float else builder.reduce
+        result = reduce(reducer, term, [x], len(axes))
+        if after is not A:
+            result = builder.map(filled(after, {"count": literal(count)}), result)
     keep = call.attributes.get("keepdims", 1)
     shape = [1 if a in axes else n for a, n in enumerate(whole.shape) if keep or a not in axes]
     return result.reshape(shape)

@@ -75,6 +75,8 @@ def _stft(call: OpCall) -> Value:
 
 def resized_axes(call: OpCall) -> dict[int, np.ndarray]:
     """The scale or the size of each axis that may change."""
+    if call.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        raise UnsupportedOp("with tf_crop_and_resize")  # it changes axes that keep their size
     shape = call.operands[0].shape
     given = [call.fixed(place) for place in ((1,) if call.opset < 11 else (2, 3))]
     (wanted,) = (numbers for numbers in given if numbers is not None and numbers.size)
@@ -104,7 +106,7 @@ def _coordinates(call: OpCall, size: int, wanted: np.ndarray) -> np.ndarray:
     coordinates = {
         "asymmetric": scaled(results),
         "half_pixel": centred,
-        "half_pixel_symmetric": centred + size / 2 * (1 - count / length),
+        "half_pixel_symmetric": scaled(results - (count - 1) / 2) + (size - 1) / 2,
         "pytorch_half_pixel": centred if count > 1 else 0.0 * results,
         "tf_half_pixel_for_nn": scaled(results + 0.5),
         "align_corners": results * (size - 1) / max(count - 1, 1),

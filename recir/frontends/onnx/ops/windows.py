@@ -18,6 +18,7 @@ from recir.frontends.onnx.program import A, B, Value, constant
 from recir.ir.functions import where
 
 POOLS = ("MaxPool", "AveragePool", "LpPool")
+_AUTO_PADS = ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")  # exporters write "" for NOTSET
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Window:
 
 def windows_of(call: OpCall) -> list[Window]:
     given, sizes = call.attributes, call.operands[0].shape[2:]
-    rank, padding = len(sizes), given["auto_pad"]
+    rank, padding = len(sizes), call.choice("auto_pad", _AUTO_PADS) or "NOTSET"
     kernels = given["kernel_shape"] if call.op in POOLS else call.operands[1].shape[2:]
     pads = given.get("pads", [0] * 2 * rank) if padding == "NOTSET" else [0] * 2 * rank
     steps = (given.get(name, [1] * rank) for name in ("strides", "dilations"))
@@ -76,7 +77,7 @@ def windows_of(call: OpCall) -> list[Window]:
             if given.get("ceil_mode") and room % stride and count * stride < size + before:
                 count += 1
         if count < 1:
-            raise Refused(f"leaves nothing of axis {axis + 2}")
+            raise Refused(f"has an empty result along axis {axis + 2}")
         found.append(Window(size, kernel, stride, dilation, before, after, count))
     return found
 

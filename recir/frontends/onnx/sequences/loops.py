@@ -76,7 +76,6 @@ class Passes:
 
     def check_count(self, count: Any, going: Any, more: Any) -> None:
         """The limit, and the conditions before and after a pass, have to give each token a pass."""
-        more = np.array(True) if going is None else more
 
         def is_right(tried: tuple[int, int], limit: Any, first: Any, on: Any) -> bool:
             done, length = tried[1] + 1, self.time.lengths[tried[0]]
