@@ -59,7 +59,7 @@ __all__ = [
     "tune",
 ]
 
-_LAZY_MODULES = ("amp", "cells", "dask", "onnx", "torch")
+_LAZY_MODULES = ("amp", "cells", "dask", "njit", "onnx", "torch")
 _LAZY_NAMES = {
     "Document": "documents",
     "Model": "documents",

@@ -23,7 +23,7 @@ def load_checkpoint(
 ) -> tuple[Layer, State | None]:
     """The layer that `Layer.save` wrote, and its state if one was saved with it.
 
-    A node without state tensors always gets its empty state.
+    A node without updates always gets its initial state.
 
     `compile_options` are those of `recir.compile`; `flush_subnormals` defaults to the saved one.
     """
@@ -34,8 +34,8 @@ def load_checkpoint(
             "or write it with `layer.save(path, state)`"
         )
     layer = restored(saved, compile_options)
-    if not saved.state and layer.recurrence.state:
-        return layer, None
+    if not saved.state:  # the state that guards add does not count
+        return layer, None if core_of(layer).written.states else layer.init(batch=saved.batch)
     values, _ = saving.fitted(saved, path, core_of(layer), saved.batch, strict=True)
     return layer, layer.init(values, saved.batch)
 

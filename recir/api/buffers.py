@@ -12,7 +12,7 @@ import xxhash
 from recir.api import arguments
 from recir.api.core import Core
 from recir.api.guards import require_guards
-from recir.api.preconditions import require_weights, weights_judged_by_value
+from recir.api.preconditions import require_weights, weights_checked_by_value
 from recir.api.weights import source_for
 from recir.errors import SpecError, UsageError, violation
 from recir.formats.arrays import as_floats, writable_view
@@ -38,14 +38,14 @@ class Buffers:
         self._state = _Group("state", [t.name for t in node.states])
         # A step that can be refused after it has run works on copies of the state.
         self._is_in_place = not (node.guards or any(t.is_integer for t in node.states))
-        by_value = weights_judged_by_value(node)
+        by_value = weights_checked_by_value(node)
         self._hashed = [n for n, weight in enumerate(node.weights) if weight.name in by_value]
         self._matrices = [n for n, weight in enumerate(node.weights) if len(weight.shape) > 1]
         self._accepted: set[Hashable] = set()
 
     def init(self, weights: Any, state: Any) -> None:
         engine, node = self._engine, self._node
-        arrays = self._judged_weights(weights)
+        arrays = self._validated_weights(weights)
         views = self._checked_state(self._state.listed(state))
         _refuse_overlap(views)
         block = engine.initial(
@@ -53,14 +53,14 @@ class Buffers:
         )
         self._store(views, [engine.read_state(block, tensor) for tensor in node.states])
 
-    def step(self, inputs: Any, given: Any, state: Any, out: Any, judge: bool = True) -> None:
-        """With `judge`, it refuses the weights that `bind` would."""
+    def step(self, inputs: Any, given: Any, state: Any, out: Any, validate: bool = True) -> None:
+        """With `validate`, it refuses the weights that `bind` would."""
         inputs = self._inputs.listed(inputs)
         weights = self._weights.listed(given)
         state = self._state.listed(state)
         engine, ranges = self._engine, self._ranges
-        if judge and (key := self._key(given, weights)) not in self._accepted:
-            self._judged_weights(given)
+        if validate and (key := self._key(given, weights)) not in self._accepted:
+            self._validated_weights(given)
             if len(self._accepted) >= _MOST_REMEMBERED:
                 self._accepted.clear()
             self._accepted |= {key} - {None}
@@ -120,7 +120,7 @@ class Buffers:
             return None
         return tuple(key)
 
-    def _judged_weights(self, given: Any) -> list[np.ndarray]:
+    def _validated_weights(self, given: Any) -> list[np.ndarray]:
         """Refuses what `bind` would."""
         core, values = self._core, self._weights.listed(given)
         arrays = self._checked_weights(values)

@@ -46,7 +46,7 @@ class HasCore(Protocol):
 
 
 # The recurrence that a layer or a state came from. They hand it back and use only its core.
-Maker = TypeVar("Maker", bound=HasCore)
+RecurrenceT = TypeVar("RecurrenceT", bound=HasCore)
 
 
 def core_of(holder: HasCore) -> Core:

@@ -113,15 +113,17 @@ class Description:
         """Each tensor's shape in terms of the indices, such as `[batch, T, h*e]`, by local name."""
         node = self._core.node
 
-        def spelled(tensor: Tensor, before: str, between: str) -> tuple[str, str]:
-            return tensor.name, f"[{before}{between.join(i.name for i in tensor.indices)}]"
+        def spelled(tensor: Tensor, *leading: str, is_flat: bool = False) -> tuple[str, str]:
+            names = [index.name for index in tensor.indices]
+            axes = [*leading, *(["*".join(names) or "1"] if is_flat else names)]
+            return tensor.name, f"[{', '.join(axes)}]"
 
         return dict(
             [
-                *(spelled(tensor, "batch, T, ", "*") for tensor in node.inputs),
-                *(spelled(tensor, "", ", ") for tensor in node.weights),
-                *(spelled(tensor, "batch, ", ", ") for tensor in node.states),
-                spelled(node.readout.target, "batch, T, ", "*"),
+                *(spelled(tensor, "batch", "T", is_flat=True) for tensor in node.inputs),
+                *(spelled(tensor) for tensor in node.weights),
+                *(spelled(tensor, "batch") for tensor in node.states),
+                spelled(node.readout.target, "batch", "T", is_flat=True),
             ]
         )
 

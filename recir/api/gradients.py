@@ -30,16 +30,19 @@ def batch_of(core: Core, inputs: Sequence[Any], offsets: Any) -> int | None:
     """The number of streams in inputs that come without a state to say it."""
     if offsets is not None:
         return len(sequences.checked_offsets(offsets)) - 1
-    batch = None
+    batch, all_fit = None, True
     for tensor, value in zip(core.node.inputs, inputs, strict=False):
         shape = np.shape(
             value if hasattr(value, "shape") else as_floats(value, "input", core.dtype)
         )
-        if len(shape) < 2 or shape[2:] not in arguments.row_shapes(tensor):
-            return None
-        if shape[1:] != (1,):  # `[T, 1]` is one stream, unless another input says otherwise
+        rows = arguments.row_shapes(tensor)
+        if len(shape) < 2 or shape[2:] not in rows:
+            all_fit = False
+        elif shape not in rows and shape[1:] not in rows:  # it has no other reading
+            return shape[0]
+        elif shape[1:] != (1,):  # `[T, 1]` is one stream, unless another input says otherwise
             batch = shape[0]
-    return batch
+    return batch if all_fit else None
 
 
 def _checksum(rows: np.ndarray) -> int:
@@ -68,11 +71,12 @@ class Request:
         floats = [tensor for tensor in node.states if not tensor.is_integer]
         pairs = [(word, t.name) for t in node.inputs for word in ("inputs", t.name, t.value)]
         pairs += [(word, t.name) for t in floats for word in ("state", t.name)]
-        for weight in node.weights:
-            # A tensor's gradient is the sum over all of the declarations that name it.
-            tensor = self._tensors[weight.name]
-            twins = (name for name, other in self._tensors.items() if other == tensor)
-            pairs += [(word, weight.name) for word in ("weights", tensor, *twins)]
+        declarations: dict[str, list[str]] = {}
+        for name, tensor in self._tensors.items():
+            declarations.setdefault(tensor, []).append(name)
+        # A tensor's gradient is the sum over all of the declarations that name it.
+        for name, tensor in self._tensors.items():
+            pairs += [(word, name) for word in ("weights", tensor, *declarations[tensor])]
         for word, name in pairs:
             meanings.setdefault(word, set()).add(name)
         return meanings

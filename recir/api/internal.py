@@ -32,7 +32,7 @@ __all__ = [
     "memory_of",
     "node_of",
     "save_with",
-    "step_unjudged",
+    "step_unvalidated",
     "stored_weights",
     "tokens_for",
     "without_guard_checks",
@@ -90,9 +90,9 @@ def without_guard_checks(layer: Layer) -> Layer:
     return layer._without_guard_checks()
 
 
-def step_unjudged(rec: Recurrence, inputs: Any, weights: Any, state: Any, out: Any) -> None:
+def step_unvalidated(rec: Recurrence, inputs: Any, weights: Any, state: Any, out: Any) -> None:
     """`rec.step` for weights that are being trained, and so are not held to the preconditions."""
-    rec._buffers.step(inputs, weights, state, out, judge=False)
+    rec._buffers.step(inputs, weights, state, out, validate=False)
 
 
 def check_node(layer: Layer, state: Any) -> None:

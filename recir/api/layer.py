@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from recir.api import arguments, exporting, gradients, saving, sequences
-from recir.api.core import Maker, core_of
+from recir.api.core import RecurrenceT, core_of
 from recir.api.sequences import Selection
 from recir.api.state import State
 from recir.api.weights import Weights
@@ -31,7 +31,7 @@ _ONE = 1  # told by identity, which is quick and safe for any argument
 _T = TypeVar("_T")
 
 
-class Layer(Generic[Maker]):
+class Layer(Generic[RecurrenceT]):
     """Immutable, picklable and safe to share between threads. Make one with `Recurrence.bind`."""
 
     __slots__ = (
@@ -46,7 +46,9 @@ class Layer(Generic[Maker]):
         "_weights",
     )
 
-    def __init__(self, recurrence: Maker, weights: Mapping[str, Given], application: int) -> None:
+    def __init__(
+        self, recurrence: RecurrenceT, weights: Mapping[str, Given], application: int
+    ) -> None:
         self._rec, self._application = recurrence, application
         self._core = core_of(recurrence)
         self._dtype, self._checks_guards = self._core.dtype, bool(self._core.node.guards)
@@ -57,7 +59,7 @@ class Layer(Generic[Maker]):
         self._ragged = RaggedRunner(self._bound, engine_for, options.backend == "numba")
 
     @property
-    def recurrence(self) -> Maker:
+    def recurrence(self) -> RecurrenceT:
         return self._rec
 
     @property
@@ -77,7 +79,7 @@ class Layer(Generic[Maker]):
 
     def init(
         self, values: Mapping[str, Any] | None = None, batch: int | None = None
-    ) -> State[Maker]:
+    ) -> State[RecurrenceT]:
         """A new state: `values` for the tensors that it names, the `init` bodies for the rest."""
         streams = None if batch is None else arguments.whole_number(batch, "batch", 0)
         state = State(self._rec, streams)
@@ -187,7 +189,9 @@ class Layer(Generic[Maker]):
         leading, work = sequences.checked(self._core, state.batch, inputs, 1, given)
         targets = (a.target for a in (*node.lets, *node.updates, *node.parts, node.readout))
         computed = {t.name: t for t in targets if HIDDEN not in t.name and not t.is_integer}
-        chosen = arguments.names_among(names, "names", computed, "a let, a state or the readout")
+        chosen = arguments.names_among(
+            names, "names", computed, "a let, a state or a readout of floats"
+        )
         outs = {name: self._new_rows(work, computed[name].numel) for name in chosen}
         self._compute(state, work, outs)
         return {name: rows.reshape(leading + computed[name].shape) for name, rows in outs.items()}
@@ -298,8 +302,8 @@ class Layer(Generic[Maker]):
             launch = state._checking_guards(launch, is_step=False)
         return _keep(state._runners, self, Runner(launch, most))
 
-    def _without_guard_checks(self) -> Layer[Maker]:
-        twin: Layer[Maker] = object.__new__(Layer)
+    def _without_guard_checks(self) -> Layer[RecurrenceT]:
+        twin: Layer[RecurrenceT] = object.__new__(Layer)
         for name in set(Layer.__slots__) - {"__weakref__"}:
             setattr(twin, name, getattr(self, name))
         twin._checks_guards = False

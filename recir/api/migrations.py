@@ -64,7 +64,7 @@ def migrated(saved: Checkpoint, node: Json, fingerprint: str) -> Checkpoint:
 def _fingerprint(node: Json) -> str:
     """It is empty for JSON that is no valid node."""
     try:
-        return language.fingerprint(language.build(node))
+        return language.fingerprint(ir.with_fault_state(language.build(node)))
     except RecirError:
         return ""
 

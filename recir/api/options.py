@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from recir.api import arguments
-from recir.errors import RecirWarning, UsageError, worded
+from recir.errors import UsageError, warn, worded
 from recir.ir import Node
 from recir.runtime.base import Engine
 from recir.runtime.interpreted import InterpretedEngine
@@ -53,8 +52,7 @@ class Options:
         if backend == "numba" and os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
             if flush_subnormals:
                 raise UsageError(f"{flush} needs the JIT, and NUMBA_DISABLE_JIT is set")
-            message = "NUMBA_DISABLE_JIT is set, so recir uses its slow reference backend"
-            warnings.warn(message, RecirWarning, stacklevel=3)
+            warn("NUMBA_DISABLE_JIT is set, so recir uses its slow reference backend")
             backend = "reference"
         return cls(backend, schedule or Schedule(), cache, flush_subnormals, precision)
 

@@ -54,28 +54,28 @@ def weight_faults(
     """Why tensors of the right counts would still give a wrong result.
 
     `stored` is the result of `stored_names`. The tensors in `elsewhere` are read by other nodes of
-    the same document, and so are not left over.
+    the same document, and so are not left over. A weight that `source` lacks is passed over.
     """
     names = {weight.tensor: stored[fill(weight.tensor, application)] for weight in node.weights}
     if raw.get(QUIET_KEY) is not True and (unused := leftovers(names, source.names, elsewhere)):
         yield unused
     yield from _wrong_sizes(raw, node)
-    shapes = {weight.name: source.shape(names[weight.tensor]) for weight in node.weights}
+    weights = {w.name: w for w in node.weights if names[w.tensor] in source.names}
+    shapes = {name: source.shape(names[weight.tensor]) for name, weight in weights.items()}
     if misshapen := stored_shape_warnings(node, shapes, raw):
         yield from (found.message for found in misshapen)
         return
     yield from _changed(raw.get(FIXED_KEY), source, names)
-    weights = {weight.name: weight for weight in node.weights}
 
     def read(name: str) -> np.ndarray:
         return source.read(names[weights[name].tensor]).reshape(weights[name].shape)
 
-    for weight in node.weights:
+    for weight in weights.values():
         if fault := _first_fault(entries_of(raw, weight.name), weight, shapes[weight.name], read):
             yield f"the tensor {names[weight.tensor]!r} {fault}"
 
 
-def weights_judged_by_value(node: ir.Node) -> set[str]:
+def weights_checked_by_value(node: ir.Node) -> set[str]:
     """The local names of the weights whose values `weight_faults` reads."""
     fixed, found = node.prose.get(FIXED_KEY), set()
     for weight in node.weights:

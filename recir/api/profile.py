@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from recir.api.explain import nest_title
 from recir.api.internal import bound_of, check_state, memory_of, node_of, tokens_for
 from recir.api.layer import Layer
 from recir.api.state import State
@@ -16,16 +15,10 @@ from recir.errors import UsageError
 from recir.runtime.compiled import CompiledBound
 
 
-def profile(layer: Layer, state: State, *rows: Any, repeats: int = 200) -> list[tuple[str, float]]:
-    """Each loop nest with its median share of `repeats` steps, which advance `state`."""
-    shares = nest_shares(layer, state, *rows, repeats=repeats)
-    return [(nest_title(nest), share) for nest, share in shares]
-
-
 def nest_shares(
     layer: Layer, state: State, *rows: Any, repeats: int = 200
 ) -> list[tuple[Loop | Statement, float]]:
-    """As `profile`, with the nests themselves."""
+    """Each loop nest with its median share of `repeats` steps, which advance `state`."""
     bound = bound_of(layer)
     if not isinstance(bound, CompiledBound):
         raise UsageError('a profile needs backend="numba"')

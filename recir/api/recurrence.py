@@ -58,7 +58,7 @@ class Recurrence(Description):
         return exporting.recurrence_files(self._core, folder, name, target)
 
     def init(self, weights: Any, state: Any) -> None:
-        """Writes the initial state into the caller's arrays, and judges weights as `bind` does."""
+        """Writes the initial state into the caller's arrays, and checks weights as `bind` does."""
         self._buffers.init(weights, state)
 
     def step(self, inputs: Any, weights: Any, state: Any, out: Any) -> np.ndarray:

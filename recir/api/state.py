@@ -11,7 +11,7 @@ from typing import Any, Generic
 import numpy as np
 
 from recir.api import arguments, saving
-from recir.api.core import Maker, core_of
+from recir.api.core import RecurrenceT, core_of
 from recir.api.guards import Journal, checked_call
 from recir.errors import LimitError, UsageError
 from recir.formats.arrays import as_whole, trimmed, untrimmed
@@ -26,7 +26,7 @@ _ALWAYS_KEPT, _NEVER_KEPT = 2**14, 2**26  # elements
 _WORK_FOR_A_COPY = 128  # elements of state and weights that the call reads, for each one copied
 
 
-class State(Generic[Maker]):
+class State(Generic[RecurrenceT]):
     """What a recurrence remembers. Make one with `Layer.init`.
 
     While one call changes it, any other use of it is refused.
@@ -48,7 +48,7 @@ class State(Generic[Maker]):
     )
 
     def __init__(
-        self, recurrence: Maker, batch: int | None, block: np.ndarray | None = None
+        self, recurrence: RecurrenceT, batch: int | None, block: np.ndarray | None = None
     ) -> None:
         self._core = core_of(recurrence)
         engine = self._core.engine
@@ -63,13 +63,13 @@ class State(Generic[Maker]):
         self._leading = () if batch is None else (batch,)
         self._row_shape = (*self._leading, engine.node.readout.target.numel)
         self._workspace = Workspace()
-        self._inner: State[Maker] | None = None
+        self._inner: State[RecurrenceT] | None = None
         self._journal: Journal | None = None
         self._steppers: dict[object, Stepper] = {}
         self._runners: dict[object, Runner] = {}
 
     @property
-    def recurrence(self) -> Maker:
+    def recurrence(self) -> RecurrenceT:
         return self._rec
 
     @property
@@ -88,7 +88,7 @@ class State(Generic[Maker]):
         self._workspace.lock.require_unchanged(version)
         return values
 
-    def copy(self) -> State[Maker]:
+    def copy(self) -> State[RecurrenceT]:
         """An independent snapshot."""
         twin = State(self._rec, self._batch)
         version = self._workspace.lock.version()
@@ -96,7 +96,7 @@ class State(Generic[Maker]):
         self._workspace.lock.require_unchanged(version)
         return twin
 
-    def take(self, rows: Any) -> State[Maker]:
+    def take(self, rows: Any) -> State[RecurrenceT]:
         """A new batch made of the streams `rows`, in that order. A stream may be taken twice."""
         chosen = self._rows(rows)
         taken = State(self._rec, len(chosen))
@@ -105,7 +105,7 @@ class State(Generic[Maker]):
         self._workspace.lock.require_unchanged(version)
         return taken
 
-    def put(self, rows: Any, other: State[Maker]) -> None:
+    def put(self, rows: Any, other: State[RecurrenceT]) -> None:
         """Gives the streams `rows` the state of those of `other`, in that order."""
         chosen, engine = self._rows(rows), self._core.engine
         is_alike = isinstance(other, State) and other._core.fingerprint == self._core.fingerprint
@@ -153,7 +153,7 @@ class State(Generic[Maker]):
         return partial(self._journal.launch, launch, is_step)
 
     @contextmanager
-    def _lent(self, tokens: int) -> Iterator[State[Maker]]:
+    def _lent(self, tokens: int) -> Iterator[State[RecurrenceT]]:
         """Holds the state for several calls, which take the one that this yields in its place."""
         with self._changing(tokens):
             inner = self._inner or State(self._rec, self._batch, self._block)
@@ -181,7 +181,7 @@ class State(Generic[Maker]):
             for name, array in arrays.items():
                 engine.write_state(self._block, engine.node.tensors[name], array)
 
-    def __copy__(self) -> State[Maker]:
+    def __copy__(self) -> State[RecurrenceT]:
         return self.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -196,7 +196,7 @@ class State(Generic[Maker]):
         return f"<State {tensors}{'' if self._batch is None else f', batch={self._batch}'}>"
 
 
-def _restored(recurrence: Maker, batch: int | None, values: Arrays) -> State[Maker]:
+def _restored(recurrence: RecurrenceT, batch: int | None, values: Arrays) -> State[RecurrenceT]:
     state = State(recurrence, batch)
     leading, tensors = () if batch is None else (batch,), state._core.node.tensors
     state._assign({n: untrimmed(x, (*leading, *tensors[n].shape)) for n, x in values.items()})

@@ -136,7 +136,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     try:
         with open(expanded(path), "rb") as file:
             header = read_header(file)
-            return _verified(file, header.entries, _manifest(header.metadata, path))
+            manifest = _manifest(header.metadata, path)
+            return _verified(file, header.entries, manifest, int(header.metadata["version"]))
     except OSError as error:
         raise unreadable(path, error) from error
     except DamageError as damage:
@@ -168,15 +169,19 @@ def _manifest(metadata: dict[str, str], path: str | os.PathLike[str]) -> dict[st
         raise ValueError("its manifest nests too deeply") from None
 
 
-def _verified(file: IO[bytes], stored: dict[str, Entry], manifest: dict[str, Any]) -> Checkpoint:
+def _verified(
+    file: IO[bytes], stored: dict[str, Entry], manifest: dict[str, Any], version: int
+) -> Checkpoint:
     entries = manifest.pop("arrays")
     if strays := sorted(entries.keys() ^ stored.keys()):
         raise ValueError(f"its arrays and its metadata disagree about {strays[0]!r}")
     groups: dict[str, dict[str, Any]] = {"weight": {}, "state": {}}
     narrow: dict[tuple[str, tuple[int, ...], str], dict[str, np.ndarray]] = {}
     for key, entry in entries.items():
-        shape, held, is_state = entry["shape"], list(stored[key].shape), entry["kind"] == "state"
-        is_plane = "type" in entry and not is_state
+        shape, held = entry["shape"], list(stored[key].shape)
+        # Version 1 has only whole arrays of floats.
+        is_state = version > 1 and entry["kind"] == "state"
+        is_plane = version > 1 and "type" in entry and not is_state
         is_trimmed = is_state and all(map(operator.le, held, shape)) and len(held) == len(shape)
         fits = held == shape or (is_trimmed and math.prod(shape) <= _MOST_ELEMENTS)
         types = (_DTYPES[manifest["dtype"]], *["I64"] * is_state)

@@ -19,7 +19,6 @@ from recir.api.sequences import Selection
 from recir.errors import SpecError, UsageError, violation
 from recir.formats.arrays import as_float32
 from recir.formats.tensors import Rename, fill, open_tensors
-from recir.frontends import language
 from recir.torch import _calls, _exporters
 from recir.torch._calls import checked
 from recir.torch._initial import initial_weights
@@ -258,21 +257,18 @@ class Recurrence(nn.Module):
                     loaded[name] = value
                     value = value.reshape(self._weight(name).shape)
                 stored[prefix + ".".join(path)] = value
-        self._judge(loaded, [k.removeprefix(prefix) for k in stored if k.startswith(prefix)])
+        self._validate(loaded, [k.removeprefix(prefix) for k in stored if k.startswith(prefix)])
         super()._load_from_state_dict(stored, prefix, *rest)
 
-    def _judge(self, loaded: dict[str, Tensor], present: list[str]) -> None:
+    def _validate(self, loaded: dict[str, Tensor], present: list[str]) -> None:
         """Refuses what `bind` would of these tensors, among those that are `present`."""
         core, application = core_of(self.recurrence), self._application
         plain = {n: v for n, v in loaded.items() if type(v) in (Tensor, nn.Parameter) and v.is_cpu}
         for name, value in plain.items():
             if value.dtype != torch.float32:  # PyTorch's own conversion rounds and overflows
                 as_float32(value, f"tensor {name!r}")
-        if len(plain) == len(self._paths):
-            source = open_tensors({**dict.fromkeys(present), **loaded})
-            stored = {name: name for name in loaded}
-            require_weights(core.node.prose, core.node, source, stored, application)
-        names = {weight.name: fill(weight.tensor, application) for weight in core.node.weights}
-        shapes = {decl: loaded[name].shape for decl, name in names.items() if name in loaded}
-        for found in language.stored_shape_warnings(core.node, shapes, core.node.prose):
-            raise UsageError(found.message)
+        if plain:
+            others = dict.fromkeys(name for name in present if name not in self._paths)
+            same = {name: name for name in self._paths}
+            source = open_tensors(others | plain)
+            require_weights(core.node.prose, core.node, source, same, application)

@@ -18,7 +18,7 @@ import numpy as np
 
 from recir.api.arguments import integer_values
 from recir.api.entry import compile
-from recir.api.internal import core_of, node_of, step_unjudged
+from recir.api.internal import core_of, node_of, step_unvalidated
 from recir.api.layer import Layer
 from recir.api.recurrence import Recurrence
 from recir.api.sequences import Selection
@@ -103,7 +103,7 @@ class Program:
             for name, array in zip(self.state_shapes, call.state, strict=True)
         ]
         for n in range(streams):
-            step_unjudged(
+            step_unvalidated(
                 self.rec,
                 [x[n] for x in call.inputs],
                 weights,

@@ -175,6 +175,15 @@ def test_foreign_and_newer_files(layer, path):
         state.load(path.with_name("absent"))
 
 
+def test_a_file_of_version_1_has_no_trimmed_state(path):
+    wide = NODE | {"dialect": "recir-2", "index": {"i": 2, "j": 3, "k": 5000}}
+    state = layer_of(wide | {"update": [*NODE["update"], "past[k] = past[k - 1]"]}).init()
+    state.save(path)
+    assert load_file(path)["state.past"].size < 5000 and state.load(path).missing == []
+    save_file(load_file(path), path, metadata_of(path) | {"version": "1"})
+    refused(state, path, "corrupted: array 'state.past'")
+
+
 def test_a_file_cut_off_anywhere(layer, path):
     layer.save(path, advanced(layer))
     whole = path.read_bytes()

@@ -4,8 +4,8 @@ import pytest
 from nodes import DECAY, example, node_of
 
 import recir
-from recir.api.explain import facts
-from recir.api.profile import profile
+from recir.api.explain import facts, nest_title
+from recir.api.profile import nest_shares
 
 
 def test_class_state_reads_and_costs():
@@ -57,6 +57,6 @@ def test_every_cell_can_be_explained_as_json(cell):
 
 def test_a_profile_names_each_nest():
     layer, inputs = example("lstm")
-    titles, shares = zip(*profile(layer, layer.init(), *(x[0] for x in inputs)), strict=True)
-    assert ["let[0]" in title for title in titles] == [True, False]
+    nests, shares = zip(*nest_shares(layer, layer.init(), *(x[0] for x in inputs)), strict=True)
+    assert ["let[0]" in nest_title(nest) for nest in nests] == [True, False]
     assert sum(shares) == pytest.approx(1) and min(shares) > 0

@@ -38,6 +38,15 @@ def test_a_row_for_each_stream(layer):
     assert_array_equal(layer.run(layer.init(batch=2), GAINS[0], x, 1), alike)
 
 
+@pytest.mark.parametrize("gains", [GAINS, GAINS[0], 2])
+def test_vjp_finds_the_batch_beside_held_inputs(gains):
+    layer, x = recir.compile(NODE, "reference").bind(), np.float32([[1, 2, 3, 4], [5, 6, 7, 8]])
+    rows, final, _ = layer.vjp(None, gains, x, 1)
+    wanted = np.cumsum(x[..., None] * np.broadcast_to(gains, (2, 3))[:, None] + 1, 1)
+    assert final.batch == 2
+    assert_array_equal(rows, wanted)
+
+
 def test_packed_streams():
     layer = recir.compile(NODE, "reference").bind()
     rows = layer.run(layer.init(batch=2), 2, [1, 2, 3], 0, offsets=[0, 2, 3])

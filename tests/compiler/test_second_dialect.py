@@ -14,6 +14,8 @@ from benchmarks.attention import node as attention
 from recir.api.internal import bound_of, node_of
 from recir.compiler.plan import walk
 from recir.frontends import language
+from recir.frontends.language import vocabulary
+from recir.ir.builder import RESERVED
 from recir.ir.text import as_json
 
 backends = pytest.mark.parametrize("backend", ["reference", "numba"])
@@ -140,6 +142,19 @@ def test_faults_are_named(change, message):
         recir.compile(COUNTER | change)
 
 
+@pytest.mark.parametrize("size", [2**24 + 1, 2**31 - 1, 2**62 + 1])
+def test_a_size_is_an_exact_integer(size):
+    node = COUNTER | {"index": {"p": size}, "update": ["n[] = size(p)"]}
+    layer = recir.compile(node, "reference").bind()
+    layer.step(state := layer.init(), 0)
+    assert state.to_dict()["n"] == size
+    assert "is a float" in recir.check(node | {"index": {"p": 10**50}})[0].message
+
+
+def test_a_builder_avoids_every_reserved_name():
+    assert vocabulary.WITH_INTEGERS.reserved <= RESERVED
+
+
 def test_the_first_dialect_keeps_the_new_words_as_names():
     node = second({}, "y[] = less[] + fault[]", let=["less[] = x[]", "fault[] = x[] * 2"])
     layer = recir.compile(node | {"dialect": "recir-1"}).bind()
@@ -212,6 +227,14 @@ def test_a_reset_does_not_hide_a_failed_guard(backend):
         with pytest.raises(recir.UsageError, match="out of range"):
             layer.run(state, [0, 9, 2, 3], reset=reset, mask=mask)
     assert state.to_dict()["s"] == 7
+
+
+def test_guards_alone_make_no_unused_let_and_no_state_to_save(tmp_path):
+    node = second({}, "y[] = x[]", let=["ok[] = x[]"], guards={"ok": "x is not positive"})
+    assert recir.check(node) == []
+    recir.compile(node, "reference").bind().save(tmp_path / "layer.safetensors")
+    layer, state = recir.load_checkpoint(tmp_path / "layer.safetensors", backend="reference")
+    assert layer.step(state, 3).tolist() == [3]
 
 
 def test_a_state_that_records_a_failed_guard_is_refused():

@@ -396,6 +396,15 @@ def test_an_input_that_is_refilled_behind_autograds_back_is_refused():
         y.sum().backward()
 
 
+def test_a_partial_state_dict_is_held_to_the_preconditions():
+    cell = Recurrence(cells.mamba1(channels=4, state_size=2))
+    name = next(record.tensor for record in cell.recurrence.weights if record.decl == "A")
+    for tensor, words in (torch.ones(4, 2), "A_log"), (-torch.ones(2, 4), "transpose it"):
+        with pytest.raises(recir.UsageError, match=words):
+            cell.load_state_dict({name: tensor}, strict=False)
+    assert cell.load_state_dict({name: -torch.ones(4, 2)}, strict=False).missing_keys
+
+
 COUNTING = {
     "dialect": "recir-2",
     "in": ["x"],

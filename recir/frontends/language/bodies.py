@@ -90,7 +90,7 @@ class BodyChecker:
             return None
         name = self.names.index(call.args[0].word, self.statement.place).name
         self.names.measured.add(name)
-        return self.names.outline.sizes.get(name)
+        return self.names.parsed.sizes.get(name)
 
     def fault(self, rule: int, text: str, word: Word) -> ir.Expr:
         self.names.report.point(rule, text, self.statement.place, word.column)
@@ -127,7 +127,7 @@ class BodyChecker:
                 f"{shown(name)} is {names.kind(name)} and needs subscripts, as in {name}[{indices}]"
             )
             return self.fault(32, text, word)
-        if name in names.indices or name in self.live or not names.outline.knows_indices:
+        if name in names.indices or name in self.live or not names.parsed.knows_indices:
             return ir.IndexValue(self.live_index(word))
         hint = names.report.suggest(32, name, chain(["pi"], names.tensors, names.indices))
         hint += IN_THE_DIALECT * (name in EXTENDED.constants)
@@ -159,7 +159,7 @@ class BodyChecker:
             text = f"{shown(name)} is not a function; a tensor is read with {name}[...]"
         else:
             hint = (
-                advice(name, self.names.outline.dialect)
+                advice(name, self.names.parsed.dialect)
                 or self.names.report.suggest(31, name, [*functions, "sum"])
                 or f"; there are {', '.join(functions)}"
             )

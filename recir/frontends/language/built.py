@@ -38,4 +38,4 @@ def check_built(node: ir.Node) -> None:
     count += sum(len(tensor.indices) for tensor in node.tensors.values())
     characters = count * (max(map(len, names)) + _CHARACTERS_BESIDE_A_NAME)
     if max(heights.values()) > _SAFE_HEIGHT or characters > most.text:
-        build(as_json(node))  # the limits on text can be judged exactly only on the text
+        build(as_json(node))  # the limits on text can be tested exactly only on the text

@@ -16,7 +16,7 @@ from recir.frontends.language.namespace import Namespace
 from recir.frontends.language.parsed import ParsedAssignment, ParsedNode, ParsedScan
 from recir.frontends.language.report import Report, listed, shown
 from recir.frontends.language.source import fill_sizes, plain_copy
-from recir.frontends.language.structure import read_outline
+from recir.frontends.language.structure import parse_node
 from recir.frontends.language.types import TypedBodyChecker
 from recir.frontends.language.vocabulary import SECOND_DIALECT
 from recir.frontends.language.warnings import node_warnings
@@ -69,12 +69,12 @@ def diagnose(
         return [Diagnostic("error", None, None, None, None, str(error))]
 
 
-def open_outline(raw: Any) -> ParsedNode:
-    """The outline of a node whose only fault may be open indices. Raises any other."""
+def parse_open(raw: Any) -> ParsedNode:
+    """The parsed form of a node whose only fault may be open indices. Raises any other."""
     checker = _Checker(plain_copy(raw), weight_index=True, allow_open=True)
     if checker.errors:
         raise SpecError(checker.errors[0])
-    return checker.outline
+    return checker.parsed
 
 
 class _Checker:
@@ -82,20 +82,20 @@ class _Checker:
         self, node: Any, weight_index: bool, *, allow_open: bool = False, strict: bool = False
     ) -> None:
         self.raw, self.report = node, Report()
-        self.outline = read_outline(
+        self.parsed = parse_node(
             node, self.report, weight_index=weight_index, allow_open=allow_open, strict=strict
         )
-        self.names = Namespace(self.outline, self.report)
+        self.names = Namespace(self.parsed, self.report)
         self.indices: dict[ParsedAssignment, tuple[ir.Index, ...]] = {}
         self.bodies: dict[ParsedAssignment, ir.Expr] = {}
         self.columns: dict[str, dict[ir.Expr, int]] = {}
-        for loop in self.outline.loops:
+        for loop in self.parsed.loops:
             self._check_loop(loop)
-        for statement in self.outline.statements:
+        for statement in self.parsed.statements:
             self._check_statement(statement)
-        self._check_listed("names", self.outline.labels, ("let", "update", "readout"))
-        self._check_listed("integers", self.outline.integers, ("let", "update"))
-        self._check_listed("guards", self.outline.guards, ("let",))
+        self._check_listed("names", self.parsed.labels, ("let", "update", "readout"))
+        self._check_listed("integers", self.parsed.integers, ("let", "update"))
+        self._check_listed("guards", self.parsed.guards, ("let",))
         self._check_init()
         self._check_shared("inputs", "value")
         self._check_shared("weights", "tensor")
@@ -103,10 +103,10 @@ class _Checker:
 
     def node(self) -> ir.Node:
         """The IR of a node without errors. Raises LimitError if it is too large."""
-        builder, members = ir.Builder(), self.outline.members
+        builder, members = ir.Builder(), self.parsed.members
         builder.indices += self.names.indices.values()
         regions: dict[ParsedScan | None, ir.Region] = {None: builder}
-        for each in self.outline.statements:
+        for each in self.parsed.statements:
             for loop in each.owner.nest if each.owner else ():
                 if loop not in regions:
                     over = self.names.indices[loop.over]
@@ -121,7 +121,7 @@ class _Checker:
                 lists = {"init": region.inits, "update": region.updates, "readout": builder.outputs}
                 lists[each.section].append(self._assignment(each))
         node = builder.node(
-            self.outline.dialect,
+            self.parsed.dialect,
             slot=members.get("state"),
             out=members.get("out"),
             by_application="tensor_index" in members,
@@ -137,7 +137,7 @@ class _Checker:
     def _assignment(self, statement: ParsedAssignment) -> ir.Assignment:
         name, indices = self._declared(statement)
         target = ir.Tensor(name, indices, is_integer=name in self.names.integers)
-        label, guard = self.outline.labels.get(name), self.outline.guards.get(name)
+        label, guard = self.parsed.labels.get(name), self.parsed.guards.get(name)
         body = self.bodies[statement]
         return ir.Assignment(target, body, *statement.place, label=label, guard=guard)
 
@@ -156,7 +156,7 @@ class _Checker:
                 self.report.add(
                     32, f"{shown(name)} is {self.names.kind(name)}, {_WHY_NOT[key]}", key
                 )
-            elif name not in tensors and self.outline.knows_tensors:
+            elif name not in tensors and self.parsed.knows_tensors:
                 hint = self.report.suggest(32, name, tensors)
                 self.report.add(32, f"no tensor is called {shown(name)}{hint}", key)
 
@@ -175,29 +175,29 @@ class _Checker:
                     self.report.point(32, text, place, word.column)
                 seen.add(word.text)
         if statement.body:
-            is_typed = self.outline.dialect == SECOND_DIALECT
+            is_typed = self.parsed.dialect == SECOND_DIALECT
             checker = (TypedBodyChecker if is_typed else BodyChecker)(statement, self.names)
             self.bodies[statement] = checker.lower(statement.body)
             self.columns[place.where] = checker.columns
 
     def _shape(self, statement: ParsedAssignment) -> list[int] | None:
         """None when a fault hides it."""
-        sizes = [self.outline.sizes.get(word.text) or 0 for word in statement.indices or ()]
+        sizes = [self.parsed.sizes.get(word.text) or 0 for word in statement.indices or ()]
         return sizes if statement.indices is not None and all(sizes) else None
 
     def _check_init(self) -> None:
         owned: defaultdict[ParsedScan | None, dict[str, ParsedAssignment]] = defaultdict(dict)
-        for statement in self.outline.statements:
+        for statement in self.parsed.statements:
             if statement.section == "update" and statement.name:
                 owned[statement.owner][statement.name.text] = statement
         started: dict[tuple[ParsedScan | None, str], ParsedAssignment] = {}
-        for statement in self.outline.statements:
+        for statement in self.parsed.statements:
             if statement.section != "init" or statement.name is None:
                 continue
             name, states = statement.name.text, owned[statement.owner]
             first = started.setdefault((statement.owner, name), statement)
             if name not in states:
-                if self.outline.knows_tensors:
+                if self.parsed.knows_tensors:
                     hint = self.report.suggest(33, name, states) or (
                         f"; those are {listed(states)}" if states else "; there is none"
                     )
@@ -214,7 +214,7 @@ class _Checker:
     def _check_shared(self, section: str, noun: str) -> None:
         """Rule 34 for two declarations that no one array can fit."""
         counts: dict[str, tuple[ParsedAssignment, int]] = {}
-        for statement in self.outline.section(section):
+        for statement in self.parsed.section(section):
             shape = self._shape(statement)
             if shape is not None and statement.outer_name and len(shape) <= limits.MAX_RANK:
                 count = math.prod(shape)

@@ -47,7 +47,7 @@ def enforce(amount: int, limit: int, subject: str, unit: str) -> None:
 
 
 def check_text(texts: list[str], tensors: int, dialect: bool) -> None:
-    """The limits that bound the time to parse, judged before parsing."""
+    """The limits that bound the time to parse, tested before parsing."""
     most = DIALECT if dialect else STRICT
     enforce(tensors, most.tensors, "the node", "tensors")
     length = sum(len(text) or 1 for text in texts)

@@ -21,28 +21,28 @@ _KINDS = {
 
 
 class Namespace:
-    def __init__(self, outline: ParsedNode, report: Report) -> None:
-        self.outline = outline
+    def __init__(self, parsed: ParsedNode, report: Report) -> None:
+        self.parsed = parsed
         self.report = report
-        self.words = VOCABULARIES[outline.dialect]
+        self.words = VOCABULARIES[parsed.dialect]
         self.reserved = self.words.reserved
-        self.indices = {name: ir.Index(name, size or 1) for name, size in outline.sizes.items()}
+        self.indices = {name: ir.Index(name, size or 1) for name, size in parsed.sizes.items()}
         self.tensors: dict[str, ParsedAssignment] = {}
         self.measured: set[str] = set()  # the indices that `size` names
-        self.ambiguous: set[str] = set()  # refused under rule 31; their uses are not judged
-        for name in outline.sizes:
+        self.ambiguous: set[str] = set()  # refused under rule 31; their uses are not checked
+        for name in parsed.sizes:
             if name in self.reserved:
                 report.add(31, f"{shown(name)} is a reserved name", "index")
                 self.ambiguous.add(name)
             elif not IDENTIFIER.fullmatch(name):
                 report.add(31, f"the name {shown(name)} is not an ASCII identifier", "index")
-        for statement in outline.statements:
+        for statement in parsed.statements:
             if statement.name and statement.section != "init":
                 self._declare(statement, statement.name)
         computed = (
             name for name, each in self.tensors.items() if each.section in ("let", "update")
         )
-        self.integers = {*computed} & {*outline.integers}
+        self.integers = {*computed} & {*parsed.integers}
         self.by_outer_name = {source.outer_name: name for name, source in self.tensors.items()}
 
     def index(self, word: Word, place: Location) -> ir.Index:
@@ -58,7 +58,7 @@ class Namespace:
         return self.indices.get(name) or ir.Index(name, 1)
 
     def why_no_index(self, name: str) -> str | None:
-        if name in self.indices or not self.outline.knows_indices:
+        if name in self.indices or not self.parsed.knows_indices:
             return None
         if name in self.tensors:
             return f"{shown(name)} is {self.kind(name)}, not an index"
@@ -87,9 +87,9 @@ class Namespace:
         return f"{shown(name)} comes later, in {source.place.where}; a let reads only earlier lets"
 
     def _why_undeclared(self, name: str, reader: ParsedAssignment) -> str | None:
-        if name in self.outline.sizes:
+        if name in self.parsed.sizes:
             return f"{shown(name)} is an index, not a tensor"
-        if not self.outline.knows_tensors or self.report.is_full(32):
+        if not self.parsed.knows_tensors or self.report.is_full(32):
             return None
         if local := self.by_outer_name.get(name):
             return f"{shown(name)} is a name outside the node; did you mean {shown(local)}?"
@@ -105,7 +105,7 @@ class Namespace:
         name = word.text
         if name in self.reserved:
             fault = "is a reserved name"
-        elif name in self.outline.sizes:
+        elif name in self.parsed.sizes:
             fault = "is already the name of an index"
         elif name in self.tensors:
             fault = f"is already {self.kind(name)}, in {self.tensors[name].place.where}"

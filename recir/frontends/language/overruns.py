@@ -1,4 +1,4 @@
-"""Finds reads whose index does not fit its dimension, and tells joins and splits from slips."""
+"""Finds reads whose index does not fit its dimension, other than in joins and splits."""
 
 from __future__ import annotations
 
@@ -13,19 +13,19 @@ from recir.frontends.language.report import counted
 from recir.frontends.language.scans import written_name
 from recir.reference import tabulate
 
-_GUARD_BUDGET = 1 << 24  # values computed, for one node, to see what its conditions select
+_CONDITION_BUDGET = 1 << 24  # values computed, for one node, to see what its conditions select
 
 # The expression, the names that silence the warning, and its text.
-Slip = tuple[ir.Expr, tuple[str, ...], str]
+Suspect = tuple[ir.Expr, tuple[str, ...], str]
 # The `where` conditions around an expression that depend on indices alone, and the side it is on.
-_Guards = tuple[tuple[ir.Expr, bool], ...]
+_Conditions = tuple[tuple[ir.Expr, bool], ...]
 _Span = tuple[int, int]
 
 
 class ReadChecker:
     def __init__(self, node: ir.Node) -> None:
         self.tensors = node.tensors
-        self.budget = _GUARD_BUDGET
+        self.budget = _CONDITION_BUDGET
         # For each dimension, the furthest place at which some read takes a part of it.
         self.last_cut: defaultdict[tuple[str, int], int] = defaultdict(int)
         for read in (expr for expr in node.expressions if isinstance(expr, ir.Read)):
@@ -34,8 +34,8 @@ class ReadChecker:
                     key = written_name(read.tensor), axis
                     self.last_cut[key] = max(self.last_cut[key], subscript.first)
 
-    def slips(self, body: ir.Expr) -> Iterator[Slip]:
-        """The first doubtful subscript of each distinct read."""
+    def suspects(self, body: ir.Expr) -> Iterator[Suspect]:
+        """The first suspect subscript of each distinct read."""
         axes = [(read, *found) for read in ir.reads_of(body) for found in self._axes(read)]
         shifted = {(read.tensor, axis, s.along) for read, axis, s, _ in axes if s.offset}
         spans: defaultdict[ir.Index, set[_Span]] = defaultdict(set)
@@ -44,7 +44,7 @@ class ReadChecker:
                 spans[subscript.along].add(_in_range(subscript, size))
         joined = {index: _tiles(found, index.size) for index, found in spans.items()}
         reported = set()
-        for read, guards in _guarded_reads(body):
+        for read, conditions in _conditional_reads(body):
             name = written_name(read.tensor)
             for axis, subscript, size in self._axes(read):
                 along = subscript.along
@@ -54,13 +54,13 @@ class ReadChecker:
                     meant = (
                         (read.tensor, axis, along) in shifted  # a stencil
                         or self.last_cut[name, axis] >= along.size  # a split
-                        or any(along in condition.free for condition, _ in guards)  # a join
+                        or any(along in condition.free for condition, _ in conditions)  # a join
                     )
                 else:
                     meant = _in_range(subscript, size) in joined[along] or self._deselected(
-                        along, subscript.offset, size, guards
+                        along, subscript.offset, size, conditions
                     )
-                if not meant and read not in reported and (text := self._doubt(read, axis)):
+                if not meant and read not in reported and (text := self._mismatch(read, axis)):
                     reported.add(read)
                     yield read, (name, along.name) if along else (name,), text
 
@@ -68,7 +68,7 @@ class ReadChecker:
         pairs = zip(read.subscripts, self.tensors[read.tensor].indices, strict=True)
         return ((axis, subscript, index.size) for axis, (subscript, index) in enumerate(pairs))
 
-    def _doubt(self, read: ir.Read, axis: int) -> str | None:
+    def _mismatch(self, read: ir.Read, axis: int) -> str | None:
         subscript, tensor = read.subscripts[axis], self.tensors[read.tensor]
         along, dimension = subscript.along, tensor.indices[axis]
         never = subscript.last < 0 or subscript.first >= dimension.size
@@ -82,9 +82,9 @@ class ReadChecker:
         effect = "the excess reads as 0" if overruns else "only a part is read"
         return f'the index "{along.name}" has size {along.size}, but {extent}; {effect}'
 
-    def _deselected(self, along: ir.Index, offset: int, size: int, guards: _Guards) -> bool:
+    def _deselected(self, along: ir.Index, offset: int, size: int, conditions: _Conditions) -> bool:
         """Whether the conditions drop every overrun. When that is too costly to see, they may."""
-        relevant = [(condition, side) for condition, side in guards if along in condition.free]
+        relevant = [(condition, side) for condition, side in conditions if along in condition.free]
         if not relevant:
             return False
         others = {index for condition, _ in relevant for index in condition.free} - {along}
@@ -102,23 +102,23 @@ class ReadChecker:
         return bool(np.all((taken >= 0) & (taken < size)))
 
 
-def _guarded_reads(body: ir.Expr) -> Iterator[tuple[ir.Read, _Guards]]:
+def _conditional_reads(body: ir.Expr) -> Iterator[tuple[ir.Read, _Conditions]]:
     index_only: set[ir.Expr] = set()
     for expr in ir.postorder(body):
         if not isinstance(expr, ir.Read | ir.Reduction) and index_only.issuperset(expr.args):
             index_only.add(expr)
-    pending: list[tuple[ir.Expr, _Guards]] = [(body, ())]
+    pending: list[tuple[ir.Expr, _Conditions]] = [(body, ())]
     while pending:
-        expr, guards = pending.pop()
+        expr, conditions = pending.pop()
         if isinstance(expr, ir.Read):
-            yield expr, guards
-            pending.extend((arg, guards) for arg in reversed(expr.args))
+            yield expr, conditions
+            pending.extend((arg, conditions) for arg in reversed(expr.args))
         elif isinstance(expr, ir.Op) and expr.name == "where" and expr.args[0] in index_only:
             condition, chosen, other = expr.args
-            pending.append((other, (*guards, (condition, False))))
-            pending.append((chosen, (*guards, (condition, True))))
+            pending.append((other, (*conditions, (condition, False))))
+            pending.append((chosen, (*conditions, (condition, True))))
         else:
-            pending.extend((arg, guards) for arg in reversed(expr.args))
+            pending.extend((arg, conditions) for arg in reversed(expr.args))
 
 
 def _in_range(subscript: ir.Subscript, size: int) -> _Span:

@@ -1,4 +1,4 @@
-"""What could be read of a node, before its names are judged."""
+"""What could be read of a node, before its names are checked."""
 
 from __future__ import annotations
 

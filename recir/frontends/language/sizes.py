@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from recir.errors import SpecError, UsageError, violation
-from recir.frontends.language.checker import open_outline
+from recir.frontends.language.checker import parse_open
 from recir.frontends.language.limits import MAX_OPEN_INDICES, MAX_RANK, enforce
 from recir.frontends.language.parsed import ParsedNode
 from recir.frontends.language.products import Conflict, Equation, System
@@ -40,15 +40,15 @@ def infer_sizes(raw: Any, shapes: Mapping[str, Any]) -> dict[str, int]:
     """
     if not isinstance(shapes, Mapping):
         raise UsageError(f"shapes must map names to shapes or arrays; got {type(shapes).__name__}")
-    outline = open_outline(raw)
-    open_names = [name for name, size in outline.sizes.items() if size is None]
-    if outline.dialect:
+    parsed = parse_open(raw)
+    open_names = [name for name, size in parsed.sizes.items() if size is None]
+    if parsed.dialect:
         enforce(len(open_names), MAX_OPEN_INDICES, "the node", "open sizes to infer")
-    facts = list(_facts(outline, shapes))
+    facts = list(_facts(parsed, shapes))
     mentioned = {name for fact in facts for name in fact.indices}
     fixed = [
         Equation.product([name], size, f"the node fixes {name} = {size}")
-        for name, size in outline.sizes.items()
+        for name, size in parsed.sizes.items()
         if size and name in mentioned
     ]
     try:
@@ -56,7 +56,7 @@ def infer_sizes(raw: Any, shapes: Mapping[str, Any]) -> dict[str, int]:
     except Conflict as conflict:
         raise _conflict(conflict.sources) from None
     if missing := [name for name in open_names if name not in solved]:
-        raise _undetermined(outline, missing)
+        raise _undetermined(parsed, missing)
     return {name: solved[name] for name in open_names}
 
 
@@ -140,8 +140,8 @@ def _weight_readings(fact: _Fact) -> list[_Reading]:
     ]
 
 
-def _facts(outline: ParsedNode, shapes: Mapping[str, Any]) -> Iterator[_Fact]:
-    statements = [*outline.section("weights"), *outline.section("inputs")]
+def _facts(parsed: ParsedNode, shapes: Mapping[str, Any]) -> Iterator[_Fact]:
+    statements = [*parsed.section("weights"), *parsed.section("inputs")]
     outer_names = {statement.outer_name for statement in statements}
     for statement in (each for each in statements if each.indices):
         assert statement.name and statement.indices
@@ -181,10 +181,10 @@ def _conflict(sources: tuple[str, ...]) -> SpecError:
     return SpecError(violation(34, f"no sizes fit: {sources[0]}, but {' and '.join(sources[1:])}"))
 
 
-def _undetermined(outline: ParsedNode, missing: list[str]) -> SpecError:
+def _undetermined(parsed: ParsedNode, missing: list[str]) -> SpecError:
     telling = dict.fromkeys(
         shown(statement.outer_name)
-        for statement in outline.statements
+        for statement in parsed.statements
         if statement.outer_name and any(word.text in missing for word in statement.indices or ())
     )
     hint = f", or give the full shape of {listed(telling)}" if telling else ""

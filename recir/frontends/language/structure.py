@@ -35,7 +35,7 @@ class _Entry(NamedTuple):
     owner: ParsedScan | None = None
 
 
-def read_outline(
+def parse_node(
     node: Any, report: Report, *, weight_index: bool, allow_open: bool, strict: bool
 ) -> ParsedNode:
     """`node` holds plain JSON values. Raises LimitError if it is too large to parse."""
@@ -49,7 +49,7 @@ def read_outline(
     reader.check_keys(weight_index)
     reader.read_sizes(allow_open)
     reader.read_statements()
-    return reader.outline
+    return reader.parsed
 
 
 def _is_name(value: Any) -> bool:
@@ -68,14 +68,14 @@ class _Reader:
         self.report = report
         self.dialect = "dialect" in members and not strict
         name = SECOND_DIALECT if members.get("dialect") == SECOND_DIALECT else DIALECT
-        self.outline = ParsedNode(members, name if self.dialect else None)
+        self.parsed = ParsedNode(members, name if self.dialect else None)
 
     def check_keys(self, weight_index: bool) -> None:
-        is_second = self.outline.dialect == SECOND_DIALECT
+        is_second = self.parsed.dialect == SECOND_DIALECT
         self._check_known(
             self.members, _KEYS + _DIALECT_KEYS * self.dialect + _SECOND_KEYS * is_second
         )
-        if self.dialect and self.members["dialect"] != self.outline.dialect:
+        if self.dialect and self.members["dialect"] != self.parsed.dialect:
             text = f'this recir knows "{DIALECT}" and "{SECOND_DIALECT}", not '
             self.report.add(4, text + shown(self.members["dialect"]), "dialect")
         for key in ("state", "out"):
@@ -87,12 +87,12 @@ class _Reader:
         elif "tensor_index" in self.members and not weight_index:
             self.report.add(19, 'needs a block that has "weight_index"', "tensor_index")
         if self.dialect:
-            self.outline.labels = self._texts("names", '{"y": "outside name"}')
+            self.parsed.labels = self._texts("names", '{"y": "outside name"}')
         if is_second:
-            self.outline.guards = self._texts("guards", '{"ok": "what is wrong if it fails"}')
+            self.parsed.guards = self._texts("guards", '{"ok": "what is wrong if it fails"}')
             names = self.members.get("integers", [])
             if isinstance(names, list) and all(map(_is_name, names)):
-                self.outline.integers = names
+                self.parsed.integers = names
             else:
                 self._malformed(self.members, "integers", "a list of names of lets and states")
 
@@ -101,10 +101,10 @@ class _Reader:
         if not isinstance(index, dict) or not (without_prose(index) or self.dialect):
             wanted = f"an object of {'' if self.dialect else 'one or more '}sizes"
             self._malformed(self.members, "index", wanted + ', such as {"i": 64}')
-            self.outline.knows_indices = False
+            self.parsed.knows_indices = False
             return
         for name, size in without_prose(index).items():
-            self.outline.sizes[name] = size if is_size(size) else None
+            self.parsed.sizes[name] = size if is_size(size) else None
             if size is None and not allow_open:
                 way = worded("in sizes=", "with --set NAME=N")
                 text = f"the size of {shown(name)} is left open; give it here or {way}"
@@ -117,7 +117,7 @@ class _Reader:
         entries = [*self._inputs(), *self._weights(), *self._bodies(self.members), *self._readout()]
         counts = Counter(entry.section for entry in entries)
         limits.check_text(
-            [*self.outline.sizes, *(e.text if isinstance(e.text, str) else "" for e in entries)],
+            [*self.parsed.sizes, *(e.text if isinstance(e.text, str) else "" for e in entries)],
             tensors=len(entries) - min(counts["init"], counts["update"]),
             dialect=self.dialect,
         )
@@ -136,7 +136,7 @@ class _Reader:
                 hint += IN_THE_DIALECT.replace(DIALECT, SECOND_DIALECT)
             subject = "an inner recurrence" if where else "a recurrence"
             self.report.add(4, f"{subject} has no key {shown(key)}{hint}", where or None)
-            self.outline.knows_tensors &= not meant
+            self.parsed.knows_tensors &= not meant
 
     def _texts(self, key: str, example: str) -> dict[str, str]:
         """An object that gives some tensors a text each."""
@@ -195,8 +195,8 @@ class _Reader:
             over = ""
         if not isinstance(reverse, bool):
             self._malformed(members, "reverse", "true or false", f"{where}.")
-        self.outline.loops.append(ParsedScan(over, reverse is True, where, outer))
-        return self.outline.loops[-1]
+        self.parsed.loops.append(ParsedScan(over, reverse is True, where, outer))
+        return self.parsed.loops[-1]
 
     def _readout(self) -> list[_Entry]:
         found = self.members.get("readout")
@@ -232,7 +232,7 @@ class _Reader:
 
     def _lose_tensor(self, section: str) -> None:
         if section in ("inputs", "weights", "let", "update"):
-            self.outline.knows_tensors = False
+            self.parsed.knows_tensors = False
 
     def _add_statement(self, entry: _Entry) -> None:
         section, where, text, outer_name, owner = entry
@@ -255,7 +255,7 @@ class _Reader:
             if name is None:
                 self._lose_tensor(section)
         outer_name = outer_name if isinstance(outer_name, str) else ""
-        statements = self.outline.statements
+        statements = self.parsed.statements
         statements.append(
             ParsedAssignment(
                 section, len(statements), place, outer_name, name, indices, body, owner

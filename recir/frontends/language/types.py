@@ -15,9 +15,8 @@ from recir.frontends.language.parsed import ParsedAssignment
 from recir.frontends.language.report import shown
 from recir.frontends.language.syntax import Term
 
-_EITHER = (
-    "either"  # an operation that stands for its float or its integer operand, until one is taken
-)
+# An operation that stands for its float operand or its integer one, until the type is known.
+_EITHER = "either"
 _KEEP_EITHER = ("add", "sub", "mul", "neg")
 _ON_BOTH = (*_KEEP_EITHER, "div", "abs", "max", "min", "less", "equal")
 _ON_INTEGERS = ("float", "mod", "bitand", "bitor", "bitxor")
@@ -43,13 +42,18 @@ class TypedBodyChecker(BodyChecker):
             self._integers.add(expr)
         elif term.kind == "name" and isinstance(expr, ir.IndexValue):
             return ir.Op(_EITHER, expr, ir.Op("int", expr))
-        elif term.kind == "call" and word.text == "size" and isinstance(expr, ir.Const):
-            return ir.Op(_EITHER, expr, ir.Integer(int(expr.value)))
-        elif term.kind == "number" and word.text.isdigit():
-            whole = literals.clamped(word.text, 2**64)
-            if whole < 2**64:  # from 2^63 on it wraps round, as the constants of hashes are written
-                return ir.Op(_EITHER, expr, ir.Integer(whole - (whole >> 63 << 64)))
+        elif (whole := self._whole_number(term)) is not None and whole < 2**64:
+            # From 2^63 on it wraps round, as the constants of hashes are written.
+            return ir.Op(_EITHER, expr, ir.Integer(whole - (whole >> 63 << 64)))
         return expr
+
+    def _whole_number(self, term: Term) -> int | None:
+        """The exact value of digits or of `size(i)`, which a float32 may round."""
+        if term.kind == "number" and term.word.text.isdigit():
+            return literals.clamped(term.word.text, 2**64)
+        if term.kind == "call" and term.word.text == "size":
+            return self.names.parsed.sizes.get(term.args[0].word.text) or 1
+        return None
 
     def looked_up(self, term: Term) -> ir.Expr:
         """An integer that a float32 would round is out of range."""
@@ -93,9 +97,10 @@ class TypedBodyChecker(BodyChecker):
             self._integers.update([expr] * is_integer)
             self.columns.setdefault(expr, word.column)
         elif (expr in self._integers) != is_integer and not self.has_faults:
-            found, call = ("a float", "int") if is_integer else ("an integer", "float")
+            found, wanted = ("a float", "an integer") if is_integer else ("an integer", "a float")
+            call = "int" if is_integer else "float"
             self.fault(
-                32, f"{what} is {found}, which will not do here; write {call}(...){hint}", word
+                32, f"{what} is {found} where {wanted} is needed; write {call}(...){hint}", word
             )
         return expr
 

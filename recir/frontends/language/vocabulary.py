@@ -103,7 +103,7 @@ _ELSEWHERE = ("erfinv", "erfcx", "sinc", "celu", "rrelu", "glu", "cumsum", "logs
 def advice(name: str, dialect: str | None) -> str | None:
     """What to add about a missing function that is known elsewhere; None for a likely misspelling.
 
-    The nearest name would mislead here: `sin` is no slip for `min`, nor `gelu` for `relu`.
+    The nearest name would mislead here: `sin` is no typo for `min`, nor `gelu` for `relu`.
     """
     known = VOCABULARIES[dialect].functions
     plain = name.lower().replace("_", "")

@@ -1,4 +1,4 @@
-"""Finds what is valid but probably a slip. Zero padding and count-only checks hide these."""
+"""Finds what is valid but probably a mistake, such as a read that is out of range."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from recir import ir
 from recir.errors import Diagnostic, caution
 from recir.frontends.language.limits import used_indices
-from recir.frontends.language.overruns import ReadChecker, Slip
+from recir.frontends.language.overruns import ReadChecker, Suspect
 from recir.frontends.language.report import MAX_PER_RULE, Location, excerpt
 from recir.frontends.language.scans import written_name
 
@@ -47,7 +47,9 @@ def node_warnings(
 
     `measured` are the indices that `size` names.
     """
-    return _spoken(itertools.chain(_in_bodies(node, columns), _unused_names(node, measured)), raw)
+    return _unsilenced(
+        itertools.chain(_in_bodies(node, columns), _unused_names(node, measured)), raw
+    )
 
 
 def stored_shape_warnings(
@@ -68,16 +70,16 @@ def stored_shape_warnings(
         for position, weight in enumerate(node.weights)
         if weight.name in shapes and not _fits(shapes[weight.name], weight.shape)
     )
-    return _spoken(findings, raw)
+    return _unsilenced(findings, raw)
 
 
-def _spoken(findings: Iterator[_Finding], raw: Mapping[str, Any]) -> list[Diagnostic]:
+def _unsilenced(findings: Iterator[_Finding], raw: Mapping[str, Any]) -> list[Diagnostic]:
     quiet = raw.get(QUIET_KEY)
     if quiet is True:
         return []
     listed = quiet if isinstance(quiet, list | tuple) else [quiet]
     silenced = {name for name in listed if isinstance(name, str)}
-    spoken = (found for found in findings if not any(name in silenced for name in found.names))
+    kept = (found for found in findings if not any(name in silenced for name in found.names))
     return [
         caution(
             f'{text} (if that is meant, list "{names[0]}" in "{QUIET_KEY}")'
@@ -85,7 +87,7 @@ def _spoken(findings: Iterator[_Finding], raw: Mapping[str, Any]) -> list[Diagno
             where,
             column,
         )
-        for names, text, where, place, column in itertools.islice(spoken, MAX_PER_RULE)
+        for names, text, where, place, column in itertools.islice(kept, MAX_PER_RULE)
     ]
 
 
@@ -110,10 +112,10 @@ def _in_bodies(node: ir.Node, columns: Mapping[str, Mapping[ir.Expr, int]]) -> I
         if all(read.tensor in constant for read in ir.reads_of(let.body)):
             constant.add(let.target.name)
     for position, each in enumerate(node.assignments):
-        slips = [*reads.slips(each.body), *_idle_reductions(each.body)]
+        suspects = [*reads.suspects(each.body), *_constant_reductions(each.body)]
         if position >= len(node.init):
-            slips += _costly_powers(each, constant)
-        for expr, names, text in slips:
+            suspects += _costly_powers(each, constant)
+        for expr, names, text in suspects:
             place = Location(each.where, each.text)
             yield _Finding(names, text, each.where, place, columns[each.where].get(expr))
 
@@ -129,6 +131,7 @@ def _unused_names(node: ir.Node, measured: Set[str]) -> Iterator[_Finding]:
         for each in ir.reads_of(assignment.body)
         if written_name(each.tensor) != written_name(assignment.target.name)
     }
+    read |= {let.target.name for let in node.guards}
     declared = [
         *(
             (each, f"inputs[{k}]", 'the input "{}" is never read')
@@ -150,7 +153,7 @@ def _unused_names(node: ir.Node, measured: Set[str]) -> Iterator[_Finding]:
             yield _Finding((tensor.name,), text.format(tensor.name), where)
 
 
-def _idle_reductions(body: ir.Expr) -> Iterator[Slip]:
+def _constant_reductions(body: ir.Expr) -> Iterator[Suspect]:
     for expr in ir.postorder(body):
         if isinstance(expr, ir.Reduction) and expr.index not in expr.body.free:
             name = expr.index.name
@@ -158,7 +161,7 @@ def _idle_reductions(body: ir.Expr) -> Iterator[Slip]:
             yield expr, (name,), text
 
 
-def _costly_powers(assignment: ir.Assignment, constant: Set[str]) -> Iterator[Slip]:
+def _costly_powers(assignment: ir.Assignment, constant: Set[str]) -> Iterator[Suspect]:
     """Not those of `constant` tensors, which are worked out once."""
     varying: set[ir.Expr] = set()
     for expr in ir.postorder(assignment.body):
