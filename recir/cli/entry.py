@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import _thread
 import argparse
 import importlib
 import sys
 import textwrap
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 from recir import inputs
 from recir._version import __version__
-from recir.cli import commands, output, streams
+from recir.cli import commands, options, output, streams
 from recir.errors import RecirError, on_command_line
 from recir.formats.text import printable
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
+_REPEAT_AFTER = 0.05  # seconds, by which the finaliser has ended
 # The modules of `commands`, with the main jobs first.
 _COMMANDS = (
     *("run", "bench", "export", "generate", "import_", "check", "cells"),
@@ -64,15 +68,33 @@ def _dispatch(argv: Sequence[str] | None) -> int:
             args.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     except SystemExit as stop:
         return int(stop.code or 0)
-    with output.plain_warnings(), inputs.protected(), on_command_line():
+    with output.plain_warnings(), inputs.protected(), on_command_line(), _no_lost_interrupt():
         return args.run(args)
 
 
+@contextmanager
+def _no_lost_interrupt() -> Iterator[None]:
+    """Repeats a Ctrl-C that Python drops because it came in a finaliser. A compile runs many."""
+    usual = sys.unraisablehook
+
+    def hook(dropped: Any) -> None:
+        if dropped.exc_type is not KeyboardInterrupt:
+            return usual(dropped)
+        timer = threading.Timer(_REPEAT_AFTER, _thread.interrupt_main)
+        cleanup.callback(timer.cancel)
+        timer.start()
+
+    with ExitStack() as cleanup:
+        cleanup.callback(setattr, sys, "unraisablehook", usual)
+        sys.unraisablehook = hook
+        yield
+
+
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, examples: str, **options: Any) -> None:
+    def __init__(self, examples: str, **settings: Any) -> None:
         epilog = f"examples:\n{textwrap.indent(examples, '  ')}"
         super().__init__(
-            epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter, **options
+            epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter, **settings
         )
         self.color = False  # Python 3.14's escape codes would be spelt out like any others
 
@@ -81,8 +103,6 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    from recir.cli import options  # slow to import, so Ctrl-C has to be handled by now
-
     parser = _Parser(_EXAMPLES, prog="recir", description=_ABOUT)
     parser.add_argument("--version", action="version", version=f"recir {__version__}")
     parser.set_defaults(**options.DEFAULTS)

@@ -55,7 +55,7 @@ class Table:
         self._rows = list(filter(is_data, rows))
         if not self._rows:
             raise UsageError(f"{path} has no rows under its header in line {header.line}")
-        self._gaps = [row for row in rows if not is_data(row) and row.line < self._rows[-1].line]
+        self._empty = [row for row in rows if not is_data(row)]
         self._check_rows()
 
     def columns(self, patterns: Sequence[str]) -> list[int]:
@@ -93,14 +93,25 @@ class Table:
                 f"{place(int(missing.argmax()))} has no value; fill it in, or give --set "
                 "missing=skip to a cell that has this option, or --allow-missing to pass NaN on"
             )
-        for row in self._gaps:
-            # Leaving out a row of missing values would shift all later tokens in time.
-            if len(self.names) == 1 or (allow_missing and len(row.cells) > 1):
-                raise UsageError(
-                    f"{self.label}, line {row.line} is empty, which may or may not stand for "
-                    "missing values; delete the line, or write NA in its cells"
-                )
+        self._check_empty_lines(columns, allow_missing)
         return values.reshape(-1, len(columns))
+
+    def _check_empty_lines(self, columns: Sequence[int], allow_missing: bool) -> None:
+        """Refuses a line that could be a token of missing values, since it would be skipped."""
+        others = set(range(len(self.names))) - set(columns)
+        # Spreadsheets leave lines of separators at the end, where a token would have its label.
+        has_labels = any(all(self.texts([column])) for column in others)
+        for line, cells in self._empty:
+            could_be_missing = allow_missing and len(cells) > 1
+            if line < self._rows[-1].line:
+                could_be_missing |= len(self.names) == 1
+            elif has_labels:
+                return
+            if could_be_missing:
+                raise UsageError(
+                    f"{self.label}, line {line} is empty, which may or may not stand for missing "
+                    "values; delete the line, or write NA in its cells"
+                )
 
     def _without_headers(self, rows: list[Row], header: Row) -> list[Row]:
         """Files that were joined repeat their header."""

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -175,3 +176,18 @@ def test_ctrl_c_ends_without_a_traceback():
         it.stdout.readline()
         it.send_signal(signal.SIGINT)
         assert (it.wait(), it.stderr.read()) == (130, b"interrupted\n")
+
+
+def test_ctrl_c_inside_a_finaliser_is_not_lost(monkeypatch):
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def long_command(args):
+        Interrupted()
+        for _ in range(1000):
+            time.sleep(0.01)
+        return 0
+
+    monkeypatch.setattr("recir.cli.commands.cells.run", long_command)
+    assert cli("cells") == (130, "", "interrupted\n")

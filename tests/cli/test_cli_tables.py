@@ -83,6 +83,7 @@ def test_a_table_as_people_save_it(content):
         (",a\nMon,1\nTue,NA\nWed,3\n", ["--allow-missing"], [[1], [np.nan], [3]]),
         ("a,21\nb,5\n\nday,a\nMon,1\n", ["--columns", "a"], [[1]]),
         ("d,a\nMon,\nd,a\nTue,1\n", ["--columns", "a", "--allow-missing"], [[np.nan], [1]]),
+        ("d,a\nMon,1\n,\n,\n", ["--columns", "a", "--allow-missing"], [[1]]),
         ("part,a\nTotal,1\nTotal,2\n", ["--columns", "a"], [[1], [2]]),
         ("a,b\n1,\nNA,4\n", ["--columns", "*", "--allow-missing"], [[1, np.nan], [np.nan, 4]]),
     ],
@@ -112,6 +113,7 @@ def test_which_numbers_are_read(content, arguments, expected):
         (CLEAN + "Total,1,2\n", BOTH, "line 5 is a row of 'Total'"),
         (CLEAN.replace("Tue", ",,\nTue"), [*BOTH, "--allow-missing"], "line 3 is empty"),
         ("t\n1\n\n2\n", [], "line 3 is empty"),
+        ("a,b\n1,2\n,\n", ["--columns", "*", "--allow-missing"], "line 3 is empty"),
         ("t\nerror\n2\n", [], "header in line 1 or 2"),
         ("a;b\n1.234;5\n", ["--columns", "*"], "--decimal"),
         ('a,b\n"1,234",5\n', ["--columns", "*"], "--decimal"),
@@ -129,7 +131,7 @@ def test_which_numbers_are_read(content, arguments, expected):
         ("", [], "is empty"),
         (b"PK\x03\x04", [], "workbook"),
     ],
-    ids=range(34),
+    ids=range(35),
 )
 def test_a_table_that_cannot_be_read_names_the_cause(content, arguments, words):
     code, out, err = run(content, *arguments, "-o", "y.csv")
