@@ -114,15 +114,16 @@ def test_a_run_holds_inputs_at_one_value(tmp_path, target):
 
 
 def test_the_header_has_the_sample_rate_and_the_latency(sums, tmp_path):
-    told = recir.compile(SUMS | {"_sample_rate": 48000, "_latency": 3}).bind({"blk.0.w": W})
+    timing = {"_sample_rate": 48000, "_latency": [7, 3], "_frames": [3, 3]}
+    told = recir.compile(SUMS | timing).bind({"blk.0.w": W})
     told.export(tmp_path, "told")
     sums.export(tmp_path, "untold")
     program = """
         #include "told.h"
         #include "untold.h"
-        #if TOLD_SAMPLE_RATE != 48000 || TOLD_LATENCY != 3
+        #if TOLD_SAMPLE_RATE != 48000 || TOLD_LATENCY != 3 || TOLD_LATENCY_SAMPLES != 7
         #error told
-        #elif defined(UNTOLD_SAMPLE_RATE) || UNTOLD_LATENCY != 0
+        #elif defined(UNTOLD_SAMPLE_RATE) || defined(UNTOLD_LATENCY_SAMPLES) || UNTOLD_LATENCY != 0
         #error untold
         #endif
         int main(void) { return 0; }
@@ -207,10 +208,11 @@ def test_an_input_that_breaks_a_precondition_counts_as_a_guard(tmp_path, target)
     assert run(started(library), good) == (0, False)
     for k, place, value, fault in [
         (0, (0, 0), 1e-30, 2),
+        (0, (25, 2), 1, 2),
         (0, (69, 4), np.inf, 2),
         (0, (69, 4), np.nan, 0),
         (0, (9, 0), -2000, 1),
-        (1, 40, 2.5, 3),
+        (1, 40, 2.5, 4),
         (1, 69, -1, 3),
     ]:
         given, state = [x.copy() for x in good], started(library)
@@ -220,7 +222,7 @@ def test_an_input_that_breaks_a_precondition_counts_as_a_guard(tmp_path, target)
         assert run(started(library), given, held=3)[0] == fault * (place == (0, 0))
     state, row = started(library), np.empty(5, "f4")
     library.model_step(at(state), pointers(good[0], bad := np.float32([3])), at(row))
-    assert (library.model_fault(at(state)), np.isnan(row).all()) == (3, True)
+    assert (library.model_fault(at(state)), np.isnan(row).all()) == (4, True)
 
     op = loaded(recir.compile(BOUNDED).export(tmp_path, target=target)[1])
     s, fault, scratch = np.ones(5, "f4"), np.zeros(1, "f4"), np.empty(op.op_scratch_bytes(), "u1")

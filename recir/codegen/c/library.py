@@ -15,7 +15,7 @@ SCALAR = (1,)
 _NAME = re.compile(r"\b(?:rc|RC)_\w+")
 _FIELDS = {"e": "(?P<e>[fiu](?:32|64)|b?f16|i8)", "n": r"(?P<n>\d+)", "t": "(?P<t>index|i64)"}
 _FILES = ("helpers.h", "integers.h", "doubles.h", "narrowing.h", "rows.h")
-_RELATIONS = {"lt": "<", "le": "<=", "eq": "=="}
+_RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "eq": "=="}
 _EACH = re.compile(r"RC_EACH(\d+)")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from recir.codegen.c.text import encoded, remark, string
-from recir.formats import sample_rates
+from recir.formats import frames, sample_rates
 from recir.formats.tensors import fill
 from recir.ir import HIDDEN, Node
 from recir.ir.text import spell
@@ -61,7 +61,9 @@ def fields(node: Node, name: str, tables: Mapping[str, Sequence[Entry]]) -> dict
 
 
 def _facts(node: Node) -> Iterator[str]:
-    yield f"LATENCY {node.latency} /* in tokens */"
+    yield f"LATENCY {node.latency} /* in tokens, rounded up */"
+    if stated := frames.stated_in(node.prose):
+        yield f"LATENCY_SAMPLES {round(node.exact_latency * stated.taken)} /* of the input */"
     if rate := sample_rates.of(node.prose):
         yield f"SAMPLE_RATE {rate} /* in Hz */"
 

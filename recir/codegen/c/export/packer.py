@@ -136,7 +136,7 @@ class Packer:
         node, state = self._node, whole_lines(self._filled)
         if not self._warm_up:
             return self._filled, {}
-        width = max((tensor.numel for tensor in node.inputs), default=0)
+        width = max(tensor.numel for tensor in node.inputs)
         end, starts = state + state_size + width + node.readout.target.numel, []
         for start in self._warm_up.starts:
             starts.append(f"{{{start.state}, {start.cold}, {start.warm}, {end}}}")

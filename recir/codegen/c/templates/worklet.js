@@ -89,7 +89,7 @@ export async function createNode(context, urls = {}) {
 }
 
 if (globalThis.registerProcessor) registerProcessor(PROCESSOR, class extends AudioWorkletProcessor {
-  static parameterDescriptors = knobs.map(({ name }) => ({ name }));
+  static parameterDescriptors = [...new Set(knobs.map((knob) => knob.name))].map((name) => ({ name }));
 
   constructor({ processorOptions }) {
     super();
