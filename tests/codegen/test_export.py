@@ -304,8 +304,8 @@ def test_a_nodes_text_stays_text(tmp_path):
 
 
 @pytest.mark.parametrize("given", ["*/", "**//", "/*/", "*\\\n/", "*??/\n/", "/ */*"])
-def test_a_remark_cannot_open_or_close_a_comment(given):
-    assert not any(mark in text.remark(given) for mark in ("*/", "/*", "\\", "??", "\n"))
+def test_a_text_cannot_open_or_close_a_comment(given):
+    assert not any(mark in text.comment(given) for mark in ("*/", "/*", "\\", "??", "\n"))
 
 
 def test_every_pair_of_bytes_is_embedded_exactly(tmp_path):

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from string import Template
 
-from recir.codegen.c.text import packaged
+from recir.codegen.c.text import template_text
 
 WIDTHS = (4, 8, 16)  # the floats in a register; the preprocessor picks one
 SCALAR = (1,)
 
 _NAME = re.compile(r"\b(?:rc|RC)_\w+")
+# What the fields in a section's heading match.
 _FIELDS = {"e": "(?P<e>[fiu](?:32|64)|b?f16|i8)", "n": r"(?P<n>\d+)", "t": "(?P<t>index|i64)"}
 _FILES = ("helpers.h", "integers.h", "doubles.h", "narrowing.h", "rows.h")
 _RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "eq": "=="}
@@ -36,7 +37,7 @@ def by_width(widths: Sequence[int], lines: Callable[[int], Iterable[str]]) -> It
 
 
 class Library:
-    """For registers of any of `widths`."""
+    """The helpers and kernels of one file, in order, for registers of any of `widths`."""
 
     def __init__(self, widths: Sequence[int]) -> None:
         self._widths = widths
@@ -66,8 +67,9 @@ class Library:
 
 
 def _helper(name: str, widths: Sequence[int]) -> str | None:
+    """The definition from the first section of the templates whose heading matches the name."""
     if each := _EACH.fullmatch(name):
-        return _repeater(int(each[1]), widths)
+        return _each_macro(int(each[1]), widths)
     for heading, body in _sections():
         if match := heading.fullmatch(name):
             fields = match.groupdict()
@@ -77,7 +79,7 @@ def _helper(name: str, widths: Sequence[int]) -> str | None:
     return None
 
 
-def _repeater(lanes: int, widths: Sequence[int]) -> str:
+def _each_macro(lanes: int, widths: Sequence[int]) -> str:
     def definition(width: int) -> Iterator[str]:
         numbers = range(lanes // min(most_lanes(lanes), width))
         yield f"#define RC_EACH{lanes}(...) " + " ".join(
@@ -89,6 +91,6 @@ def _repeater(lanes: int, widths: Sequence[int]) -> str:
 
 @cache
 def _sections() -> list[tuple[re.Pattern[str], Template]]:
-    parts = [part for name in _FILES for part in re.split(r"\n//# (.*)\n", packaged(name))[1:]]
+    parts = [part for name in _FILES for part in re.split(r"\n//# (.*)\n", template_text(name))[1:]]
     pairs = zip(parts[::2], parts[1::2], strict=True)
     return [(re.compile(heading.format(**_FIELDS)), Template(body)) for heading, body in pairs]

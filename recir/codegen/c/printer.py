@@ -15,7 +15,7 @@ from recir.codegen.c import spelling
 from recir.codegen.c.library import SCALAR, by_width, most_lanes
 from recir.codegen.c.shuffles import Lane, gathered
 from recir.codegen.c.spelling import Register
-from recir.codegen.c.text import remark
+from recir.codegen.c.text import comment
 from recir.compiler.kernel import code
 from recir.compiler.kernel.code import Address, Block, For, Function, If, Instruction, Routine
 from recir.compiler.kernel.integers import Int
@@ -27,17 +27,17 @@ _TWO = Constant.of(2.0)
 
 
 class Definitions(Protocol):
-    """Each method defines something unless it has done so before, and returns its name."""
+    """The rest of the C file. Each method defines something once, and returns its name."""
 
     widths: Sequence[int]  # of the registers that the file may be compiled for
 
     def function(self, called: Function | Routine) -> str: ...
 
     def math(self, name: str, lanes: int) -> str:
-        """For one register."""
+        """The math function for one register."""
 
     def long_math(self, name: str, lanes: int) -> Function | None:
-        """The function for a whole vector, if it is long: then its registers' work overlaps."""
+        """A long math function's form for a whole vector, in which the registers' work overlaps."""
 
     def table(self, numbers: Sequence[Constant]) -> str: ...
 
@@ -95,7 +95,7 @@ class Printer:
                 yield f"rc_{array.element} {self._name(array)}[{array.size}];"
 
     def _block(self, block: Block) -> Iterator[str]:
-        # A value is written in place only where that repeats no work.
+        # A value's expression is inlined at its use only where that repeats no work.
         local = {
             arg
             for item in block
@@ -124,12 +124,12 @@ class Printer:
             if item.stop.terms:  # GCC loses the pragma of a loop whose test branches
                 start, stop = f"{start}, {i}_stop = {stop}", f"{i}_stop"
             kind = spelling.integer_type(Int.of(item.counter), item.start, item.stop)
-            yield f"RC_ROLLED for (rc_{kind} {i} = {start}; {i} < {stop}; {i}++) {{"
+            yield f"RC_NO_UNROLL for (rc_{kind} {i} = {start}; {i} < {stop}; {i}++) {{"
 
     def _instruction(self, item: Instruction, is_local: bool) -> Iterator[str]:
         op, args, result = item.op, item.args, item.result
         if op == "note":
-            yield f"/* {remark(item.detail)} */"
+            yield f"/* {comment(item.detail)} */"
         elif op == "prefetch":
             lines = range(0, item.detail, 64 // args[0].array.element.bytes)
             for start in () if self._is_scalar else lines:
@@ -169,7 +169,7 @@ class Printer:
                 yield from self._define(result, text)
 
     def _expression(self, item: Instruction, kind: Type) -> str:
-        """For one register of the result."""
+        """The text for one register of the result."""
         op, register = item.op, self._register(kind)
         if op in code.LOADS:
             return self._access(op, item.args, kind)
@@ -193,8 +193,8 @@ class Printer:
         given = register._replace(element=item.args[-1 if op == "select" else 0].type.element)
         if op == "convert" and isinstance(first := item.args[0], Int):
             args[0] = f"(rc_{spelling.integer_type(first)})({self._integer(first)})"
-        spared = self._is_scalar and spelling.without_library(op, args, given.element, kind.element)
-        return spared or spelling.operation(op, args, given, register)
+        helper = self._is_scalar and spelling.scalar_helper(op, args, given.element, kind.element)
+        return helper or spelling.operation(op, args, given, register)
 
     def _access(self, op: str, args: Sequence[Any], kind: Type) -> str:
         at, *others = args
@@ -285,7 +285,7 @@ class Printer:
         return f" {sign} r * RC_LANES({kind.lanes})" * self._is_array(kind)
 
     def _operand(self, operand: Value | Variable | Constant | Int, wanted: Type) -> str:
-        """As one register of a vector with the lanes of `wanted`."""
+        """The operand as one register of a vector that has the lanes of `wanted`."""
         if isinstance(operand, Constant):
             text = spelling.number(operand)
         elif isinstance(operand, Int):
@@ -312,7 +312,7 @@ class Printer:
         return kind.lanes > 1 and not self._single
 
     def _name(self, thing: Value | Variable | Array) -> str:
-        """In lower case and ending in a number, as no macro or function does."""
+        """A local name. It is in lower case and ends in a number, so no macro can replace it."""
         if thing not in self._names:
             self._names[thing] = self._identifiers.new("", thing.hint.lower())
         return self._names[thing]

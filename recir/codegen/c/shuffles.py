@@ -25,7 +25,7 @@ def gathered(lanes: Sequence[Lane], kind: str, integers: str) -> str:
     sources = list(dict.fromkeys(lane.register for lane in lanes))
 
     def merged(sources: list[str]) -> str:
-        """Has the lanes of these registers in their places."""
+        """A register in which the lanes that come from these sources are in their final places."""
         if len(sources) <= 2:
             sides = sources[0], sources[-1]
             picks = [

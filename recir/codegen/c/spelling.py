@@ -41,7 +41,7 @@ _ON_DOUBLES = ("add", "sub", "mul", "div", "lt", "le", "eq")
 
 
 class Register(NamedTuple):
-    """The type of each register of a vector. A vector's truths are 32 ones or 32 zeros."""
+    """The type of each register of a vector. A lane of a mask is 32 ones or 32 zeros."""
 
     element: Element
     lanes: int  # at most
@@ -59,22 +59,22 @@ class Register(NamedTuple):
 
 
 def number(constant: Constant) -> str:
-    """One lane of it."""
+    """A literal for one lane of the constant."""
     element, value = constant.type.element, constant.number
     if not element.is_float:
         suffix = "LL" * (element is I64)
-        if value == -(2 ** (8 * element.bytes - 1)):  # its size alone does not fit the type
+        if value == -(2 ** (8 * element.bytes - 1)):  # its magnitude does not fit the type
             return f"({value + 1}{suffix} - 1)"
         return f"{value}{suffix}" if value >= 0 else f"({value}{suffix})"
     if math.isnan(value):
         return f"rc_{element}_of_bits({'0x7FC00000' if element is F32 else '0x7FF8LL << 48'})"
     if math.isinf(value):
-        size = f"rc_{element}_of_bits({'0x7F800000' if element is F32 else '0x7FF0LL << 48'})"
+        magnitude = f"rc_{element}_of_bits({'0x7F800000' if element is F32 else '0x7FF0LL << 48'})"
     elif element is not F32:
-        size = repr(abs(value))
+        magnitude = repr(abs(value))
     else:
-        size = f"{np.float32(abs(value)) if abs(value) >= 2.0**-126 else abs(value)!s}f"
-    return f"(-{size})" if math.copysign(1, value) < 0 else size
+        magnitude = f"{np.float32(abs(value)) if abs(value) >= 2.0**-126 else abs(value)!s}f"
+    return f"(-{magnitude})" if math.copysign(1, value) < 0 else magnitude
 
 
 def integer_type(*forms: Int) -> str:
@@ -135,8 +135,8 @@ def operation(op: str, args: Sequence[str], given: Register, result: Register) -
     return _OTHERS[op](*args, given, result)
 
 
-def without_library(op: str, args: Sequence[str], given: Element, result: Element) -> str | None:
-    """A scalar operation for which a 32-bit processor's compiler may call its library, or None."""
+def scalar_helper(op: str, args: Sequence[str], given: Element, result: Element) -> str | None:
+    """A helper's call for an operation that may need a 32-bit compiler's library, or None."""
     if op == "convert" and F64 in (given, result) and {given, result} & {F32, I32}:
         return f"rc_{result}_of_{given}({args[0]})"
     if given is F64 and op in _ON_DOUBLES:

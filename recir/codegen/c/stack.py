@@ -13,18 +13,18 @@ from recir.compiler.kernel.math import wide
 
 _FRAMES = 2048  # bytes for saved registers and alignment, with the public function's own
 _PER_PARAMETER = 32  # a pointer is passed, spilled and passed on
-_SPILLED = 128  # of the widest vector
+_SPILLED = 128  # vectors of the widest type
 
 
 def most_stack(kernel: Function) -> int:
-    """In bytes."""
+    """The bound in bytes, for the kernel and all that it calls."""
     widest = max((_bytes(i) for f in _reached(kernel) for i in instructions(f.body)), default=0)
     spilled = _SPILLED * max(widest, 16)
     return _FRAMES + _PER_PARAMETER * len(kernel.parameters) + spilled + _arrays(kernel)
 
 
 def _bytes(instruction: Instruction) -> int:
-    """Of its result, or of the 64-bit lanes that a function on limbs works in."""
+    """The size of its result, or of the 64-bit lanes that a function on limbs works in."""
     is_wide = instruction.op == "math" and instruction.detail in wide.FUNCTIONS
     return (8 if is_wide else 4) * instruction.result.type.lanes if instruction.result else 0
 

@@ -16,16 +16,16 @@ _NOT_PLAIN = re.compile(rb'[^ -~]|["\\?]')  # two question marks would start a t
 _IN_COMMENTS = re.compile(r"[^ -~]|[\\?]|(?<=\*)/|(?<=/)\*")
 
 
-def packaged(file_name: str) -> str:
+def template_text(file_name: str) -> str:
     return (Path(__file__).with_name("templates") / file_name).read_text(encoding="utf-8")
 
 
 def template(file_name: str, **fields: object) -> str:
     """The file's text, with each `$field` filled in."""
-    return Template(packaged(file_name)).substitute(fields)
+    return Template(template_text(file_name)).substitute(fields)
 
 
-def remark(text: str) -> str:
+def comment(text: str) -> str:
     """One line of ASCII that is harmless inside a comment."""
     return _IN_COMMENTS.sub("_", " ".join(text.split()))
 

@@ -23,7 +23,7 @@ _AVX2 = "_avx2"  # ends the names in the second copy of the kernels, as dispatch
 
 
 class Unit:
-    """Its own names start with `rc_` and end in a digit, so that none is an export's public one."""
+    """One C file. Its own names start with `rc_` and end in a digit, unlike public ones."""
 
     def __init__(self, flush_subnormals: bool, is_scalar: bool) -> None:
         self._flush_subnormals, self.is_scalar = flush_subnormals, is_scalar
@@ -37,19 +37,25 @@ class Unit:
         self.stack_bytes = 0  # for a call of any kernel
 
     def kernel(self, function: Function) -> str:
-        """It is never inlined, so no arithmetic moves past a change of the floating-point mode."""
+        """Defines a kernel, and returns its name.
+
+        It is never inlined, so that no arithmetic moves past a change of the floating-point mode.
+        """
         name, self._inlined = self._new(function.name), 0
-        self._library.add(name, Printer(function, self).text(name, "RC_APART"))
+        self._library.add(name, Printer(function, self).text(name, "RC_NOINLINE"))
         self.stack_bytes = max(self.stack_bytes, most_stack(function))
         return name
 
-    def fastest(self, function: Function) -> str:
-        """A kernel that uses AVX2 if the CPU has it. All that was defined before is copied too."""
+    def dispatched(self, function: Function) -> str:
+        """Defines a kernel, and returns an expression that picks its AVX2 copy at run time.
+
+        All that was defined before it gets such a copy too.
+        """
         name = self.kernel(function)
         if self.is_scalar:
             return name
         self._for_avx2 = self._library.renamed(_AVX2)
-        return f"RC_FASTEST({name})"
+        return f"RC_DISPATCHED({name})"
 
     def data(self, array: np.ndarray) -> str:
         """The name of the array's bytes, which are embedded once."""
@@ -65,7 +71,7 @@ class Unit:
         name = self._names[called] = self._new(called.name)
 
         def printed(function: Function, width: int | None = None) -> str:
-            qualifiers = "RC_INLINE" if function.inline else "RC_APART"
+            qualifiers = "RC_INLINE" if function.inline else "RC_NOINLINE"
             return Printer(function, self, width).text(name, qualifiers)
 
         if isinstance(called, Function):
@@ -83,8 +89,8 @@ class Unit:
             self._names[spelled] = spelled
             function = math.define(name, lanes, lanes)
             is_long = name in math.LONG or len(function.body) > _SHORT
-            is_apart = name in math.OUT_OF_LINE or (self.is_scalar and is_long)
-            qualifiers = "RC_APART" if is_apart else "RC_INLINE"
+            is_out_of_line = name in math.OUT_OF_LINE or (self.is_scalar and is_long)
+            qualifiers = "RC_NOINLINE" if is_out_of_line else "RC_INLINE"
             self._library.add(
                 spelled, Printer(function, self, single=True).text(spelled, qualifiers)
             )
@@ -96,7 +102,7 @@ class Unit:
         if self.is_scalar or not any(each in math.LONG for each in (name, *called)):
             return None
         self._inlined += 1
-        return function if self._inlined <= _MOST_INLINED else _apart(function)
+        return function if self._inlined <= _MOST_INLINED else _out_of_line(function)
 
     def table(self, numbers: Sequence[Constant]) -> str:
         key = tuple(numbers)
@@ -112,7 +118,7 @@ class Unit:
         flush = f"#define RC_FLUSH_SUBNORMALS {int(self._flush_subnormals)}\n"
         fixed = ("prelude.h", "scalar.h" if self.is_scalar else "vectors.h", "rules.c")
         self._library.provide(closing)
-        parts = [opening, flush, *map(text.packaged, fixed), *self._library.definitions]
+        parts = [opening, flush, *map(text.template_text, fixed), *self._library.definitions]
         if self._for_avx2:
             parts.append(text.template("dispatch.c", kernels=self._for_avx2))
         yield "\n".join([*parts, ""]).encode()
@@ -127,5 +133,5 @@ class Unit:
 
 
 @cache
-def _apart(function: Function) -> Function:
+def _out_of_line(function: Function) -> Function:
     return replace(function, inline=False)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from recir.codegen.c import spelling
-from recir.codegen.c.text import remark
+from recir.codegen.c.text import comment
 from recir.compiler.kernel.values import Constant
 from recir.ir import Node
 from recir.runtime.base import Ranges
@@ -24,7 +24,7 @@ def messages(node: Node, ranges: Ranges) -> list[str]:
 
 def listing(node: Node, ranges: Ranges) -> str:
     """The numbered messages, as lines of a comment."""
-    return "".join(f"\n   {n}: {remark(text)}" for n, text in enumerate(messages(node, ranges), 1))
+    return "".join(f"\n   {n}: {comment(text)}" for n, text in enumerate(messages(node, ranges), 1))
 
 
 def broken_precondition(node: Node, ranges: Ranges, tokens: str) -> str:

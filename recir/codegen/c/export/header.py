@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from recir.codegen.c.text import encoded, remark, string
+from recir.codegen.c.text import comment, encoded, string
 from recir.formats import frames, sample_rates
 from recir.formats.tensors import fill
 from recir.ir import HIDDEN, Node
@@ -79,7 +79,7 @@ def _formulas(node: Node) -> Iterator[str]:
     formulas = [a for a in node.assignments if a.text or HIDDEN not in a.target.name]
     for each in formulas[:_MOST_FORMULAS]:
         formula = each.text or f"{each.target} = {spell(each.body, math.inf)}"
-        shown = remark(formula[:_LONGEST_FORMULA]) + " ..." * (len(formula) > _LONGEST_FORMULA)
+        shown = comment(formula[:_LONGEST_FORMULA]) + " ..." * (len(formula) > _LONGEST_FORMULA)
         yield from textwrap.wrap(shown, 100, initial_indent=" " * 5, subsequent_indent=" " * 9)
     if len(formulas) > _MOST_FORMULAS:
         yield f"     and {len(formulas) - _MOST_FORMULAS} more"
@@ -98,7 +98,7 @@ def _declared(name: str, kind: str, entries: Sequence[Entry]) -> Iterator[str]:
         taken.add(spelled)
         yield f"#define {stem}_INDEX_{spelled} {number}"
         about = f"{list(entry.shape)} {entry.key}"
-        yield f"#define {stem}_SIZE_{spelled} {entry.size} /* {remark(about)} */"
+        yield f"#define {stem}_SIZE_{spelled} {entry.size} /* {comment(about)} */"
         if kind == "output":
             yield f"#define {stem}_OFFSET_{spelled} {entry.offset}"
 

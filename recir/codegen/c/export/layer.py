@@ -96,7 +96,7 @@ def _failed_guard(engine: CompiledEngine, ranges: Ranges) -> str:
 def _call(
     unit: Unit, bound: CompiledBound, kernel: Kernel, weights: Embedded | External, scratch: int
 ) -> str:
-    """A call on the caller's memory: the state, and after it the scratch."""
+    """The kernel's call on the caller's memory, whose scratch starts at `scratch`."""
     starts, packed = bound.engine.states.starts, bound.weights.packed_for(kernel)
 
     def weight(parameter: Parameter) -> str:
@@ -111,11 +111,14 @@ def _call(
         Purpose.STATE: lambda parameter: f"state + {starts[parameter.name]}",
         Purpose.SCRATCH: f"state + {scratch}",
     }
-    return call(unit.fastest, kernel, arguments)
+    return call(unit.dispatched, kernel, arguments)
 
 
 def _spare_rows(node: Node, start: int, target: Target) -> tuple[int, dict[str, object]]:
-    """The end of the rows that follow the scratch, and their fields for the template."""
+    """Places the rows that follow the scratch, and returns their end and the template's fields.
+
+    They hold the output of a call that overwrites an input, and copies of each held input.
+    """
     width = node.readout.target.numel
     rows = 1 if target.is_scalar else max(1, _SPARE // width)
     end, repeats = start + whole_lines(rows * width), []

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recir.codegen.c.export.calls import Arguments, call, listed
-from recir.codegen.c.text import remark, template
+from recir.codegen.c.text import comment, template
 from recir.codegen.c.unit import Unit
 from recir.compiler.buffers import Buffer, StoredType
 from recir.compiler.kernel.signature import Purpose
@@ -57,6 +57,8 @@ class Placed(NamedTuple):
 
 
 class _Box(NamedTuple):
+    """A strided copy, with its first element's offsets in the tensor and in the packed array."""
+
     source: int
     target: int
     axes: list[tuple[int, int, int]]  # a size, and the strides in the source and in the target
@@ -187,11 +189,11 @@ class Packer:
                 f"If those whose keys start with {warm_up.PREFIX!r} are NULL, it computes them by "
                 f"running {self._warm_up.tokens} tokens of silence. {text}"
             )
-        return "\n" + textwrap.indent(textwrap.fill(remark(text), 96), "   ")
+        return "\n" + textwrap.indent(textwrap.fill(comment(text), 96), "   ")
 
 
 def _boxes(array: Placed) -> Iterator[_Box]:
-    """The whole array, or else its full blocks and then the rest, each in row-major order."""
+    """One copy for the whole array, or else one for its full panels and one for the remainder."""
     layout = array.layout
     unit = QUANTISED["Q8_0"].block if array.buffer.element is StoredType.SCALE else 1
     shape, cut = layout.shape, layout.blocked

@@ -34,7 +34,7 @@ def export_recurrence(
         4 * whole_lines(max(1, kernel.signature.scratch_size)) for kernel in (init, step)
     )
     fields = {
-        "step": call(unit.fastest, step, arguments),
+        "step": call(unit.dispatched, step, arguments),
         "init": call(unit.kernel, init, {**arguments, Purpose.OUTPUT: arguments[Purpose.STATE]}),
         "failed_guard": f"*state[{len(node.states) - 1}] != 0" if node.guards else 0,
         "broken_precondition": guards.broken_precondition(node, ranges, "1"),

@@ -45,7 +45,7 @@ class Embedded:
         return f"&{self._unit.data(array)}"
 
     def fields(self, name: str) -> dict[str, object]:
-        """For the templates of a layer."""
+        """The fields of layer.h and layer.c that depend on where the weights are."""
         words = len(self._initial)
         copy = f"\n  rc_copy(state, {self.address(self._initial)}, {words});" if words else ""
         fields = {"name": name, "NAME": name.upper(), "most_stack": _MOST_STACK}
@@ -108,7 +108,7 @@ class External:
         return f"((const float *)weights + {self._starts[id(array)]})"
 
     def fields(self, name: str) -> dict[str, object]:
-        """For the templates of a layer."""
+        """The fields of layer.h and layer.c that depend on where the weights are."""
         names = {"name": name, "NAME": name.upper()}
         types = sorted({*self._narrow.values()})
         declaration, definition = self._packer.texts(self._unit, types, self._fixed, **names)

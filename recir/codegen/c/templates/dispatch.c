@@ -27,7 +27,7 @@ __attribute__((constructor)) static void rc_ask_cpu(void) {
   rc_has_avx2 = b >> 5 & 1;
 }
 
-#define RC_FASTEST(kernel) (rc_has_avx2 ? kernel##_avx2 : kernel)
+#define RC_DISPATCHED(kernel) (rc_has_avx2 ? kernel##_avx2 : kernel)
 #else
-#define RC_FASTEST(kernel) kernel
+#define RC_DISPATCHED(kernel) kernel
 #endif

@@ -7,8 +7,8 @@
 //# RC_F64_NAN
 #define RC_F64_NAN rc_f64_of_bits(0x7FF8000000000000ll)
 
-//# rc_f64_size
-RC_INLINE rc_u64 rc_f64_size(double x) { return (rc_u64)rc_i64_of_bits(x) << 1 >> 1; }
+//# rc_f64_abs_bits
+RC_INLINE rc_u64 rc_f64_abs_bits(double x) { return (rc_u64)rc_i64_of_bits(x) << 1 >> 1; }
 
 //# rc_f64_is_negative
 RC_INLINE int rc_f64_is_negative(double x) { return rc_i64_of_bits(x) < 0; }
@@ -19,8 +19,8 @@ RC_INLINE double rc_f64_signed(rc_u64 size, int is_negative) {
 }
 
 //# rc_f64_shifted
-/* To the right. The lowest bit tells whether anything was lost. */
-RC_APART rc_u64 rc_f64_shifted(rc_u64 digits, int places) {
+/* Shifts to the right, and sets the lowest bit if anything was lost. */
+RC_NOINLINE rc_u64 rc_f64_shifted(rc_u64 digits, int places) {
   if (places > 64) places = 64;
   for (; places >= 8; places -= 8) digits = digits >> 8 | ((digits & 255) != 0);
   for (; places > 0; places--) digits = digits >> 1 | (digits & 1);
@@ -28,8 +28,8 @@ RC_APART rc_u64 rc_f64_shifted(rc_u64 digits, int places) {
 }
 
 //# rc_f64_digits
-/* A finite size above 0 is the result times 2^*exponent, and the result's top bit is bit 62. */
-RC_APART rc_u64 rc_f64_digits(rc_u64 size, int *exponent) {
+/* A finite magnitude above 0 is the result times 2^*exponent, and the result's top bit is bit 62. */
+RC_NOINLINE rc_u64 rc_f64_digits(rc_u64 size, int *exponent) {
   const int field = (int)(size >> 52);
   rc_u64 digits = size << 12 >> 2 | (rc_u64)(field != 0) << 62;
   for (*exponent = (field ? field : 1) - 1085; !(digits >> 62); --*exponent) digits <<= 1;
@@ -38,7 +38,7 @@ RC_APART rc_u64 rc_f64_digits(rc_u64 size, int *exponent) {
 
 //# rc_f64_rounded
 /* The bits of the double, or of the float, that is nearest to digits * 2^exponent. */
-RC_APART rc_u64 rc_f64_rounded(rc_u64 digits, int exponent, int is_float) {
+RC_NOINLINE rc_u64 rc_f64_rounded(rc_u64 digits, int exponent, int is_float) {
   const int most = is_float ? 255 : 2047;
   int field = exponent + 63 + most / 2;
   if (!digits) return 0;
@@ -54,9 +54,9 @@ RC_APART rc_u64 rc_f64_rounded(rc_u64 digits, int exponent, int is_float) {
 
 //# rc_f64_add
 #if RECIR_SOFT_DOUBLE
-RC_APART double rc_f64_add(double a, double b) {
-  const int swaps = rc_f64_size(a) < rc_f64_size(b);
-  const rc_u64 large = rc_f64_size(swaps ? b : a), small = rc_f64_size(swaps ? a : b);
+RC_NOINLINE double rc_f64_add(double a, double b) {
+  const int swaps = rc_f64_abs_bits(a) < rc_f64_abs_bits(b);
+  const rc_u64 large = rc_f64_abs_bits(swaps ? b : a), small = rc_f64_abs_bits(swaps ? a : b);
   const int subtracts = rc_f64_is_negative(a) != rc_f64_is_negative(b);
   int high, low;
   rc_u64 x, y;
@@ -75,7 +75,7 @@ RC_APART double rc_f64_add(double a, double b) {
 //# rc_f64_sub
 #if RECIR_SOFT_DOUBLE
 RC_INLINE double rc_f64_sub(double a, double b) {
-  return rc_f64_add(a, rc_f64_signed(rc_f64_size(b), !rc_f64_is_negative(b)));
+  return rc_f64_add(a, rc_f64_signed(rc_f64_abs_bits(b), !rc_f64_is_negative(b)));
 }
 #else
 #define rc_f64_sub(a, b) ((a) - (b))
@@ -83,9 +83,9 @@ RC_INLINE double rc_f64_sub(double a, double b) {
 
 //# rc_f64_mul
 #if RECIR_SOFT_DOUBLE
-RC_APART double rc_f64_mul(double a, double b) {
+RC_NOINLINE double rc_f64_mul(double a, double b) {
   const int is_negative = rc_f64_is_negative(a) != rc_f64_is_negative(b);
-  rc_u64 x = rc_f64_size(a), y = rc_f64_size(b), low, middle, high;
+  rc_u64 x = rc_f64_abs_bits(a), y = rc_f64_abs_bits(b), low, middle, high;
   int first, second;
   if (x > RC_F64_INFINITY || y > RC_F64_INFINITY) return RC_F64_NAN;
   if (x == RC_F64_INFINITY || y == RC_F64_INFINITY)
@@ -104,9 +104,9 @@ RC_APART double rc_f64_mul(double a, double b) {
 
 //# rc_f64_div
 #if RECIR_SOFT_DOUBLE
-RC_APART double rc_f64_div(double a, double b) {
+RC_NOINLINE double rc_f64_div(double a, double b) {
   const int is_negative = rc_f64_is_negative(a) != rc_f64_is_negative(b);
-  rc_u64 x = rc_f64_size(a), y = rc_f64_size(b), digits = 0;
+  rc_u64 x = rc_f64_abs_bits(a), y = rc_f64_abs_bits(b), digits = 0;
   int first, second;
   if (x > RC_F64_INFINITY || y > RC_F64_INFINITY) return RC_F64_NAN;
   if (x == y && (!x || x == RC_F64_INFINITY)) return RC_F64_NAN;
@@ -126,8 +126,8 @@ RC_APART double rc_f64_div(double a, double b) {
 
 //# rc_f64_order
 /* -1, 0 or 1 for the sign of a - b, and 2 if either is NaN. */
-RC_APART int rc_f64_order(double a, double b) {
-  const rc_i64 x = (rc_i64)rc_f64_size(a), y = (rc_i64)rc_f64_size(b);
+RC_NOINLINE int rc_f64_order(double a, double b) {
+  const rc_i64 x = (rc_i64)rc_f64_abs_bits(a), y = (rc_i64)rc_f64_abs_bits(b);
   const rc_i64 left = rc_f64_is_negative(a) ? -x : x, right = rc_f64_is_negative(b) ? -y : y;
   if ((rc_u64)x > RC_F64_INFINITY || (rc_u64)y > RC_F64_INFINITY) return 2;
   return (left > right) - (left < right);
@@ -142,7 +142,7 @@ RC_APART int rc_f64_order(double a, double b) {
 
 //# rc_f64_of_i32
 #if RECIR_SOFT_DOUBLE
-RC_APART double rc_f64_of_i32(int n) {
+RC_NOINLINE double rc_f64_of_i32(int n) {
   return rc_f64_signed(rc_f64_rounded(n < 0 ? 0 - (rc_u32)n : (rc_u32)n, 0, 0), n < 0);
 }
 #else
@@ -151,7 +151,7 @@ RC_APART double rc_f64_of_i32(int n) {
 
 //# rc_f64_of_f32
 #if RECIR_SOFT_DOUBLE
-RC_APART double rc_f64_of_f32(float x) {
+RC_NOINLINE double rc_f64_of_f32(float x) {
   const rc_i32 bits = rc_i32_of_bits(x), fraction = bits & 0x7FFFFF, field = bits >> 23 & 255;
   const rc_i32 digits = field ? fraction | 0x800000 : RC_FLUSH_SUBNORMALS ? 0 : fraction;
   if (field == 255) return fraction ? RC_F64_NAN : rc_f64_signed(RC_F64_INFINITY, bits < 0);
@@ -163,8 +163,8 @@ RC_APART double rc_f64_of_f32(float x) {
 
 //# rc_f32_of_f64
 #if RECIR_SOFT_DOUBLE
-RC_APART float rc_f32_of_f64(double x) {
-  rc_u64 size = rc_f64_size(x);
+RC_NOINLINE float rc_f32_of_f64(double x) {
+  rc_u64 size = rc_f64_abs_bits(x);
   int exponent;
   if (size >= RC_F64_INFINITY) {
     size = size == RC_F64_INFINITY ? 0x7F800000 : 0x7FC00000;

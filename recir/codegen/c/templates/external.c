@@ -8,7 +8,7 @@ static const rc_u32 rc_header[6] = {$header};
 #define RC_AS_EXPORTED (RC_CAN_RUN && RC_CHECKSUM == ${checksum}ull)
 
 /* The second of Fletcher's sums, which costs no more than reading the block. */
-RC_APART rc_u64 rc_block_checksum(const void *weights) {
+RC_NOINLINE rc_u64 rc_block_checksum(const void *weights) {
   rc_u64 sum = 0, sum_of_sums = 0;
   for (size_t at = 8; at != ${NAME}_WEIGHTS_BYTES / 4; at++) sum_of_sums += sum += RC_WORD(at);
   return sum_of_sums;

@@ -77,7 +77,7 @@ RC_INLINE rc_f32x$n rc_fence_x$n(rc_f32x$n x) {
 
 //# rc_long_sqrt
 /* Digit by digit, with one more than a float has. No root lies halfway between two floats. */
-RC_APART float rc_long_sqrt(float x) {
+RC_NOINLINE float rc_long_sqrt(float x) {
   const rc_i32 bits = rc_i32_of_bits(x);
   rc_i32 field = bits >> 23, rest = (bits & 0x7FFFFF) | (field != 0) << 23, root = 0;
   if (x == 0) return rc_f32_of_bits(bits < 0 ? -0x7FFFFFFF - 1 : 0); /* or a flushed subnormal */

@@ -47,7 +47,7 @@ RC_INLINE rc_u32 rc_crc(rc_u32 crc, rc_u32 word) {
 }
 
 //# rc_checksum
-RC_APART rc_u32 rc_checksum(const float *values, size_t count) {
+RC_NOINLINE rc_u32 rc_checksum(const float *values, size_t count) {
   rc_u32 crc = ~0u;
   for (size_t at = 0; at < count; at++) crc = rc_crc(crc, rc_bits(values[at]));
   return ~crc;

@@ -15,8 +15,8 @@ RC_INLINE int rc_overwrites(const float *const *inputs, const float *out) {
   return found;
 }
 
-/* Takes as many tokens at once as the spare rows in the state allow. */
-RC_APART void rc_chunks(${weights}float *state, const float *const *inputs, unsigned long held,
+/* Runs the tokens in chunks that are as long as the spare rows in the state allow. */
+RC_NOINLINE void rc_chunks(${weights}float *state, const float *const *inputs, unsigned long held,
     float *out, size_t tokens) {
   /* Where an input's row is repeated when it is held; 0 if there is no room for that. */
   static const size_t repeats[] = {${repeats}0};
@@ -88,7 +88,7 @@ int ${name}_write_state(void *state, size_t tensor, const void *values) {
 /* One step and then a run, on inputs that are generated from `seed`. They are fractions, and some
    are replaced by the first `kinds` of the special values. Returns the CRC-32 of the rows as
    the kernels wrote them, since such inputs may well fail a guard. */
-RC_APART rc_u32 rc_trial(${weights}void *memory, rc_u32 seed, rc_u32 kinds) {
+RC_NOINLINE rc_u32 rc_trial(${weights}void *memory, rc_u32 seed, rc_u32 kinds) {
   static const rc_u32 special[] = {$special};
   const float *inputs[${NAME}_INPUTS + 1];
   float *out = (float *)memory + ${NAME}_STATE_BYTES / 4, *next = out + $tokens * ${NAME}_OUT_WIDTH;

@@ -8,7 +8,7 @@ RC_INLINE rc_i32 rc_bf16_of(float x) {
 }
 
 //# rc_f16_of
-RC_APART rc_i32 rc_f16_of(float x) {
+RC_NOINLINE rc_i32 rc_f16_of(float x) {
   const rc_u32 bits = (rc_u32)rc_i32_of_bits(x), field = bits >> 23 & 255, sign = bits >> 31 << 15;
   rc_u32 digits = bits & 0x7FFFFF, lost = 13;
   if (field == 255) digits |= 31u << 23;
@@ -21,7 +21,7 @@ RC_APART rc_i32 rc_f16_of(float x) {
 
 //# rc_code_of
 /* The byte of the code that gives x when it is multiplied by the scale. */
-RC_APART rc_i32 rc_code_of(float x, float scale) {
+RC_NOINLINE rc_i32 rc_code_of(float x, float scale) {
   const float ratio = scale != 0 ? x / scale : rc_i32_of_bits(x) < 0 ? -1.0f : 0.0f;
   const rc_i32 code = ratio >= -128 && ratio <= 127 ? (rc_i32)ratio : 0;
   return rc_i32_of_bits(scale * (float)code) == rc_i32_of_bits(x) ? code & 255 : -1;
@@ -30,7 +30,7 @@ RC_APART rc_i32 rc_code_of(float x, float scale) {
 //# rc_scale_of
 /* The bits of a float that is a float16 scale for these 32 values, or of NaN. Quantisers give the
    largest of them the code 127, so that is tried first. */
-RC_APART rc_i32 rc_scale_of(const float *group) {
+RC_NOINLINE rc_i32 rc_scale_of(const float *group) {
   float most = 0;
   for (int at = 0; at < 32; at++) most = rc_abs_f32(group[at]) > most ? rc_abs_f32(group[at]) : most;
   for (int trial = 0; trial < 256; trial++) {

@@ -1,4 +1,4 @@
-/* Elements that lie evenly both in a row-major tensor and in the block. */
+/* A strided copy from a row-major tensor to the block. */
 typedef struct {
   size_t tensor, source; /* which of the tensors, and the first of its elements */
   size_t start, target; /* the first byte of the packed array, and the first of its elements */
@@ -10,7 +10,7 @@ static const rc_box rc_boxes[] = {$boxes
   {0, 0, 0, 0, 0, {0}, {0}, {0}}};
 
 /* Returns 0 if the box's type cannot hold some value exactly. */
-RC_APART int rc_pack_box(char *block, const float *tensor, const rc_box *box) {
+RC_NOINLINE int rc_pack_box(char *block, const float *tensor, const rc_box *box) {
   void *packed = block + box->start;
   size_t at[$rank], from = box->source, to = box->target, group = (size_t)-1;
   rc_i32 bits = 0, scale = 0;
@@ -34,7 +34,7 @@ RC_APART int rc_pack_box(char *block, const float *tensor, const rc_box *box) {
 
 /* Fills the block and tags it, or returns 0. The derived weights are computed first, in the part of
    the block that the tensors themselves then fill. */
-RC_APART int rc_fill(void *weights, const float *const *tensors) {
+RC_NOINLINE int rc_fill(void *weights, const float *const *tensors) {
   const rc_box *box = rc_boxes;
   float *block = (float *)weights, *work = block + $work;
   int fits = 1;

@@ -47,7 +47,8 @@
 #define RC_F16C RC_IN_AVX2
 #endif
 
-/* a * b + c rounds twice, and no loop becomes a call of memset or memcpy. */
+/* RC_AS_WRITTEN and the pragmas make a * b + c round twice, and keep loops from becoming calls of
+   memset or memcpy. */
 #if defined(__clang__)
 #pragma STDC FP_CONTRACT OFF
 #pragma clang diagnostic ignored "-Wunused"
@@ -60,8 +61,8 @@
 #else
 #define RC_AS_WRITTEN __attribute__((no_builtin))
 #endif
-#define RC_NOT_INLINE __attribute__((noinline))
-#define RC_ROLLED _Pragma("clang loop unroll(disable) vectorize(disable) interleave(disable)")
+#define RC_NEVER_INLINED __attribute__((noinline))
+#define RC_NO_UNROLL _Pragma("clang loop unroll(disable) vectorize(disable) interleave(disable)")
 #elif defined(__GNUC__)
 #pragma GCC optimize("fp-contract=off", "no-tree-loop-distribute-patterns", "no-tree-vectorize")
 /* GCC 12 may rebase a loop's addresses on 0, take the loop for dead, and drop calls to it. */
@@ -70,19 +71,19 @@
 #pragma GCC diagnostic ignored "-Wunused-variable"
 #pragma GCC diagnostic ignored "-Wunused-but-set-variable"
 #define RC_AS_WRITTEN
-#define RC_NOT_INLINE __attribute__((noinline, noclone))
-#define RC_ROLLED _Pragma("GCC unroll 1")
+#define RC_NEVER_INLINED __attribute__((noinline, noclone))
+#define RC_NO_UNROLL _Pragma("GCC unroll 1")
 #elif defined(_MSC_VER)
 #pragma float_control(precise, on)
 #pragma fp_contract(off)
 #define RC_AS_WRITTEN
-#define RC_NOT_INLINE __declspec(noinline)
-#define RC_ROLLED
+#define RC_NEVER_INLINED __declspec(noinline)
+#define RC_NO_UNROLL
 #else
 #pragma STDC FP_CONTRACT OFF
 #define RC_AS_WRITTEN
-#define RC_NOT_INLINE
-#define RC_ROLLED
+#define RC_NEVER_INLINED
+#define RC_NO_UNROLL
 #endif
 
 #ifdef RC_GNU
@@ -104,7 +105,7 @@
 #else
 #define RC_INLINE static inline RC_ATTRIBUTE(unused) RC_AS_WRITTEN RC_TARGET
 #endif
-#define RC_APART static RC_ATTRIBUTE(unused) RC_NOT_INLINE RC_AS_WRITTEN RC_TARGET
+#define RC_NOINLINE static RC_ATTRIBUTE(unused) RC_NEVER_INLINED RC_AS_WRITTEN RC_TARGET
 
 /* A vector of n lanes is an array of RC_COUNT(n) registers of RC_LANES(n) lanes each.
    RC_EACHn(statement) repeats the statement for each register r. */

@@ -1,7 +1,7 @@
 /* What the public functions do with rows, in sections like those of helpers.h. */
 
 //# rc_fill_nan
-RC_APART void rc_fill_nan(float *out, size_t count) {
+RC_NOINLINE void rc_fill_nan(float *out, size_t count) {
   for (size_t at = 0; at != count; at++) out[at] = rc_f32_of_bits(0x7FC00000);
 }
 

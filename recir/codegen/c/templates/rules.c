@@ -4,7 +4,7 @@ RC_INLINE rc_u32 rc_bits(float value) {
 }
 
 /* 0, or the number of the first rule of IEEE arithmetic that this build breaks. */
-RC_APART int rc_broken_rule(void) {
+RC_NOINLINE int rc_broken_rule(void) {
   volatile float above = 1.000244140625f, square = 1.00048828125f, five = 5.0f, quarter = 0.25f;
   volatile float zero = -0.0f, huge = 3e38f, tiny = 1.17549435e-38f, subnormal = rc_f32_of_bits(1);
   volatile float infinite = huge * 2.0f, undefined = infinite * zero;
@@ -20,7 +20,7 @@ RC_APART int rc_broken_rule(void) {
   return sizeof(0.1) == 8 ? 0 : 7;                                      /* double literals */
 }
 
-RC_APART int rc_check_rules(void) {
+RC_NOINLINE int rc_check_rules(void) {
   const rc_mode mode = rc_enter();
   const int rule = rc_broken_rule();
   rc_leave(mode);

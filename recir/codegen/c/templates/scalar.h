@@ -12,7 +12,7 @@
 #endif
 
 /* Long division, since a 32-bit processor has no instruction for it. Neither exceeds 2^63. */
-RC_APART rc_u64 rc_quotient(rc_u64 a, rc_u64 b) {
+RC_NOINLINE rc_u64 rc_quotient(rc_u64 a, rc_u64 b) {
   rc_u64 rest = 0;
   for (int bit = 0; bit < 64; bit++) {
     rest = rest << 1 | a >> 63;
@@ -23,7 +23,7 @@ RC_APART rc_u64 rc_quotient(rc_u64 a, rc_u64 b) {
 }
 
 /* Copies 32-bit words, or clears them if there is no source. No compiler makes a call of this. */
-RC_APART void rc_copy(void *target, const void *source, size_t words) {
+RC_NOINLINE void rc_copy(void *target, const void *source, size_t words) {
   volatile unsigned char *bytes = (volatile unsigned char *)target;
   for (size_t at = 0; at < 4 * words; at++)
     bytes[at] = source ? ((const unsigned char *)source)[at] : 0;

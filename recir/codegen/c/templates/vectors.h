@@ -41,7 +41,7 @@
 RC_INLINE rc_u64 rc_quotient(rc_u64 a, rc_u64 b) { return a / b; }
 
 /* Copies 32-bit words, or clears them if there is no source. */
-RC_APART void rc_copy(void *target, const void *source, size_t words) {
+RC_NOINLINE void rc_copy(void *target, const void *source, size_t words) {
   typedef rc_u32 one __attribute__((may_alias));
   typedef rc_u32 four __attribute__((vector_size(16), aligned(4), may_alias));
   const four none = {0, 0, 0, 0};

@@ -1,7 +1,7 @@
 
 /* Where a warmed-up start is NULL, the block is first filled with the cold one, and the model runs on
    silence in the end of the block. The state that it reaches stands in for the missing tensor. */
-RC_APART int rc_fill_warmed(void *weights, const float *const *given) {
+RC_NOINLINE int rc_fill_warmed(void *weights, const float *const *given) {
   static const struct { size_t state, cold, warm, place; } starts[$count] = {$starts};
   const float *tensors[${NAME}_WEIGHTS], *inputs[${NAME}_INPUTS + 1];
   float *state = (float *)weights + $state, *silence = (float *)weights + $silence;
