@@ -101,6 +101,7 @@ def test_a_missing_file_is_not_taken_for_a_cell(command, name):
         pytest.importorskip("onnx")
     code, _, err = cli(*command.split(), name)
     assert code == 1 and name.removeprefix("./") in err and "cell" not in err
+    assert "hf://" not in err
 
 
 def refusal(line):
@@ -182,6 +183,12 @@ def test_messages_about_language_models_advise_flags(options, advice):
     folder = write_language_model()
     (folder / "tokenizer.json").unlink()
     assert advice in refusal(f"generate {folder} --backend reference {options}")
+
+
+def test_a_tokenizers_of_version_1_gets_advice(monkeypatch):
+    folder = write_language_model()
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    assert 'pip install "tokenizers<1"' in refusal(f"generate {folder} -p hi --backend reference")
 
 
 def test_python_gets_its_own_advice_after_a_command():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -45,11 +46,12 @@ _PATTERNS = {
 
 
 def library() -> Any:
-    try:
+    with suppress(ImportError):
         import tokenizers
-    except ImportError as error:
-        raise missing_extra("tokenizers", "lm") from error
-    return tokenizers
+
+        if tokenizers.__version__.startswith("0."):  # from 1.0, a Tokenizer cannot encode
+            return tokenizers
+    raise missing_extra('"tokenizers<1"', "lm")
 
 
 def keys_of(file: GgufSource) -> Keys:
