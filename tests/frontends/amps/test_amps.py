@@ -10,9 +10,9 @@ from command_line import REFERENCE, cli, saved
 import recir
 
 torch = pytest.importorskip("torch")
-F = torch.nn.functional
 
-from amp_files import LSTM, MODELS, array, capture, wavenet  # noqa: E402
+import mutate_amps  # noqa: E402
+from amp_files import KERAS_MODELS, LSTM, MODELS, array, capture, keras_file, played, wavenet  # noqa: E402
 
 
 def load(file, **options):
@@ -91,50 +91,15 @@ def test_a_slimmed_wavenet_is_the_first_channels_of_the_full_one():
     assert_gives(load(file, slim=0.3), x, expected)
 
 
-def keras_layer(kind, shape, *weights, activation="", **members):
-    lists = [tensor.tolist() for tensor in weights]
-    return {"type": kind, "activation": activation, "shape": shape, "weights": lists, **members}
-
-
-@torch.no_grad()
-def test_rtneurals_layers_start_from_zeros():
+@pytest.mark.parametrize("name", KERAS_MODELS)
+def test_rtneurals_layers_start_from_zeros(name):
     torch.manual_seed(0)
-    gru, lstm, x = torch.nn.GRU(2, 4), torch.nn.LSTM(4, 4), torch.randn(30, 2)
-    kernel, matrix, (bias, gain, shift, mean, slopes) = map(
-        torch.randn, [(3, 2, 4), (4, 4), (5, 4)]
-    )
-    keras = [4, 5, 6, 7, 0, 1, 2, 3, 8, 9, 10, 11]  # has z before r
-    ih, hh, *biases = (tensor[keras] for tensor in gru.parameters())
-    wi, wh, bi, bh = lstm.parameters()
-    size, conv = [None, None, 4], {"kernel_size": [3], "dilation": [2], "groups": 2}
-    layers = [
-        keras_layer("gru", size, ih.T, hh.T, torch.stack(biases), activation="tanh"),
-        keras_layer("lstm", size, wi.T, wh.T, bi + bh, activation="tanh"),
-        keras_layer("conv1d", size, kernel, bias, activation="elu", **conv),
-        keras_layer("batchnorm", size, gain, shift, mean, bias**2, epsilon=0.1),
-        keras_layer("prelu", size, slopes[None]),
-        keras_layer("dense", size, matrix, activation="softmax"),
-    ]
-    y = F.conv1d(F.pad(lstm(gru(x)[0])[0].T, (4, 0)), kernel.permute(2, 1, 0), bias, 1, 0, 2, 2)
-    y = F.prelu(F.batch_norm(F.elu(y).T, mean, bias**2, gain, shift, eps=0.1), slopes)
-    assert_gives(load({"in_shape": [None, None, 2], "layers": layers}), x, (y @ matrix).softmax(1))
+    file, x = keras_file(name), torch.randn(30, math.prod(KERAS_MODELS[name][0]))
+    assert_gives(load(file), x, played(file, x.T.double()).T)
 
 
-@pytest.mark.parametrize(("padding", "before", "after"), [("valid", 0, 0), ("same", 1, 2)])
-def test_rtneurals_conv2d_is_causal_in_time(padding, before, after):
-    torch.manual_seed(0)
-    x, kernel, (bias, mean) = map(torch.randn, [(9, 7, 2), (2, 4, 2, 3), (2, 3)])
-    padded = F.pad(x.permute(2, 0, 1), (before, after, 3, 0))
-    y = F.conv2d(padded, kernel.permute(3, 2, 0, 1) / 4, bias, (1, 2), 0, (3, 1)).relu()
-    y = F.batch_norm(y[None], mean, bias**2, eps=1)[0].permute(1, 2, 0)
-    conv = {"kernel_size_time": 2, "kernel_size_feature": 4, "dilation": 3, "strides": 2}
-    conv |= {"num_filters_in": 2, "num_features_in": 7, "num_filters_out": 3, "padding": padding}
-    shape, norm = [None, *y.shape], {"num_filters_in": 3, "num_features_in": y.shape[1]}
-    layers = [
-        keras_layer("conv2d", shape, kernel / 4, bias, activation="relu", **conv),
-        keras_layer("batchnorm2d", shape, mean, bias**2, epsilon=1, **norm),
-    ]
-    assert_gives(load({"in_shape": [None, 9, 7, 2], "layers": layers}), x.flatten(1), y.flatten(1))
+def test_damaged_files():
+    assert {mutate_amps.outcome(seed) for seed in range(40)} >= {"ran", "UsageError"}
 
 
 @pytest.mark.parametrize(
