@@ -24,7 +24,7 @@ from recir.frontends import language
 from recir.frontends.language.report import shown
 from recir.frontends.language.warnings import QUIET_KEY
 from recir.ir import composition
-from recir.ir.composition import Bounds, Member, Span
+from recir.ir.composition import Member, Span
 from recir.ir.functions import where
 from recir.ir.node import stated_latency
 from recir.runtime.base import Given
@@ -142,16 +142,16 @@ class _Graph:
         tensors = {w.tensor: f"{first}.{fill(w.tensor, layer.application)}" for w in node.weights}
         values = [v if v.latency == start else self._relayed([v], start) for v in values]
         sources = self._sources(title, node, values)
-        bounds = []
+        guards = []
         for allowed in core.input_ranges:
             if isinstance(source := sources[allowed.position], int):
                 self._ranges.append((source, allowed.entry))
             else:  # only the kernel sees these values
-                bounds.append(_bounds(title, allowed))
+                guards.append(allowed.guard(title))
         if (rate := sample_rates.of(node.prose)) is not None:
             self._rates.setdefault(rate / ratio, title)
         number = list(self.layers).index(name)
-        row = self._added(Member(node, sources, tensors, number, int(start), bounds=bounds), title)
+        row = self._added(Member(node, sources, tensors, number, int(start), guards=guards), title)
         # A layer that states no samples is taken to keep those of a value of its own width.
         kept = next((value.samples for value in values if value.width == row.width), 0)
         stated = frames.stated_in(node.prose)
@@ -300,15 +300,6 @@ def _names(given: Any, what: str) -> list[str]:
     if not (is_list and given and len(set(given)) == len(given)):
         raise UsageError(f"compose: {what} must be a list of different names, not {given!r:.60}")
     return list(given)
-
-
-def _bounds(title: str, allowed: preconditions.InputRange) -> Bounds:
-    sides = {"below": allowed.low, "above": allowed.high}
-    beyond = " or ".join(
-        f"{side} {bound:g}" for side, bound in sides.items() if abs(bound) < math.inf
-    )
-    message = allowed.refusal(f"of {title} has a value {beyond}")
-    return Bounds(allowed.position, allowed.low, allowed.high, message)
 
 
 def _widths(node: ir.Node) -> dict[str, int]:

@@ -21,6 +21,8 @@ from recir.formats.leftovers import leftovers
 from recir.formats.source import TensorSource
 from recir.formats.tensors import fill
 from recir.frontends.language.warnings import QUIET_KEY, stored_shape_warnings
+from recir.ir.composition import InputGuard
+from recir.ir.functions import literal, where
 
 KEY = "_preconditions"
 FIXED_KEY = "_fixed"  # by tensor name, the checksum of values that the node was built from
@@ -138,10 +140,22 @@ class InputRange(NamedTuple):
 
     def require(self, rows: np.ndarray) -> None:
         if not self.holds_for(rows) and (fault := CHECKS["within"](rows, self.low, self.high)):
-            raise UsageError(self.refusal(fault))
+            raise UsageError(f"{self.what} {_in_words(fault, self.entry)}")
 
-    def refusal(self, fault: str) -> str:
-        return f"{self.what} {_in_words(fault, self.entry)}"
+    def guard(self, owner: str) -> InputGuard:
+        """The same check, for an input of `owner` whose values only a kernel sees."""
+        sides = {"below": self.low, "above": self.high}
+        sides = {side: bound for side, bound in sides.items() if math.isfinite(bound)}
+
+        def holds(value: ir.Expr) -> ir.Expr:
+            found = literal(1)
+            for side, bound in sides.items():
+                found = where(bound - value if side == "below" else value - bound, 0, found)
+            return found
+
+        beyond = " or ".join(f"{side} {bound:g}" for side, bound in sides.items())
+        fault = _in_words(f"has a value {beyond}", self.entry)
+        return InputGuard(self.position, holds, f"{self.what} of {owner} {fault}")
 
 
 def input_ranges(raw: Mapping[str, Any], node: ir.Node) -> tuple[InputRange, ...]:

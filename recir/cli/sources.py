@@ -95,7 +95,7 @@ def _other_source(argument: str, path: Path, args: Namespace) -> Source:
     if argument == "-":
         text = streams.stdin().read(MAX_JSON_BYTES + 1)
         raw = language.parse_json(text, "stdin")
-        return _of_amp("stdin", raw, "stdin") if amps.is_amp(raw) else _of_json("stdin", raw)
+        return _of_amp("stdin", raw, "stdin", args) if amps.is_amp(raw) else _of_json("stdin", raw)
     if argument in cells.names() and not os.path.isfile(path):
         return Source(argument, is_cell=True)
     is_local = path.suffix.lower() in _LOCAL_SUFFIXES and not hub.is_hub_name(argument)
@@ -116,7 +116,7 @@ def _other_source(argument: str, path: Path, args: Namespace) -> Source:
     _refuse_other_formats(argument, path)
     raw = language.read_json(path)
     if path.suffix.lower() == ".nam" or amps.is_amp(raw):
-        return _of_amp(path.stem, raw, argument)
+        return _of_amp(path.stem, raw, argument, args)
     return _of_json(path.stem.removesuffix(".ir"), raw)
 
 
@@ -140,8 +140,8 @@ def _refuse_other_formats(argument: str, path: Path) -> None:
         )
 
 
-def _of_amp(name: str, raw: Any, title: str) -> Source:
-    node, weights = amps.lower(raw, title)
+def _of_amp(name: str, raw: Any, title: str, args: Namespace) -> Source:
+    node, weights = amps.lower(raw, title, cache=not args.no_cache)
     return Source(name, node, weights=weights)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from recir.ir.base import Expr, Index
 from recir.ir.builder import Builder, Ref, Region, regions_of
 from recir.ir.expr import Extreme, IndexValue, Integer, Read, Reduction, Sum, postorder, reads_of
-from recir.ir.functions import literal, minimum, ravel, strides, unravel, where, with_lookups
+from recir.ir.functions import minimum, ravel, strides, unravel, where, with_lookups
 from recir.ir.node import DIALECT, HIDDEN, SECOND_DIALECT, Assignment, Node, Tensor
 from recir.ir.subscript import Lookup, Subscript
 
@@ -25,12 +25,11 @@ class Span(NamedTuple):
     start: int = 0
 
 
-class Bounds(NamedTuple):
-    """What every element of an input has to lie within, unless it is NaN."""
+class InputGuard(NamedTuple):
+    """A condition on every element of an input."""
 
     position: int  # among the node's inputs
-    low: float
-    high: float
+    holds: Callable[[Expr], Expr]  # 1 for an element that meets it, and else 0
     message: str
 
 
@@ -42,7 +41,7 @@ class Member(NamedTuple):
     number: int | None = None  # in its names, if that is not its position
     start: int = 0  # the tokens before it starts, for which its state stays and its row is 0
     label: str | None = None  # of its row as an output, whose parts become `label.part`
-    bounds: Sequence[Bounds] = ()  # each becomes a guard
+    guards: Sequence[InputGuard] = ()
 
 
 def compose(members: Sequence[Member], outputs: Sequence[int], **fields: Any) -> Node:
@@ -72,8 +71,8 @@ def compose(members: Sequence[Member], outputs: Sequence[int], **fields: Any) ->
                 builder.input(*each.declared(tensor), tensor.value)
         for weight in member.node.weights:
             builder.weight(*each.declared(weight), member.tensors[weight.tensor])
-        for place, bounds in enumerate(member.bounds):
-            each.guard(place, member.node.inputs[bounds.position], bounds)
+        for place, guard in enumerate(member.guards):
+            each.add_guard(place, member.node.inputs[guard.position], guard)
         each.copy(regions_of(member.node), builder, number in read)
         if number in read:
             rows[number] = each.row_as_lets()
@@ -81,7 +80,7 @@ def compose(members: Sequence[Member], outputs: Sequence[int], **fields: Any) ->
     for place, number in enumerate(outputs):
         is_taken = number in read or number in outputs[:place]
         inlined[number].add_outputs(f"out{place}_" * is_taken, members[number].label)
-    is_second = any(member.bounds or member.node.dialect == SECOND_DIALECT for member in members)
+    is_second = any(member.guards or member.node.dialect == SECOND_DIALECT for member in members)
     return builder.node(SECOND_DIALECT if is_second else DIALECT, **fields)
 
 
@@ -158,22 +157,17 @@ class _Inlined:
                     self._builder.indices.append(indices[axis])
         self._builder.let(name, indices, _element(parts, indices, start))
 
-    def guard(self, place: int, tensor: Tensor, bounds: Bounds) -> None:
-        """Counts the elements that are out of bounds, in partial sums that can be vectorised."""
+    def add_guard(self, place: int, tensor: Tensor, guard: InputGuard) -> None:
+        """Counts the elements that fail, in partial sums that can be vectorised."""
         builder, suffix, size = self._builder, f"{self._number}_{place}", tensor.numel
         element, lane = Index(f"element{suffix}", size), Index(f"lane{suffix}", min(size, _LANES))
         group = Index(f"group{suffix}", math.ceil(size / lane.size))
         builder.indices += element, lane, group
         value = Ref(self._names[tensor.name])(*unravel(Subscript(element), tensor.shape))
-        is_outside = literal(0)
-        if bounds.low > -math.inf:
-            is_outside = where(bounds.low - value, 1, is_outside)
-        if bounds.high < math.inf:
-            is_outside = where(value - bounds.high, 1, is_outside)
-        outside = builder.let(f"outside{suffix}", [element], is_outside)
+        outside = builder.let(f"outside{suffix}", [element], 1 - guard.holds(value))
         count = Sum(group, outside(Subscript(group).times(lane.size).plus(Subscript(lane))))
         holds = self._once_started(1 - count, 1)
-        builder.let(f"within{suffix}", [lane], holds, guard=bounds.message)
+        builder.let(f"within{suffix}", [lane], holds, guard=guard.message)
 
     def copy(self, source: Region, target: Region, is_read: bool = False) -> None:
         """If the row `is_read`, lets hold the new states that it needs, as it will be lets too."""

@@ -1,4 +1,4 @@
-"""The front door: an amp's file in, a layer out."""
+"""Opens an amp's file as a layer."""
 
 from __future__ import annotations
 
@@ -52,10 +52,10 @@ def lower(
     settings = Settings(raw, title)
     network = nam.read(settings, slim) if "architecture" in raw else rtneural.read(settings)
     node = network.node()
-    return node, network.weights | _settled(network, node, cache)
+    return node, network.weights | _warmed_up(network, node, cache)
 
 
-def _settled(network: Network, node: ir.Node, cache: bool) -> dict[str, np.ndarray]:
+def _warmed_up(network: Network, node: ir.Node, cache: bool) -> dict[str, np.ndarray]:
     """The starts of the recurrent layers, after the half second of silence that the engine plays.
 
     No formula of the weights gives those. The compiled kernel does, so that the bits are the same

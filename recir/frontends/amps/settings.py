@@ -1,4 +1,4 @@
-"""Reads the members of a JSON object, and refuses those that nobody knows."""
+"""Reads the members of a JSON object, and refuses unknown ones."""
 
 from __future__ import annotations
 

@@ -19,13 +19,14 @@ import onnx
 from onnx import helper
 
 from recir import ir
+from recir.api.preconditions import input_ranges
 from recir.errors import RecirError
 from recir.formats.tensors import fill
 from recir.frontends import language
 from recir.frontends.onnx import control, library
 from recir.frontends.onnx.call import Live, Refused, UnsupportedOp, final_of, value_of
 from recir.frontends.onnx.control import Names, Walker
-from recir.frontends.onnx.program import Value
+from recir.frontends.onnx.program import A, Value
 from recir.frontends.onnx.sequences.streams import Stream, follows_time
 
 _FLOAT = np.dtype(np.float32)
@@ -103,9 +104,12 @@ def _within_frames(
         getattr(x, "final", "") for x in operands
     ):
         raise Refused("works across time, so it looks ahead")
-    frames = dict(enumerate(operands)) | {k: x.frame for k, x in zip(streams, aligned, strict=True)}
-    results = _recurrence(walk, node, list(frames.values()), names)
-    return [replace(aligned[0], frame=frame) for frame in results]
+
+    def results(parts: list[Stream]) -> list[Any]:
+        frames = {place: part.frame for place, part in zip(streams, parts, strict=True)}
+        return _recurrence(walk, node, list((dict(enumerate(operands)) | frames).values()), names)
+
+    return [replace(aligned[0], frame=frame) for frame in walk.clock.guarded(aligned, results)]
 
 
 def _named(stem: str, values: Sequence[Any]) -> dict[str, Any]:
@@ -151,6 +155,9 @@ def _token(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names
         raise UnsupportedOp("with an integer state")
     pairs = zip([*cell.node.inputs, *cell.states], [*cell.inputs, *cell.starts], strict=True)
     given = {t.name: _shaped(x, (cell.batch, *t.shape), t) for t, x in pairs}
+    for allowed in input_ranges(cell.node.prose, cell.node):
+        guard, tensor = allowed.guard(repr(builder.label)), cell.node.inputs[allowed.position]
+        builder.require(guard.holds(A), [given[tensor.name]], guard.message)
     found = given | builder.inlined(cell.node, given | cell.weights, cell.batch)
     parts = (found[part.target.name] for part in cell.node.parts or [cell.node.readout])
     row = builder.joined([part.reshape(cell.batch, -1) for part in parts], 1)

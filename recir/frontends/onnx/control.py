@@ -25,7 +25,7 @@ from recir.frontends.onnx.call import (
 )
 from recir.frontends.onnx.program import A
 from recir.frontends.onnx.sequences.clock import Clock, Reach
-from recir.frontends.onnx.sequences.loops import Passes, is_counter
+from recir.frontends.onnx.sequences.loops import Iterations, is_counter
 from recir.frontends.onnx.sequences.recurrences import from_the_start, recur
 from recir.frontends.onnx.sequences.streams import Stream, follows_time, moved
 from recir.frontends.onnx.sequences.tables import as_stream
@@ -97,7 +97,7 @@ def _loop(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names)
     rows, going = [], np.array(True) if going is None else going
     for number in itertools.count():
         if not isinstance(count, np.ndarray | None) or not isinstance(going, np.ndarray):
-            raise UnsupportedOp("with a number of passes that is known only at run time")
+            raise UnsupportedOp("with a number of iterations that is known only at run time")
         if not going.item() or (count is not None and number >= count.item()):
             break
         walk.builder.program.spend(2**17)  # so that a loop with no end meets the limit
@@ -105,7 +105,7 @@ def _loop(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names)
         carried = results[: len(carried)]
         rows.append(results[len(carried) :])
     if not rows and len(node.output) > len(carried):
-        raise UnsupportedOp("with no passes")
+        raise UnsupportedOp("with no iterations")
     return [*carried, *(stacked(walk, column, 0) for column in zip(*rows, strict=True))]
 
 
@@ -127,26 +127,26 @@ def _picked_from(body: onnx.GraphProto, carried: list[Any], names: Names) -> lis
 def _loop_in_time(
     walk: Walker, body: onnx.GraphProto, operands: list[Any], picked: list[Stream], names: Names
 ) -> list[Any]:
-    """A carried sequence has to stay as it is, and a carried integer has to count the passes."""
+    """A carried sequence has to stay as it is, and a carried integer has to count iterations."""
     count, going, *starts = operands
     streams = from_the_start(walk.clock, picked)
-    passes, finals = Passes(walk.clock, streams[0]), list(starts)
+    iterations, finals = Iterations(walk.clock, streams[0]), list(starts)
     held = [k for k, each in enumerate(starts) if not (is_counter(each) or follows_time(each))]
 
     def step(states: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
-        passes.rows = dict(zip(map(id, picked), rows, strict=True))
-        before = [passes.counter(start) if is_counter(start) else start for start in starts]
+        iterations.rows = dict(zip(map(id, picked), rows, strict=True))
+        before = [iterations.counter(start) if is_counter(start) else start for start in starts]
         before = list((dict(enumerate(before)) | dict(zip(held, states, strict=True))).values())
-        given = [passes.counter(np.array(0)), np.array(True), *before]
+        given = [iterations.counter(np.array(0)), np.array(True), *before]
         more, *results = _run(walk, body, given, names)
-        passes.check_count(count, going, more)
+        iterations.check_count(count, going, more)
         after, rows = results[: len(starts)], results[len(starts) :]
         for result in (*(after[place] for place in held), *rows):
             if not isinstance(result, np.ndarray | Live) or final_of([result]):
-                raise Refused("reads the whole sequence, or the number of the pass, in its body")
+                raise Refused("reads the whole sequence, or the iteration's number, in its body")
         for place, (start, result) in enumerate(zip(starts, after, strict=True)):
             if is_counter(start):
-                finals[place] = passes.counted(start, result)
+                finals[place] = iterations.counted(start, result)
             elif result is not start and (place not in held or result.shape != start.shape):
                 raise Refused("changes a sequence that it carries, or the shape of a state")
         return [after[place] for place in held], rows

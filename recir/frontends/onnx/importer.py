@@ -79,7 +79,7 @@ def _check_latency(outputs: dict[str, Any], interface: GraphInterface) -> None:
         hint = _outputs_hint(
             [name for name in least if least[name] <= interface.latency], interface
         )
-        cause = outputs[latest].mover or f"the output {latest!r}"
+        cause = outputs[latest].culprit or f"the output {latest!r}"
         advice = f"give {worded('latency=', '--latency ')}{least[latest]}"
         raise UsageError(
             f"{cause} looks ahead in time, by {least[latest]}; {advice} to get each row that many "

@@ -45,7 +45,7 @@ from recir.frontends.onnx.model import constant_of, initializers_of
 from recir.frontends.onnx.ops import recurrent
 from recir.frontends.onnx.sequences.clock import Clock
 from recir.frontends.onnx.sequences.frames import at_length
-from recir.frontends.onnx.sequences.loops import ByPass, lowered_by_pass
+from recir.frontends.onnx.sequences.loops import ByIteration, lowered_by_iteration
 from recir.frontends.onnx.sequences.rules import lowered_in_time
 from recir.frontends.onnx.sequences.streams import ByLength, Stream, follows_time
 from recir.frontends.onnx.sequences.timing import Retry
@@ -276,8 +276,8 @@ class Walk:
         return self.apply(node, operands)
 
     def apply(self, node: onnx.NodeProto, operands: Sequence[Any]) -> list[Any]:
-        if any(isinstance(operand, ByPass) for operand in operands):
-            return lowered_by_pass(self.clock, node, self.opset, list(operands))
+        if any(isinstance(operand, ByIteration) for operand in operands):
+            return lowered_by_iteration(self.clock, node, self.opset, list(operands))
         if any(map(follows_time, operands)):
             return lowered_in_time(self.clock, node, self.opset, list(operands))
         if is_fixed(list(operands)) and any(ids_of(operand) is not None for operand in operands):

@@ -164,3 +164,22 @@ def test_the_commands_take_an_amp_and_keep_its_rate(tmp_path, monkeypatch):
         assert "set up for 48000 Hz" in cli("run", name, "--inputs", "dry.wav", *REFERENCE).err
     Path("empty.nam").write_text(json.dumps({}))
     assert "empty.nam is no amp model" in cli("explain", "empty.nam").err
+
+
+def test_warming_up_leaves_nothing_in_the_cache_if_that_is_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("RECIR_CACHE_DIR", str(tmp_path / "cache"))
+    file = capture(("LSTM", LSTM[1] | {"hidden_size": 1, "num_layers": 1}))[0]
+    path = saved(tmp_path / "amp.nam", file)
+    assert cli("run", path, "--tokens", 1, "--no-cache", *REFERENCE).code == 0
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_slimmable_array_may_list_its_sizes():
+    def channels(slim, **options):
+        slimmable = {"method": "slice_channels_uniform", "kwargs": options}
+        layer = load(capture(wavenet(array(4, slimmable=slimmable)))[0], slim=slim)
+        return len(layer.weights["layers.0.rechannel.weight"])
+
+    assert [channels(0.3), channels(0.3, allowed_channels=[3, 4])] == [2, 3]
+    with pytest.raises(recir.UsageError, match="must ascend"):
+        channels(1, allowed_channels=[2, 3])

@@ -131,6 +131,26 @@ def test_cells_run_across_a_frame_both_ways_and_then_along_time(tmp_path):
     assert_same(layer, layer.run(layer.init(), x.flatten(1)), model(x))
 
 
+@pytest.mark.parametrize("is_along_time", [True, False])
+def test_a_cell_keeps_its_preconditions_from_its_first_real_position(is_along_time, tmp_path):
+    class Gated(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = cell(recir.cells.hgrn(channels=1))
+
+        def forward(self, x):  # [1, time, 3]
+            late = x[:, 2:] - x[:, :-2]  # which is positive before the start
+            given = late[..., :1] if is_along_time else late[0, :, :, None]
+            return self.cell(given, given)[0]
+
+    model, x = Gated(), torch.arange(18.0, 0, -1).reshape(1, 6, 3)
+    path = exported(model, {"x": x}, False, tmp_path, {"x": 1})
+    layer = recir.onnx.load(path, time={"x": 1}, latency=2, state={}, backend="reference")
+    assert_same(layer, layer.run(layer.init(), x[0])[2:], model(x))
+    with pytest.raises(recir.UsageError, match=r"input 'g' of .* above 0"):
+        layer.run(layer.init(), -x[0, :3])
+
+
 def test_what_the_op_cannot_say_is_refused(tmp_path):
     class Masked(Model):
         def forward(self, x):

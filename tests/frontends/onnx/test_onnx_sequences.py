@@ -107,8 +107,16 @@ def test_what_follows_the_padding_runs_on_it_too():
         ("y = Gather<axis = 2>(x, axis)", "Gather", "works across time"),
         ("z = Gather<axis = 2>(x, back)  y = Add(x, z)", "Add", "every token the end of"),
         ("y = Slice(x, behind, end, two)", "Slice", "reduces over time|looks ahead"),
-        (f"h, y = {loop('Gather(t, last)')}(limit, yes, start)", "Loop", "one pass for each token"),
-        (f"h, y = {loop('Gather(t, i)')}(axis, yes, start)", "Loop", "one pass for each token"),
+        (
+            f"h, y = {loop('Gather(t, last)')}(limit, yes, start)",
+            "Loop",
+            "one iteration for each token",
+        ),
+        (
+            f"h, y = {loop('Gather(t, i)')}(axis, yes, start)",
+            "Loop",
+            "one iteration for each token",
+        ),
         ("y = Slice(x, back, zero, two, back)", "Slice", "reverses time"),
         ("y = Pad(x, late)", "Pad", "one row for each token"),
         ('y = Pad<mode = "reflect">(x, causal)', "Pad", "looks ahead"),
@@ -203,7 +211,7 @@ def test_the_last_step_of_a_block_is_refused():
         recir.onnx.load(sequence(body.replace("y, h", "h, y")), time={"x": 2})
 
 
-def test_a_pass_may_not_read_another_position():
+def test_an_iteration_may_not_read_another_position():
     body = f"n = Shape<end = 1>(t)  h, y = {loop('Gather(t, last)')}(n, yes, start)"
     with pytest.raises(recir.UsageError, match="reads the whole sequence"):
         recir.onnx.load(sequence(body), time={"x": 2})

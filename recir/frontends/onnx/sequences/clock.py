@@ -131,13 +131,24 @@ class Clock:
         return ones[(np.arange(rate) + tokens * rate - positions) // rate]
 
     @contextmanager
-    def sparing(self, stream: Stream, place: int = 0) -> Iterator[None]:
+    def guarding(self, stream: Stream, place: int = 0) -> Iterator[None]:
         """Inside, a guard can fail only once that place of the frame holds a real position."""
         if stream.invalid <= place:
             yield
             return
         with self.builder.assuming(self.since(stream.invalid, stream.rate)[place, ...]):
             yield
+
+    def guarded(self, streams: Sequence[Stream], compute: Callable[[list[Stream]], list]) -> list:
+        """What `compute` makes of aligned streams. Its guards heed only their real positions."""
+        like, guards = streams[0], len(self.builder.program.guards)
+        with self.guarding(like):
+            results = compute(list(streams))
+        # Those guards skip the frame in which the real positions start, so its end gets its own.
+        if (start := like.invalid % like.rate) and len(self.builder.program.guards) > guards:
+            with self.guarding(like, start):
+                compute([stream.part(start, like.rate) for stream in streams])
+        return results
 
     def window(self, stream: Stream, reach: int) -> Value:
         """A stack of the positions from `reach` before the frame to its end.
@@ -205,8 +216,8 @@ class Clock:
             lead = latest.usable_lead if most is None else min(latest.usable_lead, most)
             streams = [self.delayed(stream, lead) for stream in streams]
         lost = max(stream.lost for stream in streams)
-        mover = latest.mover or max(stream.mover for stream in streams)
-        return [replace(stream, lost=lost, mover=mover) for stream in streams]
+        culprit = latest.culprit or max(stream.culprit for stream in streams)
+        return [replace(stream, lost=lost, culprit=culprit) for stream in streams]
 
     def filled(self, stream: Stream, fill: np.ndarray) -> Stream:
         """The same tensor, whose frames hold `fill` before position 0."""
@@ -228,7 +239,7 @@ class Clock:
             lead=stream.lead - count,
             prefix=stream.prefix[count:],
             copies=tuple(source - count for source in stream.copies[count:]),
-            mover=stream.mover if stream.lead < 0 else self.node,
+            culprit=stream.culprit if stream.lead < 0 else self.node,
         )
 
     def padded(
@@ -249,7 +260,7 @@ class Clock:
             lead=lead,
             prefix=(*front, *stream.prefix)[: max(lead, 0)],
             copies=copies,
-            mover=stream.mover if lead < 0 else self.node,
+            culprit=stream.culprit if lead < 0 else self.node,
         )
 
     def ended(self, stream: Stream, lengths: Sequence[int]) -> Stream:
@@ -257,7 +268,7 @@ class Clock:
         is_moved = tuple(lengths) != stream.lengths and stream.lead >= 0
         stream = replace(stream, lengths=tuple(lengths))
         lost = max(stream.lost, *(-count for count in self.beyond(stream)))
-        return replace(stream, lost=lost, mover=self.node if is_moved else stream.mover)
+        return replace(stream, lost=lost, culprit=self.node if is_moved else stream.culprit)
 
     def beyond(self, stream: Stream) -> list[int]:
         """How many positions come after the frame of the last token, at each length."""

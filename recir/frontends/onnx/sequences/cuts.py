@@ -68,7 +68,7 @@ def _ended(clock: Clock, x: Stream, lengths: Sequence[int]) -> Stream:
         return found
     if 8 * max(cuts) > x.lengths[0] and lengths[0] != lengths[1]:
         raise Refused(REDUCES)
-    return replace(found, lost=UNBOUNDED, mover=clock.node)
+    return replace(found, lost=UNBOUNDED, culprit=clock.node)
 
 
 def concat(clock: Clock, call: OpCall) -> Stream:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -116,17 +115,12 @@ def on_frames(
     like = next(iter(streams.values()))
     early = once_for_each(results, list(zip(*(s.prefix for s in streams.values()), strict=True)))
 
-    def from_place(start: int) -> list[Any]:
-        parts = [stream.part(start, like.rate) for stream in streams.values()]
-        has_integers = any(part.dtype.kind in "iu" for part in parts)  # only they have guards
-        with clock.sparing(like, start) if has_integers else nullcontext():
-            return results([part.frame for part in parts], like.rate - start)
+    def on_parts(parts: list[Stream]) -> list[Any]:
+        return results([part.frame for part in parts], parts[0].rate)
 
-    guards = len(clock.builder.program.guards)
-    frames = from_place(0)
-    # Those guards skip the frame in which the real positions start, so its end gets its own.
-    if (start := like.invalid % like.rate) and len(clock.builder.program.guards) > guards:
-        from_place(start)
+    aligned = list(streams.values())
+    has_integers = any(stream.dtype.kind in "iu" for stream in aligned)  # only they have guards
+    frames = clock.guarded(aligned, on_parts) if has_integers else on_parts(aligned)
     return [
         replace(like, frame=frame, axis=axis, prefix=tuple(row[place] for row in early))
         for place, (frame, axis) in enumerate(zip(frames, axes, strict=False))

@@ -50,7 +50,7 @@ def recur(
     states: list[Any] = [each.value for each in carried]
     parts = []
     for start, stop in itertools.pairwise(sorted({0, -like.lead % like.rate, like.rate})):
-        with clock.sparing(like, start):
+        with clock.guarding(like, start):
             after, rows = run(states, [stream.part(start, stop) for stream in streams])
         if start < -like.lead:
             is_real = clock.since(-like.lead, like.rate)[start, ...]

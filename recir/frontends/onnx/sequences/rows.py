@@ -28,10 +28,10 @@ def row_of(clock: Clock, result: Any, latency: int) -> Frame:
             return result
         result = Stream(moved(result, lambda frame: frame[None]), 0, clock.tokens)
     if _is_unbounded(result):
-        raise Refused(REDUCES, result.mover)
+        raise Refused(REDUCES, result.culprit)
     is_plain = (latency, clock.timing.period, result.rate) == (0, 1, 1)
     if is_plain and result.lengths != clock.lengths:
-        raise Refused("leaves an output without exactly one row for each token", result.mover)
+        raise Refused("leaves an output without exactly one row for each token", result.culprit)
     is_clean = result.lead >= 0 and not result.copies  # a history starts from zeros
     stream = clock.delayed(result, -latency * result.rate)
     if not is_clean:

@@ -61,7 +61,7 @@ def _unclipped(clock: Clock, call: OpCall) -> list[Stream] | None:
         return None
     operands = [o.at[-1] if isinstance(o, ByLength) else o for o in call.operands]
     (found,) = _lowered(clock, replace(call, operands=operands))
-    return [replace(found, lost=cuts.UNBOUNDED, mover=clock.node)]
+    return [replace(found, lost=cuts.UNBOUNDED, culprit=clock.node)]
 
 
 def _lowered(clock: Clock, call: OpCall) -> list:

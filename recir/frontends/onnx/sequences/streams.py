@@ -52,7 +52,7 @@ class Stream:
     # The first positions may be padding that repeats later ones, and so is not in the frames.
     copies: tuple[int, ...] = ()
     lost: int = 0  # the positions in the last frames of a sequence that its end has changed
-    mover: str = ""  # the node to blame if it ends up late, longer or shorter
+    culprit: str = ""  # the node to blame if it ends up late, longer or shorter
 
     @property
     def dtype(self) -> np.dtype:

@@ -31,7 +31,7 @@ def as_stream(clock: Clock, operand: Any, axis: int, like: Stream) -> Stream:
     check_not_final(operand)
     sizes = list(operand.shape)
     sizes[axis], rate = like.frame.shape[like.axis], like.rate
-    outline = Stream(np.broadcast_to(0, sizes), axis, (), rate, like.outer, mover=clock.node)
+    outline = Stream(np.broadcast_to(0, sizes), axis, (), rate, like.outer, culprit=clock.node)
     positions = outline.split(operand.ids if isinstance(operand, Live) else operand)
     outline = replace(outline, lengths=(len(positions),) * 2)
     if len(positions) < 2 * rate:

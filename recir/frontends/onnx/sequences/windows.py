@@ -80,7 +80,7 @@ def slid(
         lead=first * results,
         prefix=tuple(position for part in early for position in part),
         lost=max(first - sliding.complete(x.lead - x.lost), 0) * results,
-        mover=x.mover if x.lead < 0 or span == stride == 1 else clock.node,
+        culprit=x.culprit if x.lead < 0 or span == stride == 1 else clock.node,
     )
     return clock.ended(clock.sliced(found, skipped), lengths)
 

@@ -12,7 +12,7 @@ from recir.frontends.amps.network import Network, Signal
 from recir.frontends.amps.settings import Settings
 
 
-class Tape:
+class FlatWeights:
     """Layers take their tensors from it in turn. Their names start with `prefix`."""
 
     def __init__(self, network: Network, weights: Settings, prefix: str, version: int) -> None:
