@@ -223,9 +223,9 @@ class _Graph:
         entries = [{**entry, "of": whole.inputs[at].name} for at, entry in self._ranges]
         if not entries:
             return {QUIET_KEY: True}
-        bounded = {entry["of"] for entry in entries}
+        checked = {entry["of"] for entry in entries} | {weight.name for weight in whole.weights}
         names = (*(index.name for index in whole.indices), *whole.tensors)
-        quiet = [name for name in names if name not in bounded]
+        quiet = [name for name in names if name not in checked]
         return {preconditions.KEY: entries, QUIET_KEY: quiet}
 
     def _fixed(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from recir.api.entry import compile
 from recir.api.preconditions import require_weights
-from recir.checkpoint import restored
+from recir.checkpoint import restored, restored_layer
 from recir.documents.capacity import capacity
 from recir.documents.lowering import lower_model
 from recir.documents.lowering.writer import SlotTensor
@@ -74,7 +74,7 @@ def model_of(
         _require_preconditions(unrolled, tensors)
     ctx = capacity(source.document, unrolled, ctx)
     lowered = lower_model(unrolled, tensors, source.document["model"]["vocab"], ctx)
-    layer = compile(lowered.node, **compile_options).bind(lowered.weights)
+    layer = restored_layer(compile(lowered.node, **compile_options), lowered.weights, 0)
     return Model(source.document, layer, lowered.slots, ctx, source.text)
 
 

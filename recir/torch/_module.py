@@ -83,6 +83,12 @@ class Recurrence(nn.Module):
         of `Layer.run`; with `offsets`, inputs are `[N, w]`.
         """
         _exporters.refuse_tracing()
+        if torch.jit.is_tracing() and len(inputs) > len(self._inputs):
+            # That exporter passes the top module's keywords by position, and may drop some.
+            raise UsageError(
+                "with dynamo=False, torch.onnx.export cannot take the cell itself as the model; "
+                "call the cell from a module of your own, or pass dynamo=True"
+            )
         selection = _calls.selection_of(lengths, mask, reset, offsets, reverse)
         if offsets is None:
             rows = self._checked_inputs(inputs, ("B", "T"))

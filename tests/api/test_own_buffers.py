@@ -83,7 +83,8 @@ MIX = {
 
 @pytest.mark.parametrize("shape", [(2, 2, 4), (2, 4, 2), (2, 1, 2, 4)])
 def test_a_transposed_weight_is_refused_by_every_way_in(shape):
-    rec, weight = recir.compile(MIX, "reference"), np.arange(16, dtype=np.float32)
+    rec = recir.compile(MIX | {"_quiet": True}, "reference")  # as an importer writes it
+    weight = np.arange(16, dtype=np.float32)
     x, out = np.float32([1, 0]), np.empty(8, np.float32)
     assert rec.step([x], [weight.reshape(8, 2)], [], out).tolist() == weight[::2].tolist()
     for call in (

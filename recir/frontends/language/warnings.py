@@ -58,6 +58,7 @@ def stored_shape_warnings(
     """One for each weight, given by local name, whose stored shape contradicts its declaration.
 
     IR_SPEC counts only the elements, so a document stays valid, but `bind` refuses such a weight.
+    Only its name silences it, since every imported node has `"_quiet": true`.
     """
     findings = (
         _Finding(
@@ -70,7 +71,7 @@ def stored_shape_warnings(
         for position, weight in enumerate(node.weights)
         if weight.name in shapes and not _fits(shapes[weight.name], weight.shape)
     )
-    return _unsilenced(findings, raw)
+    return _unsilenced(findings, {} if raw.get(QUIET_KEY) is True else raw)
 
 
 def _unsilenced(findings: Iterator[_Finding], raw: Mapping[str, Any]) -> list[Diagnostic]:

@@ -136,7 +136,7 @@ class OpEvaluation(Evaluation):
         self._inputs = [rows for name in names for rows in values[name]]
         self._slots, self._shapes = lowered.slots, {n: tensors.shape(n) for n in tensors.names}
         self._origins = lowered.origins
-        self.layer = compile(lowered.node, **options).bind(lowered.weights)
+        self.layer = Layer(compile(lowered.node, **options), lowered.weights, 0)
 
     def weight_gradients(self, found: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
         for local, name in self._origins.items():

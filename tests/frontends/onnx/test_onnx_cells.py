@@ -167,3 +167,12 @@ def test_a_damaged_node_is_refused(text, tmp_path):
     next(a for a in op.attribute if a.name == "node").s = text.encode()
     with pytest.raises(recir.UsageError, match="carries no valid node"):
         recir.onnx.load(model, time={"x": 1})
+
+
+def test_a_bare_cell_and_an_integer_state_are_refused_with_advice(tmp_path):
+    model, x = Model(), torch.randn(1, 5, 4)
+    with pytest.raises(recir.UsageError, match="module of your own"):
+        exported(model.cell, {"x": x, "gain": x[..., 0]}, False, tmp_path)
+    model.cell = cell(NODE | {"integers": ["n"], "update": [*NODE["update"], "n[] = n[] + 1"]})
+    with pytest.raises(recir.UsageError, match="cannot carry the integer state 'n'"):
+        exported(model, {"x": x[..., :3]}, False, tmp_path)
