@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterator, Set
-from dataclasses import asdict
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -131,7 +130,7 @@ class Model:
     def save(self, path: str | os.PathLike[str], state: State | None = None) -> None:
         """Writes one file for `recir.load_model`, and with `state` for `state.load` too."""
         members = {"document": self._document, "slots": self._slots, "ctx": self._ctx}
-        save_with(self._layer, path, state, {SAVED_KEY: members | {"text": asdict(self._text)}})
+        save_with(self._layer, path, state, {SAVED_KEY: members | {"text": self._text.saved()}})
 
     def step(self, state: State, token: Any, *, out: Any = None, threads: int = 1) -> np.ndarray:
         """Advances `state` by one id and returns `[vocab]` logits.

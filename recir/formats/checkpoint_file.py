@@ -103,7 +103,7 @@ def layer_in(path: str | os.PathLike[str], fingerprint: str) -> Checkpoint | Non
             if is_checkpoint(path):
                 file = SafetensorsSource(path)
                 # Weights are kept even if the manifest is damaged or newer; reading then raises.
-                has_layer = any(name.startswith("weight.") for name in file.names)
+                has_layer = not all(name.startswith("state.") for name in file.names)
                 has_layer |= _manifest(file.metadata, path).get("application") is not None
     if not has_layer:
         return None

@@ -11,9 +11,11 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from command_line import REFERENCE, cli
 from model_files import write_document, write_model
+from plain_documents import run_document
 from sample_documents import small
 from text_models import SMOLLM2, TEMPLATE, assert_restored_elsewhere, byte_tokenizer, write_stand_in
 
@@ -179,6 +181,22 @@ def test_what_is_no_list_of_messages_is_refused(folder, messages):
 
 def test_a_text_ends_at_the_tokenizers_end_token_too(folder):
     assert load(write_stand_in(folder, eos_token_id=7)).end_ids == (7, 1)
+    with pytest.raises(recir.UsageError, match="eos_token_id"):
+        load(write_stand_in(folder, eos_token_id=["7"]))
+
+
+def test_a_saved_model_has_no_path_of_its_source(tmp_path):
+    model = load(write_document(tmp_path / "private.gguf", *small()))
+    model.save(tmp_path / "saved")
+    assert b"private" not in (tmp_path / "saved").read_bytes() + pickle.dumps(model)
+
+
+def test_a_saved_model_of_checkpoint_version_2():
+    model = load(Path(__file__).parents[1] / "data" / "model_v2.safetensors")
+    assert model.end_ids == (1,)
+    assert model.chat_ids(HELLO) == byte_tokenizer().encode("<s>user: the é</s><s>assistant:").ids
+    expected = run_document(*small(), [3, 1, 4])[0]
+    np.testing.assert_allclose(model.run(model.init(), [3, 1, 4]), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(

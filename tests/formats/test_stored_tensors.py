@@ -219,3 +219,19 @@ def test_an_index_names_the_shards(rec, tmp_path):
         index.write_text(json.dumps({"weight_map": {**files, "weight": shard}}))
         with pytest.raises(recir.UsageError, match=message):
             rec.bind(index)
+
+
+def test_a_state_does_not_replace_narrow_weights_under_a_damaged_manifest(tmp_path):
+    node = {"in": ["x"], "index": {"o": 512, "i": 512}, "inputs": ["x[i]"]}
+    node |= {"weights": {"W[o,i]": "W"}, "update": ["h[o] = sum(i, W[o,i] * x[i])"]}
+    weights = write_gguf(
+        tmp_path / "w.gguf", {"W": random_blocks(np.random.default_rng(0), "Q8_0", (512, 512))}
+    )
+    layer = recir.compile(node | {"readout": "y[o] = h[o]"}).bind(weights)
+    layer.save(path := tmp_path / "layer")
+    damaged = path.read_bytes().replace(b"flush_subnormals", b"flush_subnormalz")
+    path.write_bytes(damaged)
+    assert b'"codes.W"' in damaged
+    with pytest.raises(recir.CheckpointError, match="corrupted"):
+        layer.init().save(path)
+    assert path.read_bytes() == damaged

@@ -37,7 +37,10 @@ def is_hub_name(source: Any) -> bool:
 def fetched(source: Any, shown: bool, with_weights: bool = True) -> Any:
     """The local path of a hub name. Anything else is returned as it is."""
     if (name := _parsed(source)) is None:
-        if isinstance(source, str) and is_hub_name(_SCHEME + source) and not os.path.exists(source):
+        text = source if isinstance(source, str) else ""
+        if text.startswith(_SCHEME):
+            raise UsageError(f"{text} must be {_SCHEME}owner/name, or that and /file.gguf")
+        if is_hub_name(_SCHEME + text) and not os.path.exists(text):
             raise UsageError(f"there is no file {source}; for the hub, write {_SCHEME}{source}")
         return source
     with _hub(name, shown) as hub:

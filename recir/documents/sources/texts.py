@@ -15,6 +15,7 @@ from recir.documents.sources.hugging_face import read_object
 from recir.documents.text import Text, vocabularies
 from recir.errors import RecirError, UsageError
 from recir.formats.gguf_file import GgufSource
+from recir.frontends.language.report import shown
 
 FOLDER_FILES = (
     *("generation_config.json", "tokenizer.json", "tokenizer_config.json"),
@@ -37,12 +38,15 @@ def text_of_document(document: Any) -> Text:
 def text_of_folder(folder: Path) -> Text:
     config = _object(folder / "config.json")
     holders = _object(folder / "generation_config.json"), config, config.get("text_config")
-    named = (_ids(each.get("eos_token_id")) for each in holders if isinstance(each, dict))
+    stated = (each.get("eos_token_id") for each in holders if isinstance(each, dict))
+    ends: Any = next((each for each in stated if each not in (None, [])), [])
+    if not all(type(each) is int for each in (ends if isinstance(ends, list) else [ends])):
+        raise UsageError(f"eos_token_id in {folder} must be an id or a list of ids: {shown(ends)}")
     try:
         text = text_of_tokenizer(folder / "tokenizer.json")
     except RecirError as error:
         text = Text(why_no_tokenizer=str(error))
-    return replace(text, end_ids=next(filter(None, named), []) + text.end_ids)
+    return replace(text, end_ids=_ids(ends) + text.end_ids)
 
 
 def text_of_tokenizer(path: Path) -> Text:

@@ -72,8 +72,12 @@ class Text:
         text = templates.rendered(template, self.special_tokens | given)
         return tokenizer.encode(text, add_special_tokens=False).ids
 
+    def saved(self) -> dict[str, Any]:
+        """The keywords that make it again, less the message, which may have a private path."""
+        return {key: value for key, value in asdict(self).items() if key != "why_no_tokenizer"}
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Text, **asdict(self)), ()
+        return partial(Text, **self.saved()), ()
 
 
 def decoded_pieces(tokenizer: Any, before: list[int], ids: Iterable[int]) -> Iterator[str]:
