@@ -26,7 +26,6 @@ from recir.progress import is_shown
 from recir.tools.conformance.refusals import is_document_refusal, refused_document
 
 _ONNX_START = b"\x08"  # protobuf's tag of ir_version, the first field
-_LOCAL_SUFFIXES = (".onnx", ".nam", ".json", ".safetensors")  # not fetched from the hub
 _BEFORE_JSON = b"\xef\xbb\xbf\xfe\xff\0 \t\r\n"  # byte order marks and space, in any UTF
 
 
@@ -98,9 +97,6 @@ def _other_source(argument: str, path: Path, args: Namespace) -> Source:
         return _of_amp("stdin", raw, "stdin", args) if amps.is_amp(raw) else _of_json("stdin", raw)
     if argument in cells.names() and not os.path.isfile(path):
         return Source(argument, is_cell=True)
-    is_local = path.suffix.lower() in _LOCAL_SUFFIXES and not hub.is_hub_name(argument)
-    if is_local and not os.path.exists(path):
-        raise _not_found(argument, path)
     if (fetched := hub.fetched(argument, is_shown(), args.weights is None)) is not argument:
         return Source(path.name.removesuffix(".gguf"), fetched, is_model=True)
     if not os.path.exists(path):

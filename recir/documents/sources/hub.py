@@ -30,18 +30,11 @@ _SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 _MOST_LISTED = 12
 
 
-def is_hub_name(source: Any) -> bool:
-    return _parsed(source) is not None
-
-
 def fetched(source: Any, shown: bool, with_weights: bool = True) -> Any:
     """The local path of a hub name. Anything else is returned as it is."""
     if (name := _parsed(source)) is None:
-        text = source if isinstance(source, str) else ""
-        if text.startswith(_SCHEME):
-            raise UsageError(f"{text} must be {_SCHEME}owner/name, or that and /file.gguf")
-        if is_hub_name(_SCHEME + text) and not os.path.exists(text):
-            raise UsageError(f"there is no file {source}; for the hub, write {_SCHEME}{source}")
+        if isinstance(source, str):
+            _refuse_near_miss(source)
         return source
     with _hub(name, shown) as hub:
         if file := name["file"]:
@@ -84,6 +77,15 @@ def _parsed(source: Any) -> re.Match[str] | None:
     if name is None or ".." in source.split("/"):
         return None
     return name if source.startswith(_SCHEME) or not _looks_local(source) else None
+
+
+def _refuse_near_miss(source: str) -> None:
+    """Says how to write a hub name, where a text that is none was probably meant as one."""
+    if source.startswith(_SCHEME):
+        raise UsageError(f"{source} must be {_SCHEME}owner/name or {_SCHEME}owner/name/file.gguf")
+    name = _NAME.fullmatch(source)
+    if name and not _SUFFIX.search(name["repo"]) and not os.path.exists(source):
+        raise UsageError(f"there is no file {source}; for the hub, write {_SCHEME}{source}")
 
 
 def _looks_local(path: str) -> bool:
