@@ -58,15 +58,14 @@ class Buffers:
         inputs = self._inputs.listed(inputs)
         weights = self._weights.listed(given)
         state = self._state.listed(state)
-        engine, ranges = self._engine, self._ranges
         if validate and (key := self._key(given, weights)) not in self._accepted:
             self._validated_weights(given)
             if len(self._accepted) >= _MOST_REMEMBERED:
                 self._accepted.clear()
-            self._accepted |= {key} - {None}
-        if not (
-            self._is_in_place and engine.try_step_buffers((*inputs, *weights, *state), out, ranges)
-        ):
+            if key is not None:
+                self._accepted.add(key)
+        arrays = (*inputs, *weights, *state)
+        if not (self._is_in_place and self._engine.try_step_buffers(arrays, out, self._ranges)):
             self._step_on_copies(inputs, weights, state, out)
 
     def _step_on_copies(

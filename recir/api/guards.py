@@ -35,7 +35,7 @@ def checked_call(
     held: AbstractContextManager[Any], core: Core, block: np.ndarray
 ) -> Iterator[None]:
     """Enters `held`, and raises inside it if a guard has failed by the end of the `with` block."""
-    faults = faults_in(core, block)
+    faults = _faults_in(core, block)
     with held:
         before = faults.copy()
         yield
@@ -53,7 +53,7 @@ class Journal:
         self, core: Core, block: np.ndarray, lock: StateLock, row_shape: tuple[int, ...]
     ) -> None:
         self._core, self._block, self._lock, self._row_shape = core, block, lock, row_shape
-        self._faults, self._copy = faults_in(core, block), core.engine.new_block(len(block))
+        self._faults, self._copy = _faults_in(core, block), core.engine.new_block(len(block))
         self._steps: list[tuple[Stepper, tuple[np.ndarray, ...]]] = []
         self._version = -1  # of the state that the copy and the steps lead to
         logged = _COST_OF_LOGGING + len(block) * sum(tensor.numel for tensor in core.node.inputs)
@@ -82,6 +82,6 @@ class Journal:
         return True
 
 
-def faults_in(core: Core, block: np.ndarray) -> np.ndarray:
+def _faults_in(core: Core, block: np.ndarray) -> np.ndarray:
     """A view of each stream's state `fault`."""
     return block[:, core.engine.column_of(FAULT)]
