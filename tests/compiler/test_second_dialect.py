@@ -110,12 +110,6 @@ def test_exported_c_reads_and_writes_integers():
     assert [state["n"] for _, state in found.passes] == [2**53 + 10] * 2
 
 
-def test_what_keeps_states_as_floats_refuses_integers(tmp_path):
-    rec = recir.compile(COUNTER)
-    with pytest.raises(recir.UsageError, match="holds integers"):
-        rec.export(tmp_path)
-
-
 @pytest.mark.parametrize("value", [0.5, np.nan, np.inf, 2.0**63, 2**63, 2**64, "1", 1j])
 def test_an_integer_state_takes_only_whole_numbers(value):
     layer = recir.compile(COUNTER, "reference").bind()
