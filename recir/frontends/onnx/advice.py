@@ -158,9 +158,9 @@ def _shapes(graph: onnx.GraphProto, keywords: Keywords, unknown: int | None = No
     }
     # A state has its batch anywhere, and the other inputs have it first or after time.
     batches = {
-        dims[axes.get(name) == 0]
+        dims[first]
         for name, dims in declared.items()
-        if name not in pairs and len(dims) > 1 + (axes.get(name) == 0)
+        if name not in pairs and len(dims) > 1 + (first := int(axes.get(name) in (0, -len(dims))))
     }
 
     def size_of(name: str, axis: int, size: int | str) -> int | None:

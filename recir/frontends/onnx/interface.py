@@ -117,9 +117,7 @@ def _started(state: GraphInput, initializer: onnx.TensorProto) -> GraphInput:
 
 def _by_input(option: str, given: Any, declared: Iterable[str]) -> dict[str, Any]:
     if not isinstance(given, Mapping | None):
-        raise UsageError(
-            f"{option} must map the names of inputs, and not be a {type(given).__name__}"
-        )
+        raise UsageError(f"{option} must map the names of inputs, and not be {given!r}")
     for name in given or ():
         if name not in declared:
             raise unknown_name(name, "an input of the graph", list(declared))
@@ -161,6 +159,7 @@ def _sized(
     named: dict[int | str, int | str] = {}
     found, lengths = [], set()
     for value in fed:
+        _dtype(value)  # before its shape is missed
         dims = given = declared_shape(value)
         if value.name in sizes:
             given = _given_shape(value.name, sizes[value.name])

@@ -22,7 +22,7 @@ _MOST_WEIGHTS = 2**27
 
 def given(model: Any) -> onnx.ModelProto:
     if not isinstance(model, onnx.ModelProto):
-        raise UsageError(f"a model is a path or a ModelProto, not a {type(model).__name__}")
+        raise UsageError(f"a model is a path or a ModelProto, not {type(model).__name__}")
     if any(map(uses_external_data, _checked_tensors(model, "the model"))):
         raise UsageError("the model's external data is not loaded: give the path of its file")
     return converted(model, "the model")

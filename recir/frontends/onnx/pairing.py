@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import onnx
 
-from recir.frontends.onnx.data_flow import names_read
+from recir.frontends.onnx.data_flow import SHAPE_OPS, names_read, needed
 from recir.frontends.onnx.interface import declared_shape, shapes_agree
 
 _STATE_WORDS = re.compile(
@@ -42,6 +42,8 @@ def state_pairs(
     outputs = list({value.name: value for value in graph.output if value.name in flow}.values())
     fed = [value.name for value in inputs if value.name not in stored]
     deepest = max(outputs, key=lambda value: flow[value.name].depth, default=None)
+    names = [value.name for value in outputs]
+    shifted, derived = _shifted_series(fed, names), _derived(graph, names[1:])
 
     def candidates() -> Iterator[tuple[tuple[float, ...], str, str, bool]]:
         for place, given in enumerate(inputs):
@@ -53,24 +55,27 @@ def state_pairs(
                 if ancestry.is_view and [*ancestry.products] == [given.name]:
                     continue
                 products = ancestry.products.get(given.name, math.inf)
-                is_named, is_twin = bool(_STATE_WORDS.search(theirs)), _stem(words) == _stem(theirs)
+                is_named = bool(_STATE_WORDS.search(theirs))
+                is_namesake = _stem(words) == _stem(theirs) and _series(words)[0] not in shifted
                 # An update takes in another input, unless it counts.
                 is_update = products <= 1 and (len(ancestry.products) > 1 or _may_count(given))
                 if is_state:
-                    is_pair = is_twin or is_named or products < math.inf
+                    is_pair = is_namesake or is_named or products < math.inf
                 else:
-                    is_pair = not is_signal and (is_twin or is_update)
+                    is_pair = not is_signal and (is_namesake or is_update)
                 if is_pair and _fits(given, output):
                     apart = abs((len(inputs) - place) - (len(outputs) - spot))
-                    rank = (not is_twin, not is_state, products, not is_named, apart)
-                    is_doubtful = output is deepest and not (is_state or is_twin)
+                    # The first output is usually the model's result.
+                    is_result = not spot or output.name in derived
+                    rank = (not is_namesake, not is_state, products, not is_named, is_result, apart)
+                    is_doubtful = output is deepest and not (is_state or is_namesake)
                     yield (is_doubtful, *rank), given.name, output.name, is_doubtful
 
     pairs: dict[str, str] = {}
     for _, name, output, is_doubtful in sorted(candidates()):
         is_free = name not in pairs and output not in pairs.values()
-        leaves_a_layer = set(fed) - {name, *pairs} and len(pairs) + 1 < len(outputs)
-        if is_free and leaves_a_layer and not (is_doubtful and pairs):
+        leaves_input_and_output = set(fed) - {name, *pairs} and len(pairs) + 1 < len(outputs)
+        if is_free and leaves_input_and_output and not (is_doubtful and pairs):
             pairs[name] = output
     return {value.name: pairs[value.name] for value in inputs if value.name in pairs}
 
@@ -81,7 +86,7 @@ def _traced(graph: onnx.GraphProto, inputs: list[str]) -> tuple[dict[str, _Ances
     starts: set[str] = set()
     for node in graph.node:
         read = {name: flow[name] for name in names_read(node) if name in flow}
-        if not read or node.op_type in ("Shape", "Size"):
+        if not read or node.op_type in SHAPE_OPS:
             continue
         is_cell = bool(CELLS.search(node.op_type))
         cost = int(is_cell or bool(_PRODUCTS.search(node.op_type)))
@@ -100,6 +105,16 @@ def _traced(graph: onnx.GraphProto, inputs: list[str]) -> tuple[dict[str, _Ances
     return flow, starts
 
 
+def _derived(graph: onnx.GraphProto, outputs: list[str]) -> set[str]:
+    """The outputs that are computed from another, as an LSTM's `h` is from its `c`."""
+    nodes = list(graph.node)
+    work = {
+        name: {id(node) for node, _ in needed(nodes, [name]) if node.op_type not in _VIEWS}
+        for name in outputs
+    }
+    return {name for name in work if any(other and other < work[name] for other in work.values())}
+
+
 def _ends(cell: onnx.NodeProto) -> dict[int, int]:
     """For each operand that is an initial state, the result that is its final one."""
     if cell.op_type != "Recurrence":
@@ -116,6 +131,19 @@ def _stem(words: str) -> list[str]:
     """What the names of a state and its update share, as `h0` and `hN` do."""
     stem = _ROLE_WORDS.sub("", words).split()
     return stem[:-1] if stem[-1:] in (["0"], ["n"]) else stem or [words]
+
+
+def _series(words: str) -> tuple[str, str]:
+    """What the name shares with others that differ only in their last number, and that number."""
+    *stem, last = _ROLE_WORDS.sub("", words).split() or [""]
+    return (" ".join(stem), last) if last.isdigit() else (words, "")
+
+
+def _shifted_series(inputs: list[str], outputs: list[str]) -> set[str]:
+    """The series in which equal numbers make no pair, as for inputs 1 to 3 and outputs 0 to 2."""
+    ours, theirs = ({_series(_words(name)) for name in names} for names in (inputs, outputs))
+    first, second = ({stem for stem, n in rest if n} for rest in (ours - theirs, theirs - ours))
+    return first & second
 
 
 def _may_count(value: onnx.ValueInfoProto) -> bool:

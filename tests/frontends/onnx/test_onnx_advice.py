@@ -41,6 +41,19 @@ CASES = {
             y, v, u = LSTM<hidden_size = 4>(d, L, L, , , a, b) }""",
         {"state": {"a": "v", "b": "u"}, "shapes": dict.fromkeys("abd", (1, 1, 4))},
     ),
+    "the states of a cell that is written out, crossed": (
+        """(float[1, 4] a, float[1, 4] b, float[1, 4] d) => (y, u, v) {
+            s = Add(a, b)  g = MatMul(s, w)  kept = Mul(g, d)  u = Add(kept, g)
+            t = Tanh(u)  v = Mul(g, t)  y = MatMul(v, w) }""",
+        {"state": {"b": "v", "d": "u"}},
+    ),
+    "inputs counted from 1 and outputs from 0": (
+        """(float[1, 4] input_1, float[1, 4] input_2, float[1, 4] input_3)
+            => (output_0, output_1, output_2) {
+            output_1 = Add(input_1, input_2)  m = MatMul(output_1, w)
+            output_2 = Add(m, input_3)  output_0 = MatMul(output_2, w) }""",
+        {"state": {"input_2": "output_1", "input_3": "output_2"}},
+    ),
     "a counter": (
         """(float[4] x, int64 n) => (y, int64 m) {
             f = Cast<to = 1>(n)  y = Add(x, f)  m = Add(n, unit) }""",

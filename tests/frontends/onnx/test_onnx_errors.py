@@ -52,6 +52,7 @@ def refusal(source, error=recir.UsageError, **options):
         ({"constants": {"rate": 0.5}}, "must be of the type int64"),
         ({"constants": {"rate": [1, 2]}}, "must have the shape []"),
         ({"time": {"x": 2}}, "'x' has 2 axes"),
+        ({"time": {"x": np.int64(0)}, "shapes": {}}, "'h' has a size that is left open"),
         ({"time": {"h": 0}}, "'h' is a state"),
     ],
 )
