@@ -33,7 +33,7 @@ CONTROL = """(float[3, 4] x, float[4] cache) => (float[3, 4] y, float[4] kept) {
     kept, rows = Scan<num_scan_inputs = 1, body = step (float[4] h, float[4] r) => (g, out) {
         a = Add(h, r)  g = Tanh(a)  out = Mul(g, w) }>(cache, x)
     z = Loop<body = again (int64 n, bool go, float[3, 4] v) => (more, u) {
-        more = Identity(go)  u = Sin(v) }>(count, yes, rows)
+        more = Identity(go)  u = Softsign(v) }>(count, yes, rows)
     y = If<then_branch = one () => (p) { p = Relu(z) },
            else_branch = two () => (q) { q = Neg(z) }>(yes)
 }"""
@@ -56,12 +56,15 @@ BYTES = """(float[1, 9] x, uint8[1, 9] cache) => (y, kept) {
     f = Cast<to = 1>(sums)  y = Mul(f, s)
 }"""
 FUNCTIONS = """(float[4] x, float[4] cache) => (y, kept) {
-    kept = vendor.leaky<slope = 0.25>(x, cache)  y = vendor.twice(kept)
+    kept = vendor.leaky<slope = 0.25>(x, cache)  t = vendor.twice(kept)
+    y = vendor.twice<last = 2.0>(t)
 }
 <domain: "vendor", opset_import: ["" : 17]>
 leaky <slope: float = 0.5> (a, b) => (d) { c = Sub(a, b)  d = LeakyRelu<alpha: float = @slope>(c) }
 <domain: "vendor", opset_import: ["" : 17, "vendor" : 1]>
-twice (a) => (d) { b = Sin(a)  c = vendor.leaky(b, a)  d = vendor.leaky<slope = 2.0>(c, a) }"""
+twice <last> (a) => (d) {
+    b = Sin(a)  c = vendor.leaky(b, a)  d = vendor.leaky<slope: float = @last>(c, a)
+}"""
 WRITTEN = [CONTROL, SIGNALS, INTEGERS, BYTES, FUNCTIONS]
 
 
@@ -227,8 +230,9 @@ def compared(content, state, inputs, row):
 def assert_close(row, wanted):
     has_halves = any(each.dtype == np.float16 for each in wanted)
     wanted = np.hstack([each.ravel() for each in wanted], dtype=np.float32, casting="unsafe")
-    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
-    np.testing.assert_allclose(row, wanted, 0, (1e-3 if has_halves else 1e-4) * scale)
+    finite = np.isfinite(wanted)  # the standard leaves the rest open, as for a variance of 0
+    slack = (1e-3 if has_halves else 1e-4) * np.abs(wanted[finite]).max(initial=1)
+    np.testing.assert_allclose(row[finite], wanted[finite], 0, slack)
 
 
 def run_op(seed, backend):

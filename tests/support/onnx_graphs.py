@@ -92,4 +92,5 @@ def _readings(y, length):
     for axis, size in enumerate(y.shape):
         rest = size // length if size % length == 0 else 0
         for outer in (n for n in range(1, rest + 1) if rest % n == 0):
-            yield by_token(y.reshape(*y.shape[:axis], outer, length, -1), axis + 1)
+            split = y.reshape(*y.shape[:axis], outer, size // outer, -1)
+            yield by_token(split, axis + 1).reshape(length, -1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import graphlib
 from typing import Any
 
@@ -18,9 +19,12 @@ _NUMPY_BROADCASTING = 7  # the first opset that has it
 MOST_NODES = 100_000  # with each call of a function and each pass of a Loop counted
 
 
-def opset_of(model: onnx.ModelProto) -> int:
-    versions = (opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx"))
-    return max(versions, default=_OLDEST_OPSET)
+def opset_of(model: onnx.ModelProto | onnx.FunctionProto) -> int:
+    return max(_standard_opsets(model), default=_OLDEST_OPSET)
+
+
+def _standard_opsets(model: onnx.ModelProto | onnx.FunctionProto) -> list[int]:
+    return [opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")]
 
 
 def converted(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
@@ -66,14 +70,31 @@ def _count_nodes(model: onnx.ModelProto, name: str) -> None:
 
 def _with_defaults(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy in which calls spell out their functions' defaults, which onnx's inliner ignores."""
-    model = copy.deepcopy(model)
-    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
-    for body in (model.graph, *model.functions):
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    found = copy.deepcopy(model)
+    del found.functions[:]
+
+    @functools.cache
+    def overload_without(key: tuple[str, str, str], missing: frozenset[str]) -> str:
+        """An attribute that a call leaves out must not hide the default of an inner call."""
+        (function := found.functions.add()).CopyFrom(functions[key])
+        function.overload = str(len(found.functions))
+        spell_out(function, missing)
+        return function.overload
+
+    def spell_out(body: onnx.GraphProto | onnx.FunctionProto, missing: frozenset[str]) -> None:
         for node in nodes_in(body):
-            given = {attribute.name for attribute in node.attribute}
-            usual = defaults.get((node.domain, node.op_type, node.overload), ())
-            node.attribute.extend(attribute for attribute in usual if attribute.name not in given)
-    return model
+            for attribute in [a for a in node.attribute if a.ref_attr_name in missing]:
+                node.attribute.remove(attribute)
+            if function := functions.get(key := (node.domain, node.op_type, node.overload)):
+                given = {attribute.name for attribute in node.attribute}
+                node.attribute.extend(a for a in function.attribute_proto if a.name not in given)
+                node.overload = overload_without(key, frozenset(function.attribute) - given)
+
+    spell_out(found.graph, frozenset())
+    if not _standard_opsets(model):  # only its functions use standard ops
+        found.opset_import.add(domain="", version=max(map(opset_of, model.functions)))
+    return found
 
 
 def _with_numpy_broadcasting(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -80,6 +80,7 @@ def test_one_error_counts_every_unsupported_op_and_type():
             'y = Resize<coordinate_transformation_mode = "tf_crop_and_resize">(x, roi, , same)',
             "Resize with tf_crop_and_resize",
         ),
+        ("y = Slice(x, back, most, back, back)", "backwards with the largest integer"),
         ("s = SplitToSequence<axis = 2>(x, same)  y = SequenceAt(s, two)", "into [1, 1, 3]"),
         (
             "s = SequenceConstruct(x)  t = SequenceInsert(s, x, two)  y = SequenceAt(t, two)",
@@ -89,6 +90,7 @@ def test_one_error_counts_every_unsupported_op_and_type():
 )
 def test_what_cannot_be_followed_is_not_ignored(body, cause):
     stored = {"roi": np.float32([0, 0, 0, 1, 1, 0.5]), "same": [1, 1, 3], "two": 2}
+    stored |= {"back": [-1], "most": [2**63 - 1]}
     assert cause in refusal(graph(f"(float[1, 1, 3] x) => (y) {{ {body} }}", **stored))
 
 

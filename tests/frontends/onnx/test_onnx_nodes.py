@@ -1,4 +1,4 @@
-"""A sample of ONNX's backend node tests; `python tests/onnx_nodes.py` runs them all."""
+"""A sample of ONNX's backend node tests; `python tests/support/onnx_nodes.py` runs them all."""
 
 import re
 from collections import Counter

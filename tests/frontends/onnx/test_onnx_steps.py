@@ -292,6 +292,14 @@ def test_a_function_has_its_default_attributes():
     assert model.SerializeToString() == before
 
 
+def test_only_a_function_may_name_the_opset():
+    text = """(float[1, 2, 2] x) => (y) { y = vendor.f(x) }
+        <domain: "vendor", opset_import: ["" : 17]> f (a) => (b) { b = Softmax(a) }"""
+    del (model := graph(text)).opset_import[0]
+    layer = recir.onnx.load(model, backend="reference")
+    assert layer.step(layer.init(), np.zeros(4)).tolist() == [0.5] * 4
+
+
 @pytest.mark.parametrize(
     ("op", "wanted"),
     [

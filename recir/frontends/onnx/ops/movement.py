@@ -24,6 +24,7 @@ from recir.ir.functions import atleast, floor, where
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _MOVES = ["Compress", "DepthToSpace", "GatherND", "ReverseSequence"]
 _MOVES += ["SpaceToDepth", "Split", "Tile", "Transpose", "Trilu"]
+_LARGEST_INTEGERS = (2**31 - 1, 2**63 - 1)
 _PAD_MODES = ("constant", "reflect", "edge", "wrap")
 _COMBINATIONS = {"add": A + B, "mul": A * B, "max": FOLDS["Max"], "min": FOLDS["Min"]}
 
@@ -43,6 +44,9 @@ def spans_of(call: OpCall) -> dict[int, tuple[int, int, int]]:
     starts, ends = call.integers("starts", 1) or [], call.integers("ends", 2) or []
     rank, steps = len(call.operands[0].shape), call.integers("steps", 4) or [1] * len(starts)
     axes = [axis_of(axis, rank) for axis in call.integers("axes", 3) or range(len(starts))]
+    # The standard makes this empty, and ONNX Runtime goes back to the first element.
+    if any(step < 0 and end in _LARGEST_INTEGERS for end, step in zip(ends, steps, strict=True)):
+        raise UnsupportedOp("backwards with the largest integer as its end")
     return dict(zip(axes, zip(starts, ends, steps, strict=True), strict=True))
 
 
