@@ -99,6 +99,7 @@ def _within_frames(
 ) -> list[Stream]:
     """Time is the op's batch, as for a cell that runs along frequency."""
     streams = {place: x for place, x in enumerate(operands) if isinstance(x, Stream)}
+    walk.clock.check_not_guessed()
     aligned = walk.clock.aligned(list(streams.values()), 0)
     if len({stream.outer for stream in aligned}) > 1 or any(
         getattr(x, "final", "") for x in operands

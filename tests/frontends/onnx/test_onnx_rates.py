@@ -37,6 +37,9 @@ GRU = """t = Transpose<perm = [2, 0, 1]>(c)  r, h = GRU<hidden_size = 2>(t, W, R
     s = Squeeze(r, one)  g = Transpose<perm = [1, 2, 0]>(s)"""
 STFT = """m = ReduceSum(p, one)  s = Reshape(m, line)  f = STFT(s, hop, hann)
     g = Reshape(f, ten)  y = Transpose<perm = [0, 2, 1]>(g)"""
+# The channels of `c` become samples, or else stay those of its one position.
+FLAT = """t = Transpose<perm = [0, 2, 1]>(c)  s = Constant<value_ints = [1, 1, 2]>()
+    f = Reshape(t, s)"""
 # Each skip fits only at a length of 10 + 4 n, which is no whole number of tokens.
 U_NET = """c = Conv<strides = [2]>(x, w4)  d = Conv<strides = [2]>(c, w4)
     u = ConvTranspose<strides = [2]>(d, w4)  s = Add(u, c)
@@ -151,6 +154,9 @@ def test_an_export_of_one_token_keeps_its_memory():
         ("n = Constant<value_floats = [1.0, 1.0, 1.0, 1.0]>()  y = Div(x, n)", "too short to tell"),
         ("y = Gather<axis = 2>(c, first)", "works across time"),
         ("f = Slice(c, zero, one, two)  y = Sub(c, f)", "an export of one token"),
+        (f"{FLAT}  y = CumSum(f, axis)", "may be time"),
+        (f"{FLAT}  y = MaxPool<kernel_shape = [2], pads = [1, 0]>(f)", "may be time"),
+        (f"{FLAT}  p = Pad(f, causal)  y = Slice(p, zero, two, two)", "may be time"),
     ],
 )
 def test_an_export_of_one_token_is_refused_if_the_next_token_cannot_be_known(rest, cause):

@@ -64,6 +64,14 @@ class Clock:
             positions -= stream.rate * (self.lengths[0] - 1) // timing.period
         return stream.shape_of(positions)[stream.axis]
 
+    def check_not_guessed(self) -> None:
+        """For an op that could stream, but works along another axis than the one taken for time."""
+        if self.is_guessed:
+            raise Refused(
+                "works along an axis that may be time, which the reshapes of so short an export "
+                "leave unclear; export it with an open length, or with several tokens"
+            )
+
     def reaches(self, reach: Reach) -> None:
         self.reach = max(self.reach, reach)
 

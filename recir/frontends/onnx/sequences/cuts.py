@@ -43,6 +43,8 @@ def _pad(clock: Clock, call: OpCall, x: Stream) -> list[Stream] | None:
     node = helper.make_node("Pad", [], ["result"], mode=mode)
     (x,) = on_frames(clock, node, 19, [x, tried[0].T.ravel(), value], [x.axis])
     if not before and not any(after):
+        if tried.any():
+            clock.check_not_guessed()
         return [x]
     x = x.unmixed()
     lengths = [length + more for length, more in zip(x.lengths, after, strict=False)]

@@ -55,8 +55,8 @@ def frame_by_frame(clock: Clock, call: OpCall) -> list[Stream]:
     if others or time is None or time not in results[0]:
         raise Refused(ACROSS)
     sizes = (pair for k, s in streams.items() for pair in zip(labels[k], s.shape, strict=False))
-    if clock.is_guessed and (None, 1) in sizes:
-        raise Refused("works along an axis of size 1 that may be time; export more than one step")
+    if (None, 1) in sizes:
+        clock.check_not_guessed()
     like, operands = next(iter(streams.values())), list(call.operands)
     for place, operand in enumerate(operands):
         axis = labels[place].index(time) if time in labels[place] else None

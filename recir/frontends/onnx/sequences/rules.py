@@ -84,7 +84,11 @@ def _lowered(clock: Clock, call: OpCall) -> list:
         return [cuts.concat(clock, call)]
     rule = _ALONG_TIME.get(op) if isinstance(first, Stream) else None
     found = rule(clock, call, first) if rule else None
-    return frame_by_frame(clock, call) if found is None else found
+    if found is not None:
+        return found
+    if op in recurrences.RULES or op in windows.RULES:
+        clock.check_not_guessed()
+    return frame_by_frame(clock, call)
 
 
 def _stays_small(call: OpCall) -> bool:
