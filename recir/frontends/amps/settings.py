@@ -98,7 +98,7 @@ class Settings:
         """Finite float32 numbers, in one of the shapes if any are given."""
         items = np.array(self.value, object)
         if not all(type(item) in (int, float) for item in items.ravel()):
-            raise self.fault("must hold numbers alone, in lists of even length")
+            raise self.fault("must hold numbers alone, in lists of equal length")
         if shapes and items.shape not in shapes:
             wanted = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
             raise self.fault(f"has the shape {list(items.shape)}, where {wanted} is needed")
