@@ -218,7 +218,15 @@ def test_an_iteration_may_not_read_another_position():
 
 
 @pytest.mark.parametrize(
-    "body", ["y = GRU<hidden_size = 2>(t, W, R)", "p = Pad(x, causal)  y = Conv(p, w)"]
+    "body",
+    [
+        "y = GRU<hidden_size = 2>(t, W, R)",
+        "p = Pad(x, causal)  y = Conv(p, w)",
+        # These constants cannot follow the position.
+        "u = Mul(t, b)  y = GRU<hidden_size = 2>(u, W, R)",
+        "p = Pad(x, causal)  c = Conv(p, w)  y = PRelu(c, slopes)",
+        "p = Pad(x, causal)  c = Add(p, slopes)  y = Conv(c, w)",
+    ],
 )
 def test_an_export_of_one_step_keeps_its_memory(body):
     x = noise(np.random.default_rng(0), (1, 2, 6))
@@ -252,21 +260,6 @@ def test_an_export_of_one_step_may_have_that_length_in_its_reshapes():
 def test_a_short_export_is_refused_if_a_constant_may_follow_the_position(body, length):
     with pytest.raises(recir.UsageError, match="too short to tell"):
         recir.onnx.load(sequence(body, length), time={"x": 2}, state={})
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "u = Mul(t, b)  y = GRU<hidden_size = 2>(u, W, R)",
-        "p = Pad(x, causal)  c = Conv(p, w)  y = PRelu(c, slopes)",
-        "p = Pad(x, causal)  c = Add(p, slopes)  y = Conv(c, w)",
-    ],
-)
-def test_an_export_of_one_step_may_have_constants_that_cannot_follow_the_position(body):
-    x = noise(np.random.default_rng(0), (1, 2, 6))
-    (y,) = session_of(sequence(body)).run(None, {"x": x})
-    layer = recir.onnx.load(sequence(body, 1), time={"x": 2}, backend="reference")
-    assert is_close(layer.run(layer.init(), by_token(x, 2)), by_token(y, y.shape.index(6)))
 
 
 def test_a_count_goes_on_from_an_export_of_two_steps():
