@@ -82,14 +82,19 @@ def check_stream(model, axis, backend="reference", length=23):
         return layer
     rows = layer.run(layer.init(), by_token(x, axis).reshape(-1, width))
     is_last_step = is_close(rows[-1], y.ravel())
-    assert is_last_step or any(is_close(rows, wanted) for wanted in _readings(y, len(rows)))
+    assert is_last_step or any(
+        is_close(rows.ravel(), wanted.ravel()) for wanted in _readings(y, *rows.shape)
+    )
     assert_prints_back(core_of(layer).written)
     return layer
 
 
-def _readings(y, length):
+def _readings(y, length, width):
     """A reshape may have joined time with slower and faster axes."""
     for axis, size in enumerate(y.shape):
+        rate = width * size // y.size
+        if rate > 1:  # the rows of a faster output are its first positions
+            yield by_token(y, axis)[: rate * length]
         rest = size // length if size % length == 0 else 0
         for outer in (n for n in range(1, rest + 1) if rest % n == 0):
             split = y.reshape(*y.shape[:axis], outer, size // outer, -1)
