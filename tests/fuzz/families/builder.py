@@ -101,6 +101,7 @@ class Builder:
         return f"tanh({body})" if self.rounding else f"({body}) / (2 + abs({body}))"
 
     def node(self):
+        tensors = list(self.weights.values())
         return {
             "op": "recurrence",
             "in": list(self.inputs.values()),
@@ -111,4 +112,6 @@ class Builder:
             "weights": {self.aligned(name): tensor for name, tensor in self.weights.items()},
             **self.sections,
             "readout": self.sections["readout"][0],
+            # Tied weights may read their tensor in different shapes.
+            "_quiet": [name for name, tensor in self.weights.items() if tensors.count(tensor) > 1],
         }
