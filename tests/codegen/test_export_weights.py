@@ -96,7 +96,7 @@ def test_the_self_test_runs_the_model_on_its_file(captures, export, library):
         (np.zeros_like(changed), 10),
     ):
         assert library.model_selftest_in(block.ctypes, memory.ctypes) == result
-    assert not hasattr(library, "model_selftest")
+    assert library.model_selftest() == 0
 
 
 @pytest.mark.parametrize("change", [{"_sample_rate": 44100}, {"readout": "y[j] = h[j] + b[0]"}, {}])

@@ -22,4 +22,6 @@ int ${name}_check_weights(const void *weights, size_t bytes) {
   return !RC_CAN_RUN ? 2 : rc_block_checksum(weights) != RC_CHECKSUM ? 3 : 0;
 }
 
+int ${name}_selftest(void) { return rc_check_rules(); }
+
 $pack

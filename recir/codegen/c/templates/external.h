@@ -8,4 +8,7 @@ size_t ${name}_weights_bytes(void);
    if they are damaged. It reads them all. Calls with a block that lacks the tag give rows of NaN. */
 int ${name}_check_weights(const void *weights, size_t bytes);
 
+/* Checks only the compiler's arithmetic, since it has no weights to run the model with. */
+int ${name}_selftest(void);
+
 $pack
