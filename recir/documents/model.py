@@ -208,15 +208,26 @@ class Model:
         made = [[step[n] for step in steps if step[n] is not None] for n in streams]
         return made[0] if state.batch is None else made
 
-    def stream(self, state: State, ids: Any, max_tokens: int, **options: Any) -> Iterator[Any]:
-        """Takes the arguments of `generate`, and computes each id when it is asked for.
+    def stream(
+        self,
+        state: State,
+        ids: Any,
+        max_tokens: int,
+        *,
+        temperature: Any = 0.0,
+        top_k: Any = None,
+        top_p: Any = 1.0,
+        seed: Any = None,
+        stop: Any = None,
+        threads: int = 1,
+    ) -> Iterator[Any]:
+        """Yields the ids that `generate` would return, and computes each when it is asked for.
 
         A batch gives a list at a time, with None for each stream that has ended or is idle.
         """
-        defaults = Model.generate.__kwdefaults__ or {}
-        if unknown := options.keys() - defaults.keys():
-            raise TypeError(f"stream() got an unexpected keyword argument {min(unknown)!r}")
-        steps = self._tokens(state, self._request(state, ids, max_tokens, **defaults | options))
+        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        request = self._request(state, ids, max_tokens, stop, threads, **sampling)
+        steps = self._tokens(state, request)
         return (step[0] if state.batch is None else step for step in steps)
 
     def _request(
