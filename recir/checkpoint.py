@@ -50,7 +50,7 @@ def restored(saved: Checkpoint, compile_options: dict[str, Any]) -> Layer:
 
 
 def restored_layer(recurrence: Recurrence, weights: Mapping[str, Any], application: int) -> Layer:
-    """Like `bind`, for weights that were checked before. A saved layer thus always opens again."""
+    """Binds weights without testing their preconditions, so that a saved layer always opens."""
     core = core_of(recurrence)
     found = select_stored(core.node, source_for(core, weights), application)
     return Layer(recurrence, found, application)

@@ -21,7 +21,11 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """They make 10^5 small objects that stay; each search for cycles would walk them all again."""
+    """Pauses the garbage collector.
+
+    The compiler makes 10^5 small objects that stay, and each search for cycles would walk them all
+    again.
+    """
     if not gc.isenabled():
         yield
         return

@@ -54,7 +54,7 @@ class Buffers:
         self._store(views, [engine.read_state(block, tensor) for tensor in node.states])
 
     def step(self, inputs: Any, given: Any, state: Any, out: Any, validate: bool = True) -> None:
-        """With `validate`, it refuses the weights that `bind` would."""
+        """Runs one token. With `validate`, it refuses the weights that `bind` would."""
         inputs = self._inputs.listed(inputs)
         weights = self._weights.listed(given)
         state = self._state.listed(state)

@@ -104,7 +104,7 @@ def explain(rec: Description) -> str:
 
 
 def nest_title(nest: Loop | Statement) -> str:
-    """Such as `s', y (update[0], readout)`."""
+    """The nest's statements and their formulas, such as `s', y (update[0], readout)`."""
     statements = [statement for statement, _ in walk([nest])]
     names = ", ".join(statement.name for statement in statements)
     origins = ", ".join(dict.fromkeys(statement.origin for statement in statements))

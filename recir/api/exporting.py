@@ -52,7 +52,7 @@ def recurrence_files(
 
 
 def _fixed(core: Core) -> dict[int, int]:
-    """By a weight's position, the checksum that `bind` demands of it."""
+    """The checksum that `bind` demands of each fixed weight, by the weight's position."""
     stated = core.node.prose.get(FIXED_KEY)
     sums = [stated.get(w.tensor) for w in core.node.weights] if isinstance(stated, dict) else []
     return {position: crc % 2**32 for position, crc in enumerate(sums) if type(crc) is int}

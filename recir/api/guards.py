@@ -60,7 +60,7 @@ class Journal:
         self._most_steps = min(_MOST_STEPS, block.size // logged)
 
     def launch(self, launch: Stepper, is_step: bool, items: tuple[Any, ...], out: Any) -> bool:
-        """As `launch(items, out)`, for a stepper or else a runner."""
+        """Calls a stepper or a runner. If a guard fails, it undoes the call and raises."""
         engine, version = self._core.engine, self._lock.version()
         if version != self._version:
             self._steps.clear()

@@ -86,7 +86,7 @@ def lent(state: State, tokens: int) -> AbstractContextManager[State]:
 
 
 def without_guard_checks(layer: Layer) -> Layer:
-    """The same layer for a caller that has made sure of its guards. It keeps no copy to undo."""
+    """A twin of the layer that does not check its guards, for a caller that has done so."""
     return layer._without_guard_checks()
 
 

@@ -69,7 +69,7 @@ class Layer(Generic[RecurrenceT]):
 
     @property
     def latency(self) -> int:
-        """By how many tokens a row comes after the token that it belongs to."""
+        """The number of tokens by which a row comes after the token that it belongs to."""
         return self._core.node.latency
 
     @property
@@ -163,7 +163,7 @@ class Layer(Generic[RecurrenceT]):
         reverse: bool = False,
         threads: int = 1,
     ) -> None:
-        """Like `run`, for when only the state is wanted."""
+        """Advances the state over many tokens, with the arguments of `run`, and keeps no rows."""
         self._check(state)
         given = Selection(lengths, mask, reset, offsets, reverse)
         _, work = sequences.checked(self._core, state.batch, inputs, threads, given)
@@ -180,7 +180,7 @@ class Layer(Generic[RecurrenceT]):
         offsets: Any = None,
         reverse: bool = False,
     ) -> dict[str, np.ndarray]:
-        """Like `run`, but returns each let, each state tensor after the token, and the readout.
+        """Runs many tokens, and returns each let, each state after the token, and the readout.
 
         The arrays are `[T, *shape]`, or `[B, T, *shape]` for a batch. `names` picks some of them.
         """

@@ -62,7 +62,7 @@ def migrated(saved: Checkpoint, node: Json, fingerprint: str) -> Checkpoint:
 
 
 def _fingerprint(node: Json) -> str:
-    """It is empty for JSON that is no valid node."""
+    """The node's fingerprint, or an empty string if the JSON is no valid node."""
     try:
         return language.fingerprint(ir.with_fault_state(language.build(node)))
     except RecirError:

@@ -143,7 +143,7 @@ class InputRange(NamedTuple):
             raise UsageError(f"{self.what} {_in_words(fault, self.entry)}")
 
     def guard(self, owner: str) -> InputGuard:
-        """The same check, for an input of `owner` whose values only a kernel sees."""
+        """These bounds as a guard, for an input of `owner` whose values only a kernel sees."""
         sides = {"below": self.low, "above": self.high}
         sides = {side: bound for side, bound in sides.items() if math.isfinite(bound)}
 
@@ -159,7 +159,10 @@ class InputRange(NamedTuple):
 
 
 def input_ranges(raw: Mapping[str, Any], node: ir.Node) -> tuple[InputRange, ...]:
-    """Only bounds can hold for an input, since a refusal must not depend on how calls are cut."""
+    """The bounds that the node's preconditions set on its inputs.
+
+    Only bounds can hold for an input, since a refusal must not depend on how calls are cut.
+    """
     found = []
     for position, tensor in enumerate(node.inputs):
         for entry in entries_of(raw, tensor.name):

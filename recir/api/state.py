@@ -147,7 +147,7 @@ class State(Generic[RecurrenceT]):
         return partial(engine.copy_block, block, before)
 
     def _checking_guards(self, launch: Stepper, is_step: bool) -> Stepper:
-        """The same launch on this state, which raises and is undone if a guard fails."""
+        """Wraps a launch on this state so that it raises, and is undone, if a guard fails."""
         if self._journal is None:
             self._journal = Journal(self._core, self._block, self._workspace.lock, self._row_shape)
         return partial(self._journal.launch, launch, is_step)

@@ -41,7 +41,7 @@ def _nonzero(values: np.ndarray) -> str | None:
 
 
 def _not_tiny(values: np.ndarray, least: float) -> str | None:
-    """`least` is the bound in float32."""
+    """Finds a positive value below `least`, a bound that is smaller in the float64 mode."""
     least *= _rounding(values) * 2**24
     tiny = values[(values > 0) & (values < least)]
     return f"has {tiny[0]!s}, which is between 0 and {least:g}" if tiny.size else None

@@ -80,7 +80,7 @@ class Aligned:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the rows that are kept."""
+        """The shape of the rows that are kept."""
         streams = () if self.batch is None else (self.batch,)
         return (*streams, self.tokens - self.dropped, self.layer.recurrence.out_width)
 
@@ -113,7 +113,7 @@ class Aligned:
 
 
 def _shift(node: Node) -> int:
-    """It is a whole number of samples, each of which has a value for every channel."""
+    """The values that round the latency up to whole tokens, with each channel of a sample."""
     width, stated = node.readout.target.numel, frames.stated_in(node.prose)
     samples = stated.given if stated and stated.given else width
     return round((node.latency - node.exact_latency) * samples) * (width // samples)

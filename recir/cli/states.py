@@ -64,7 +64,10 @@ def check_state_out(feed: Feed, args: Namespace) -> None:
 
 
 def require_resumable(feed: Feed, state: State) -> None:
-    """Only its state tells a later run that the rows of the latency have been dropped already."""
+    """Refuses to save a state that a later run would take for a fresh one.
+
+    Only its state tells a later run that the rows of the latency have been dropped already.
+    """
     if feed.layer.latency and feed.tokens and is_fresh(feed, state):
         raise UsageError(
             "the run ends in the initial state, so one that resumes from --state-out would drop "

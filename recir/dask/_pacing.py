@@ -47,7 +47,7 @@ class Pacer:
         return self._keys[key]
 
     def _needs(self, task: Any) -> Collection[Hashable] | None:
-        """None for plain data. A graph may hold task objects beside tasks written as tuples."""
+        """The keys that a task needs, or None for plain data. It may be an object or a tuple."""
         if isinstance(task, GraphNode | TaskRef):
             return task.dependencies if isinstance(task, Task | Alias) else None
         needs = set() if task is None else get_dependencies(self._known, task=task)

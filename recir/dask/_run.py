@@ -91,7 +91,7 @@ def _placeholder(chunks: tuple[tuple[int, ...], ...], dtype: np.dtype, token: st
 
 
 def recir_rows(block: np.ndarray, token: str) -> np.ndarray:
-    """It only lends its name to the result's tasks."""
+    """Returns the block as it is. The function only lends its name to the result's tasks."""
     return block
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 
 def digest(document: Any) -> str | None:
-    """None for JSON that the canonical form would not tell from other JSON."""
+    """The SHA-256 of the canonical form, or None if that would not tell it from other JSON."""
     try:
         return hashlib.sha256(canonical(document).encode()).hexdigest()
     except (ValueError, RecursionError):

@@ -68,7 +68,10 @@ def open_whole(
 def model_of(
     source: ModelSource, ctx: Any, compile_options: dict[str, Any], spec_only: bool = False
 ) -> Model:
-    """With `spec_only`, it takes all weights that IR_SPEC allows, as a conformance suite needs."""
+    """Checks and compiles a model.
+
+    With `spec_only`, it takes all weights that IR_SPEC allows, as a conformance suite needs.
+    """
     unrolled, tensors = runnable(source)
     if not spec_only:
         _require_preconditions(unrolled, tensors)

@@ -35,7 +35,10 @@ def check_lone_op(raw: dict[str, Any], slot: Any = None) -> Placed:
 def lower_lone_op(
     node: Placed, forms: Mapping[str, Form], tensors: TensorSource, ctx: int
 ) -> tuple[Step, Lowered]:
-    """`forms` has each value that the node reads, and `ctx` is the length of the sequence."""
+    """Checks one op outside any model, and translates it to a node.
+
+    `forms` has each value that the node reads, and `ctx` is the length of the sequence.
+    """
     flow = Flow({}, tensors, {})
     flow.widths.update(forms)
     step = flow.step(node, 0, 0)

@@ -155,7 +155,7 @@ class Model:
     def prefill(
         self, state: State, ids: Any, *, lengths: Any = None, threads: int = 1
     ) -> np.ndarray:
-        """Like `run`, with the same bits, but computes the last token's logits alone."""
+        """Takes a prompt, and returns only its last token's logits, with the bits of `run`."""
         prompts, threads = self._prompts(state, ids, lengths), thread_count(threads)
         with lent(state, prompts.rows.shape[1]) as held:
             return self._prefill(held, prompts, threads)
@@ -261,7 +261,7 @@ class Model:
     def _step(
         self, state: State, rows: np.ndarray, counts: np.ndarray, out: Any, threads: int
     ) -> np.ndarray:
-        """`rows` is `[streams, 1, 1]`, and `counts` is 0 for a stream that sits idle."""
+        """Steps on `rows` of shape `[streams, 1, 1]`. `counts` is 0 for a stream that is idle."""
         if counts.all():
             row = rows.reshape(*_leading(state), 1)
             return self._layer.step(state, row, out=out, threads=threads)

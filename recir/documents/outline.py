@@ -87,7 +87,10 @@ def is_count(value: Any, least: int = 1) -> bool:
 
 
 def outline_of(raw: Any, is_built: bool = False) -> Outline:
-    """If recir built the document (`is_built`), a node with a slot may have `apply`."""
+    """Reads a document's sections.
+
+    If recir built the document (`is_built`), a node with a slot may have `apply`.
+    """
     if not is_document(raw):
         raise MalformedDocumentError(
             'this is not a model document, an object with "ir_version" and "block"; '

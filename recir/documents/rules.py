@@ -144,7 +144,7 @@ def _tensor_findings(
 
 
 def _at(owner: Placed, finding: Diagnostic) -> Diagnostic:
-    """The same finding, its place counted from the top of the document."""
+    """A copy of the finding whose place is counted from the top of the document."""
     is_member = finding.where is not None and finding.where.partition("[")[0].isidentifier()
     start = 0 if finding.rule is None else finding.message.index("): ") + len("): ")
     citation, text = finding.message[:start], finding.message[start:]

@@ -54,7 +54,10 @@ class Softmax:
 
 @lru_cache(maxsize=16)
 def _layer(scores: bool, vocab: int, backend: str, cache: bool, dtype: str) -> Layer:
-    """`given` is the chosen logit for a score, and otherwise the temperature."""
+    """The layer that scores a token, or that turns logits into counts to draw from.
+
+    `given` is the chosen logit for a score, and otherwise the temperature.
+    """
     most = 2 ** (53 - vocab.bit_length())
     node = {
         "dialect": "recir-1",

@@ -144,7 +144,7 @@ class Flow:
         return [self.step(node, 0, 0) for node in nodes]
 
     def step(self, node: Placed, application: int, number: int) -> Step:
-        """`number` fills `{i}`."""
+        """Checks one application of a node, and follows its widths. `number` fills `{i}`."""
         when = f" in application {application}" if node.place.startswith("block") else ""
         for name in node.inputs:
             if name not in self.widths:

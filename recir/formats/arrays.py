@@ -89,7 +89,7 @@ def sparse_zeros(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def trimmed(array: np.ndarray) -> np.ndarray:
-    """Without the +0 at the end of each axis, which is most of a cache that is hardly used."""
+    """The array without the +0 at the end of each axis, which is most of a barely used cache."""
     if array.size < _WORTH_TRIMMING:
         return array
     for axis in np.argsort(array.shape)[::-1]:

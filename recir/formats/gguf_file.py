@@ -84,7 +84,7 @@ class _Cursor:
         return self.string().decode(errors="backslashreplace")
 
     def value(self, kind: int) -> Any:
-        """None for an array that is long or holds more than numbers."""
+        """Reads one value. It gives None for an array that is long or holds more than numbers."""
         if kind == _STRING:
             return self.name()
         if kind in _SCALARS:
@@ -292,7 +292,7 @@ def _check_extents(entries: dict[str, _Entry], size: int) -> None:
 
 
 def _byte_count(entry: _Entry) -> int | None:
-    """None for a type newer than the gguf package, which matters only if the tensor is read."""
+    """A tensor's size in the file, or None if its type is newer than the gguf package."""
     import gguf
 
     if entry.type not in gguf.GGML_QUANT_SIZES:

@@ -39,7 +39,7 @@ class Quantisation(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype:
-        """Of one block with a byte for each code, which is how blocks are passed around."""
+        """The dtype of a block with a byte for each code, which is how blocks are passed around."""
         return _dtype(self)
 
     @property

@@ -42,7 +42,7 @@ class Header(NamedTuple):
 
 
 class DamageError(Exception):
-    """Its message completes the sentence "The file is ..."."""
+    """A damaged file. The message completes the sentence "The file is ..."."""
 
 
 class SafetensorsSource(FileSource):

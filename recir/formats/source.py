@@ -41,7 +41,7 @@ class TensorSource(ABC):
         return self.stored(name).values()
 
     def require_whole(self) -> None:
-        """For a caller to whom the absence of a tensor means something."""
+        """Raises if tensors may be missing, for a caller to whom their absence means something."""
         if self.gap is not None:
             raise UsageError(self.gap)
 

@@ -216,7 +216,7 @@ def _shared(value: Any) -> tuple[str, np.ndarray] | None:
 
 
 def _span(array: np.ndarray, start: int, stop: int) -> np.ndarray:
-    """Of a strided array, only the leading rows that the span touches are copied."""
+    """A range of the flat elements. Of a strided array, it copies only the rows that it touches."""
     if array.ndim and not array.flags.c_contiguous:
         width = array.size // len(array)
         first = start // width

@@ -24,7 +24,7 @@ class WarmUp(NamedTuple):
 
 
 def stated_in(node: Node) -> WarmUp | None:
-    """Like any prose, a key that does not fit the node is ignored."""
+    """The node's warm-up, if it states one. Like any prose, a key that does not fit is ignored."""
     match node.prose.get(KEY):
         case [int(tokens), dict(tensors)] if 0 < tokens < 2**31:
             starts = [

@@ -170,7 +170,10 @@ class _Inlined:
         builder.let(f"within{suffix}", [lane], holds, guard=guard.message)
 
     def copy(self, source: Region, target: Region, is_read: bool = False) -> None:
-        """If the row `is_read`, lets hold the new states that it needs, as it will be lets too."""
+        """Copies the assignments of a member's region.
+
+        If the row `is_read`, lets hold the new states that it needs, as it will be lets too.
+        """
         for start in source.inits:
             target.init(*self._assignment(start)[:3], start.target.is_integer)
         for item in source.lets:

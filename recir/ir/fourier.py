@@ -125,7 +125,7 @@ class Fourier:
         return self._let("bin", [f], (evens + odds * self.roots([f], IndexValue(f), size)(f)) * 0.5)
 
     def irfft(self, x: Signal, size: int) -> Callable[[Subscript], Expr]:
-        """It ignores the imaginary parts that a real signal's bins cannot have."""
+        """The inverse real FFT. It ignores imaginary parts that a real signal cannot have."""
         half, odd = divmod(size, 2)
         f, m = self._index("f", half + 1), self._index("m", size if odd else half)
         given, is_complex = x(Subscript(f)), IndexValue(f) * (size - 2 * IndexValue(f))

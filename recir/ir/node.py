@@ -119,7 +119,7 @@ class Node:
 
     @property
     def latency(self) -> int:
-        """By how many tokens a row comes after the token that it belongs to, rounded up."""
+        """The tokens by which a row comes after the token that it belongs to, rounded up."""
         return math.ceil(self.exact_latency)
 
     @property

@@ -29,7 +29,7 @@ class Handle(types.Type):
 
 
 class LayerType(Handle):
-    """The same for every node, so that one compiled function serves them all."""
+    """numba's type of every layer, so that one compiled function serves all nodes."""
 
     facts, source = ("width",), "layer_facts"
 
@@ -68,7 +68,10 @@ def _refuse_global(context: Any, builder: Any, kind: Handle, value: Any) -> None
 
 
 def call_binding(pyapi: Any, name: str, args: list[Any]) -> Any:
-    """By name and not by address, so that numba can cache the caller. Null after an exception."""
+    """Calls a function of `_bindings`, and gives null after an exception.
+
+    The call goes by name and not by address, so that numba can cache the caller.
+    """
     builder, result = pyapi.builder, cgutils.alloca_once(pyapi.builder, pyapi.pyobj)
     builder.store(pyapi.pyobj(None), result)
     path = pyapi.context.insert_const_string(builder.module, _bindings.__name__)

@@ -33,7 +33,10 @@ def has_view(kind: Any) -> bool:
 
 
 def view_of(context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Value, rank: int) -> View:
-    """`rank` is that of flat rows. With an axis fewer, the rows are bare numbers."""
+    """Describes an array or a number for the launcher.
+
+    `rank` is that of flat rows. With an axis fewer, the rows are bare numbers.
+    """
     make = _of_array if isinstance(kind, types.Array) else _of_number
     view = make(context, builder, kind, value)
     return view._replace(sizes=view.sizes + [INT(1)] * (len(view.sizes) == rank - 1))

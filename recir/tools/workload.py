@@ -84,7 +84,7 @@ class Workload:
         return Workload(self.layer, [rows[..., start:stop, :] for rows in self.inputs])
 
     def recompiled(self, **options: Any) -> Workload:
-        """The same data on the same node, compiled with `options`."""
+        """This workload with its node compiled again with `options`."""
         layer = self.layer
         rec = compile(core_of(layer).written, **options)
         return Workload(Layer(rec, stored_weights(layer), layer.application), self.inputs)

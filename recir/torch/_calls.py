@@ -27,7 +27,7 @@ def run(description: str, tensors: list[Tensor], selection: Selection) -> Sequen
 
 
 def step(description: str, tensors: list[Tensor], inputs: int) -> Sequence[Tensor]:
-    """The same for one token. The first `inputs` tensors lack the axis of time."""
+    """Runs one token. The first `inputs` tensors lack the axis of time."""
     if torch.onnx.is_in_onnx_export() or _transforms.transforming() or any(_wanted(tensors)):
         timed = [x[:, None] for x in tensors[:inputs]]
         rows, *final = run(description, [*timed, *tensors[inputs:]], Selection())
@@ -57,7 +57,7 @@ def checked_integers(value: Any, what: str) -> Tensor:
 
 
 def selection_of(lengths: Any, mask: Any, reset: Any, offsets: Any, reverse: Any) -> Selection:
-    """As the operators take them. Those check the values."""
+    """The arguments as the operators take them. The operators check their values."""
     return Selection(
         _control(lengths, "lengths", whole=True),
         _control(mask, "mask", whole=False),

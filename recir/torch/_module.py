@@ -253,7 +253,7 @@ class Recurrence(nn.Module):
                 destination[prefix + name] = destination.pop(key)
 
     def _load_from_state_dict(self, stored: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """As for `bind`, a tensor may come in any shape that has its count."""
+        """Loads the weights, each of which may come in any shape that `bind` accepts."""
         loaded = {}
         for name, path in self._paths.items():
             value = stored.get(prefix + name)

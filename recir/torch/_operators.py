@@ -165,7 +165,7 @@ def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
 
 
 def of_floats(gradients: Sequence[Tensor | None]) -> list[Tensor]:
-    """Without what autograd passes for an integer result."""
+    """The gradients, without what autograd passes for an integer result."""
     return [each for each in gradients if each is not None and each.is_floating_point()]
 
 

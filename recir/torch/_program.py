@@ -90,7 +90,7 @@ class Program:
         return [rows, *state.to_dict().values()]
 
     def step(self, call: Call) -> Arrays:
-        """The same for `[B, w]` inputs. Kernels read the parameters' own memory where that pays."""
+        """Runs one token of `[B, w]` inputs, on the parameters' own memory where that pays."""
         streams = len(call.inputs[0])
         if not call.state or (self._weight_heavy and streams >= _MANY_STREAMS):
             layer = self._layer(call)

@@ -105,7 +105,7 @@ class StandIn(nn.Module):
         mask: Any = None,
         reset: Any = None,
     ) -> tuple[Any, Any]:
-        """As the original. `mask` and `reset` have the input's axes but for the last."""
+        """Does what the original module does. `mask` and `reset` lack the input's last axis."""
         _exporters.refuse_tracing()
         selection = _calls.selection_of(lengths, mask, reset, None, False)
         if isinstance(input, PackedSequence):
@@ -220,7 +220,7 @@ class StandIn(nn.Module):
         return nn.functional.dropout(x[places], self.dropout)[places.argsort()]
 
     def _packed(self, packed: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
-        """Its rows go token by token, and recir wants them stream by stream."""
+        """Runs a PackedSequence, whose rows go token by token and not stream by stream."""
         x, sizes = self._checked_input(packed.data, (2,)), packed.batch_sizes
         tokens = torch.repeat_interleave(sizes)
         streams = torch.arange(len(tokens)) - (sizes.cumsum(0) - sizes)[tokens]

@@ -145,7 +145,7 @@ def _grid(args: Namespace) -> list[dict[str, int]]:
 
 def _measure(target: Target, args: Namespace) -> Measurement:
     def first_layer() -> Layer:
-        """With the given weights, whose stored types decide which kernel is compiled."""
+        """Binds the given weights if there are any, since their types decide the kernel."""
         rec = target.compile()
         if "weights" not in target.missing(rec):
             return target.layer(rec, args)

@@ -121,7 +121,10 @@ def splat(scalar: str, register: Register) -> str:
 
 
 def operation(op: str, args: Sequence[str], given: Register, result: Register) -> str:
-    """`given` is the type of the last operand. Operands and result bind as tightly as a cast."""
+    """Spells a lanewise op in C.
+
+    `given` is the type of the last operand. Operands and result bind as tightly as a cast.
+    """
     is_vector = result.lanes > 1
     if op in _WRAPPING and given.element.is_integer:
         unsigned = str(given).replace("_i", "_u")

@@ -22,7 +22,7 @@ _WITH_ATTENTION = (
 
 
 def gguf_faults(file: GgufSource, document: Any) -> Iterator[Diagnostic]:
-    """`document` is the embedded one, or what takes its place."""
+    """The rules that a GGUF file breaks. `document` is its own, or what takes its place."""
     embedded = None
     with suppress(ValueError, RecursionError):
         embedded = json.loads(file.document or b"")

@@ -20,7 +20,7 @@ _GIVEN_AT = {("embedding", 0): "tokens", ("pos_embedding", 1): "pos", ("rope", 2
 
 
 def node_faults(node: Placed, repeat: int | None, has_weight_index: bool) -> Iterator[Diagnostic]:
-    """`repeat` is the block's, and None for a node outside the block."""
+    """The rules that a node breaks. `repeat` is the block's, and None outside the block."""
     members, op = without_prose(node.raw), node.raw.get("op")
     if varying := list(per_layer_faults(node, repeat)):
         yield from varying

@@ -129,7 +129,7 @@ def _recurrent_mismatches(node: Placed, slot: Placed, repeat: int) -> Iterator[s
 
 
 def _spelled(tensor: object) -> str:
-    """As text, in which 2, 2.0 and true all differ."""
+    """A slot's tensor as text, in which 2, 2.0 and true all differ."""
     if not isinstance(tensor, dict):
         return shown(tensor)
     init = tensor.get("init")

@@ -38,7 +38,10 @@ def attention(
     may_slide: bool = False,
     key_factor: float = 1,
 ) -> None:
-    """`pairing` is rope's in a GGUF file, or None for no rope. A folder's is always neox."""
+    """Adds an attention block.
+
+    `pairing` is rope's in a GGUF file, or None for no rope. A folder's is always neox.
+    """
     settings = net.settings
     heads = settings.count("attention.head_count")
     size = settings.count("attention.key_length", net.width // heads)
@@ -128,7 +131,7 @@ def _yarn(net: Network, theta: float, rotated: int) -> list[float]:
 
 
 def _llama3(net: Network, theta: float, rotated: int) -> list[float]:
-    """The same weights for Llama 3, from each pair's rotations in the original context."""
+    """Llama 3's weight for each pair's frequency, from its rotations in the original context."""
     original = net.settings.count("rope.scaling.original_context_length")
     low, high = net.settings.get("rope.scaling.turns")
     turns = (

@@ -27,10 +27,11 @@ class Family:
 
 
 class Network:
-    """`x` is the residual stream, and `h` its normalised copy, which each block reads.
+    """Builds the document of a model of some family.
 
-    A folder's settings have "biases", the stems of the roles with one, and "tied". A GGUF file's
-    tensors tell those.
+    `x` is the residual stream, and `h` its normalised copy, which each block reads. A folder's
+    settings have "biases", the stems of the roles with one, and "tied". A GGUF file's tensors tell
+    those.
     """
 
     def __init__(self, settings: Settings, tensors: NamedTensors, is_folder: bool) -> None:

@@ -97,7 +97,7 @@ def _add_steps(builder: ModelBuilder, region: Region, run: Run, values: dict[str
 
 
 def _add_scan(builder: ModelBuilder, run: Run, values: dict[str, Value], needed: set[str]) -> None:
-    """`needed` are the values that later steps read."""
+    """Adds repeated steps as an inner recurrence. `needed` are the values that later steps read."""
     read_first = _needed_before(run[0], set())
     written = {
         name: form

@@ -12,7 +12,7 @@ from recir.ir.functions import atleast, exp, maximum, sigmoid, sqrt, where
 
 
 def moe_ffn(site: OpSite, c: Index) -> Row:
-    """Only the chosen experts are computed, in the order of their numbers."""
+    """A mixture of experts. Only the chosen ones are computed, in the order of their numbers."""
     (x,) = site.inputs
     e, k = site.index("e", site["n_experts"]), site.index("k", site["top_k"])
     j = site.index("j", x.width)

@@ -61,7 +61,7 @@ def open_model(source: Any, weights: Any = None) -> ModelSource:
 
 
 def model_in(file: TensorSource, tensors: TensorSource | None = None) -> ModelSource:
-    """`tensors` are those that are to run in place of the file's own."""
+    """The model in a GGUF file. Any `tensors` are to run in place of the file's own."""
     if not isinstance(file, GgufSource):
         raise UsageError(
             f"{file.label} holds tensors, with no config.json beside them and no document; "

@@ -105,7 +105,10 @@ def _byte_level_bpe(lib: Any, keys: Keys, tokens: list[str]) -> Any:
 
 
 def _sentencepiece(lib: Any, keys: Keys, tokens: list[str]) -> Any:
-    """It stores no merges: any two pieces join if that gives a token, the best scored first."""
+    """Builds a tokenizer from a SentencePiece vocabulary.
+
+    It stores no merges: any two pieces join if that gives a token, the best scored first.
+    """
     numbers, scores = _numbered(tokens), keys["scores"]
     merges = [
         (token[:cut], token[cut:])

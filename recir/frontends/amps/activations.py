@@ -57,7 +57,7 @@ _KINDS: dict[str, tuple[Callable[..., Expr], dict[str, float]]] = {
 
 
 def activated(network: Network, name: str, given: Settings, x: Signal) -> Signal:
-    """`given` is the activation's name, or an object with that under `type`."""
+    """Applies an activation, which is given by its name or as an object with a `type`."""
     if isinstance(given.value, str):
         given = given.replaced({"type": given.choice(_KINDS)})
     kind = given["type"].choice(_KINDS)

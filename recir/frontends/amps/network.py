@@ -86,7 +86,7 @@ class Network:
         return lambda c: weight(c if values.size > 1 else 0)
 
     def let(self, name: str, size: int, body: Callable[..., Expr], *signals: Signal) -> Signal:
-        """`body` takes the channel's index, and a reader for each signal."""
+        """Adds a signal. `body` takes the channel's index, and a reader for each of `signals`."""
         now = self.vector(name, size, lambda c: body(c, *(each.now for each in signals)))
         if not self.warms_up:
             return Signal(size, now, None)

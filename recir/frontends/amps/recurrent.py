@@ -17,7 +17,10 @@ _LONGEST_TREE = 12  # terms; a longer sum has enough gates beside it to hide its
 
 
 def lstm(network: Network, name: str, x: Signal, tensors: dict[str, np.ndarray]) -> Signal:
-    """`weight` is `[4 * size, in + size]`, for the gates i, f, g and o. `h` and `c` start it."""
+    """Adds an LSTM.
+
+    `weight` is `[4 * size, in + size]`, for the gates i, f, g and o. `h` and `c` start it.
+    """
     read = {key: network.weight(f"{name}.{key}", values) for key, values in tensors.items()}
     c = network.index("c", len(tensors["bias"]) // 4)
     hidden, cell = network.state(f"{name}.h"), network.state(f"{name}.c")

@@ -37,8 +37,9 @@ class _Reduction(NamedTuple):
 
 
 class Automaton:
-    """`builder` has a method for each named rule, which gets a Word for each named token in it.
+    """An LALR parser that runs on the tables that Lark builds.
 
+    `builder` has a method for each named rule, which gets a Word for each named token in it.
     `refused` are tokens that no rule takes, by kind; they are looked for first.
     """
 

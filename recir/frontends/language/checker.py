@@ -181,7 +181,7 @@ class _Checker:
             self.columns[place.where] = checker.columns
 
     def _shape(self, statement: ParsedAssignment) -> list[int] | None:
-        """None when a fault hides it."""
+        """The shape of a statement's target, or None if a fault hides it."""
         sizes = [self.parsed.sizes.get(word.text) or 0 for word in statement.indices or ()]
         return sizes if statement.indices is not None and all(sizes) else None
 

@@ -22,7 +22,7 @@ MAX_OPEN_INDICES = 256  # in the dialect; solving for them takes cubic time
 
 
 class Limits(NamedTuple):
-    """Those that are wider in the dialect, where a node may be a whole model."""
+    """The limits that are wider in the dialect, where a node may be a whole model."""
 
     text: int
     operations: int

@@ -128,7 +128,7 @@ def _in_range(subscript: ir.Subscript, size: int) -> _Span:
 
 
 def _tiles(spans: Iterable[_Span], size: int) -> set[_Span]:
-    """Those of the spans that, laid end to end with others, cover an index exactly."""
+    """The spans that, laid end to end with others, cover an index exactly."""
     pieces = sorted(span for span in spans if span[0] < span[1])
     from_start, from_end = {0}, {size}
     for start, stop in pieces:

@@ -22,7 +22,7 @@ class ParsedScan:
 
     @lazy
     def nest(self) -> tuple[ParsedScan, ...]:
-        """Those around it, outermost first, and itself."""
+        """The scans around this one, outermost first, and then itself."""
         return (*self.outer.nest, self) if self.outer else (self,)
 
 

@@ -61,7 +61,10 @@ def infer_sizes(raw: Any, shapes: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _solve(system: System, facts: list[_Fact]) -> System:
-    """From sure to likely: counts and widths, stored dimensions, then an input's usual form."""
+    """Finds the sizes that the facts imply.
+
+    From sure to likely: counts and widths, stored dimensions, then an input's usual form.
+    """
     weights = [fact for fact in facts if not fact.is_input]
     for fact in weights:
         system = system.extended(fact.matched([fact.indices], (math.prod(fact.shape),)))

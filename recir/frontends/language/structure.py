@@ -38,7 +38,7 @@ class _Entry(NamedTuple):
 def parse_node(
     node: Any, report: Report, *, weight_index: bool, allow_open: bool, strict: bool
 ) -> ParsedNode:
-    """`node` holds plain JSON values. Raises LimitError if it is too large to parse."""
+    """Parses a node of plain JSON values. Raises LimitError if it is too large to parse."""
     if not isinstance(node, dict):
         report.add(31, f"a node is a JSON object, not {shown(node)}")
         return ParsedNode()

@@ -42,7 +42,7 @@ class Body(Protocol):
 
 
 class SubscriptChecker:
-    """For the subscripts of one read."""
+    """Checks the subscripts of one read, and translates them to the IR."""
 
     def __init__(self, body: Body, where: str) -> None:
         self.body, self.where = body, where

@@ -163,7 +163,7 @@ def _constant_reductions(body: ir.Expr) -> Iterator[Suspect]:
 
 
 def _costly_powers(assignment: ir.Assignment, constant: Set[str]) -> Iterator[Suspect]:
-    """Not those of `constant` tensors, which are worked out once."""
+    """Finds slow powers, but not those of `constant` tensors, which are computed once."""
     varying: set[ir.Expr] = set()
     for expr in ir.postorder(assignment.body):
         is_source = isinstance(expr, ir.Read) and expr.tensor not in constant

@@ -30,7 +30,7 @@ _FLAGS = {"state": "--state", "time": "--time", "shapes": "--shape", "constants"
 def imported(
     model: onnx.ModelProto, given: Keywords, path: str | None, on_node: Callable[[], None]
 ) -> Lowered:
-    """Like `importer.imported`, but no graph loses its memory unless `state={}` says so."""
+    """Imports a graph, but refuses one that would lose its memory, unless `state={}` says so."""
     given = {key: value for key, value in given.items() if value is not None}
     if not whole_number(given.get("latency", 0), "latency", 0):
         given.pop("latency", None)

@@ -144,7 +144,7 @@ class ArrayBuilder(ProgramWriter):
         return np.broadcast_to(found.reshape(own), shape[:free])
 
     def extreme(self, reducer: str, formula: Expr, operands: Sequence[Value], axes: int) -> Value:
-        """Like `reduce` by `maxof` or `minof`, but NaN if any term is."""
+        """Reduces by `maxof` or `minof`, and gives NaN if any term is NaN."""
         has_nan = self.reduce("maxof", 1 - atleast(formula, formula), operands, axes)
         found = self.reduce(reducer, formula, operands, axes)
         return self.map(where(A, math.nan, B), has_nan, found)

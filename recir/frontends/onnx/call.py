@@ -127,7 +127,7 @@ def value_of(operand: Live | np.ndarray) -> Value:
 
 
 def exact_value(builder: ArrayBuilder, operand: Live | np.ndarray) -> Value:
-    """Like `value_of`, and also for a constant with integers that a float32 would round."""
+    """The value of an operand, which is exact even for integers that a float32 would round."""
     return builder.exact(operand) if _is_long(operand) else value_of(operand)  # type: ignore[arg-type]
 
 

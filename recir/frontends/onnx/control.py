@@ -89,7 +89,7 @@ def _if(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names) -
 
 
 def _loop(walk: Walker, node: onnx.NodeProto, operands: list[Any], names: Names) -> list[Any]:
-    """It is unrolled, unless it runs along time."""
+    """Translates a Loop, which is unrolled unless it runs along time."""
     body, (count, going, *carried) = library.attributes_of(node, walk.opset)["body"], operands
     if picked := _picked_from(body, carried, names):
         return _loop_in_time(walk, body, operands, picked, names)
@@ -197,7 +197,7 @@ _Step = Callable[[list[Any], list[Any]], tuple[list[Any], list[Any]]]
 
 
 def _scanned(builder: ArrayBuilder, sequence: Any, axis: int, way: int = 1) -> Live:
-    """With the axis that is scanned first."""
+    """The sequence with the axis that is scanned in front."""
     ids = builder.ids(np.moveaxis(exact_value(builder, sequence), axis, 0))
     return Live(ids[::way], sequence.dtype)
 

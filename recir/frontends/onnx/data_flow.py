@@ -22,7 +22,7 @@ def subgraphs_of(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def names_read(node: onnx.NodeProto) -> set[str]:
-    """Its operands, and what its subgraphs capture."""
+    """The names of a node's operands, and of what its subgraphs capture."""
     found = set(node.input)
     for graph in subgraphs_of(node):
         own = {value.name for value in (*graph.input, *graph.initializer)}

@@ -49,7 +49,10 @@ def emitted(program: ArrayProgram, **prose: Any) -> Lowered:
 
 
 def _needed(program: ArrayProgram) -> set[IdTensor]:
-    """It also makes an integer of each tensor that long integers are moved to."""
+    """The tensors that the results depend on.
+
+    It also makes an integer of each tensor that long integers are moved to.
+    """
     found: set[IdTensor] = set()
     moved_to: dict[IdTensor, list[IdTensor]] = defaultdict(list)
     waiting = [*program.inputs, *program.outputs, *program.kept, *program.guards]
@@ -161,7 +164,10 @@ class _Emitter:
     def _assignment(
         self, definition: Definition | None, as_stored: bool = False
     ) -> tuple[str, list[ir.Index], ir.Expr, str | None]:
-        """With `as_stored`, it reads the weights themselves, and no rearranged copy of them."""
+        """The name, indices, body and label of a definition's assignment.
+
+        With `as_stored`, it reads the weights themselves, and no rearranged copy of them.
+        """
         assert definition is not None
         target, name = definition.target, self._names[definition.target]
         own = self._loops((*target.dims, *definition.reduced))
@@ -245,7 +251,10 @@ class _Emitter:
         return ref
 
     def _declare(self, name: str, values: np.ndarray, tensor: str | None = None) -> ir.Ref:
-        """`tensor` is the name of an initializer, which keeps its type if a weight can."""
+        """Declares a weight.
+
+        `tensor` is the name of an initializer, which keeps its type if a weight can.
+        """
         is_kept = tensor is not None and type_of(values.dtype)
         tensor = tensor or name + "_" * (name in self.weights)
         self.weights[tensor] = np.asarray(values, values.dtype if is_kept else np.float32, "C")

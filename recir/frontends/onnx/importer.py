@@ -167,7 +167,7 @@ def _inputs(walk: Walk, graph: onnx.GraphProto, interface: GraphInterface) -> di
 
 
 def _is_only_cast_to_float(graph: onnx.GraphProto, name: str) -> bool:
-    """As samples are. Rounding it to a float32 beforehand then changes nothing."""
+    """Whether an input is only ever cast to float, so that rounding it first changes nothing."""
     return name not in (output.name for output in graph.output) and all(
         node.op_type == "Cast" and [a.i for a in node.attribute if a.name == "to"] == [_FLOAT]
         for node in graph.node

@@ -18,7 +18,10 @@ def results_of(node: ir.Node, is_start: bool) -> Sequence[Assignment]:
 
 
 class Inliner:
-    """`given` has the node's weights, and its inputs and states with a leading axis of streams."""
+    """Writes a node's formulas into another node.
+
+    `given` has the node's weights, and its inputs and states with a leading axis of streams.
+    """
 
     def __init__(
         self,

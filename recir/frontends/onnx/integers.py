@@ -52,7 +52,7 @@ def moved_by(formula: Expr) -> list[int] | None:
 
 
 def bounds_of(formula: Expr, operands: Sequence[Bounds | None]) -> Bounds | None:
-    """Of a formula on integers, or of one that only chooses among its operands."""
+    """The bounds of a formula on integers, or of one that only chooses among its operands."""
     found: dict[Expr, Bounds | None] = {}
     for expr in postorder(formula):
         args = [found[arg] for arg in expr.args]
@@ -101,12 +101,12 @@ def less(a: Expr, b: Expr, is_unsigned: bool = False) -> Expr:
 
 
 def halved(a: Expr) -> Expr:
-    """Of a uint64."""
+    """Half of a uint64, rounded down."""
     return Op("bitand", a / Integer(2), Integer(INT64[1]))
 
 
 def quotient(a: Expr, b: Expr, is_unsigned: bool = False) -> Expr:
-    """Rounded towards zero, as in C."""
+    """The quotient of two integers, rounded towards zero as in C."""
     if is_unsigned:
         near = where(less(b, ZERO), ZERO, halved(a) / b * Integer(2))
         return near + ONE - less(a - near * b, b, True)

@@ -57,7 +57,7 @@ def applied(
 def applied_to_weights(
     builder: ArrayBuilder, node: onnx.NodeProto, opset: int, operands: Sequence[Any]
 ) -> list[Any]:
-    """Like `applied` on constants, but the node computes the results too, where it can."""
+    """Applies an op to constants. Where it can, the node computes the results from its weights."""
     weights = [operand for operand in operands if isinstance(operand, Weight)]
     call = call_of(builder, node, opset, operands)
     types = {*call.dtypes, *(operand.dtype for operand in operands[:1] if operand is not None)}

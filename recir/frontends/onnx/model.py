@@ -49,7 +49,10 @@ def from_file(content: bytes, path: str) -> tuple[onnx.ModelProto, bool]:
 
 
 def _external_bytes(tensor: onnx.TensorProto, path: str) -> bytes:
-    """If the model is a link, as in the Hugging Face cache, its data may lie where that leads."""
+    """Reads a tensor's external data.
+
+    If the model is a link, as in the Hugging Face cache, its data may lie where that leads.
+    """
     entry = {pair.key: pair.value for pair in tensor.external_data}
     location, folder = entry.get("location", ""), Path(path).absolute().parent
     inputs.note(os.path.join(folder, location))
@@ -109,7 +112,10 @@ def _checked_tensors(model: onnx.ModelProto, name: str) -> list[onnx.TensorProto
 
 
 def _tensors_in(message: Message, name: str) -> Iterator[onnx.TensorProto]:
-    """It also finds names that are not UTF-8, which protobuf gives as bytes."""
+    """The tensors in a message, at any depth.
+
+    It also finds names that are not UTF-8, which protobuf gives as bytes.
+    """
     if isinstance(message, onnx.TensorProto):
         yield message
         fields = [(message.DESCRIPTOR.fields_by_name["name"], message.name)]  # spares the data

@@ -113,11 +113,12 @@ class IdTensor:
 
 @dataclass(eq=False)
 class Definition:
-    """`formula` has `A` for the first operand, `B` for the second, and so on.
+    """How a tensor is computed.
 
-    An operand has an axis for each inner recurrence around it, then the target's, then those that
-    `reducer` runs over, and has length 1 where it does not vary. The reducer `at` is a lookup: the
-    second operand replaces the first subscript of the first.
+    `formula` has `A` for the first operand, `B` for the second, and so on. An operand has an axis
+    for each inner recurrence around it, then the target's, then those that `reducer` runs over, and
+    has length 1 where it does not vary. The reducer `at` is a lookup: the second operand replaces
+    the first subscript of the first.
     """
 
     target: IdTensor
@@ -203,7 +204,7 @@ class ArrayProgram:
         return is_likely and all(source.is_static for source in self.sources(value))
 
     def bounds(self, value: Value) -> Bounds | None:
-        """None unless it is known to hold whole numbers."""
+        """The least and the greatest element, or None unless all are known to be whole."""
         sources = self.sources(value)
         parts = [source.bounds for source in sources if source.role != "constant"]
         if None not in parts and (not sources or len(parts) < len(sources)):

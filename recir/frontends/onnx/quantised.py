@@ -91,7 +91,7 @@ def _linear(op: str, walk: Walker, given: dict[str, Any], x: Any, *parameters: A
 
 
 def _padded(operands: Sequence[Any], count: int) -> list[Any]:
-    """With None for the optional ones at the end."""
+    """The operands, with None for the optional ones that are left out at the end."""
     return [*operands, *[None] * count][:count]
 
 
@@ -196,7 +196,10 @@ def _matmul_to_float(walk: Walker, given: dict[str, Any], *operands: Any) -> Any
 
 
 def _lstm(walk: Walker, given: dict[str, Any], *operands: Any) -> list[Any]:
-    """Its weights are transposed, and have a scale for each direction, or for each column too."""
+    """Translates a dynamically quantised LSTM.
+
+    Its weights are transposed, and have a scale for each direction, or for each column too.
+    """
 
     def weights(codes: Any, scale: Any, zero: Any) -> Any:
         ways, _, columns = codes.shape

@@ -67,7 +67,7 @@ class Join:
 
 @dataclass(frozen=True)
 class Overlay:
-    """At each place, all parts but one are +0."""
+    """Several patterns laid over each other. At each place, all parts but one are +0."""
 
     parts: tuple[Pattern, ...]
 

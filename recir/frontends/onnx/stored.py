@@ -31,7 +31,10 @@ _INSTALLED = os.stat(_ONNX.origin).st_mtime_ns
 
 
 def key_of(model: bytes, options: dict[str, Any]) -> str:
-    """It covers the importer's and the IR's source, and is empty unless options are plain data."""
+    """The cache key of an imported graph.
+
+    It covers the importer's and the IR's source, and is empty unless options are plain data.
+    """
     try:
         text = json.dumps(
             [__version__, np.__version__, _INSTALLED, options], default=_plain, sort_keys=True

@@ -100,7 +100,7 @@ class Walk:
         return self._stored[name]
 
     def _initializers(self, graph: onnx.GraphProto, given: Names) -> dict[str, np.ndarray]:
-        """Those that the graph reads."""
+        """The initializers that the graph reads."""
         found = initializers_of(graph)
         read = {o.name for o in graph.output}.union(*map(names_read, graph.node if found else ()))
         biases = {

@@ -108,7 +108,7 @@ def compare_model(found: ModelMeasurement, earlier: Sequence[dict[str, Any]]) ->
 
 
 def _options(name: str, sizes: Any) -> dict[str, Any]:
-    """Those of a cell, which need not show in its indices."""
+    """The options of a cell, which need not show in its indices."""
     defaults = cells.default_options(name) if name in cells.names() else {}
     given = sizes if isinstance(sizes, dict) else {}
     return {option: given.get(option, default) for option, default in defaults.items()}

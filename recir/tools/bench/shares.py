@@ -21,7 +21,7 @@ class Share(TypedDict):
 
 
 def step_shares(layer: Layer, token: Sequence[np.ndarray], seconds: float) -> list[Share]:
-    """By loop nest, in order; or, if the node's formulas have labels, by label, largest first.
+    """Shares of a step's time: by loop nest, or by label and largest first if there are labels.
 
     Time cannot be told apart inside a nest, so the labels that share one make one part.
     """

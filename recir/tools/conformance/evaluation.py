@@ -67,7 +67,7 @@ class Evaluation(ABC):
         }
 
     def gradients(self, out_grad: Any) -> Arrays:
-        """Those of `sum(out * out_grad)`, by `in` name and by tensor name."""
+        """The gradients of `sum(out * out_grad)`, by `in` name and by tensor name."""
         pullback = self.layer.vjp(None, *self._inputs, wrt=("inputs", "weights"))[2]
         found = pullback(decode(out_grad, "out_grad"))
         given = zip(node_of(self.layer).inputs, self._inputs, found.inputs, strict=True)

@@ -42,7 +42,10 @@ def node_refusal_fault(case: dict[str, Any]) -> str | None:
 
 
 def document_refusal_fault(case: dict[str, Any], folder: Path) -> str | None:
-    """Without `doc` and `text`, the GGUF file is at fault."""
+    """Why a case that expects a refusal fails, or None if it passes.
+
+    Without `doc` and `text`, the GGUF file is at fault.
+    """
     gguf, holds_document = beside(case.get("gguf"), folder), is_document_refusal(case)
     if gguf is None and not holds_document:
         raise Unsupported(f"{case.get('gguf')} is not here")

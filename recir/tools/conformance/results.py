@@ -110,7 +110,7 @@ def _first_fault(comparisons: Iterable[Comparison]) -> str | None:
 
 
 def _by_entry(values: Mapping[Any, Any]) -> dict[Any, Any]:
-    """With a name such as `L[0]` for each entry of a list."""
+    """The values, with a name such as `L[0]` for each entry of a list."""
     found = {name: value for name, value in values.items() if not isinstance(value, list)}
     lists = ((name, value) for name, value in values.items() if isinstance(value, list))
     return found | {f"{name}[{n}]": each for name, value in lists for n, each in enumerate(value)}
@@ -124,7 +124,7 @@ def _expected(case: dict[str, Any]) -> dict[str, np.ndarray]:
 
 
 def tolerance_of(case: dict[str, Any], default_class: str) -> float | None:
-    """None for the class EXACT."""
+    """A case's tolerance, or None for the class EXACT."""
     kind = case.get("class", default_class)
     if kind not in ("EXACT", "ROUNDING"):
         raise UsageError(f"class must be EXACT or ROUNDING, not {kind!r}")

@@ -55,7 +55,10 @@ def _listed_in(manifest: Path) -> list[str]:
 
 
 def verdicts(files: Mapping[Path, str], options: Options, only: str = "") -> Iterator[Verdict]:
-    """`options` are those of `recir.compile`. `only` keeps the cases with it in `file:name`."""
+    """Runs the cases of some files.
+
+    `options` are those of `recir.compile`. `only` keeps the cases with it in `file:name`.
+    """
     for path, label in files.items():
         try:
             raw = language.read_json(path)

@@ -59,9 +59,10 @@ class Destination:
         given: Mapping[str, object],
         block: Iterable[bytes | memoryview] = (),
     ) -> tuple[Path, ...]:
-        """`kind` names the templates of the public functions, and `given` has their fields.
+        """Writes the export's files, and returns their paths.
 
-        `block` has the bytes of external weights.
+        `kind` names the templates of the public functions, and `given` has their fields. `block`
+        has the bytes of external weights.
         """
         name = self.name
         fields = {**given, "name": name, "NAME": name.upper(), "version": __version__}

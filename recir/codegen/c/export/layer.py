@@ -32,7 +32,7 @@ def export_layer(
     application: int,
     fixed: Mapping[int, int],
 ) -> tuple[Path, ...]:
-    """`bound` has kernels that are planned for the target.
+    """Exports a layer whose kernels are planned for the target, and returns the files' paths.
 
     `fixed` has, by a weight's position, the checksum of the only values that it may have.
     """

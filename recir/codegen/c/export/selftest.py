@@ -57,7 +57,7 @@ def fields(bound: CompiledBound) -> dict[str, Any]:
 
 
 def _inputs(node: Node, seed: int, kinds: int) -> list[np.ndarray]:
-    """The same numbers that `rc_trial` generates."""
+    """The inputs that the C function `rc_trial` generates from this seed."""
     sizes = [TOKENS * tensor.numel for tensor in node.inputs]
     drawn = (np.arange(1, sum(sizes) + 1, dtype=np.uint32) + np.uint32(seed)) * np.uint32(
         _MULTIPLIER

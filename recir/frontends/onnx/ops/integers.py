@@ -75,7 +75,7 @@ def wrapped(builder: ArrayBuilder, value: Value, dtype: np.dtype) -> Value:
 
 
 def cast(builder: ArrayBuilder, x: Value, source: np.dtype, target: np.dtype) -> Value:
-    """From a number to an integer, or from an integer to a float32."""
+    """Casts a number to an integer, or an integer to a float32."""
     if target.kind in "iu":
         if source.kind == "b":
             return builder.map(Op("less", literal(0), A), x)
@@ -143,7 +143,7 @@ def _divided(call: OpCall) -> Value:
 
 
 def _power(call: OpCall) -> Value:
-    """By squaring, for one whole exponent."""
+    """A power of integers, by squaring if it has one constant whole exponent."""
     builder, given = call.builder, call.operands[1]
     only = compact(call.fixed(1)) if isinstance(given, np.ndarray) else np.empty(0)  # type: ignore[arg-type]
     if only.size != 1 or only.item() not in range(_MOST_EXPONENT):
@@ -161,7 +161,7 @@ def _bitwise(call: OpCall) -> Value:
 
 @lowers("BitShift")
 def _shift(call: OpCall) -> Value:
-    """By a product or a quotient. A shift by the width or more, or below 0, leaves only a sign."""
+    """Shifts by a product or a quotient. Beyond the width, or below 0, only a sign is left."""
     builder, x, by, dtype = call.builder, call.value(0), call.value(1), call.operands[0].dtype
     is_left, width = call.choice("direction", ("LEFT", "RIGHT")) == "LEFT", 8 * dtype.itemsize
     most = width - (dtype.kind == "i" and not is_left)

@@ -190,7 +190,7 @@ def _seen_as(part: Value, source: IdTensor, ids: Value) -> Value:
 
 
 def _codes_of(builder: ArrayBuilder, value: Value, axes: int) -> Quantised | None:
-    """None unless all terms of a sum have one zero point and one scale."""
+    """The codes behind a value, if all terms of a sum have one zero point and one scale."""
     source = _source_of(builder, value)
     if source is None or source.quantised is None or not value.all():
         return None
@@ -205,7 +205,7 @@ def _codes_of(builder: ArrayBuilder, value: Value, axes: int) -> Quantised | Non
 def _centred(
     builder: ArrayBuilder, value: Value, axes: int, may_divide: bool
 ) -> tuple[Value, Value | None] | None:
-    """Its codes less their zero point, as integers, and their scale."""
+    """A value's codes less their zero point, as integers, and their scale."""
     source = _source_of(builder, value)
     if source is not None and source.quantised is not None:
         codes, zero, scale, _ = source.quantised

@@ -22,7 +22,7 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def _transformed(builder: ArrayBuilder, x: Value, length: int, kind: str) -> Value:
-    """From `[..., term, part]` to `[..., result, part]`. The parts are real and imaginary."""
+    """The DFT of `[..., term, part]` as `[..., result, part]`, with real and imaginary parts."""
     node = transform(kind, length, x.shape[-2:] if x.size else (1, 1))
     shape = (*x.shape[:-2], node.readout.target.shape[0], 1 if kind == "irfft" else 2)
     if not x.size:

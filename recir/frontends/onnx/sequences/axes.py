@@ -15,7 +15,7 @@ Labels = Sequence[Hashable]
 
 
 def labels_of(call: OpCall) -> tuple[list[Labels], list[Labels]]:
-    """Those of the operands, as far as these have any, and those of each result."""
+    """The labels of the axes of each operand that has any, and of each result."""
     op, ranks = call.op, [0 if o is None else len(o.shape) for o in call.operands]
     results = len(call.node.output)
     if op in ELEMENTWISE:

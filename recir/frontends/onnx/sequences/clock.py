@@ -32,7 +32,10 @@ class Reach(IntEnum):
 
 
 class Clock:
-    """Its two lengths are equal if the length of the sequence is fixed."""
+    """Keeps the time of a sequence graph while it is translated.
+
+    Its two lengths are equal if the length of the sequence is fixed.
+    """
 
     def __init__(self, builder: ArrayBuilder, timing: Timing) -> None:
         self.builder, self.timing, self.lengths = builder, timing, timing.lengths
@@ -86,7 +89,7 @@ class Clock:
         raise Retry(replace(self.timing, period=period))
 
     def growth(self, operand: Any) -> list[Fraction]:
-        """By how much each element of a constant grows with each token of the sequence."""
+        """How much each element of a constant grows with each token of the sequence."""
         if not isinstance(operand, ByLength):
             return [Fraction(0)] * operand.size
         tokens = self.timing.extremes[1] - self.tokens[0]
@@ -196,7 +199,7 @@ class Clock:
         return self._histories.setdefault(key, found)
 
     def delayed(self, stream: Stream, lead: int) -> Stream:
-        """The same tensor with at most that lead, and with all its padding in the frames."""
+        """Delays a stream to at most that lead, with all its padding in the frames."""
         lead = min(lead, stream.usable_lead)
         delay = stream.lead - lead
         if not delay and not stream.copies:
@@ -212,7 +215,7 @@ class Clock:
         )
 
     def aligned(self, streams: Sequence[Stream], most: int | None = None) -> list[Stream]:
-        """With one lead, of at most `most`, so that their frames belong together."""
+        """Gives streams one lead, of at most `most`, so that their frames belong together."""
         if len({stream.inner for stream in streams}) > 1:
             streams = [stream.finest() for stream in streams]
         if len({stream.rate for stream in streams}) > 1:
@@ -228,7 +231,7 @@ class Clock:
         return [replace(stream, lost=lost, culprit=culprit) for stream in streams]
 
     def filled(self, stream: Stream, fill: np.ndarray) -> Stream:
-        """The same tensor, whose frames hold `fill` before position 0."""
+        """Makes a stream's frames hold `fill` before position 0."""
         if stream.lead >= 0:
             return stream
         positions = stream.split(value_of(stream.frame))
@@ -238,7 +241,7 @@ class Clock:
         return replace(stream, frame=Live(frame, stream.dtype))
 
     def sliced(self, stream: Stream, count: int) -> Stream:
-        """Without its first positions."""
+        """The stream without its first `count` positions."""
         if not count:
             return stream
         return replace(
@@ -253,7 +256,7 @@ class Clock:
     def padded(
         self, stream: Stream, front: Sequence[np.ndarray], copies: tuple[int, ...] = ()
     ) -> Stream:
-        """With constant positions before it, which are mere stand-ins if there are `copies`."""
+        """Puts constant positions before a stream. They are stand-ins if there are `copies`."""
         if not front:
             return stream
         stream = self.delayed(stream, stream.lead)

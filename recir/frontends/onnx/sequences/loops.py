@@ -39,7 +39,10 @@ def is_counter(start: Any) -> bool:
 
 
 class Iterations:
-    """`time` is one of the sequences that the body reads, all of which are aligned."""
+    """The iterations of a loop that runs along time.
+
+    `time` is one of the sequences that the body reads, all of which are aligned.
+    """
 
     def __init__(self, clock: Clock, time: Stream) -> None:
         self._clock, self.time = clock, time

@@ -76,7 +76,7 @@ def _whole(clock: Clock, like: Stream, parts: Sequence[Stream]) -> Stream:
 
 @dataclass(frozen=True)
 class _Carried:
-    """`tensor` is None if the state is one of the graph's own."""
+    """A value that an op carries through time. `tensor` is None for a state of the graph's own."""
 
     value: Live
     tensor: IdTensor | None

@@ -15,7 +15,7 @@ from recir.frontends.onnx.sequences.timing import LONGEST_PERIOD
 
 
 def least_latency(result: Any) -> int:
-    """In tokens. It also keeps the rows clear of what the end of a sequence changes."""
+    """The tokens that a result must wait, which also keeps it clear of the sequence's end."""
     if not isinstance(result, Stream) or _is_unbounded(result):
         return 0
     return max(ceiling(-min(result.usable_lead, result.lead - result.lost), result.rate), 0)
@@ -43,7 +43,7 @@ def row_of(clock: Clock, result: Any, latency: int) -> Frame:
 
 
 def positions_in(result: Any) -> int:
-    """Those of a row."""
+    """The number of positions in one row of a result."""
     return result.rate * result.inner if isinstance(result, Stream) else 1
 
 

@@ -53,7 +53,7 @@ def check_sizes(clock: Clock, call: OpCall) -> None:
 def _sized(
     clock: Clock, op: str, x: Stream, sizes: Callable[[int], Sequence[int]], axis: int
 ) -> Stream:
-    """`sizes` gives the op's second operand for a number of positions."""
+    """Applies an op to each frame. `sizes` gives its second operand for a number of positions."""
     operands = [x, lambda count: np.array(sizes(count), np.int64)]
     return on_frames(clock, helper.make_node(op, [], ["result"]), 13, operands, [axis])[0]
 
@@ -98,7 +98,10 @@ def _reshape(clock: Clock, call: OpCall, shape: Shape, other: Shape) -> Stream:
 
 
 def _guessed(clock: Clock, x: Stream, shape: Shape, slower: int) -> Stream | None:
-    """In an export of one position, time keeps its place among neighbouring axes of size 1."""
+    """Guesses where a reshape puts the time axis.
+
+    In an export of one position, time keeps its place among neighbouring axes of size 1.
+    """
     places, own = _unit_axes(shape, slower), _unit_axes(x.frame.shape, slower)
     if x.axis not in own or not places:
         return None
@@ -107,7 +110,7 @@ def _guessed(clock: Clock, x: Stream, shape: Shape, slower: int) -> Stream | Non
 
 
 def _folded(clock: Clock, x: Stream, group: int) -> Stream:
-    """The same tensor, in which so many positions count as one."""
+    """The stream in which each `group` of positions counts as one."""
     if group == 1:
         return x
     clock.reaches(Reach.HISTORY)

@@ -82,14 +82,14 @@ class Stream:
         return max(len(self.copies) - self.lead, 0)
 
     def part(self, start: int, stop: int) -> Stream:
-        """Those places of each frame."""
+        """The stream of the places from `start` to before `stop` in each frame."""
         if (start, stop) == (0, self.rate):
             return self
         frame = moved(self.frame, lambda frame: self.joined(self.split(frame)[start:stop]))
         return replace(self, frame=frame, rate=stop - start, lead=self.lead + start)
 
     def shape_at(self, probe: int, tokens: int = 0) -> Shape:
-        """That many tokens are added to the length."""
+        """The shape at one of the probed lengths, with `tokens` more tokens."""
         return self.shape_of(self.lengths[probe] + self.rate * tokens)
 
     def shape_of(self, positions: int) -> Shape:
@@ -110,7 +110,7 @@ class Stream:
         return np.moveaxis(apart, 0, self.axis + 1).reshape(self.shape_of(len(positions)))
 
     def finest(self) -> Stream:
-        """The same tensor, in which what runs faster than time counts as time."""
+        """This tensor as a stream in which what runs faster than time counts as time."""
         if (inner := self.inner) <= 1:
             return self
         found = replace(
@@ -125,7 +125,7 @@ class Stream:
         return replace(found, prefix=tuple(position for part in parts for position in part))
 
     def unmixed(self) -> Stream:
-        """For an op that works along the time axis."""
+        """This stream for an op that works along time, which no slower axis may be mixed with."""
         if self.outer != 1:
             raise Refused("works along an axis in which a reshape has mixed time with another")
         return self.finest()

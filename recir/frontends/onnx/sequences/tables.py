@@ -89,7 +89,10 @@ def period_of(table: np.ndarray) -> int | None:
 
 
 def _repeating(clock: Clock, outline: Stream, positions: np.ndarray) -> Stream | None:
-    """It may differ near its ends, as the sum of overlapped windows does."""
+    """A table as a stream, if it is periodic.
+
+    It may differ near its ends, as the sum of overlapped windows does.
+    """
     if (period := period_of(positions)) is None:
         return None
     length, rate, middle = len(positions), outline.rate, len(positions) // 2

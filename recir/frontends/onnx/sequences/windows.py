@@ -51,9 +51,10 @@ def slid(
     lengths: Sequence[int],
     skipped: int = 0,
 ) -> Stream:
-    """`compute` takes the positions of some windows in a row, and gives their results.
+    """Slides a window along a stream.
 
-    The result is without its first `skipped` positions, and has `lengths` then.
+    `compute` takes the positions of some windows in a row, and gives their results. The result is
+    without its first `skipped` positions, and has `lengths` then.
     """
     span, stride, results = sliding.span, sliding.stride, sliding.results
     clock.reaches(Reach.HISTORY if max(span, stride, results) > 1 else Reach.NONE)
@@ -86,7 +87,7 @@ def slid(
 
 
 def shifted(clock: Clock, x: Stream, count: int, fill: Any = 0, mode: str = "constant") -> Stream:
-    """With that many positions of padding before it. A negative count cuts."""
+    """Puts `count` positions of padding before a stream. A negative count cuts them off."""
     if count <= 0:
         return clock.sliced(x, -count)
     if count > _MOST_PADDING:
@@ -106,7 +107,7 @@ def _applied_to_windows(
     lengths: Sequence[int],
     skipped: int = 0,
 ) -> Stream:
-    """`node` is the call's without its padding along time."""
+    """Applies an op to a stream's windows. `node` is the call's without its padding along time."""
     others = call.operands[1:]
     for operand in others:
         check_not_final(operand)
