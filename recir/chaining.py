@@ -129,6 +129,7 @@ class _Graph:
         self._relays = itertools.count(len(given))
         self._weights: dict[str, Given] = {}
         self._ranges: list[tuple[int, Mapping[str, Any]]] = []
+        self._weight_conditions: list[dict[str, Any]] = []
         self._rates: dict[Fraction, str] = {}  # that the inputs must have, and who says so
 
     def add(self, name: str, values: list[_Value]) -> _Value:
@@ -151,6 +152,9 @@ class _Graph:
         if (rate := sample_rates.of(node.prose)) is not None:
             self._rates.setdefault(rate / ratio, title)
         number = list(self.layers).index(name)
+        self._weight_conditions += preconditions.on_weights(
+            node, lambda weight: composition.name_in_whole(number, weight)
+        )
         row = self._added(Member(node, sources, tensors, number, int(start), guards=guards), title)
         # A layer that states no samples is taken to keep those of a value of its own width.
         kept = next((value.samples for value in values if value.width == row.width), 0)
@@ -219,8 +223,9 @@ class _Graph:
         return [Span(row.member, start_of[tensor.value]) for tensor in node.inputs]
 
     def _preconditions(self, whole: ir.Node) -> dict[str, Any]:
-        """The bounds of the inputs still hold. All else was checked when the layers were made."""
+        """The layers' preconditions on the whole's inputs and on weights, under their new names."""
         entries = [{**entry, "of": whole.inputs[at].name} for at, entry in self._ranges]
+        entries += self._weight_conditions
         if not entries:
             return {QUIET_KEY: True}
         checked = {entry["of"] for entry in entries} | {weight.name for weight in whole.weights}

@@ -122,6 +122,15 @@ def entries_of(raw: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
     return [entry for entry in entries if isinstance(entry, dict) and entry.get("of") == name]
 
 
+def on_weights(node: ir.Node, rename: Callable[[str], str]) -> Iterator[dict[str, Any]]:
+    """The node's conditions on its weights, for a node in which they have other local names."""
+    for weight in node.weights:
+        for entry in entries_of(node.prose, weight.name):
+            beside = entry.get("beside")
+            others = {"beside": [*map(rename, beside)]} if isinstance(beside, list) else {}
+            yield entry | {"of": rename(weight.name)} | others
+
+
 class InputRange(NamedTuple):
     """The bounds, both allowed, of every element of an input. NaN is within any bounds."""
 

@@ -44,6 +44,11 @@ class Member(NamedTuple):
     guards: Sequence[InputGuard] = ()
 
 
+def name_in_whole(number: int, name: str) -> str:
+    """The local name that a tensor of the member with this number gets."""
+    return f"l{number}_{name}"
+
+
 def compose(members: Sequence[Member], outputs: Sequence[int], **fields: Any) -> Node:
     """A node whose row joins the rows of the members `outputs`. `fields` are those of `Node`.
 
@@ -126,7 +131,7 @@ class _Inlined:
 
     def __init__(self, builder: Builder, node: Node, number: int, started: Expr | None) -> None:
         self._builder, self._number, self._started = builder, number, started
-        self._names = {name: f"l{number}_{name}" for name in node.tensors}
+        self._names = {name: name_in_whole(number, name) for name in node.tensors}
         self._readouts = node.parts or (node.readout,)
         self._read_out = {read.tensor for read in reads_of(*(r.body for r in self._readouts))}
         self._new_states: dict[str, str] = {}  # the lets that hold states after the token

@@ -131,3 +131,19 @@ def test_weights_keep_their_names_application_and_stored_type(backend):
 def test_refusals(make, text):
     with pytest.raises(recir.UsageError, match=text):
         recir.chain(make(bound(MIXER)))
+
+
+@pytest.mark.parametrize("cell, tensor", [("ema", "alpha"), ("kalman", "R")])
+def test_other_weights_have_to_meet_the_preconditions_of_the_layers(cell, tensor):
+    weights, _ = recir.cells.example_data(cell)
+    layer = recir.compile(recir.cells.get(cell), "reference").bind(weights)
+    both = recir.chain([recir.chain([layer])])
+    weights = dict(both.weights)
+    both.recurrence.bind(weights)
+    name = f"0.0.{tensor}"
+    with pytest.raises(recir.UsageError, match=f"the tensor '{name}'"):
+        both.recurrence.bind(weights | {name: -weights[name]})
+    if cell == "kalman":  # a precondition that reads other weights beside its own
+        silent = {key: np.zeros_like(weights[key]) for key in ("0.0.H", name)}
+        with pytest.raises(recir.UsageError, match="invert"):
+            both.recurrence.bind(weights | silent)
