@@ -195,7 +195,10 @@ class Planner(KernelList[Plan]):
         """The plan that the passes on loops start from."""
         if spec == STEP or spec.is_row_major:
             return replace(plan, spec=spec)
-        fixed = {**(self.step.layouts if spec.tokens else {}), **self.states.layouts}
+        shared = self.step.layouts if spec.tokens else {}
+        # Weights alone: a temporary of the step may have the name of this kernel's derived weight.
+        fixed = {n: shared[n] for n in shared if self.step.program.buffers[n].role is Role.WEIGHT}
+        fixed |= self.states.layouts
         choices = replace(plan.choices, narrows=False, registers=self._plan(STEP).choices.registers)
         return replace(plan, spec=spec, choices=choices, fixed=fixed, state_size=self.states.size)
 

@@ -102,14 +102,22 @@ def optimised(source: str, name: str, target: Target, framed: bool = True) -> ll
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
         builder = llvm.create_pass_builder(machine, options)
-        # LLVM 22's VectorCombine can put a vector's poison flags on an unrelated scalar, which
-        # turned a range test into another. The option is global, and numba's users keep the pass.
-        llvm.set_option("recir", "-disable-vector-combine=true")
+        _disable_faulty_passes(True)
         try:
             builder.getModulePassManager().run(module, builder)
         finally:
-            llvm.set_option("recir", "-disable-vector-combine=false")
+            _disable_faulty_passes(False)
     return module
+
+
+def _disable_faulty_passes(disabled: bool) -> None:
+    """Sets LLVM's options for two passes. They are global, and numba's users keep the passes.
+
+    In LLVM 22, VectorCombine can put a vector's poison flags on an unrelated scalar, and the search
+    for CRC loops takes exponential time on an expression whose parts are used several times.
+    """
+    for name in ("vector-combine", "loop-idiom-hashrecognize"):
+        llvm.set_option("recir", f"-disable-{name}={int(disabled)}")
 
 
 def _check_executable_memory() -> None:

@@ -5,6 +5,7 @@ import json
 import numpy as np
 
 import recir
+from recir.ir import FAULT
 
 from .data import same_bits, same_tensors
 
@@ -53,7 +54,8 @@ def vjp(trial):
     assert error < 1e-3, f"vjp values: {name} is off by {error:.3g} of its largest element"
     if "detach" not in json.dumps(node):
         given = {} if through_init else first
-        floats = {name: tensor for name, tensor in given.items() if name in dstate}
+        # A state `fault` that has moved from 0 says that a guard has failed.
+        floats = {name: given[name] for name in dstate if name in given and name != FAULT}
         point = flat(recir.Gradients(inputs, trial.weights, floats))
         _check_slope(exact, point, given, found, lengths, np.nan_to_num(dy), dstate)
 
