@@ -61,6 +61,14 @@ def test_small_machines_need_no_library(hard):
     check(hard, [x], {name: needed(TOOLCHAINS[name]) for name in names})
 
 
+def test_a_remainder_in_a_64_bit_subscript_needs_no_library():
+    readout = "y[a] = minof(c, s[3218263009 * (c % 3), c])"
+    node = node_of({"a": 1, "c": 7, "d": 2}, ["x[c,d]"], ["s[c,d] = x[c,d]"], readout)
+    layer = recir.compile(node | {"dialect": "recir-1"}).bind()
+    x = draw(np.random.default_rng(0), (3, 14))
+    check(layer, [x], {"riscv-clang": needed(TOOLCHAINS["riscv-clang"])})
+
+
 @pytest.mark.parametrize("cpu", ["cortex-a7", "cortex-m55"])
 def test_clang_keeps_off_arms_vectors_which_flush_subnormals(tmp_path, cpu):
     node = node_of({"i": 8, "j": 9}, ["x[j]"], ["s[i] = sum(j, W[i,j] * x[j])"], "y[i] = s[i]")

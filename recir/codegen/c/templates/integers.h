@@ -14,7 +14,7 @@ RC_INLINE rc_index rc_inside_index(rc_index a, rc_index size) { return (size_t)a
 RC_INLINE rc_index rc_inside_i64(rc_i64 a, rc_i64 size) { return (rc_u64)a < (rc_u64)size; }
 
 //# rc_div_index
-RC_INLINE rc_index rc_div_index(rc_index a, rc_index b) { return (rc_index)((size_t)a / (size_t)b); }
+RC_INLINE rc_index rc_div_index(rc_index a, rc_index b) { return (rc_index)rc_word_quotient((size_t)a, (size_t)b); }
 
 //# rc_div_i64
 RC_INLINE rc_i64 rc_div_i64(rc_i64 a, rc_i64 b) { return (rc_i64)rc_quotient((rc_u64)a, (rc_u64)b); }

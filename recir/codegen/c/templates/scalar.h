@@ -22,6 +22,12 @@ RC_NOINLINE rc_u64 rc_quotient(rc_u64 a, rc_u64 b) {
   return a;
 }
 
+/* Without the volatile, Clang may move the division into a 64-bit sum, and call a library for it. */
+RC_INLINE size_t rc_word_quotient(size_t a, size_t b) {
+  volatile size_t quotient = a / b;
+  return quotient;
+}
+
 /* Copies 32-bit words, or clears them if there is no source. No compiler makes a call of this. */
 RC_NOINLINE void rc_copy(void *target, const void *source, size_t words) {
   volatile unsigned char *bytes = (volatile unsigned char *)target;

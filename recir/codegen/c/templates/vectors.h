@@ -39,6 +39,7 @@
 #endif
 
 RC_INLINE rc_u64 rc_quotient(rc_u64 a, rc_u64 b) { return a / b; }
+RC_INLINE size_t rc_word_quotient(size_t a, size_t b) { return a / b; }
 
 /* Copies 32-bit words, or clears them if there is no source. */
 RC_NOINLINE void rc_copy(void *target, const void *source, size_t words) {
