@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -20,3 +21,11 @@ def private_kernel_cache():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("RECIR_CACHE_DIR", os.environ.get("RECIR_CACHE_DIR", folder))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def usual_ctrl_c():
+    """Lets Ctrl-C reach the tests and their child processes: a background job ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

@@ -170,7 +170,7 @@ def test_a_closed_pipe_ends_quietly():
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGINT")
 def test_ctrl_c_ends_without_a_traceback():
-    with process("adapter", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as it:
+    with process("adapter") as it:
         it.stdin.write(b'{"id": 1, "method": "hello"}\n')
         it.stdin.flush()
         it.stdout.readline()

@@ -155,10 +155,7 @@ OPTIONS = [{}, {"threads": 2}, {"lengths": [900, 1000, 9]}, {"mask": np.arange(1
 @pytest.mark.parametrize("backend", ["numba", "reference"])
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "".join(options))
 @pytest.mark.parametrize("method", ["run", "advance"])
-def test_ctrl_c_leaves_the_state_as_it_was(backend, options, method, hooked, monkeypatch, request):
-    # A job in the background starts with the signal ignored.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_ctrl_c_leaves_the_state_as_it_was(backend, options, method, hooked, monkeypatch):
     monkeypatch.setattr(sequences, "_PIECE", 200)
     monkeypatch.setattr(sequences, "_WORTH_A_THREAD", 1)
     layer = recir.compile(COUNTER, backend).bind()
