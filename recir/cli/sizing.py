@@ -12,7 +12,7 @@ from typing import Any
 from recir import cells
 from recir.cli.files import Files
 from recir.cli.sources import Source
-from recir.errors import RecirError, SpecError, UsageError, warn
+from recir.errors import RecirError, SpecError, UsageError
 from recir.formats.stored import Shape
 from recir.frontends import language
 from recir.ir import Node, Tensor
@@ -33,12 +33,10 @@ def sized(
         return source.content, {}
     if source.is_cell and files.weights is not None:
         given = _stored_options(source.name, files) | dict(given)
-        usual = cells.default_options(source.name).get("nonlinearity")
-        if usual and "nonlinearity" not in given:
-            given = {**given, "nonlinearity": usual}
-            warn(
-                f"weights do not show the nonlinearity of {source.name}, so it is taken to be "
-                f"{usual}; say which with --set nonlinearity=tanh or --set nonlinearity=relu"
+        if "nonlinearity" in cells.default_options(source.name) and "nonlinearity" not in given:
+            raise UsageError(
+                f"weights do not show the nonlinearity of {source.name}; "
+                "say which with --set nonlinearity=tanh or --set nonlinearity=relu"
             )
     try:
         return _sized(source, given, files.shapes)

@@ -117,7 +117,7 @@ def test_the_nonlinearity_of_an_rnn_is_asked_for(nonlinearity):
     model = torch.nn.RNN(3, 5, 2, nonlinearity=nonlinearity)
     np.savez("w.npz", **model.state_dict())
     unsaid = run("elman", "-w", "w.npz", "-i", "x.npz")
-    assert "nonlinearity=tanh" in unsaid.out and "--set nonlinearity=relu" in unsaid.err
+    assert unsaid.code == 1 and "--set nonlinearity=relu" in unsaid.err
     found = rows_of("elman", "-w", "w.npz", "-i", "x.npz", "--set", f"nonlinearity={nonlinearity}")
     np.testing.assert_allclose(found, model(torch.tensor(X))[0].detach(), atol=1e-5)
 
@@ -134,7 +134,7 @@ def test_biases_under_other_names_are_not_taken_for_absent():
     weights, _ = recir.cells.example_data("elman", input_size=3, hidden_size=3)
     np.savez("w.npz", W=weights["weight_ih_l0"], U=weights["weight_hh_l0"], b=W)
     renamed = ("--rename", "weight_ih_l0=W", "--rename", "weight_hh_l0=U")
-    assert "bias_ih_l0" in run("elman", *GIVEN[1:], *renamed).err
+    assert "bias_ih_l0" in run("elman", *GIVEN[1:], "--set", "nonlinearity=tanh", *renamed).err
 
 
 def test_sizes_that_flat_rows_leave_open_are_asked_for_and_not_guessed():
