@@ -27,6 +27,7 @@ from sample_documents import (
 
 import recir
 from recir.api.internal import bound_of
+from recir.codegen.numba.target import host
 from recir.documents.digest import digest
 from recir.documents.sampling import Sampler, Softmax
 from recir.runtime.sequences import piece_tokens
@@ -85,10 +86,12 @@ def test_the_kernels_give_one_result_however_the_tokens_come():
 
 def test_a_large_tied_head_is_packed_once_and_streamed_in_blocks():
     document, _ = whole([node("linear", "x", "x", weight="{i}.w")], layers=2)
-    document["model"] |= {"vocab": 1000, "d": 192}
-    shapes = {"tokens": (1000, 192), "positions": (CTX, 192), "{i}.w": (192, 192)}
+    # A table is large if its floats overflow the second cache. Its last block is partly filled.
+    vocab = 64 * (host().caches[1] // (4 * 192 * 64) + 5) + 40
+    document["model"] |= {"vocab": vocab, "d": 192}
+    shapes = {"tokens": (vocab, 192), "positions": (CTX, 192), "{i}.w": (192, 192)}
     tensors = {name: array.astype(np.float16) for name, array in drawn(shapes, 2).items()}
-    model, ids = recir.load_model(document, tensors), [999, 0, 64, 960]
+    model, ids = recir.load_model(document, tensors), [vocab - 1, 0, 64, vocab - 40]
     state = model.init()
     expected = run_document(document, {n: a.astype("f4") for n, a in tensors.items()}, ids)[0]
     np.testing.assert_allclose([model.step(state, each) for each in ids], expected, atol=1e-3)
