@@ -7,6 +7,7 @@ from exported import TOOLCHAINS, needed
 
 import recir
 from recir.api.internal import bound_of
+from recir.codegen.numba.target import host
 
 INPUTS, OUTPUTS = 303, 41
 NODE = {
@@ -48,10 +49,12 @@ def test_its_c_has_the_same_bits(product, toolchain):
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 def test_bytes_serve_as_floats_and_signed_ones_stay_bytes(dtype, tmp_path):
-    node = {key: NODE[key] for key in ("in", "index", "inputs", "weights")}
+    outputs = host().caches[0] // (4 * INPUTS) + 14  # a matrix that fits this cache is widened
+    node = {key: NODE[key] for key in ("in", "inputs", "weights")}
+    node["index"] = {"i": INPUTS, "o": outputs}
     node |= {"dialect": "recir-1", "readout": "y[o] = sum(i, x[i] * W[o,i])"}
     rng = np.random.default_rng(0)
-    w, x = rng.integers(0, 256, (OUTPUTS, INPUTS)).astype(dtype), rng.integers(9, size=(20, INPUTS))
+    w, x = rng.integers(0, 256, (outputs, INPUTS)).astype(dtype), rng.integers(9, size=(20, INPUTS))
     recir.compile(node).bind({"W": w}).save(path := tmp_path / "layer.safetensors")
     assert dtype is np.uint8 or path.stat().st_size < 1.25 * w.size
     layer, _ = recir.load_checkpoint(path)
