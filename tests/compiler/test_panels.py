@@ -8,6 +8,7 @@ from nodes import node_of, product_node
 
 import recir
 from recir.api.internal import core_of
+from recir.codegen.numba.target import host
 from recir.compiler import pipeline
 from recir.compiler.choices import Choices
 from recir.compiler.kernel import code
@@ -36,7 +37,8 @@ def check(node, kind, folder):
     ("rows", "kind"), [(257, "F32"), (289, "Q8_0"), (321, "F16"), (383, "BF16"), (384, "Q8_0")]
 )
 def test_half_panels_with_any_rest(rows, kind, tmp_path):
-    step = check(product_node(rows, 64) | {"_quiet": ["W"]}, kind, tmp_path)
+    columns = 64 * -(-host().caches[0] // 2**16)  # so that the matrix overflows the first cache
+    step = check(product_node(rows, columns) | {"_quiet": ["W"]}, kind, tmp_path)
     assert 2 * step.layouts["W@0"].block == step.choices.blocks(rows).width
 
 

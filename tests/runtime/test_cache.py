@@ -100,12 +100,14 @@ def decay(size=7000):
 
 
 def test_a_plan_serves_only_its_own_node_schedule_and_stored_types(folder):
+    size = host().caches[0] // 8  # halves stay halves only if they overflow the first cache
+
     def outlines(**options):
         for node, schedule, kind in [
-            (decay(), None, "f4"),
-            (decay(), None, "f2"),
-            (decay(size=7001), None, "f4"),
-            (decay(), recir.Schedule(lane="j"), "f4"),
+            (decay(size=size), None, "f4"),
+            (decay(size=size), None, "f2"),
+            (decay(size=size + 1), None, "f4"),
+            (decay(size=size), recir.Schedule(lane="j"), "f4"),
         ]:
             rec = recir.compile(node, schedule=schedule, **options)
             layer = rec.bind({w.tensor: np.ones(w.shape, kind) for w in rec.weights})
